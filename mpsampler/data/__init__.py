@@ -1,0 +1,3 @@
+"""Specs, nests of arrays and batches. Private: import the public names from ``mpsampler``."""
+
+__all__: list[str] = []

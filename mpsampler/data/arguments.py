@@ -1,0 +1,29 @@
+"""Checks of the numbers and options that callers pass."""
+
+import math
+import numbers
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return ``value`` as an int. Floats such as ``1e4`` pass if they are whole."""
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not isinstance(value, int | numbers.Integral) and not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}.")
+    number = int(value)  # type: ignore[arg-type]
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value!r}.")
+    return number
+
+
+def optional_limit(name: str, value: Any) -> int | None:
+    """Like ``whole_number``, with None and infinity both meaning no limit."""
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return None
+    return whole_number(name, value)
+
+
+def one_of(name: str, value: Any, *choices: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,232 @@
+"""The arrays that hold a space's values, and the checks on what is put in them."""
+
+import copy
+import math
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from mpsampler.data.nest import Array, Nest
+from mpsampler.data.spec import EnvSpec
+
+OBJECT = np.dtype(object)
+
+
+class DataError(ValueError):
+    """An env or a policy returned something that cannot be stored truthfully."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def to_numpy(value: Any) -> Any:
+    """Turn a torch tensor into an array, which may share its memory. Other values pass."""
+    if hasattr(value, "detach") and hasattr(value, "numpy"):
+        if str(value.dtype) == "torch.bfloat16":  # numpy has no such type; float32 holds it
+            value = value.float()
+        return value.numpy(force=True)
+    return value
+
+
+def object_array(values: Sequence[Any] | Array) -> Array:
+    """A one-dimensional array of the values themselves, whatever their shapes."""
+    return np.fromiter(values, OBJECT, len(values))
+
+
+class Field(NamedTuple):
+    """One array of a step. Text, Sequence, Graph and OneOf values have dtype ``object``."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self, n: int) -> Array:
+        return np.empty((n, *self.shape), self.dtype)
+
+    def one(self, value: Any) -> Any:
+        """Check one env's value, and return what to assign to its row."""
+        if self.dtype.hasobject:
+            return copy.deepcopy(value)
+        array = self._as_array(value)
+        if array.shape != self.shape:
+            raise DataError(
+                f"{self.name} has shape {array.shape}, but its space has {self.shape}. "
+                "Fix the space or the value that is returned."
+            )
+        return array if array.dtype == self.dtype else self._cast(array, batched=False)
+
+    def many(self, values: Any, n: int) -> Array:
+        """Check the values of ``n`` envs, and return them in a new array."""
+        if self.dtype.hasobject:
+            if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != n:
+                raise DataError(f"{self.name} must be {n} values, not {reprlib.repr(values)}.")
+            return object_array([copy.deepcopy(value) for value in values])
+        array = values if type(values) is np.ndarray else self._as_array(values)
+        if array.shape != (n, *self.shape):
+            raise DataError(
+                f"the batch of {self.name} has shape {array.shape}, but {(n, *self.shape)} was "
+                f"expected: one row for each of {n} envs, in its space's shape {self.shape}."
+            )
+        return array.copy() if array.dtype == self.dtype else self._cast(array, batched=True)
+
+    def check_finite(self, array: Array) -> None:
+        if self.dtype.kind == "f" and not np.isfinite(array).all():
+            where = tuple(np.argwhere(~np.isfinite(array))[0])
+            raise DataError(
+                f"{self.name} holds {array[where]}, but check_finite=True expects finite numbers.",
+                int(where[0]),
+            )
+
+    def _as_array(self, value: Any) -> Array:
+        try:
+            return np.asarray(to_numpy(value))
+        except ValueError as error:
+            raise DataError(f"{self.name} is not an array of shape {self.shape}: {error}") from None
+
+    def _cast(self, array: Array, *, batched: bool) -> Array:
+        """Change the dtype. Only floats may be rounded, and only to other floats."""
+        if array.dtype.hasobject:
+            array = self._as_array(array.tolist())
+        if array.dtype.kind not in "biuf":
+            raise DataError(
+                f"{self.name} is {reprlib.repr(array.tolist())}, but numbers of dtype "
+                f"{self.dtype} were expected."
+            )
+        if array.dtype.kind == self.dtype.kind and array.itemsize <= self.dtype.itemsize:
+            return array.astype(self.dtype, order="C")
+        with np.errstate(all="ignore"):
+            result = array.astype(self.dtype, order="C")
+            if array.dtype.kind == self.dtype.kind == "f":
+                changed = np.isinf(result) > np.isinf(array)
+            else:
+                # Either test alone misses a case: int64 and float compare after rounding,
+                # and -1 comes back from an unsigned type as -1.
+                changed = (result != array) | (result.astype(array.dtype) != array)
+        if np.count_nonzero(changed):
+            where = tuple(np.argwhere(changed)[0])
+            raise DataError(
+                f"{self.name} holds {array[where]}, which would become {result[where]} in its "
+                f"space's dtype {self.dtype}. Fix the space or the value that is returned.",
+                int(where[0]) if batched else None,
+            )
+        return result
+
+
+REWARD = Field("reward", (), np.dtype(np.float64))
+
+
+class Fields:
+    """Converts between a space's nested values and a flat list with one item per field."""
+
+    def __init__(self, space: Space[Any], name: str) -> None:
+        self._name = name
+        self._tree = _tree(space, name)
+        self.flat: list[Field] = list(_flatten(self._tree, self._tree, name))
+        #: The only field, unless the space is a Dict or a Tuple.
+        self.single = self._tree if isinstance(self._tree, Field) else None
+
+    def empty(self, n: int) -> list[Array]:
+        return [field.empty(n) for field in self.flat]
+
+    def write(self, arrays: list[Array], row: int, value: Any) -> None:
+        """Check one env's value and copy it into a row of ``arrays``."""
+        if self.single:
+            arrays[0][row] = self.single.one(value)
+            return
+        items = _flatten(self._tree, value, self._name)
+        for field, array, item in zip(self.flat, arrays, items, strict=True):
+            array[row] = field.one(item)
+
+    def many(self, values: Nest, n: int) -> list[Array]:
+        """Check a nest that holds ``n`` envs' values, and copy it into new arrays."""
+        if self.single:
+            return [self.single.many(values, n)]
+        if isinstance(values, list) and len(values) == n:
+            arrays = self.empty(n)
+            for row, value in enumerate(values):
+                self.write(arrays, row, value)
+            return arrays
+        items = _flatten(self._tree, values, self._name)
+        return [field.many(item, n) for field, item in zip(self.flat, items, strict=True)]
+
+    def nest(self, items: Sequence[Any]) -> Nest:
+        """Put one item per field into the space's dicts and tuples."""
+        return items[0] if self.single else _fill(self._tree, iter(items))
+
+    def row(self, arrays: Sequence[Array], row: int) -> Nest:
+        return self.nest([array[row] for array in arrays])
+
+    def check_finite(self, arrays: Sequence[Array]) -> None:
+        for field, array in zip(self.flat, arrays, strict=True):
+            field.check_finite(array)
+
+
+class StepFields:
+    """The columns of a step, in order: the observation's fields, the action's, the reward."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.observation = Fields(spec.observation_space, "observation")
+        self.action = Fields(spec.action_space, "action")
+        self.columns = [*self.observation.flat, *self.action.flat, REWARD]
+        self.nbytes = sum(field.nbytes for field in self.columns)
+
+    def describe(self) -> str:
+        return ", ".join(f"{f.name} {f.dtype}{list(f.shape)}" for f in self.columns[:-1])
+
+
+def duplicate(array: Array) -> Array:
+    """A copy that shares nothing with ``array``, not even the objects in it."""
+    return copy.deepcopy(array) if array.dtype.hasobject else array.copy()
+
+
+def _tree(space: Space[Any], name: str) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: _tree(item, _child(name, key)) for key, item in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_tree(item, _child(name, i)) for i, item in enumerate(space.spaces))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return Field(name, tuple(map(int, space.shape or ())), np.dtype(space.dtype))
+    return Field(name, (), OBJECT)
+
+
+def _child(name: str, key: Any) -> str:
+    return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]"
+
+
+def _flatten(tree: Nest, value: Any, name: str) -> Iterator[Any]:
+    if isinstance(tree, Field):
+        yield value
+        return
+    if isinstance(tree, dict):
+        if not isinstance(value, Mapping) or value.keys() != tree.keys():
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value)
+            raise DataError(f"{name} has {found}, but its space has the keys {list(tree)}.")
+        branches: Any = tree.items()
+    else:
+        is_array = isinstance(value, np.ndarray) and value.ndim > 0
+        if not (is_array or isinstance(value, tuple | list)) or len(value) != len(tree):
+            raise DataError(
+                f"{name} is {reprlib.repr(value)}, but its space is a tuple of {len(tree)}."
+            )
+        branches = enumerate(tree)
+    for key, branch in branches:
+        if isinstance(branch, Field):
+            yield value[key]
+        else:
+            yield from _flatten(branch, value[key], _child(name, key))
+
+
+def _fill(tree: Nest, items: Iterator[Any]) -> Nest:
+    if isinstance(tree, Field):
+        return next(items)
+    if isinstance(tree, dict):
+        return {key: _fill(branch, items) for key, branch in tree.items()}
+    return tuple(_fill(branch, items) for branch in tree)

@@ -1,0 +1,273 @@
+"""Info dicts as one array per key, with nothing lost or rounded."""
+
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mpsampler.data.fields import OBJECT, DataError, object_array, to_numpy
+from mpsampler.data.nest import Array
+
+Infos: TypeAlias = dict[Any, Array]
+
+_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")})
+_IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
+_NUMERIC_KINDS = "biufc"
+_LARGEST_EXACT = 2**53  # float64 holds every integer up to here
+
+
+def mask_key(key: Any) -> str:
+    return f"_{key}"
+
+
+class InfoLog:
+    """Collects infos by position, copying each at once, and turns them into arrays."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[Any, ...], tuple[list[int], list[tuple[Any, ...]]]] = {}
+        self._blocks: dict[Any, tuple[list[int], list[Array]]] = {}
+        self._pieces: dict[Any, list[tuple[Array, Array]]] = defaultdict(list)
+        #: Roughly the memory held, as of the last ``pack`` plus the arrays added since.
+        self.nbytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._rows or self._blocks or self._pieces)
+
+    def add(self, position: int, info: Mapping[Any, Any]) -> None:
+        """Record the info of one step."""
+        try:
+            values = tuple(info.values())
+        except AttributeError:
+            raise DataError(f"info is a {type(info).__name__}, but a dict was expected.") from None
+        if not _IMMUTABLE.issuperset(map(type, values)):
+            values = tuple(map(snapshot, values))
+            self.nbytes += sum(map(sys.getsizeof, values))
+        keys = tuple(info)
+        try:
+            positions, rows = self._rows[keys]
+        except KeyError:
+            positions, rows = self._rows[keys] = [], []
+        positions.append(position)
+        rows.append(values)
+
+    def add_block(self, start: int, key: Any, values: Array) -> None:
+        """Record one key for consecutive steps. The log keeps ``values``."""
+        try:
+            starts, blocks = self._blocks[key]
+        except KeyError:
+            starts, blocks = self._blocks[key] = [], []
+        starts.append(start)
+        blocks.append(values)
+        self.nbytes += values.nbytes
+
+    def add_scattered(self, positions: Array, key: Any, values: Array) -> None:
+        """Record one key for the given steps. The log keeps both arrays."""
+        self._pieces[key].append((positions, values))
+        self.nbytes += values.nbytes
+
+    def pack(self) -> None:
+        """Turn what has been added into arrays, which take far less memory."""
+        for keys, (positions, rows) in self._rows.items():
+            where = np.array(positions)
+            for key, values in zip(keys, zip(*rows, strict=True), strict=True):
+                array = column(values)
+                self._pieces[key].append((where, array))
+                self.nbytes += 8 * len(array)
+        for key, (starts, blocks) in self._blocks.items():
+            array = join(blocks)
+            if starts[-1] + len(blocks[-1]) - starts[0] == len(array):
+                where = np.arange(starts[0], starts[0] + len(array))
+            else:
+                sizes = np.array([len(block) for block in blocks])
+                where = np.arange(len(array)) + np.repeat(starts - sizes.cumsum() + sizes, sizes)
+            self._pieces[key].append((where, array))
+        self._rows.clear()
+        self._blocks.clear()
+
+    def arrays(self, n: int, places: Array | None = None) -> Infos:
+        """One array of ``n`` rows per key.
+
+        What was recorded at position p goes to row ``places[p]``, or nowhere if that is -1.
+        """
+        self.pack()
+        found = {}
+        for key, pieces in self._pieces.items():
+            where, values = (join(arrays) for arrays in zip(*pieces, strict=True))
+            if places is not None:
+                where = places[where]
+                if len(places) > n:
+                    kept = where >= 0
+                    where, values = where[kept], values[kept]
+            if len(where):
+                found[key] = where, values
+        result = {}
+        for key, (where, values) in found.items():
+            result[key] = _blank(n, values)
+            result[key][where] = values
+            if len(where) < n:
+                _check_mask_is_free(key, found)
+                result[mask_key(key)] = mask = np.zeros(n, bool)
+                mask[where] = True
+        return result
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an info's value that the env cannot change later."""
+    if type(value) in _IMMUTABLE:
+        return value
+    value = to_numpy(value)
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return copy.deepcopy(value)
+
+
+def column(values: Sequence[Any]) -> Array:
+    """An array with one row per value: numeric if that keeps every value, else of objects."""
+    types = set(map(type, values))
+    if len(types) == 1 and types <= _NUMBERS:
+        try:
+            return np.array(values, dtype=next(iter(types)))
+        except OverflowError:
+            return object_array(values)
+    arrays = []
+    for value in values:
+        array = _numeric(value)
+        if array is None:
+            return object_array(values)
+        arrays.append(array[np.newaxis])
+    if not arrays or _common_dtype(arrays) == OBJECT:
+        return object_array(values)
+    return np.concatenate(arrays)
+
+
+def block(name: str, key: Any, values: Any, n: int) -> Array:
+    """Copy ``name[key]``, which has a value for each of ``n`` envs, into an array of ``n`` rows."""
+    if type(values) is np.ndarray and values.shape[:1] == (n,) and values.dtype.kind in "fib":
+        return values.copy()
+    name = f"{name}[{key!r}]"
+    if type(values) is not np.ndarray:
+        values = to_numpy(values)
+        if isinstance(values, Mapping):
+            return _dicts(name, values, n)
+        if isinstance(values, tuple) and any(getattr(item, "ndim", 0) for item in values):
+            # With as many envs as items, the items would pass for rows.
+            raise DataError(f"{name} is a tuple of arrays. Give each array its own key.")
+        if isinstance(values, list | tuple):
+            values = column([snapshot(value) for value in values])
+        values = np.asarray(values)
+    if values.shape[:1] != (n,):
+        raise DataError(f"{name} has shape {values.shape}, but needs a row for each of {n} envs.")
+    array: Array = values
+    return array.copy() if array.dtype.kind in _NUMERIC_KINDS else copy.deepcopy(_objects(array))
+
+
+def join(arrays: Sequence[Array]) -> Array:
+    """Concatenate, as objects if the shapes differ or a common dtype would round a value."""
+    if len(arrays) == 1:
+        return arrays[0]
+    if _common_dtype(arrays) == OBJECT:
+        arrays = [_objects(array) for array in arrays]
+    return np.concatenate(arrays)
+
+
+def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
+    """Join infos end to end, with a mask for each key that some rows lack."""
+    first = parts[0]
+    if all(part.keys() == first.keys() for part in parts):
+        return {key: join([part[key] for part in parts]) for key in first}
+    keys = dict.fromkeys(key for part in parts for key in part)
+    masks = {mask_key(key) for part in parts for key in part if _mask(part, key) is not None}
+    result = {}
+    for key in keys:
+        if key in masks:
+            continue
+        values = join([part[key] for part in parts if key in part])
+        covered = np.repeat([key in part for part in parts], sizes)
+        result[key] = _blank(len(covered), values)
+        result[key][covered] = values
+        if mask_key(key) in masks or not covered.all():
+            if mask_key(key) not in masks:
+                _check_mask_is_free(key, keys)
+            own = [(_mask(part, key), len(part[key])) for part in parts if key in part]
+            result[mask_key(key)] = mask = covered.copy()
+            mask[covered] = np.concatenate([np.ones(n, bool) if m is None else m for m, n in own])
+    return result
+
+
+def _mask(infos: Mapping[Any, Any], key: Any) -> Array | None:
+    mask = infos.get(mask_key(key))
+    return mask if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.ndim == 1 else None
+
+
+def _check_mask_is_free(key: Any, keys: Mapping[Any, Any]) -> None:
+    if mask_key(key) in keys:
+        raise DataError(
+            f"the info key {key!r} is missing at some steps, so it needs a mask under "
+            f"{mask_key(key)!r}, which is an info key too. Rename one of them."
+        )
+
+
+def _blank(n: int, like: Array) -> Array:
+    shape = (n, *like.shape[1:])
+    return np.empty(shape, OBJECT) if like.dtype.hasobject else np.zeros(shape, like.dtype)
+
+
+def _numeric(value: Any) -> Array | None:
+    if type(value) in _NUMBERS or type(value) is np.ndarray:
+        array = np.asarray(value)
+    elif type(value) in (list, tuple):
+        try:
+            array = np.array(value)
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        if array.dtype.kind in "fc" and (np.abs(array) >= _LARGEST_EXACT).any():
+            return None  # it may have been an integer
+    else:
+        return None
+    return array if array.dtype.kind in _NUMERIC_KINDS else None
+
+
+def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
+    kinds = {(array.dtype, array.shape[1:]) for array in arrays}
+    if len(kinds) == 1:
+        return arrays[0].dtype
+    dtypes, shapes = map(set, zip(*kinds, strict=True))
+    if len(shapes) > 1 or any(dtype.kind not in _NUMERIC_KINDS for dtype in dtypes):
+        return OBJECT
+    common: np.dtype[Any] = np.result_type(*dtypes)
+    if common.kind in "fc":
+        for array in arrays:
+            integers = array.dtype.kind in "iu" and array.size
+            if integers and max(int(array.max()), -int(array.min())) > _LARGEST_EXACT:
+                return OBJECT
+    return common
+
+
+def _objects(array: Array) -> Array:
+    return array.astype(OBJECT, copy=False) if array.ndim == 1 else object_array(array)
+
+
+def _dicts(name: str, values: Mapping[Any, Any], n: int) -> Array:
+    """Turn a dict of batched values, masks and all, into one dict per env."""
+    rows: list[dict[Any, Any]] = [{} for _ in range(n)]
+    for key, (array, mask) in unbatch(name, values, n).items():
+        for row in range(n) if mask is None else np.flatnonzero(mask).tolist():
+            rows[row][key] = array[row]
+    return object_array(rows)
+
+
+def unbatch(name: str, infos: Mapping[Any, Any], n: int) -> dict[Any, tuple[Array, Array | None]]:
+    """Copy a vector env's info: for each key its ``n`` values, and its mask if it has one."""
+    result = {}
+    mask_keys = set()
+    for key, values in infos.items():
+        mask = _mask(infos, key)
+        if mask is not None:
+            mask_keys.add(mask_key(key))
+        result[key] = block(name, key, values, n), mask if mask is None else mask.copy()
+    for key in mask_keys:
+        del result[key]
+    return result

@@ -1,0 +1,140 @@
+"""Ordinary envs, stepped one after another."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from mpsampler.data.fields import REWARD, DataError, StepFields, to_numpy
+from mpsampler.data.infos import InfoLog, snapshot
+from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
+from mpsampler.envs import group
+from mpsampler.envs.seeding import derive
+from mpsampler.envs.updates import attribute_of, layers_of
+from mpsampler.ipc.board import ITEM
+
+_SCALARS = frozenset({int, bool, np.float64, np.float32, np.int64, np.int32})
+
+
+class EnvList(group.EnvGroup):
+    def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
+        specs = [_spec_of(env, max_episode_length) for env in envs]
+        super().__init__(len(envs), group.common_spec(specs, "env"))
+        self.envs = list(envs)
+        self._seeds: dict[int, int] = {}
+        # Most observations are arrays that already match their space. These three recognise
+        # such a one in a few comparisons; for other spaces they match nothing.
+        field = self.fields.observation.single
+        plain = field is not None and not field.dtype.hasobject
+        self._expected = (np.ndarray, field.shape, field.dtype) if field and plain else (None,) * 3
+
+    def seed(self, seed: int) -> None:
+        for row in range(self.n):
+            self._seed(row, derive(seed, "reset", index=row))
+
+    def _seed(self, row: int, seed: int) -> None:
+        self._seeds[row] = seed
+        env = self.envs[row]
+        # reset(seed=) leaves the spaces' generators alone, and some envs ignore its seed.
+        env.action_space.seed(derive(seed, "actions"))
+        env.observation_space.seed(derive(seed, "observations"))
+        if isinstance(env, gymnasium.Env):
+            env.unwrapped.np_random = np.random.default_rng(seed)
+
+    def forget_episodes(self) -> None:
+        self.observations = self.fields.observation.empty(self.n)
+
+    def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
+        infos = []
+        for index, row in enumerate(rows):
+            self.cells[ITEM] = row
+            if seeds is not None:
+                self._seed(row, seeds[index])
+            seed = self._seeds.pop(row, None)
+            result = self.envs[row].reset() if seed is None else self._seeded_reset(row, seed)
+            observation, info = group.unpack_reset(result)
+            self.fields.observation.write(self.observations, row, observation)
+            infos.append({key: snapshot(value) for key, value in info.items()} if info else {})
+        self.cells[ITEM] = -1
+        return infos
+
+    def _seeded_reset(self, row: int, seed: int) -> Any:
+        try:
+            return self.envs[row].reset(seed=seed)
+        except BaseException as error:
+            self._seeds[row] = derive(seed, "again")
+            if isinstance(error, TypeError) and "unexpected keyword argument 'seed'" in str(error):
+                raise DataError(
+                    f"reset() must take seed= ({error}). {group.OLD_GYM_ADVICE}"
+                ) from error
+            raise
+
+    def step(
+        self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
+    ) -> tuple[Any, list[group.End]]:
+        envs, cells, fields = self.envs, self.cells, self.fields
+        kind, shape, dtype = self._expected
+        self.observations = arrays = fields.observation.empty(self.n)
+        observations = arrays[0] if arrays else np.empty(0)
+        by_row: Any = actions[0] if fields.action.single else _by_row(fields, actions, rows)
+        rewards = [0.0] * self.n
+        ends = []
+        for row in rows:
+            cells[ITEM] = row
+            result = envs[row].step(by_row[row])
+            try:
+                observation, reward, terminated, truncated, info = result
+            except (TypeError, ValueError):
+                raise group.wrong_step_result(result) from None
+            # Everything is copied before the next env runs: envs may share their buffers.
+            if (
+                type(observation) is kind
+                and observation.shape == shape
+                and observation.dtype is dtype
+            ):
+                observations[row] = observation
+            else:
+                fields.observation.write(arrays, row, observation)
+            if type(reward) is not float:
+                reward = float(reward) if type(reward) in _SCALARS else _reward(reward)
+            rewards[row] = reward
+            if info:
+                infos.add(position + row, info)
+            if terminated or truncated:
+                ends.append((row, bool(terminated)))
+        cells[ITEM] = -1
+        return rewards, ends
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        results = []
+        for row, env in enumerate(self.envs):
+            self.cells[ITEM] = row
+            own = (args, kwargs) if row == self.n - 1 else copy.deepcopy((args, kwargs))
+            results.append(group.call_or_read(attribute_of(env, name), name, *own))
+        self.cells[ITEM] = -1
+        return results
+
+
+def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:
+    # TimeLimit's public spec is None around an env that was not made from an id.
+    limits = [
+        getattr(layer, "_max_episode_steps", None)
+        for layer in layers_of(env)
+        if isinstance(layer, gymnasium.wrappers.TimeLimit)
+    ]
+    spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
+    return group.make_spec(*spaces, max_episode_length, *limits)
+
+
+def _by_row(fields: StepFields, actions: list[Array], rows: Sequence[int]) -> dict[int, Any]:
+    return {row: fields.action.row(actions, row) for row in rows}
+
+
+def _reward(value: Any) -> float:
+    array = np.asarray(to_numpy(value))
+    if array.size != 1:
+        raise DataError(f"reward has shape {array.shape}, but a single number was expected.")
+    return float(REWARD.one(array.reshape(())))

@@ -1,0 +1,120 @@
+"""Building, updating and closing the envs of one worker."""
+
+import copy
+import logging
+from typing import Any
+
+from mpsampler.envs import updates
+from mpsampler.envs.env_list import EnvList
+from mpsampler.envs.group import EnvGroup
+from mpsampler.envs.seeding import derive, find_generators, seed_generators
+from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
+from mpsampler.ipc.board import BEAT, ITEM
+
+_log = logging.getLogger("mpsampler")
+
+
+class EnvOwner:
+    """Holds ``n_envs`` envs (one if that is None), or a single vector env."""
+
+    def __init__(self, n_envs: int | None, max_episode_length: int | None) -> None:
+        self.envs: list[Any] = []
+        self.group: EnvGroup | None = None
+        self._n_envs = n_envs
+        self._max_episode_length = max_episode_length
+        self._copied_generators: dict[int, list[Any]] = {}
+
+    def update(self, source: Any, seed: int, cells: Any) -> EnvGroup:
+        """Apply one source to every env, or a list with a source or None for each env."""
+        per_env = isinstance(source, list)
+        n = self._n_envs or 1
+        if per_env and len(source) != n:
+            raise ValueError(f"The worker has {n} envs, but was given a list of {len(source)}.")
+        self.group = None
+        items = source if per_env else [source] * n
+        items = [None if item is None else updates.as_update(item) for item in items]
+        for row, update in enumerate(items):
+            cells[ITEM] = row
+            cells[BEAT] += 1
+            if update is None:
+                continue
+            if not isinstance(update, updates.NewEnvUpdate) and any(
+                update is later for later in items[row + 1 :]
+            ):
+                update = _copy(update)
+            self._apply(row, update, derive(seed, "make", index=row))
+            if is_vector(self.envs[row]):
+                if row or (per_env and n > 1):
+                    raise ValueError("A vector env must be the only env of its worker.")
+                self._close_from(1)
+                break
+        else:
+            if len(self.envs) < n:
+                raise ValueError("Each of a worker's envs must be given before it is left alone.")
+        cells[ITEM] = -1
+        self.group = self._make_group()
+        self.group.cells = cells
+        self.seed(seed)
+        return self.group
+
+    def _apply(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
+        self.envs += [None] * (row + 1 - len(self.envs))
+        old = self.envs[row]
+        if updates.replaces(update):
+            self.envs[row] = None  # the update closes it, even if it then fails
+            self._copied_generators.pop(row, None)
+        env = self.envs[row] = updates.apply_update(update, old, seed)
+        if isinstance(update, updates.ExistingEnvUpdate):
+            self._copied_generators[row] = find_generators(env)
+        if is_envpool(env) and env is not old and not updates.takes_seed(update):
+            raise ValueError(
+                "EnvPool ignores reset(seed=), so all workers would share its random streams. "
+                "Give the factory a seed parameter, and pass that to envpool.make."
+            )
+
+    def _make_group(self) -> EnvGroup:
+        first = self.envs[0]
+        if is_vector(first):
+            if self._n_envs not in (None, first.num_envs):
+                raise ValueError(
+                    f"n_envs is {self._n_envs}, but the vector env has {first.num_envs} envs. "
+                    "Leave n_envs out."
+                )
+            return VectorGroup(first, self._max_episode_length)
+        if len({id(updates.layers_of(env)[-1]) for env in self.envs}) < len(self.envs):
+            raise ValueError(
+                "The env factory returned the same env twice. Make a new one each time."
+            )
+        return EnvList(self.envs, self._max_episode_length)
+
+    def seed(self, seed: int) -> None:
+        for row in self._copied_generators:
+            self.seed_copied_generators(row, derive(seed, "copy", index=row))
+        if self.group is not None:
+            self.group.seed(seed)
+
+    def seed_copied_generators(self, row: int, seed: int) -> None:
+        """Seed the generators that an env brought along by being copied from an instance."""
+        seed_generators(self._copied_generators.get(row, ()), seed)
+
+    def close(self) -> None:
+        self.group = None
+        self._close_from(0)
+
+    def _close_from(self, first: int) -> None:
+        while len(self.envs) > first:
+            self._copied_generators.pop(len(self.envs) - 1, None)
+            try:
+                updates.close_env(self.envs.pop())
+            except Exception:
+                _log.warning("An env raised while closing.", exc_info=True)
+
+
+def _copy(update: updates.EnvUpdate) -> updates.EnvUpdate:
+    try:
+        return copy.deepcopy(update)
+    except Exception as error:
+        raise TypeError(
+            f"Each env needs a copy of the env or update, but copying failed ({error}). "
+            "Pass a factory that builds the env instead."
+        ) from error

@@ -1,0 +1,179 @@
+"""The ways of giving an env, each turned into an update that a worker applies."""
+
+import importlib
+import inspect
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+
+class EnvUpdate:
+    """Called in a worker with an env (None if there is none yet); returns the env to use next.
+
+    Subclass it to change envs in place. A rebuilt worker replays the updates since the env was
+    last replaced, so an update should have the same effect each time that it runs.
+    """
+
+    def __call__(self, old_env: Any = None) -> Any:
+        return old_env
+
+
+class NewEnvUpdate(EnvUpdate):
+    """Closes the old env and builds a new one.
+
+    Args:
+        env_constructor: Returns an env or a vector env. It is given ``seed=`` if it has a
+            parameter of that name.
+    """
+
+    def __init__(self, env_constructor: Callable[..., Any]) -> None:
+        if not callable(env_constructor):
+            raise TypeError(f"env_constructor must be callable, not {env_constructor!r}.")
+        self.env_constructor = env_constructor
+
+    def __call__(self, old_env: Any = None) -> Any:
+        close_env(old_env)
+        return self.env_constructor()
+
+
+class ExistingEnvUpdate(EnvUpdate):
+    """Closes the old env and uses a copy of ``env``."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __call__(self, old_env: Any = None) -> Any:
+        if old_env is not self.env:
+            close_env(old_env)
+        return self.env
+
+
+class SetTaskUpdate(EnvUpdate):
+    """Calls ``set_task(task)`` on the env, first building an ``env_type()`` if it is not one.
+
+    Args:
+        env_type: The env's class.
+        task: What ``set_task`` takes.
+        wrapper_constructor: Called as ``(env, task)`` on the unwrapped env at every update, so
+            that no wrapper keeps an earlier task. Without it the env keeps its wrappers.
+    """
+
+    def __init__(
+        self,
+        env_type: type,
+        task: Any,
+        wrapper_constructor: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        if not isinstance(env_type, type):
+            raise TypeError(f"env_type must be a class, not {env_type!r}.")
+        self.env_type = env_type
+        self.task = task
+        self.wrapper_constructor = wrapper_constructor
+
+    def __call__(self, old_env: Any = None) -> Any:
+        layers = layers_of(old_env)
+        env = next((layer for layer in layers if type(layer) is self.env_type), None)
+        if env is None:
+            close_env(old_env)
+            env = self.env_type()
+        elif self.wrapper_constructor is None:
+            env = old_env
+        attribute_of(env, "set_task")(self.task)
+        if self.wrapper_constructor is None:
+            return env
+        return self.wrapper_constructor(env, self.task)
+
+
+class MakeFromSpec:
+    """Builds a registered env. Pickled samplers refer to this class by its name and module."""
+
+    def __init__(self, spec: registration.EnvSpec) -> None:
+        self.spec = spec
+
+    def __call__(self) -> Any:
+        return gymnasium.make(self.spec)
+
+
+def as_update(source: Any) -> EnvUpdate:
+    """The update for an id, a gymnasium spec, an env, a factory or an update. Builds no env."""
+    if isinstance(source, EnvUpdate):
+        return source
+    if isinstance(source, str):
+        source = _look_up(source)
+    if isinstance(source, registration.EnvSpec):
+        return NewEnvUpdate(MakeFromSpec(source))
+    if is_env(source):
+        return ExistingEnvUpdate(source)
+    if callable(source):
+        return NewEnvUpdate(source)
+    raise TypeError(
+        "An env must be given as an id, a gymnasium EnvSpec, an env, a factory or an EnvUpdate, "
+        f"not {reprlib.repr(source)}. Use a list to give one for each worker."
+    )
+
+
+def apply_update(update: EnvUpdate, old_env: Any, seed: int) -> Any:
+    if isinstance(update, NewEnvUpdate) and takes_seed(update):
+        close_env(old_env)
+        env = update.env_constructor(seed=seed)
+    else:
+        env = update(old_env)
+    if not is_env(env):
+        raise TypeError(f"The env factory or update returned {reprlib.repr(env)}, not an env.")
+    return env
+
+
+def takes_seed(update: EnvUpdate) -> bool:
+    if not isinstance(update, NewEnvUpdate) or type(update).__call__ is not NewEnvUpdate.__call__:
+        return False
+    try:
+        parameter = inspect.signature(update.env_constructor).parameters.get("seed")
+    except (TypeError, ValueError):  # a builtin with no signature
+        return False
+    return parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
+
+
+def replaces(update: EnvUpdate | None) -> bool:
+    """Whether the result owes nothing to the old env."""
+    return type(update) in (NewEnvUpdate, ExistingEnvUpdate)
+
+
+def is_env(obj: Any) -> bool:
+    return not isinstance(obj, type) and hasattr(obj, "step") and hasattr(obj, "reset")
+
+
+def close_env(env: Any) -> None:
+    if hasattr(env, "close"):
+        env.close()
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The env's wrappers from the outside in, then the env."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """An attribute of the outermost layer that has it; gymnasium's wrappers forward nothing."""
+    *wrappers, inner = layers_of(env)
+    return getattr(next((layer for layer in wrappers if hasattr(layer, name)), inner), name)
+
+
+def _look_up(env_id: str) -> registration.EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if not module and name.startswith("ALE/") and name not in gymnasium.registry:
+        module = "ale_py"
+    try:
+        if module:
+            importlib.import_module(module)
+        namespace, base, version = registration.parse_env_id(name)
+        if version is None:  # as gymnasium.make does, and gymnasium.spec does not
+            version = registration.find_highest_version(namespace, base)
+        return gymnasium.spec(registration.get_env_id(namespace, base, version))
+    except (gymnasium.error.Error, ImportError) as error:
+        raise ValueError(f"Unknown env id {env_id!r}: {error}") from None

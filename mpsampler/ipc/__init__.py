@@ -1,0 +1,3 @@
+"""Shared memory, queues and processes, with no knowledge of RL. Private."""
+
+__all__: list[str] = []

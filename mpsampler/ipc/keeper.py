@@ -1,0 +1,199 @@
+"""The small process that stands between a parent and each worker, and cleans up after it.
+
+A worker stuck in C code cannot notice that its parent has died, and a killed worker cannot end
+its own children. The keeper runs no user code, so it can always do both. It holds one end of a
+socket, the lifeline: it reads orders there, takes end-of-file as the order to stop, and writes
+the worker's exit code once the worker and all of its descendants are gone.
+
+This file is also run as a script, before any other import, so it imports only the standard
+library at the top.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+KILL = b"k"
+DUMP_STACK = b"s"
+GRACE_SECONDS = 3.0  # for a worker to close its envs
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Stop(BaseException):
+    """Raised in the worker by SIGTERM, so that its ``finally`` blocks run."""
+
+
+def split(lifeline: int, queues: int, stacks: int, parent: int) -> None:
+    """Fork. The calling process becomes the keeper; only the worker returns."""
+    for number in signal.valid_signals():  # a forked parent's handlers do not belong here
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, _ignore)
+    _adopt_orphans()
+    worker = os.fork()
+    if worker:
+        try:
+            os.close(queues)
+            _keep(worker, lifeline, parent)
+        finally:
+            os._exit(0)
+    os.close(lifeline)
+    os.set_inheritable(queues, False)
+    os.set_inheritable(stacks, False)
+    faulthandler.enable(stacks)
+    # No terminal sends SIGWINCH to a background group, and it is ignored until this line.
+    faulthandler.register(signal.SIGWINCH, stacks)
+
+
+def run(serve: Callable[[socket.socket], None], queues: int) -> None:
+    """In the worker: serve until the queues close or SIGTERM arrives."""
+    signal.signal(signal.SIGTERM, _raise_stop)
+    os.register_at_fork(after_in_child=_restore_sigterm)
+    try:
+        serve(socket.socket(fileno=queues))
+    except Stop:
+        flush_output()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)  # so that the exit code names the cause
+
+
+def run_forked(serve: Callable[[socket.socket], None], queues: int) -> NoReturn:
+    """Like ``run``, without returning into the parent's code or running its exit handlers."""
+    code = 1
+    try:
+        run(serve, queues)
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_output()
+        os._exit(code)
+
+
+def finish_undisturbed() -> None:
+    """In the worker: from here on, SIGTERM does not interrupt the clean-up."""
+    signal.signal(signal.SIGTERM, _ignore)
+
+
+def flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _ignore(*_: Any) -> None:
+    """Unlike SIG_IGN, a handler is not inherited by programs that an env starts."""
+
+
+def _raise_stop(*_: Any) -> None:
+    finish_undisturbed()
+    raise Stop
+
+
+def _restore_sigterm() -> None:
+    if signal.getsignal(signal.SIGTERM) in (_raise_stop, _ignore):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _adopt_orphans() -> None:
+    """Have the worker's orphans become this process's children, even from other sessions."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _keep(worker: int, lifeline: int, parent: int) -> None:
+    wakeups, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE:
+        signal.signal(number, _ignore)
+    poller = select.poll()
+    poller.register(lifeline, select.POLLIN)
+    poller.register(wakeups, select.POLLIN)
+    deadline = None
+    while (code := _reap(worker)) is None:
+        ready = dict(poller.poll(500 if deadline is None else 50))
+        if wakeups in ready:
+            os.read(wakeups, 256)
+        orders = None
+        if lifeline in ready:
+            try:
+                orders = os.read(lifeline, 256)
+            except OSError:
+                orders = b""
+        if deadline is not None:
+            if time.monotonic() > deadline:
+                os.kill(worker, signal.SIGKILL)
+        elif orders and KILL in orders:
+            os.kill(worker, signal.SIGKILL)
+        elif orders:
+            os.kill(worker, signal.SIGWINCH)
+        # A forked child of the parent keeps the lifeline open, so end-of-file can miss a death.
+        elif orders == b"" or os.getppid() != parent:
+            poller.unregister(lifeline)
+            deadline = time.monotonic() + GRACE_SECONDS
+            os.kill(worker, signal.SIGTERM)
+    _end_descendants()
+    with contextlib.suppress(OSError):
+        os.write(lifeline, str(code).encode())
+    os.killpg(0, signal.SIGKILL)  # where orphans cannot be adopted, they are still in this group
+
+
+def _reap(worker: int) -> int | None:
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == worker:
+            return os.waitstatus_to_exitcode(status)
+        if pid == 0:
+            return None
+
+
+def _end_descendants() -> None:
+    start = time.monotonic()
+    asked = set()
+    while time.monotonic() - start < 1.0:
+        try:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return
+        import psutil
+
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() - start > 0.4:
+                    child.kill()
+                elif child.pid not in asked:  # so that it can remove its files first
+                    asked.add(child.pid)
+                    child.terminate()
+        time.sleep(0.01)
+
+
+def _main() -> None:
+    settings = json.loads(sys.argv[1])
+    sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
+    lifeline, queues, stacks = settings["fds"]
+    split(lifeline, queues, stacks, settings["parent"])
+    # The worker's own code knows this file under its package name, with its own Stop class.
+    keeper = importlib.import_module("mpsampler.ipc.keeper")
+    keeper.run(getattr(importlib.import_module(settings["module"]), settings["name"]), queues)
+
+
+if __name__ == "__main__":
+    _main()

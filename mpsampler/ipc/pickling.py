@@ -1,0 +1,173 @@
+"""Pickling for objects that cross between processes."""
+
+import contextlib
+import io
+import pickle
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not through the stream
+
+_own_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+_received_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+class NotPicklableError(TypeError):
+    """Names the part of an object that pickle refused."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    fast_tensors = False
+    latest: Any = None
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.latest = obj
+        if isinstance(obj, type) and obj not in _received_classes:
+            _own_classes.add(obj)
+        elif self.fast_tensors and _is_plain_tensor(obj):
+            # torch's own way runs torch.save on each tensor, which is ten times slower.
+            with contextlib.suppress(TypeError, RuntimeError):
+                return tensor_from_array, (obj.numpy(),)
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate" or not module.startswith("cloudpickle"):
+            return found
+
+        # When a class from a script comes back to the process that defined it, cloudpickle
+        # overwrites its methods with copies that see a frozen snapshot of the script's globals.
+        def fill_unless_own(cls: type, state: Any) -> type:
+            if cls not in _own_classes:
+                _received_classes.add(cls)
+                found(cls, state)
+            return cls
+
+        return fill_unless_own
+
+
+def _is_plain_tensor(obj: Any) -> bool:
+    return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None) and not vars(obj)
+
+
+def tensor_from_array(array: Any) -> Any:
+    """Pickled samplers refer to this function by its name and module."""
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def disown_classes() -> None:
+    """In a forked worker: let classes that the parent sends replace the inherited ones."""
+    _own_classes.clear()
+
+
+def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[Any]:
+    """Pickle into frames: the stream, then views of the large buffers in ``obj``.
+
+    ``plain`` promises that everything in ``obj`` can be imported, which is faster.
+    """
+    frames: list[Any] = [b""]
+
+    def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) < _OUT_OF_BAND:
+            return True
+        frames.append(view)
+        return False
+
+    if plain:
+        frames[0] = pickle.dumps(obj, 5, buffer_callback=keep_in_stream)
+        return frames
+    stream = io.BytesIO()
+    pickler = _Pickler(stream, 5, keep_in_stream)
+    pickler.fast_tensors = fast_tensors
+    try:
+        pickler.dump(obj)
+    except Exception as error:
+        path = _path_to(pickler.latest, obj)
+        kind = type(pickler.latest).__qualname__
+        where = f"{type(obj).__qualname__}{path}, a {kind}," if path else type(obj).__qualname__
+        raise NotPicklableError(f"{where} cannot be pickled ({error})") from error
+    frames[0] = stream.getvalue()
+    return frames
+
+
+def load(frames: Sequence[Any]) -> Any:
+    """The inverse of ``dump``. The result shares no memory with the frames."""
+    stream = bytes(frames[0])
+    buffers = [np.frombuffer(frame, np.uint8).copy() for frame in frames[1:]]
+    if b"_class_setstate" not in stream:
+        return pickle.loads(stream, buffers=buffers)
+    return _Unpickler(io.BytesIO(stream), buffers=buffers).load()
+
+
+def find_instances(obj: Any, kinds: tuple[type, ...]) -> list[Any]:
+    """The instances of ``kinds`` that a pickled copy of ``obj`` would hold, in a fixed order."""
+    found: dict[int, Any] = {}
+    refused: dict[int, Any] = {}
+    bulky = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
+
+    class Finder(cloudpickle.Pickler):  # type: ignore[misc]
+        latest: Any = None
+
+        def reducer_override(self, item: Any) -> Any:
+            if item is tuple:
+                return NotImplemented
+            if isinstance(item, kinds):
+                found[id(item)] = item
+            own_class = isinstance(item, type) and item in _own_classes
+            if own_class or isinstance(item, bulky + kinds) or id(item) in refused:
+                return tuple, ()
+            self.latest = item
+            return super().reducer_override(item)
+
+    while True:
+        finder = Finder(io.BytesIO(), 5)
+        try:
+            finder.dump(obj)
+            break
+        except Exception:
+            if id(finder.latest) in refused or len(refused) > 100:
+                break
+            refused[id(finder.latest)] = finder.latest
+    return list(found.values())
+
+
+def _path_to(target: Any, root: Any) -> str:
+    queue, seen = deque([(root, "")]), {id(root)}
+    while queue and len(seen) < 100_000:
+        obj, path = queue.popleft()
+        if obj is target:
+            return path
+        for step, child in _children(obj):
+            if id(child) not in seen:
+                seen.add(id(child))
+                queue.append((child, path + step))
+    return ""
+
+
+def _children(obj: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(obj, dict):
+        yield from ((f"[{key!r}]", value) for key, value in obj.items())
+    elif isinstance(obj, list | tuple):
+        yield from ((f"[{index}]", value) for index, value in enumerate(obj))
+    elif isinstance(obj, types.FunctionType):
+        code = obj.__code__
+        for name, cell in zip(code.co_freevars, obj.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield f"'s variable {name}", cell.cell_contents
+        for name in code.co_names:
+            if name in obj.__globals__:
+                yield f"'s global {name}", obj.__globals__[name]
+    elif not isinstance(obj, type | types.ModuleType):
+        yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())

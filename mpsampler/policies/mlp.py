@@ -1,0 +1,86 @@
+"""A policy that needs nothing but numpy."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from mpsampler.data.nest import Array
+
+
+class MLPPolicy:
+    """A tanh network that samples its actions: categorical for Discrete, Gaussian for Box.
+
+    It reports each action's ``log_prob``. Gaussian actions are not clipped to the space.
+
+    Args:
+        observation_space: A Box, which is flattened, or a Discrete, which is one-hot encoded.
+        action_space: A Discrete or a Box of floats.
+        hidden_sizes: The widths of the hidden layers.
+        seed: Seeds the initial weights. A sampler seeds the choice of actions.
+    """
+
+    stateless = True
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        hidden_sizes: Sequence[int] = (64, 64),
+        seed: int | None = 0,
+    ) -> None:
+        for space in observation_space, action_space:
+            if not isinstance(space, spaces.Box | spaces.Discrete):
+                raise TypeError(f"MLPPolicy handles Box and Discrete spaces, not {space}.")
+        self._observation_space = observation_space
+        self._action_space = action_space
+        self._rng = np.random.default_rng(seed)
+        sizes = [spaces.flatdim(observation_space), *hidden_sizes, spaces.flatdim(action_space)]
+        self._depth = len(sizes) - 1
+        self._params: dict[str, Array] = {}
+        for layer, (n_in, n_out) in enumerate(itertools.pairwise(sizes)):
+            # A small last layer starts the policy close to uniform.
+            scale = (0.01 if layer == self._depth - 1 else 1.0) / math.sqrt(n_in)
+            self._params[f"w{layer}"] = self._rng.normal(0, scale, (n_in, n_out)).astype(np.float32)
+            self._params[f"b{layer}"] = np.zeros(n_out, np.float32)
+        if isinstance(action_space, spaces.Box):
+            self._params["log_std"] = np.zeros(sizes[-1], np.float32)
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Array]]:
+        outputs = self._forward(np.asarray(observations))
+        space = self._action_space
+        if isinstance(space, spaces.Discrete):
+            choices = (outputs + self._rng.gumbel(size=outputs.shape)).argmax(axis=1)
+            chosen = outputs[np.arange(len(choices)), choices]
+            return choices + space.start, {
+                "log_prob": chosen - np.logaddexp.reduce(outputs, axis=1)
+            }
+        log_std = self._params["log_std"]
+        noise = self._rng.standard_normal(outputs.shape, np.float32)
+        actions = (outputs + noise * np.exp(log_std)).reshape(-1, *(space.shape or ()))
+        log_prob = -(0.5 * noise**2 + log_std + 0.5 * math.log(2 * math.pi)).sum(axis=1)
+        return actions, {"log_prob": log_prob}
+
+    def get_param_values(self) -> dict[str, Array]:
+        return {name: values.copy() for name, values in self._params.items()}
+
+    def set_param_values(self, params: Mapping[str, Array]) -> None:
+        expected = {name: values.shape for name, values in self._params.items()}
+        if not isinstance(params, Mapping) or expected != {k: np.shape(params[k]) for k in params}:
+            raise ValueError(f"MLPPolicy needs a dict of parameters with the shapes {expected}.")
+        self._params = {name: np.array(params[name], np.float32) for name in expected}
+
+    def _forward(self, observations: Array) -> Array:
+        space, params = self._observation_space, self._params
+        x: Array
+        if isinstance(space, spaces.Discrete):
+            x = params["w0"][observations - space.start]
+        else:
+            x = observations.reshape(len(observations), -1).astype(np.float32) @ params["w0"]
+        x += params["b0"]
+        for layer in range(1, self._depth):
+            x = np.tanh(x) @ params[f"w{layer}"] + params[f"b{layer}"]
+        return x

@@ -1,0 +1,3 @@
+"""Planning, supervising and gathering calls. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,218 @@
+"""One call of a sampler from start to end: take the updates, plan, gather, keep the counters."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from mpsampler.data.batch import EpisodeBatch, in_env_order
+from mpsampler.envs.seeding import derive
+from mpsampler.errors import WorkerError
+from mpsampler.ipc.board import DONE
+from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.segments import SegmentPool
+from mpsampler.samplers import planning
+from mpsampler.samplers.gathering import Gatherer
+from mpsampler.samplers.ledger import Changes, Ledger
+from mpsampler.samplers.options import Options
+from mpsampler.samplers.progress import Progress
+from mpsampler.samplers.stats import Meter
+from mpsampler.samplers.supervisor import Supervisor
+from mpsampler.workers.protocol import Call, Describe
+
+T = TypeVar("T")
+
+NO_CHANGES = Changes(None, None)
+
+
+class Coordinator:
+    """Runs calls one at a time. Its caller sees to that."""
+
+    def __init__(
+        self, supervisor: Supervisor, pool: SegmentPool, options: Options, *, knows_agents: bool
+    ) -> None:
+        self.supervisor = supervisor
+        self.pool = pool
+        self.planner = planning.WholeEpisodePlanner()
+        self.total_env_steps = 0
+        self.calls = 0
+        self.meter = Meter()
+        self._options = options
+        self._knows_agents = knows_agents
+        self._balanced = options.quota == "balanced" and supervisor.backend.parallel
+        self._gatherer: Gatherer | None = None
+        self._envs_changed = True
+        self._fresh = self._collected = False
+        self._last_good: Ledger = supervisor.ledger
+
+    @property
+    def gatherer(self) -> Gatherer:
+        assert self._gatherer is not None
+        return self._gatherer
+
+    def start(self) -> None:
+        self._transact(NO_CHANGES, lambda: None, may_retire=True)
+
+    def call(self, request: Payload) -> list[Any]:
+        def run() -> list[Any]:
+            results = self.supervisor.exchange(dict.fromkeys(self._team(), Call(request)))
+            return [item for worker in sorted(results) for item in results[worker]]
+
+        return self._transact(NO_CHANGES, run)
+
+    def samples(self, changes: Changes, meter: Meter, num_samples: int) -> EpisodeBatch:
+        def run() -> EpisodeBatch:
+            batches: list[EpisodeBatch] = []
+            missing = num_samples
+            while missing > 0:  # more than once only if a worker was retired on the way
+                batch = self._collect(self._plan_samples(missing), missing, may_retire=True)
+                if batch is not None:
+                    batches.append(batch)
+                    missing -= len(batch.rewards)
+            batch = (
+                batches[0]
+                if len(batches) == 1
+                else in_env_order(EpisodeBatch.concatenate(*batches))
+            )
+            if not self.gatherer.fragment_multiple:
+                self.planner.learn(batch.lengths)
+            return batch
+
+        return self._sample(changes, meter, run, may_retire=True)
+
+    def exact_episodes(self, changes: Changes, meter: Meter, n_per_worker: int) -> EpisodeBatch:
+        for worker, post in enumerate(self.supervisor.posts):
+            if post.retired:
+                message = f"worker {worker} is retired, so it cannot give its exact episodes."
+                raise WorkerError(message, worker)
+
+        def run() -> EpisodeBatch:
+            return self._collect_all(self.planner.plan_exact(self._team(), n_per_worker))
+
+        return self._sample(changes, meter, run)
+
+    def episodes(
+        self, changes: Changes, meter: Meter, count: int, seed: int | None
+    ) -> EpisodeBatch:
+        def run() -> EpisodeBatch:
+            if self.gatherer.lockstep:
+                raise ValueError(
+                    "obtain_episodes seeds each episode, which a vector env does not allow. "
+                    "Use obtain_exact_episodes, or ordinary envs."
+                )
+            root = derive(self.supervisor.seed, "call", self.calls) if seed is None else seed
+            return self._collect_all(planning.plan_episodes(self._team(), count, root))
+
+        return self._sample(changes, meter, run)
+
+    def _team(self) -> dict[int, int]:
+        n_envs = self.gatherer.n_envs
+        return {worker: n_envs[worker] for worker in self.supervisor.available()}
+
+    def _plan_samples(self, num_samples: int) -> planning.Plan:
+        gatherer, team, balanced = self.gatherer, self._team(), self._balanced
+        if multiple := gatherer.fragment_multiple:
+            return planning.plan_fragments(team, num_samples, multiple, balanced=balanced)
+        use_all = self.supervisor.ledger.holds_different_tasks()
+        limit = gatherer.spec.max_episode_length
+        return self.planner.plan_steps(team, num_samples, limit, use_all=use_all, balanced=balanced)
+
+    def _collect_all(self, plan: planning.Plan) -> EpisodeBatch:
+        batch = self._collect(plan, None, may_retire=False)
+        assert batch is not None
+        return batch
+
+    def _collect(
+        self, plan: planning.Plan, steps: int | None, *, may_retire: bool
+    ) -> EpisodeBatch | None:
+        self.gatherer.check_size(plan)
+        progress, board = Progress(self._options.progress, steps), self.supervisor.board
+        fresh, self._fresh = self._fresh and not self._collected, True
+        try:
+            batch = self.gatherer.collect(
+                plan,
+                fresh=fresh,
+                may_retire=may_retire,
+                pulse=lambda: progress.show(board.total(DONE)),
+            )
+        finally:
+            progress.close()
+        self._collected = True
+        return batch
+
+    def _sample(
+        self,
+        changes: Changes,
+        meter: Meter,
+        run: Callable[[], EpisodeBatch],
+        may_retire: bool = False,
+    ) -> EpisodeBatch:
+        started, allocated = perf_counter(), self.pool.allocated
+        if self._knows_agents:
+            self.supervisor.ledger.after(changes).check_agents()
+        self._collected = False
+        batch = self._transact(changes, run, meter, may_retire=may_retire)
+        # Had the call not come this far, its steps would be missing from the running episodes.
+        self._fresh = False
+        self.calls += 1
+        meter.steps = len(batch.rewards)
+        self.total_env_steps += meter.steps
+        meter.workers = len(self.supervisor.available())
+        meter.allocated += self.pool.allocated - allocated
+        meter.wall = meter.serialising + perf_counter() - started
+        self.meter = meter
+        return batch
+
+    def _transact(
+        self,
+        changes: Changes,
+        run: Callable[[], T],
+        meter: Meter | None = None,
+        *,
+        may_retire: bool = False,
+    ) -> T:
+        """Apply ``changes`` and run. They are undone if they, or the request, turn out bad."""
+        supervisor = self.supervisor
+        supervisor.check_open()
+        supervisor.backend.meter = meter or Meter()
+        before = supervisor.ledger
+        self._envs_changed |= changes.envs is not None
+        supervisor.ledger = before.after(changes)
+        succeeded = False
+        try:
+            if self._envs_changed:
+                self._describe(may_retire)
+            result = run()
+            succeeded = True
+        except WorkerError as error:
+            if supervisor.update_failed and self._undo(self._last_good):
+                error.add_note("The update was undone: the sampler is as it was before it.")
+            self._last_good = supervisor.ledger
+            raise
+        except (ValueError, TypeError):
+            self._undo(self._last_good if self._envs_changed else before)
+            raise
+        finally:
+            supervisor.end_call(succeeded=succeeded)
+        self._last_good = supervisor.ledger
+        return result
+
+    def _undo(self, ledger: Ledger) -> bool:
+        current, self.supervisor.ledger = self.supervisor.ledger, ledger
+        pairs = zip(current.recipes, ledger.recipes, strict=True)
+        self._envs_changed |= any(now.envs != then.envs for now, then in pairs)
+        return current != ledger
+
+    def _describe(self, may_retire: bool) -> None:
+        """New envs may have new spaces, and the batch cannot be laid out before those are known."""
+        jobs = dict.fromkeys(self.supervisor.available(), Describe())
+        descriptions = self.supervisor.exchange(jobs, may_retire=may_retire)
+        gatherer = Gatherer(self.supervisor, self.pool, descriptions)
+        if self._gatherer is not None:
+            gatherer.n_envs = {**self._gatherer.n_envs, **gatherer.n_envs}
+            if gatherer.spec.max_episode_length != self._gatherer.spec.max_episode_length:
+                self.planner = planning.WholeEpisodePlanner(None, self.planner.turn)
+        self._gatherer, self._envs_changed = gatherer, False
+
+    def close(self) -> None:
+        self.supervisor.backend.close()
+        self.pool.clear()

@@ -1,0 +1,90 @@
+"""Workers in the caller's process."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+
+from mpsampler.envs.seeding import GlobalRandomState
+from mpsampler.samplers.backend import Backend
+from mpsampler.samplers.base import Sampler
+from mpsampler.samplers.options import Options
+from mpsampler.workers.host import Host, limit_torch_threads
+from mpsampler.workers.protocol import Command, Failure, Reply
+
+
+class LocalSampler(Sampler):
+    """A sampler that runs its workers one after another on the calling thread.
+
+    It returns the same data as ``MultiprocessingSampler``, and a debugger can follow it into
+    the env. See ``Sampler`` for its arguments.
+    """
+
+    @staticmethod
+    def _make_backend(options: Options) -> Backend:
+        if options.step_timeout is not None:
+            raise ValueError(
+                "LocalSampler cannot stop a stuck env, so it takes no step_timeout. "
+                "Use MultiprocessingSampler."
+            )
+        return LocalBackend(options.threads_per_worker)
+
+
+class LocalBackend(Backend):
+    parallel = False
+    inherits = True
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._hosts: dict[int, Host] = {}
+        self._random_states: dict[int, GlobalRandomState] = {}
+        self._commands: dict[int, Command] = {}
+
+    def start(self, worker: int) -> None:
+        self.stop(worker)
+
+    def send(self, worker: int, number: int, command: Command) -> None:
+        if command.setup is not None:
+            self._hosts[worker] = Host(command.setup)
+        self._commands[worker] = command
+
+    def receive(
+        self, workers: Collection[int], number: int, timeout: float, pulse: Callable[[], None]
+    ) -> list[tuple[int, Reply | Failure]]:
+        worker = min(workers)
+        host = self._hosts[worker]
+        host.pulse.listener = pulse
+        try:
+            with self._as_worker(worker):
+                return [(worker, host.handle(number, self._commands.pop(worker)))]
+        finally:
+            host.pulse.listener = None
+
+    def stop(self, worker: int, *, stuck: bool = False) -> None:
+        if worker in self._hosts:
+            with self._as_worker(worker):
+                self._hosts.pop(worker).shutdown()
+            del self._random_states[worker]
+
+    def is_intact(self, worker: int) -> bool:
+        return worker in self._hosts
+
+    def close(self) -> None:
+        self._commands.clear()
+        for worker in list(self._hosts):
+            self.stop(worker)
+
+    @contextlib.contextmanager
+    def _as_worker(self, worker: int) -> Iterator[None]:
+        """Give a worker the global generators and thread count that its own process would have."""
+        callers = GlobalRandomState()
+        threads = None
+        try:
+            threads = limit_torch_threads(self._threads)
+            if worker in self._random_states:
+                self._random_states[worker].restore()
+            yield
+        finally:
+            try:
+                self._random_states[worker] = GlobalRandomState()
+            finally:
+                callers.restore()
+                limit_torch_threads(threads)

@@ -1,0 +1,3 @@
+"""One stepping loop, and the workers built on it. Private."""
+
+__all__: list[str] = []

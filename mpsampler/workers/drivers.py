@@ -1,0 +1,223 @@
+"""Getting a share out of a worker: directly from its loop, or through its own ``rollout``."""
+
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.batch import EpisodeBatch, in_env_order
+from mpsampler.envs.group import EnvGroup
+from mpsampler.envs.owner import EnvOwner
+from mpsampler.envs.seeding import derive, find_generators, seed_generators
+from mpsampler.ipc.board import DONE
+from mpsampler.policies.actor import is_parameters
+from mpsampler.workers.builtin import FragmentWorker, SteppingWorker
+from mpsampler.workers.part import Part
+from mpsampler.workers.protocol import COPYING, Collect, Description, Target
+from mpsampler.workers.share import Share
+from mpsampler.workers.stepper import ENDLESS_ADVICE, Surroundings
+
+_STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
+_MOST_INLINE = 1 << 20  # up to here, copying twice is quicker than a second command
+_MOST_EMPTY_ROLLOUTS = 1000
+
+
+def make_driver(worker: Any, number: int, seed: int, surroundings: Surroundings) -> "Driver":
+    if not isinstance(worker, SteppingWorker):
+        return ForeignDriver(worker, number, seed, surroundings)
+    worker._engine.surroundings = surroundings
+    inherited = all(
+        getattr(getattr(worker, name), "__func__", None) is getattr(SteppingWorker, name)
+        for name in _STEPPING_METHODS
+    )
+    return (DirectDriver if inherited else SubclassDriver)(worker, number, seed, surroundings)
+
+
+class Driver:
+    """Meets a share by calling the worker's ``rollout`` again and again."""
+
+    def __init__(self, worker: Any, number: int, seed: int, surroundings: Surroundings) -> None:
+        self.worker = worker
+        self._number = number
+        self._seed = seed
+        self._surroundings = surroundings
+
+    @property
+    def envs(self) -> EnvGroup:
+        raise NotImplementedError
+
+    def update_agent(self, update: Any) -> None:
+        self.worker.update_agent(update)
+
+    def update_envs(self, update: Any) -> None:
+        self.worker.update_env(update)
+
+    def close_envs(self) -> None:
+        raise NotImplementedError
+
+    def locate(self, error: BaseException) -> str:
+        return ""
+
+    def describe(self) -> Description:
+        envs, worker = self.envs, self.worker
+        multiple = worker.timesteps_per_call if isinstance(worker, FragmentWorker) else 0
+        direct = isinstance(self, DirectDriver)
+        equal = not envs.resets_by_stepping
+        return Description(envs.spec, envs.n, multiple, direct, envs.lockstep, equal)
+
+    def place(self, target: Target) -> None:
+        raise NotImplementedError
+
+    def _rollout(self, share: Share) -> Any:
+        raise NotImplementedError
+
+    def collect(self, job: Collect) -> Part | EpisodeBatch:
+        share, pulse = job.share, self._surroundings.pulse
+        remaining = np.array(share.amounts)
+        batches: list[EpisodeBatch] = []
+        steps = nbytes = empty = 0
+        while (remaining > 0).any():
+            batch = self._checked_rollout(_next_round(share, remaining))
+            empty = 0 if len(batch.lengths) else empty + 1
+            if empty == _MOST_EMPTY_ROLLOUTS:
+                raise ValueError(f"rollout() returned no steps {empty} times in a row.")
+            batches.append(batch)
+            steps += len(batch.rewards)
+            nbytes += batch.nbytes
+            pulse.beat(steps)
+            if share.total:
+                remaining *= pulse.board.total(DONE) < share.total
+            elif share.unit == "fragment":
+                remaining *= steps < sum(share.amounts)
+            else:
+                used = batch.lengths if share.unit == "steps" else 1
+                np.subtract.at(remaining, batch.env_ids, used)
+            if (remaining > 0).any():
+                self._surroundings.check_size(nbytes, ENDLESS_ADVICE)
+        if share.unit == "episodes" and remaining.any():
+            raise ValueError("rollout() returned more episodes than the exact number asked for.")
+        pulse.enter(COPYING)
+        return in_env_order(EpisodeBatch.concatenate(*batches))
+
+    def _checked_rollout(self, share: Share) -> EpisodeBatch:
+        ids = self._surroundings.ids
+        first_id = ids.next
+        batch = self._rollout(share)
+        if not isinstance(batch, EpisodeBatch):
+            raise TypeError(f"rollout() returned a {type(batch).__name__}, not an EpisodeBatch.")
+        batch = EpisodeBatch.concatenate(batch)  # a copy: the worker may reuse its arrays
+        batch.worker_ids[:] = self._number
+        if len(share.amounts) == 1:
+            batch.env_ids[:] = 0
+        if share.unit != "fragment":  # a batch that the worker made itself has ids of its own
+            batch.episode_ids = first_id + ids.stride * np.arange(len(batch.lengths))
+            ids.next = max(ids.next, first_id + ids.stride * len(batch.lengths))
+        return batch
+
+
+def _next_round(share: Share, remaining: Any) -> Share:
+    """One episode for each env that has work left, or else one fragment."""
+    if share.unit == "fragment":
+        return Share("fragment", share.amounts)
+    seeds = share.seeds and tuple(
+        (own[-left],) if left > 0 else () for own, left in zip(share.seeds, remaining, strict=True)
+    )
+    return Share("episodes", tuple(int(left > 0) for left in remaining), 0, seeds)
+
+
+class SubclassDriver(Driver):
+    """For a subclass of a built-in worker that overrides a part of its rollout."""
+
+    worker: SteppingWorker
+
+    @property
+    def envs(self) -> EnvGroup:
+        return self.worker._engine.stepper.envs
+
+    def close_envs(self) -> None:
+        self.worker._engine.close()
+
+    def locate(self, error: BaseException) -> str:
+        return self.worker._engine.locate(error)
+
+    def collect(self, job: Collect) -> Part | EpisodeBatch:
+        if job.fresh:
+            self.worker._engine.stepper.abandon_episodes()
+        return super().collect(job)
+
+    def _rollout(self, share: Share) -> Any:
+        self.worker._engine.share = share
+        return self.worker.rollout()
+
+
+class DirectDriver(SubclassDriver):
+    """For a built-in worker: runs its loop straight into shared memory."""
+
+    def collect(self, job: Collect) -> Part | EpisodeBatch:
+        engine = self.worker._engine
+        stepper = engine.stepper
+        if job.fresh:
+            stepper.abandon_episodes()
+        engine.begin(job.share, job.target and self._columns(job.target))
+        stepper.run(engine.actor)
+        self._surroundings.pulse.enter(COPYING)
+        return stepper.finish(self._number, _MOST_INLINE)
+
+    def place(self, target: Target) -> None:
+        self._surroundings.pulse.enter(COPYING)
+        self.worker._engine.stepper.write(self._columns(target))
+
+    def _columns(self, target: Target) -> Any:
+        layout = self.worker._engine.stepper.layout
+        return layout.columns(target.segment.memory, target.steps, target.start, target.count)
+
+
+class ForeignDriver(Driver):
+    """For any other class. Its env is built and seeded here, and handed to it ready for use."""
+
+    def __init__(self, worker: Any, number: int, seed: int, surroundings: Surroundings) -> None:
+        super().__init__(worker, number, seed, surroundings)
+        self._owner = EnvOwner(None, getattr(worker, "_max_episode_length", None))
+        self._generators: list[Any] = []
+        self._seeds_used = 0
+        self._prescribed = False
+
+    @property
+    def envs(self) -> EnvGroup:
+        assert self._owner.group is not None
+        return self._owner.group
+
+    def describe(self) -> Description:
+        return super().describe()._replace(n_envs=1)
+
+    def update_agent(self, update: Any) -> None:
+        if not is_parameters(update):
+            self._generators = find_generators(update)
+            seed_generators(self._generators, self._next_seed())
+        super().update_agent(update)
+
+    def update_envs(self, update: Any) -> None:
+        self._owner.update(update, self._next_seed(), self._surroundings.pulse.cells)
+        self._seed_env(self._next_seed())
+        super().update_envs(self._owner.envs[0])
+
+    def close_envs(self) -> None:
+        self._owner.close()
+
+    def _rollout(self, share: Share) -> Any:
+        if share.seeds is not None or self._prescribed:
+            seed = self._next_seed() if share.seeds is None else share.seeds[0][0]
+            self._seed_env(seed)
+            self._surroundings.seed_globals(derive(seed, "policy"))
+            seed_generators(self._generators, derive(seed, "policy"))
+        self._prescribed = share.seeds is not None
+        return self.worker.rollout()
+
+    def _seed_env(self, seed: int) -> None:
+        """A seeded reset, so that the worker's own unseeded ones follow from the seed."""
+        self._owner.seed(seed)
+        self.envs.forget_episodes()
+        self.envs.reset([0], None)
+
+    def _next_seed(self) -> int:
+        self._seeds_used += 1
+        return derive(self._seed, self._seeds_used)

@@ -1,0 +1,85 @@
+"""The state behind a built-in worker."""
+
+from typing import Any
+
+from mpsampler.envs.owner import EnvOwner
+from mpsampler.envs.seeding import derive, seed_generators
+from mpsampler.policies.actor import Actor, set_parameters
+from mpsampler.workers.share import Share
+from mpsampler.workers.stepper import Stepper, Surroundings
+
+
+class Engine:
+    """A built-in worker's envs, agent and loop, and the seeds that keep their streams apart."""
+
+    def __init__(self, seed: int, n_envs: int | None, max_episode_length: int | None) -> None:
+        self.surroundings = Surroundings()
+        self.owner = EnvOwner(n_envs, max_episode_length)
+        self.agent: Any = None
+        #: What the next rollout collects, when a sampler has said.
+        self.share: Share | None = None
+        self._seed = seed
+        self._seeds_used = 0
+        self._max_episode_length = max_episode_length
+        self._stepper: Stepper | None = None
+        self._actor: Actor | None = None
+        self._prescribed = False
+
+    @property
+    def stepper(self) -> Stepper:
+        if self._stepper is None:
+            raise ValueError("The worker has no env yet. Call update_env first.")
+        return self._stepper
+
+    @property
+    def actor(self) -> Actor:
+        if self._actor is None:
+            if self.agent is None:
+                raise ValueError("The worker has no agent yet. Call update_agent first.")
+            self._actor = Actor(self.agent, self.stepper.envs.fields, self.stepper.envs.n)
+            seed_generators(self._actor.generators, self._next_seed())
+        return self._actor
+
+    def replace_agent(self, agent: Any) -> None:
+        self.agent, self._actor = agent, None
+
+    def set_parameters(self, params: Any) -> None:
+        if self._actor is not None:
+            self._actor.set_parameters(params)
+        else:
+            set_parameters(self.agent, params)
+
+    def update_envs(self, source: Any) -> None:
+        self._stepper = self._actor = None
+        envs = self.owner.update(source, self._next_seed(), self.surroundings.pulse.cells)
+        self._stepper = Stepper(
+            envs, self._max_episode_length, self.surroundings, self._seed_episode
+        )
+
+    def begin(self, share: Share, target: Any = None) -> None:
+        actor = self.actor
+        if share.seeds is None and self._prescribed:
+            # Or each evaluation with one seed would be followed by the same training episodes.
+            self.owner.seed(self._next_seed())
+            self._seed_policy(actor, self._next_seed())
+        self._prescribed = share.seeds is not None
+        self.stepper.begin(share, target)
+
+    def locate(self, error: BaseException) -> str:
+        return "" if self._stepper is None else self._stepper.locate(error)
+
+    def close(self) -> None:
+        self._stepper = self._actor = None
+        self.owner.close()
+
+    def _seed_episode(self, row: int, seed: int) -> None:
+        self.owner.seed_copied_generators(row, seed)
+        self._seed_policy(self.actor, derive(seed, "policy"))
+
+    def _seed_policy(self, actor: Actor, seed: int) -> None:
+        self.surroundings.seed_globals(seed)
+        seed_generators(actor.generators, seed)
+
+    def _next_seed(self) -> int:
+        self._seeds_used += 1
+        return derive(self._seed, self._seeds_used)

@@ -1,0 +1,311 @@
+"""The stepping loop that all built-in workers run."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.fields import REWARD, DataError, duplicate
+from mpsampler.data.infos import InfoLog
+from mpsampler.data.nest import Array
+from mpsampler.envs.group import End, EnvGroup
+from mpsampler.ipc.board import BYTES, DONE, ITEM, Pulse
+from mpsampler.policies.actor import Actor
+from mpsampler.workers.episodes import EpisodeIds, Episodes
+from mpsampler.workers.layout import Layout
+from mpsampler.workers.part import CUT, LENGTH, TERMINATED, TRUNCATED, Part
+from mpsampler.workers.share import Share
+from mpsampler.workers.store import StepStore
+
+_NEVER = sys.maxsize
+_CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
+_CHECK_STEPS = 2048
+
+
+class BatchTooLargeError(MemoryError):
+    """The call has grown past ``max_batch_bytes``. A restart would only repeat that."""
+
+
+@dataclass
+class Surroundings:
+    """What a sampler provides to a built-in worker. The defaults serve one that stands alone."""
+
+    pulse: Pulse = field(default_factory=Pulse)
+    ids: EpisodeIds = field(default_factory=EpisodeIds)
+    max_bytes: int = _NEVER
+    check_finite: bool = False
+    seed_globals: Callable[[int], None] = lambda seed: None
+    env_seconds: float = 0.0
+    policy_seconds: float = 0.0
+
+    def check_size(self, nbytes: int, advice: str) -> None:
+        self.pulse.cells[BYTES] = nbytes
+        if self.pulse.board.total(BYTES) > self.max_bytes:
+            raise BatchTooLargeError(
+                f"the batch has grown past max_batch_bytes ({self.max_bytes:,}). {advice}"
+            )
+
+
+ENDLESS_ADVICE = (
+    "If this env's episodes never end, use worker_class=FragmentWorker or set "
+    "max_episode_length. Otherwise ask for fewer steps, or raise max_batch_bytes."
+)
+
+
+class Stepper:
+    """Steps a group of envs in ticks: one batched call of the policy, then a step of each env.
+
+    An env whose episode has ended is reset only when its next step is wanted.
+    """
+
+    def __init__(
+        self,
+        envs: EnvGroup,
+        max_episode_length: int | None,
+        surroundings: Surroundings,
+        seed_episode: Callable[[int, int], None],
+    ) -> None:
+        self.envs = envs
+        self.layout = Layout(envs.fields.columns)
+        self._limit = max_episode_length or _NEVER
+        self._surroundings = surroundings
+        self._seed_episode = seed_episode
+        self._store = StepStore(envs.fields.columns, envs.n)
+        self._episodes = Episodes(envs.n, envs.fields.observation, surroundings.ids)
+        self._check_every = max(1, min(_CHECK_STEPS, _CHECK_BYTES // envs.fields.nbytes) // envs.n)
+        self._resumable = False
+        self._tick = 0
+        self._due: list[int] = []  # envs to reset before the next tick
+        self._resting: list[int] = []  # envs that spend the next tick on their reset
+        self._activity = ""
+        self.finished = True
+
+    def abandon_episodes(self) -> None:
+        self._resumable = False
+
+    def begin(self, share: Share, target: list[Array] | None = None) -> None:
+        """Start on a share. ``target`` is where its steps go if each env takes equally many."""
+        self._share = share
+        self._fragment = share.unit == "fragment"
+        self._remaining = list(share.amounts)
+        self._set_rows([row for row, amount in enumerate(share.amounts) if amount])
+        self._fresh = not (self._fragment and self._resumable)
+        if self._fresh:
+            self.envs.forget_episodes()
+            self._episodes.began.clear()
+            self._due, self._resting = self._rows, []
+        self._resumable = False  # until the call has ended well
+        self._episodes.begin_call(self._tick)
+        self._store.begin(self._rows, target)
+        self._env_infos, self._agent_infos = InfoLog(), InfoLog()
+        self._tick = self._steps = self._next_cut = 0
+        self._enough = sum(share.amounts) if self._fragment and not share.total else _NEVER
+        self.finished = False
+
+    def _set_rows(self, rows: list[int]) -> None:
+        self._rows = rows
+        self._active = None if len(rows) == self.envs.n else np.array(rows, np.intp)
+
+    def run(self, actor: Actor, ticks: int = -1) -> None:
+        """Step until the share is met, or for ``ticks`` ticks if that comes first."""
+        envs, surroundings = self.envs, self._surroundings
+        n, lockstep, beat = envs.n, envs.lockstep, surroundings.pulse.beat
+        advance, env_infos, agent_infos = self._store.advance, self._env_infos, self._agent_infos
+        first_action = len(envs.fields.observation.flat)
+        careful = surroundings.check_finite or not self.layout.shareable
+        balanced = self._fragment and self._share.total
+        if not self._due:
+            actor.start_episodes([], everywhere=False)  # in case the agent is new
+        while not self.finished and ticks:
+            ticks -= 1
+            if self._due:
+                self.reset_due_envs(actor)
+            active, position = self._active, self._tick * n
+            columns, index = advance()
+            observations = envs.observations
+            # Stored first, so that the policy and the envs may do as they like with the arrays.
+            if careful or active is not None:
+                self._store_carefully(observations, columns, index, 0)
+            else:
+                for column, array in enumerate(observations):
+                    columns[column][index] = array
+            self._activity = "in the policy"
+            started = perf_counter()
+            actions = actor.act(observations, None if lockstep else active, agent_infos, position)
+            acted = perf_counter()
+            if careful or active is not None:
+                self._store_carefully(actions, columns, index, first_action)
+            else:
+                for column, array in enumerate(actions, first_action):
+                    columns[column][index] = array
+            taken = actor.copy_of(actions) if actor.observes else None
+            self._activity = "in step"
+            rewards, ends = envs.step(actions, self._rows, env_infos, position)
+            surroundings.policy_seconds += acted - started
+            surroundings.env_seconds += perf_counter() - acted
+            if careful or active is not None:
+                self._store_rewards_carefully(rewards, columns, index)
+            else:
+                columns[-1][index] = rewards
+            if actor.observes:
+                self._activity = "in the policy"
+                actor.observe(taken, rewards)
+
+            self._tick += 1
+            self._steps += len(self._rows) - len(self._resting)
+            beat(self._steps)
+            if self._resting:
+                self._due, self._resting = self._resting, []
+            if self._tick >= self._next_cut:
+                ends = self._with_cuts(ends)
+            if ends:
+                self._end_episodes(ends)
+            if self._steps >= self._enough:
+                self.finished = True
+            elif balanced and self._tick % self._share.amounts[0] == 0:
+                self.finished = self._total_is_met()
+            if self._tick % self._check_every == 0 and not self.finished:
+                self._check_size()
+
+    def _store_carefully(
+        self, arrays: list[Array], columns: list[Array], index: Any, first: int
+    ) -> None:
+        for column, array in enumerate(arrays, first):
+            if self._active is not None:
+                array = array[self._active]
+            self._check_finite(column, array)
+            columns[column][index] = duplicate(array) if array.dtype.hasobject else array
+
+    def _store_rewards_carefully(self, rewards: Any, columns: list[Array], index: Any) -> None:
+        self._store_carefully([REWARD.many(rewards, self.envs.n)], columns, index, -1)
+        if self._surroundings.check_finite:  # a last observation is never stored as a step's
+            for column, array in enumerate(self.envs.observations):
+                self._check_finite(column, array[self._rows])
+
+    def _check_finite(self, column: int, array: Array) -> None:
+        if self._surroundings.check_finite:
+            try:
+                self.envs.fields.columns[column].check_finite(array)
+            except DataError as error:
+                error.row = self._rows[error.row or 0]
+                raise
+
+    def reset_due_envs(self, actor: Actor) -> None:
+        rows, self._due = self._due, []
+        if not rows:
+            return
+        seeds = None
+        if self._share.seeds is not None:
+            seeds = [self._share.seeds[row][-self._remaining[row]] for row in rows]
+            for row, seed in zip(rows, seeds, strict=True):
+                self._seed_episode(row, seed)
+        self._activity = "in reset"
+        self._episodes.announce(rows, self._tick)
+        started = perf_counter()
+        self._episodes.start(rows, self.envs.reset(rows, seeds))
+        self._surroundings.env_seconds += perf_counter() - started
+        self._activity = "in the policy"
+        actor.start_episodes(rows, everywhere=self._fresh)
+        self._activity = "in reset"
+        self._fresh = False
+
+    def _with_cuts(self, ends: list[End]) -> list[End]:
+        """Add the episodes that have reached ``max_episode_length``."""
+        began, oldest = self._episodes.began, self._tick - self._limit
+        ended = {row for row, _ in ends}
+        cuts = [(row, False) for row, tick in began.items() if tick <= oldest and row not in ended]
+        still_running = [tick for tick in began.values() if tick > oldest]
+        self._next_cut = min(still_running, default=self._tick) + self._limit
+        return sorted(ends + cuts) if cuts else ends
+
+    def _end_episodes(self, ends: list[End]) -> None:
+        rows = [row for row, _ in ends]
+        again = rows if self._fragment else [row for row in rows if self._wants_another(row)]
+        endings = [TERMINATED if terminated else TRUNCATED for _, terminated in ends]
+        self._episodes.close_entries(rows, endings, self._tick, self.envs.observations)
+        if self.envs.resets_by_stepping:
+            self._resting = again
+        else:
+            self._due = again
+        if len(again) < len(rows):
+            done = set(rows).difference(again)
+            self._set_rows([row for row in self._rows if row not in done])
+            self.finished = not self._rows
+            if not self.finished:
+                self._store.narrow(self._rows)
+                self.envs.release(sorted(done))
+
+    def _wants_another(self, row: int) -> bool:
+        if self._share.total:
+            return not self._total_is_met()
+        by_steps = self._share.unit == "steps"
+        self._remaining[row] -= self._tick - self._episodes.began[row] if by_steps else 1
+        return self._remaining[row] > 0
+
+    def _total_is_met(self) -> bool:
+        return self._surroundings.pulse.board.total(DONE) >= self._share.total
+
+    def _check_size(self) -> None:
+        self._activity = ""
+        nbytes = self._steps * self.envs.fields.nbytes
+        for infos in self._env_infos, self._agent_infos:
+            if self._tick * self.envs.n % _CHECK_STEPS < self._check_every * self.envs.n:
+                infos.pack()
+            nbytes += infos.nbytes
+        advice = "Ask for fewer steps, or raise it." if self._fragment else ENDLESS_ADVICE
+        self._surroundings.check_size(nbytes, advice)
+
+    def finish(self, worker: int, most_inline: int = _NEVER) -> Part:
+        """End the call. Steps of over ``most_inline`` bytes stay here until ``write``."""
+        episodes, tick = self._episodes, self._tick
+        self._activity = ""
+        if running := sorted(row for row, began in episodes.began.items() if max(began, 0) < tick):
+            episodes.close_entries(running, [CUT] * len(running), tick, self.envs.observations)
+        table, last_observations, episode_infos = episodes.entries()
+        steps = self._steps
+        assert steps == table[:, LENGTH].sum()
+        placed = self._store.finish(steps)
+        self._places = places = episodes.places(table, steps, tick)
+        columns = None
+        small = steps * self.envs.fields.nbytes <= most_inline
+        if not placed and (small or not self.layout.shareable):
+            columns = [field.empty(steps) for field in self.envs.fields.columns]
+            self.write(columns)
+        env_infos = self._env_infos.arrays(steps, places)
+        agent_infos = self._agent_infos.arrays(steps, places)
+        del self._env_infos, self._agent_infos
+        self._resumable, self.finished = self._fragment, True
+        return Part(
+            worker,
+            steps,
+            columns,
+            placed,
+            table,
+            last_observations,
+            env_infos,
+            agent_infos,
+            episode_infos,
+        )
+
+    def write(self, columns: list[Array]) -> None:
+        """Copy the finished call's steps into ``columns``."""
+        self._store.write(columns, self._places)
+
+    def locate(self, error: BaseException) -> str:
+        """Where the loop was when ``error`` stopped it."""
+        row = getattr(error, "row", None) if isinstance(error, DataError) else None
+        if row is None:
+            row = self.envs.cells[ITEM]
+        if self.finished:
+            return f"env {row}" if row >= 0 else ""
+        rows = [row] if row >= 0 else self._rows
+        if not rows:
+            return ""
+        oldest = min(rows, key=lambda row: self._episodes.began.get(row, _NEVER))
+        words = [self._episodes.describe(oldest, self._tick)]
+        if len(rows) > 1:
+            words.append(f"or another of {len(rows)} envs")
+        return ", ".join(filter(None, [*words, self._activity]))
