@@ -1,0 +1,167 @@
+"""The command line."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from mpsampler.bench import machine, storage
+from mpsampler.bench.compare import changes, counterpart
+from mpsampler.bench.errors import BenchError, require
+from mpsampler.bench.results import Report, Result
+from mpsampler.bench.selection import WORKLOADS, select
+from mpsampler.bench.text import describe_change, describe_result
+from mpsampler.bench.tune import tune
+from mpsampler.bench.workload import Workload
+
+__all__ = ["main"]
+
+_WORSE, _FAILED = 1, 2
+_COUNT = click.IntRange(min=1)
+_PATH = click.Path(readable=False, path_type=Path)
+_EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {w.name:<16}{w.summary}" for w in WORKLOADS.values())
+
+
+class _Outputs:
+    """Checked before anything is measured, and written after each workload so that none is lost."""
+
+    def __init__(self, json_path: Path | None, plot_path: Path | None) -> None:
+        self._json_path, self._plot_path = json_path, plot_path
+        self.report = Report(machine.hardware(), machine.versions(), [])
+        if json_path:
+            storage.check_writable(json_path)
+        if plot_path:
+            try:
+                require(["matplotlib"])
+            except BenchError as error:
+                raise BenchError(f"--plot {error}") from None
+            from mpsampler.bench.plot import check_format
+
+            check_format(plot_path)
+            storage.check_writable(plot_path)
+
+    def announce(self) -> None:
+        click.echo(", ".join(self.report.hardware.values()))
+
+    def add(self, result: Result) -> None:
+        click.echo(f"\n{describe_result(result)}")
+        self.report.results.append(result)
+        if self._json_path:
+            storage.save(self.report, self._json_path)
+        if self._plot_path:
+            from mpsampler.bench.plot import plot
+
+            plot(self.report, self._plot_path)
+
+
+def _counterparts(baseline: Report, path: Path, workloads: Sequence[Workload]) -> dict[str, Result]:
+    found = {w.name: result for w in workloads if (result := counterpart(baseline, w))}
+    if not found:
+        held = [f"{r.name} ({r.workers} x {r.envs_per_worker} envs)" for r in baseline.results]
+        raise BenchError(
+            f"{path} has no ratio in common with this run: it holds {', '.join(held) or 'nothing'}"
+            "; choose the same --workload or --env, --workers and --envs-per-worker"
+        )
+    return found
+
+
+def _measure(workloads: Sequence[Workload], rounds: int, peers: bool, outputs: _Outputs) -> int:
+    status = 0
+    for workload in workloads:
+        try:
+            result = workload.run(rounds, peers=peers)
+        except BenchError as error:
+            click.echo(f"Error: workload {workload.name}: {error}", err=True)
+            status = _FAILED
+        else:
+            outputs.add(result)
+    return status
+
+
+def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> int:
+    click.echo("\nAgainst the baseline:")
+    if baseline.hardware != report.hardware:
+        click.echo(f"  (it is from other hardware: {', '.join(baseline.hardware.values())})")
+    status = 0
+    for result in report.results:
+        found = changes(earlier[result.name], result) if result.name in earlier else []
+        if not found:
+            click.echo(f"  {result.name}: nothing to compare with")
+            if result.name in earlier:
+                status = _FAILED
+        for change in found:
+            click.echo(describe_change(change))
+            status = max(status, _WORSE * change.worse)
+    return status
+
+
+@click.command(epilog=_EPILOG, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--workload",
+    "names",
+    multiple=True,
+    type=click.Choice([*WORKLOADS, "all"]),
+    metavar="NAME",
+    help="A workload from the list below, or 'all'. May be repeated.",
+)
+@click.option("--env", "env_id", metavar="ID", help="Measure this gymnasium env.")
+@click.option("--workers", type=_COUNT, metavar="N", help="Instead of the workload's own count.")
+@click.option("--envs-per-worker", type=_COUNT, metavar="N", help="Likewise.")
+@click.option(
+    "--rounds", type=_COUNT, default=9, metavar="N", help="Windows for each contender (default 9)."
+)
+@click.option("--peers", is_flag=True, help="Also measure the other libraries that are installed.")
+@click.option("--tune", "tuning", is_flag=True, help="Print the fastest layout for --env.")
+@click.option("--json", "json_path", type=_PATH, metavar="FILE", help="Write the results.")
+@click.option("--plot", "plot_path", type=_PATH, metavar="FILE", help="Draw them: png, svg, pdf.")
+@click.option(
+    "--compare",
+    "baseline_path",
+    type=_PATH,
+    metavar="BASELINE.json",
+    help="Exit with 1 if a ratio has fallen beyond its noise. Runs the baseline's workloads, "
+    "unless others are named.",
+)
+def main(
+    names: tuple[str, ...],
+    env_id: str | None,
+    workers: int | None,
+    envs_per_worker: int | None,
+    rounds: int,
+    peers: bool,
+    tuning: bool,
+    json_path: Path | None,
+    plot_path: Path | None,
+    baseline_path: Path | None,
+) -> None:
+    """Measure how fast mpsampler collects steps.
+
+    The limit is the same number of processes, each running a bare loop of batched policy and
+    env.step that stores and sends nothing. Contenders take turns in half-second windows, and a
+    ratio is the median over the rounds.
+    """
+    if tuning and env_id is None:
+        raise click.UsageError("--tune needs --env ID.")
+    if tuning and (names or peers or baseline_path):
+        raise click.UsageError("--tune does not go with --workload, --peers or --compare.")
+    status = 0
+    try:
+        baseline = storage.load(baseline_path) if baseline_path else None
+        outputs = _Outputs(json_path, plot_path)
+        if tuning and env_id is not None:
+            result, call = tune(env_id, workers, envs_per_worker, rounds, click.echo)
+            outputs.add(result)
+            click.echo(f"\nFastest, with a 64x64 numpy MLP as the policy:\n  {call}")
+            return
+        workloads = select(names, env_id, workers, envs_per_worker, baseline)
+        earlier = {}
+        if baseline and baseline_path:
+            earlier = _counterparts(baseline, baseline_path, workloads)
+        outputs.announce()
+        status = _measure(workloads, rounds, peers, outputs)
+        if baseline:
+            status = max(status, _compare(baseline, earlier, outputs.report))
+    except BenchError as error:
+        click.echo(f"Error: {error}", err=True)
+        status = _FAILED
+    raise SystemExit(status)

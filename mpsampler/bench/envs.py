@@ -1,0 +1,118 @@
+"""The workloads' envs. Optional packages are imported only when an env is built."""
+
+import time
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from mpsampler.bench.task import Array, Env
+
+__all__ = [
+    "PixelsEnv",
+    "SleepingEnv",
+    "SlowCartPole",
+    "make_env",
+    "make_envpool",
+    "make_native_vector",
+    "make_pong",
+    "make_vector_pong",
+]
+
+_Step = tuple[Array, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+class _ConstantEnv(gym.Env[Array, Any]):
+    """Returns a new copy of one observation at every step, in episodes of 128 steps."""
+
+    def __init__(self, space: gym.spaces.Box) -> None:
+        self.observation_space = space
+        self.action_space = gym.spaces.Discrete(4)
+        space.seed(0)
+        self._observation = space.sample()
+        self._step = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._step = 0
+        return self._observation.copy(), {}
+
+    def step(self, action: Any) -> _Step:
+        self._step += 1
+        return self._observation.copy(), 1.0, False, self._step >= 128, {}
+
+
+class PixelsEnv(_ConstantEnv):
+    """Atari-sized frames at almost no cost, so that moving them is all there is to measure."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8))
+
+
+class SleepingEnv(_ConstantEnv):
+    """Sleeps 1 ms a step, so that a few cores can stand in for many."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.spaces.Box(-1.0, 1.0, (4,), np.float32))
+
+    def step(self, action: Any) -> _Step:
+        time.sleep(0.001)
+        return super().step(action)
+
+
+class SlowCartPole(gym.Wrapper[Array, Any, Array, Any]):
+    """CartPole whose step takes a set time, and which counts its steps."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self._seconds = seconds
+        self.steps_taken = 0
+
+    def step(self, action: Any) -> _Step:
+        # A sleep this short overshoots by about its own length, so spin.
+        deadline = time.perf_counter() + self._seconds
+        result = self.env.step(action)
+        self.steps_taken += 1
+        while time.perf_counter() < deadline:
+            pass
+        return result
+
+
+def make_env(env_id: str) -> Env:
+    """``gym.make``, flattening an observation of a kind that the numpy MLP cannot read."""
+    env = gym.make(env_id)
+    if not isinstance(env.observation_space, gym.spaces.Box | gym.spaces.Discrete):
+        return gym.wrappers.FlattenObservation(env)
+    return env
+
+
+def make_pong() -> Env:
+    """Pong with the usual preprocessing: frame skip 4, grey, 84x84, four frames stacked."""
+    env = gym.make("ale_py:ALE/Pong-v5", frameskip=1)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+def make_vector_pong(n_envs: int) -> Any:
+    """ALE's C++ vector env, set to do what ``make_pong`` does, on one thread."""
+    return make_native_vector(
+        "ale_py:ALE/Pong-v5",
+        n_envs,
+        num_threads=1,
+        repeat_action_probability=0.25,
+        reward_clipping=False,
+        use_fire_reset=False,
+    )
+
+
+def make_native_vector(env_id: str, n_envs: int, **options: Any) -> Any:
+    return gym.make_vec(env_id, n_envs, vectorization_mode="vector_entry_point", **options)
+
+
+def make_envpool(env_id: str, n_envs: int, seed: int) -> Any:
+    """An EnvPool for one worker, which has one core."""
+    import envpool
+
+    # EnvPool takes a signed 32-bit seed and adds each env's index to it.
+    return envpool.make_gymnasium(env_id, num_envs=n_envs, num_threads=1, seed=seed % 2**30)

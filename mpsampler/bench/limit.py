@@ -1,0 +1,30 @@
+"""The limit: what one process can do when it stores nothing and sends nothing."""
+
+import numpy as np
+
+from mpsampler.bench.runner import Runner
+from mpsampler.bench.task import Task
+
+__all__ = ["BareLoop"]
+
+
+class BareLoop(Runner):
+    """One worker's share of a task. A call is one batched policy call and one step of each env."""
+
+    def __init__(self, task: Task, worker: int) -> None:
+        count = task.envs_per_worker
+        envs = [task.env_of(worker)() for _ in range(count)]
+        first = [env.reset(seed=worker * count + row)[0] for row, env in enumerate(envs)]
+        self._observations = np.array(first, envs[0].observation_space.dtype)
+        self._rows = [(row, env.step, env.reset) for row, env in enumerate(envs)]
+        self._get_actions = task.make_policy().get_actions
+
+    def collect(self) -> int:
+        observations = self._observations
+        actions, _ = self._get_actions(observations)
+        for (row, step, reset), action in zip(self._rows, actions):  # noqa: B905
+            observation, _, terminated, truncated, _ = step(action)
+            if terminated or truncated:
+                observation, _ = reset()
+            observations[row] = observation
+        return len(observations)

@@ -1,0 +1,44 @@
+"""Other libraries as contenders. A peer's module is imported only inside that peer's process."""
+
+from dataclasses import dataclass
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from mpsampler.bench.errors import require
+from mpsampler.bench.peers.trial import fastest
+from mpsampler.bench.rounds import Contender
+from mpsampler.bench.runner import Runner
+from mpsampler.bench.task import Task
+
+__all__ = ["PEERS", "Peer"]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    package: str
+    runner: str
+
+    def build(self, task: Task, **fixed: Any) -> Runner:
+        require([self.package])
+        return fastest(resolve_name(f"{__name__}.{self.runner}"), task, fixed)
+
+    def contender(self, task: Task, *, versus: str | None = None, **fixed: Any) -> Contender:
+        """The peer in its fastest configuration among those that agree with ``fixed``."""
+        build = partial(self.build, task, **fixed)
+        return Contender(self.name, [build], versus, peer=True, optional=True)
+
+
+PEERS = {
+    peer.name: peer
+    for peer in [
+        Peer("EnvPool", "envpool", "with_envpool:EnvPool"),
+        Peer("gymnasium SyncVectorEnv", "gymnasium", "with_gymnasium:Sync"),
+        Peer("gymnasium AsyncVectorEnv", "gymnasium", "with_gymnasium:Async"),
+        Peer("SB3 DummyVecEnv", "stable_baselines3", "with_sb3:Dummy"),
+        Peer("SB3 SubprocVecEnv", "stable_baselines3", "with_sb3:Subproc"),
+        Peer("TorchRL MultiSyncCollector", "torchrl", "with_torchrl:TorchRL"),
+        Peer("Tianshou Collector", "tianshou", "with_tianshou:Tianshou"),
+    ]
+}

@@ -1,0 +1,56 @@
+"""What the peers have in common: their settings, and the arrays that they fill."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from mpsampler.bench.runner import Runner
+from mpsampler.bench.task import Task
+
+__all__ = ["PeerRunner", "Rollout", "env_counts"]
+
+
+class PeerRunner(Runner):
+    """Built as ``cls(task, **settings)``, with one value for each key of ``choices``."""
+
+    policy_in_parent = True
+
+    @staticmethod
+    def choices(task: Task) -> dict[str, list[Any]]:
+        """The values worth trying for each setting, the likeliest first."""
+        return {}
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def env_counts(task: Task) -> list[int]:
+    """For peers with a process for each env, which may be faster with fewer.
+
+    None gets more envs than the task has: a wider batch speeds up every contender's policy.
+    """
+    counts = {task.total_envs, max(task.workers, task.total_envs // 4), task.workers}
+    return sorted(counts, reverse=True)
+
+
+class Rollout:
+    """Time-major storage for one call, reused by the next, which is the cheapest way to keep it.
+
+    Infos are kept as the peer hands them over. They, or the row after an episode's end, hold the
+    last observations.
+    """
+
+    def __init__(self, task: Task, width: int) -> None:
+        observation_space, action_space = task.spaces()
+        self.length = -(-task.steps // width)
+        shape = (self.length, width)
+        self.observations = np.zeros(
+            shape + (observation_space.shape or ()), observation_space.dtype
+        )
+        self.actions = np.zeros(shape + (action_space.shape or ()), action_space.dtype)
+        self.rewards = np.zeros(shape)
+        self.terminations = np.zeros(shape, bool)
+        self.truncations = np.zeros(shape, bool)
+        self.infos: list[Any] = [None] * self.length
+        self.agent_infos: list[Any] = [None] * self.length

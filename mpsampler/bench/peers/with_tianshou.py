@@ -1,0 +1,50 @@
+"""Tianshou's collector, with the policy in the parent."""
+
+from typing import Any
+
+from tianshou.algorithm.algorithm_base import Policy as TianshouPolicy
+from tianshou.data import Batch, Collector, CollectStats, VectorReplayBuffer
+from tianshou.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv
+
+from mpsampler.bench.peers.base import PeerRunner
+from mpsampler.bench.task import Policy, Space, Task
+
+__all__ = ["Tianshou"]
+
+_VECTOR_ENVS = {cls.__name__: cls for cls in (DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv)}
+
+
+class _Adapter(TianshouPolicy):
+    def __init__(self, policy: Policy, action_space: Space) -> None:
+        super().__init__(action_space, action_bound_method=None)
+        self._policy = policy
+
+    def forward(self, batch: Any, state: Any = None) -> Any:
+        actions, infos = self._policy.get_actions(batch.obs)
+        return Batch(act=actions, policy=infos) if infos else Batch(act=actions)
+
+
+class Tianshou(PeerRunner):
+    @staticmethod
+    def choices(task: Task) -> dict[str, list[Any]]:
+        return {"vector_env": list(_VECTOR_ENVS)}
+
+    def __init__(self, task: Task, vector_env: str) -> None:
+        count = task.total_envs
+        self._steps = -(-task.steps // count) * count
+        self._policy = task.make_policy()
+        self._collector: Collector[CollectStats] = Collector(
+            _Adapter(self._policy, task.spaces()[1]),
+            _VECTOR_ENVS[vector_env]([task.env] * count),
+            VectorReplayBuffer(self._steps, count),
+            raise_on_nan_in_buffer=False,
+        )
+        self._collector.reset()
+
+    def collect(self) -> int:
+        self._policy.set_param_values(self._policy.get_param_values())
+        self._collector.reset_buffer(keep_statistics=True)
+        return int(self._collector.collect(n_step=self._steps).n_collected_steps)
+
+    def close(self) -> None:
+        self._collector.close()

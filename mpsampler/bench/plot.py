@@ -1,0 +1,76 @@
+"""A report as a picture. Needs matplotlib."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure as Picture
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from mpsampler.bench.errors import BenchError
+from mpsampler.bench.results import Figure, Report, Result
+from mpsampler.bench.text import describe_layout
+
+__all__ = ["check_format", "plot"]
+
+_OURS, _PEER, _TARGET = "#2a6fb0", "#a8a8a8", "#d1495b"
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lstrip(".").lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise BenchError(f"cannot write {path}: name it with .png, .svg or .pdf")
+
+
+def _bars(result: Result) -> list[tuple[Figure, str]]:
+    ratios = [(row.ratio, _PEER if row.peer else _OURS) for row in result.rows if row.ratio]
+    return ratios or [(figure, _OURS) for figure in result.figures]
+
+
+def _panel(axes: Axes, result: Result) -> None:
+    bars = _bars(result)
+    right = 1.0
+    for y, (figure, colour) in enumerate(bars):
+        spread = [[figure.median - figure.low], [figure.high - figure.median]]
+        axes.barh(y, figure.median, 0.7, xerr=spread, color=colour, error_kw={"linewidth": 1})
+        axes.text(
+            1.01, y, f"{figure.median:.2f}", va="center", transform=axes.get_yaxis_transform()
+        )
+        target = figure.at_least or figure.at_most
+        if target:
+            axes.plot([target, target], [y - 0.45, y + 0.45], color=_TARGET, linewidth=2)
+        right = max(right, figure.high, target or 0)
+    units = list(dict.fromkeys(figure.unit for figure, _ in bars))
+    if any(row.ratio for row in result.rows):
+        axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+        axes.set_xlabel(f"steps/s relative to: {' / '.join(units)}", fontsize=8)
+    else:
+        axes.set_xlabel(" / ".join(units), fontsize=8)
+    axes.set_yticks(range(len(bars)), [figure.name for figure, _ in bars])
+    axes.set(xlim=(0, 1.05 * right), ylim=(max(len(bars), 1) - 0.4, -0.6))
+    axes.set_title(f"{result.name}: {describe_layout(result)}", loc="left", fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot(report: Report, path: Path) -> None:
+    """One panel for each workload: median ratios, with their quartiles and targets."""
+    results = report.results
+    columns = 1 if len(results) < 4 else 2
+    lines = [results[start : start + columns] for start in range(0, len(results), columns)]
+    heights = [0.24 * max(1, *(len(_bars(result)) for result in line)) for line in lines]
+    picture = Picture((7 * columns, sum(heights) + 0.85 * len(lines) + 0.8), layout="constrained")
+    grid = picture.add_gridspec(len(lines), columns, height_ratios=heights)
+    for index, result in enumerate(results):
+        _panel(picture.add_subplot(grid[divmod(index, columns)]), result)
+    picture.suptitle(", ".join(report.hardware.values()), fontsize=9)
+    handles = [
+        Patch(color=_OURS, label="mpsampler"),
+        Patch(color=_PEER, label="peer"),
+        Line2D([], [], color="black", linewidth=1, label="quartiles"),
+        Line2D([], [], color=_TARGET, linewidth=2, label="target"),
+    ]
+    picture.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    try:
+        picture.savefig(path, dpi=110)
+    except OSError as error:
+        raise BenchError(f"cannot write {path}: {error.strerror}") from None

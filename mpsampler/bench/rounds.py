@@ -1,0 +1,171 @@
+"""The method: keep every contender alive, alternate them in short windows, compare by round."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import psutil
+
+from mpsampler.bench.errors import BenchError
+from mpsampler.bench.host import Host
+from mpsampler.bench.results import Figure, Row
+from mpsampler.bench.runner import Runner, Window
+from mpsampler.bench.usage import cpu_seconds, memory_bytes
+
+__all__ = ["WINDOW_SECONDS", "Contender", "measure"]
+
+WINDOW_SECONDS = 0.5
+# OpenMP and EnvPool threads spin for some milliseconds after their last job.
+_SETTLE_SECONDS = 0.03
+_MEMORY_CALLS = 5
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    builds: Sequence[Callable[[], Runner]]
+    """One for each process that is driven; their rates add up."""
+    versus: str | None = None
+    """The contender whose rate, multiplied by ``times``, this one's is divided by."""
+    times: int = 1
+    target: float | None = None
+    peer: bool = False
+    optional: bool = False
+    """Whether a failure is only noted, instead of ending the workload."""
+    watch_memory: bool = False
+
+
+class _Live:
+    """A contender's processes, and the windows that they have run."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender = contender
+        self.failure: str | None = None
+        self.rates: list[float] = []
+        self._hosts: list[Host] = []
+        self._processes: list[psutil.Process] = []
+        self._windows: list[Window] = []
+        self._details: dict[str, float] = {}
+        self._configuration = ""
+        self._idle_cpu = self._idle_seconds = 0.0
+        self._paused = (0.0, 0.0)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BenchError as error:
+            if not self.contender.optional:
+                raise BenchError(f"{self.contender.name}: {error}") from None
+            self.failure = str(error)
+            self.close()
+
+    def _ask(self, request: Callable[[Runner], Any]) -> list[Any]:
+        for host in self._hosts:
+            host.send(request)
+        return [host.receive() for host in self._hosts]
+
+    def _window(self, seconds: float) -> list[Window]:
+        self._ask(methodcaller("prepare"))
+        # One start for all the processes: one that is scheduled late has been slow, not absent.
+        return self._ask(methodcaller("window", time.monotonic(), seconds))
+
+    def _pause(self) -> None:
+        time.sleep(_SETTLE_SECONDS)
+        self._paused = time.monotonic(), cpu_seconds(self._processes)
+
+    def _peak_memory(self) -> int:
+        """The most memory above idle that the first calls take."""
+        (host,) = self._hosts
+        peak = idle = memory_bytes(self._processes)
+        for _ in range(_MEMORY_CALLS):
+            host.send(methodcaller("collect"))
+            while not host.ready(0.002):
+                peak = max(peak, memory_bytes(self._processes))
+            host.receive()
+            peak = max(peak, memory_bytes(self._processes))
+        return peak - idle
+
+    def start(self, seconds: float) -> None:
+        with self._noting_failure():
+            self._hosts.extend(Host(build) for build in self.contender.builds)
+            for host in self._hosts:
+                host.receive()
+            self._processes = [process for host in self._hosts for process in host.processes()]
+            self._configuration = self._ask(attrgetter("configuration"))[0]
+            if self.contender.watch_memory:
+                self._details["peak_bytes"] = self._peak_memory()
+            # Two calls at least, because a learner's loop has two batches alive.
+            self._window(seconds / 4)
+            self._window(seconds / 4)
+            self._pause()
+
+    def run(self, seconds: float) -> None:
+        if self.failure is not None:
+            return
+        with self._noting_failure():
+            paused_at, cpu = self._paused
+            self._idle_seconds += time.monotonic() - paused_at
+            self._idle_cpu += cpu_seconds(self._processes) - cpu
+            windows = self._window(seconds)
+            self.rates.append(sum(window.rate for window in windows))
+            self._windows.append(windows[0])
+            self._pause()
+
+    def row(self, reference: "_Live | None") -> Row:
+        contender, windows = self.contender, self._windows
+        if self.failure is not None:
+            return Row(contender.name, contender.peer, not_run=self.failure)
+        ratio = None
+        if reference is not None:
+            times, versus = contender.times, reference.contender.name
+            pairs = zip(self.rates, reference.rates, strict=True)
+            ratio = Figure.of(
+                contender.name,
+                [rate / (times * base) for rate, base in pairs],
+                unit=versus if times == 1 else f"{times} x {versus}",
+                at_least=contender.target,
+                better=None if contender.peer else "higher",
+            )
+        last = windows[-1]
+        split = {key: statistics.fmean(w.split[key] for w in windows) for key in last.split}
+        details = {
+            "call_seconds": statistics.median(w.seconds / w.calls for w in windows),
+            "parent_cpu": statistics.median(w.cpu_seconds / w.seconds for w in windows),
+            # CPU time comes in ticks of 10 ms, which a very short wait would magnify.
+            "idle_cpu": self._idle_cpu / max(self._idle_seconds, 1.0),
+            **last.details,
+            **self._details,
+        }
+        return Row(
+            contender.name, contender.peer, self.rates, ratio, self._configuration, split, details
+        )
+
+    def close(self) -> None:
+        while self._hosts:
+            self._hosts.pop().close()
+
+
+def measure(
+    contenders: Sequence[Contender], rounds: int, seconds: float = WINDOW_SECONDS
+) -> list[Row]:
+    """One row for each contender. Put the reference first and the two that matter most next."""
+    lives = {contender.name: _Live(contender) for contender in contenders}
+    with contextlib.ExitStack() as stack:
+        # One at a time, because start-up times and the peers' trials are measurements too.
+        for live in lives.values():
+            stack.callback(live.close)
+            live.start(seconds)
+        # The reference runs between the next two, and every other round runs backwards, so that
+        # a drift in the machine's speed favours nobody.
+        order = list(lives.values())
+        order.insert(1, order.pop(0))
+        for _ in range(rounds):
+            for live in order:
+                live.run(seconds)
+            order.reverse()
+    return [live.row(lives.get(live.contender.versus or "")) for live in lives.values()]

@@ -1,0 +1,120 @@
+"""mpsampler as a contender, driven as a learner would drive it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mpsampler as mps
+from mpsampler.bench.runner import Runner
+from mpsampler.bench.task import Task
+
+__all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates"]
+
+_PHASES = ("env", "policy", "update", "transport", "idle")
+
+
+class Sampling(Runner):
+    """Calls ``obtain_samples`` with new parameters, holding each batch until the next arrives."""
+
+    def __init__(
+        self,
+        task: Task,
+        *,
+        fragments: bool = True,
+        vector_env: Callable[..., Any] | None = None,
+        local: bool = False,
+        **options: Any,
+    ) -> None:
+        self._steps = task.steps
+        self._policy = task.make_policy()
+        envs: Any = vector_env
+        if vector_env is None:
+            envs = [task.env_of(worker) for worker in range(task.workers)]
+            options["n_envs"] = task.envs_per_worker
+        if fragments:
+            options["worker_class"] = mps.FragmentWorker
+        sampler_class = mps.LocalSampler if local else mps.MultiprocessingSampler
+        created = time.monotonic()
+        self._sampler = sampler_class(self._policy, envs, n_workers=task.workers, seed=0, **options)
+        # Any reply from every worker shows that all have started.
+        self._sampler.call("metadata")
+        self._startup = time.monotonic() - created
+
+    def collect(self) -> int:
+        return self._obtain(self._policy.get_param_values())
+
+    def _obtain(self, params: Any) -> int:
+        self._batch = self._sampler.obtain_samples(0, self._steps, params)
+        return len(self._batch.rewards)
+
+    def split(self) -> dict[str, float]:
+        stats = self._sampler.stats
+        return {phase: getattr(stats, phase) / stats.wall for phase in _PHASES}
+
+    def details(self) -> dict[str, float]:
+        stats = self._sampler.stats
+        return {
+            "startup_seconds": self._startup,
+            "batch_bytes": self._batch.nbytes,
+            "messages": stats.messages,
+            "queue_bytes": stats.queue_bytes,
+            "segments_allocated": stats.segments_allocated,
+        }
+
+
+class SamplingWithoutUpdates(Sampling):
+    """Sends ``None`` in every call, after one real update if ``update_first``."""
+
+    def __init__(self, task: Task, *, update_first: bool) -> None:
+        super().__init__(task)
+        if update_first:
+            super().collect()
+
+    def collect(self) -> int:
+        return self._obtain(None)
+
+
+class CountedSampling(Sampling):
+    """Checks the steps received against the envs' own ``steps_taken``."""
+
+    _received = 0
+
+    def collect(self) -> int:
+        steps = super().collect()
+        self._received += steps
+        return steps
+
+    def details(self) -> dict[str, float]:
+        details = super().details()
+        details["steps_dropped"] = sum(self._sampler.call("steps_taken")) - self._received
+        return details
+
+
+class Learning(Sampling):
+    """Samples beside a learner that waits as long as sampling takes, as one on a GPU does."""
+
+    def __init__(self, task: Task, *, overlap: bool) -> None:
+        super().__init__(task)
+        self._overlap = overlap
+        self._wait = 0.0
+
+    def prepare(self) -> None:
+        # The machine's speed drifts, and the comparison holds only while the two times are equal.
+        times = []
+        for _ in range(3):
+            start = time.monotonic()
+            super().collect()
+            times.append(time.monotonic() - start)
+        self._wait = statistics.median(times)
+
+    def collect(self) -> int:
+        if not self._overlap:
+            steps = super().collect()
+            time.sleep(self._wait)
+            return steps
+        # Each request is taken within its own turn, so none runs on after the window.
+        future = self._sampler.submit(self._steps, self._policy.get_param_values())
+        time.sleep(self._wait)
+        self._batch = future.result()
+        return len(self._batch.rewards)

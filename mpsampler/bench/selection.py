@@ -1,0 +1,48 @@
+"""Which workloads a command line asks for."""
+
+from collections.abc import Sequence
+
+from mpsampler.bench.capabilities import capability_workloads
+from mpsampler.bench.custom import custom_workload
+from mpsampler.bench.errors import BenchError, require
+from mpsampler.bench.results import Report
+from mpsampler.bench.standard import standard_workloads
+from mpsampler.bench.workload import Workload
+
+__all__ = ["WORKLOADS", "select"]
+
+WORKLOADS = {each.name: each for each in [*standard_workloads(), *capability_workloads()]}
+
+
+def select(
+    names: Sequence[str],
+    env_id: str | None,
+    workers: int | None,
+    envs_per_worker: int | None,
+    baseline: Report | None,
+) -> list[Workload]:
+    """What is not given comes from the baseline, and failing that from the defaults.
+
+    A baseline never chooses an env: naming one can import a module, which a file should not do.
+    """
+    earlier = {result.name: result for result in baseline.results} if baseline else {}
+
+    def layout(name: str) -> tuple[int | None, int | None]:
+        if name not in earlier:
+            return workers, envs_per_worker
+        old = earlier[name]
+        return workers or max(1, old.workers), envs_per_worker or max(1, old.envs_per_worker)
+
+    if "all" in names:
+        names = list(WORKLOADS)
+    elif not names and env_id is None:
+        names = [name for name in earlier if name in WORKLOADS] if baseline else ["default"]
+    workloads = [WORKLOADS[name].laid_out(*layout(name)) for name in dict.fromkeys(names)]
+    for workload in workloads:
+        try:
+            require(workload.needs)
+        except BenchError as error:
+            raise BenchError(f"workload {workload.name} {error}") from None
+    if env_id is not None:
+        workloads.append(custom_workload(env_id, *layout(env_id)))
+    return workloads

@@ -1,0 +1,56 @@
+"""The job that every contender in a workload is given."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import gymnasium as gym
+from numpy.typing import NDArray
+
+__all__ = ["Array", "Env", "EnvFactory", "Policy", "Space", "Task"]
+
+Array = NDArray[Any]
+Env = gym.Env[Any, Any]
+EnvFactory = Callable[[], Env]
+Space = gym.Space[Any]
+
+
+class Policy(Protocol):
+    def get_actions(self, observations: Any, /) -> tuple[Any, dict[str, Any]]: ...
+
+    def get_param_values(self) -> Any: ...
+
+    def set_param_values(self, params: Any, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Task:
+    """Factories only, so that the process that runs the clock builds no env and no policy."""
+
+    env: EnvFactory
+    policy: Callable[[Space, Space], Policy]
+    workers: int = 2
+    envs_per_worker: int = 16
+    steps: int = 8192
+    """Steps that one call asks for."""
+    first_env: EnvFactory | None = None
+    """Takes the place of ``env`` in worker 0."""
+    envpool_id: str | None = None
+    """EnvPool's own implementation of ``env``, if it has one."""
+    envpool_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def total_envs(self) -> int:
+        return self.workers * self.envs_per_worker
+
+    def env_of(self, worker: int) -> EnvFactory:
+        return self.first_env if worker == 0 and self.first_env else self.env
+
+    def spaces(self) -> tuple[Space, Space]:
+        """The observation space and the action space of one env."""
+        with closing(self.env()) as env:
+            return env.observation_space, env.action_space
+
+    def make_policy(self) -> Policy:
+        return self.policy(*self.spaces())

@@ -1,0 +1,86 @@
+"""The torch policy of the standard workloads."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from mpsampler.bench.task import Array, Space
+
+__all__ = ["TorchPolicy"]
+
+_ACTION_STD = 0.5
+
+
+class _Corner(nn.Module):
+    """Reads 64 pixels of a frame stack."""
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames[:, 0, :8, :8].flatten(1) / 255
+
+
+class _Scale(nn.Module):
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames / 255
+
+
+def _mlp(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)]
+
+
+def _layers(network: str, shape: tuple[int, ...], outputs: int) -> list[nn.Module]:
+    if network == "mlp":
+        return _mlp(math.prod(shape), outputs)
+    if network == "corner":
+        return [_Corner(), *_mlp(64, outputs)]
+    return [
+        _Scale(),
+        *(nn.Conv2d(shape[0], 16, 8, stride=4), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(32 * 9 * 9, 256), nn.ReLU(), nn.Linear(256, outputs)),
+    ]
+
+
+class TorchPolicy:
+    """Samples categorical or Gaussian actions from an ``"mlp"``, ``"corner"`` or ``"cnn"`` net.
+
+    The parameters are views of one numpy vector, so reading or setting them is a single copy.
+    """
+
+    def __init__(self, network: str, observation_space: Space, action_space: Space) -> None:
+        self._arguments = (network, observation_space, action_space)
+        if isinstance(action_space, gym.spaces.Discrete):
+            self._discrete, outputs = True, int(action_space.n)
+        else:
+            self._discrete, outputs = False, math.prod(action_space.shape or ())
+        # Every contender gets the same weights, and so episodes of the same length.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            self._net = nn.Sequential(*_layers(network, observation_space.shape or (), outputs))
+        flat = nn.utils.parameters_to_vector(self._net.parameters()).detach()
+        nn.utils.vector_to_parameters(flat, self._net.parameters())
+        self._flat = flat.numpy()
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Any]]:
+        with torch.inference_mode():
+            inputs = torch.from_numpy(observations)
+            outputs = self._net(inputs.float() if observations.dtype == np.float64 else inputs)
+            if self._discrete:
+                return torch.multinomial(outputs.softmax(1), 1).numpy()[:, 0], {}
+            return torch.normal(outputs, _ACTION_STD).clamp_(-1, 1).numpy(), {}
+
+    def get_param_values(self) -> Array:
+        return self._flat.copy()
+
+    def set_param_values(self, params: Array) -> None:
+        self._flat[:] = params
+
+    # A pickled view comes back as a copy, so rebuild the network instead of pickling it.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments, self._flat
+
+    def __setstate__(self, params: Array) -> None:
+        self.set_param_values(params)

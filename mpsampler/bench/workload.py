@@ -1,0 +1,69 @@
+"""What a workload is, and running one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from mpsampler.bench.limit import BareLoop
+from mpsampler.bench.peers import PEERS
+from mpsampler.bench.results import Figure, Result, Row
+from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
+from mpsampler.bench.sampling import Sampling
+from mpsampler.bench.task import Task
+
+__all__ = ["LIMIT", "Workload", "limit", "sampler"]
+
+LIMIT = "limit"
+
+
+def limit(task: Task) -> Contender:
+    return Contender(LIMIT, [partial(BareLoop, task, worker) for worker in range(task.workers)])
+
+
+def sampler(
+    name: str,
+    task: Task,
+    *,
+    versus: str | None = LIMIT,
+    target: float | None = None,
+    runner: type[Sampling] = Sampling,
+    **options: Any,
+) -> Contender:
+    return Contender(name, [partial(runner, task, **options)], versus, target=target)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    summary: str
+    task: Task
+    contenders: Callable[[Task], list[Contender]]
+    figures: Callable[[Mapping[str, Row]], list[Figure]] = lambda rows: []
+    """Figures other than the rows' ratios."""
+    needs: tuple[str, ...] = ()
+    has_peers: bool = False
+    steps_per_env: int | None = None
+    """If set, the size of a call follows the layout."""
+
+    def laid_out(self, workers: int | None, envs_per_worker: int | None) -> Self:
+        """The workload as it is run, with whichever of the two are given."""
+        task = replace(
+            self.task,
+            workers=workers or self.task.workers,
+            envs_per_worker=envs_per_worker or self.task.envs_per_worker,
+        )
+        if self.steps_per_env:
+            task = replace(task, steps=self.steps_per_env * task.total_envs)
+        return replace(self, task=task)
+
+    def run(self, rounds: int, *, peers: bool = False, seconds: float = WINDOW_SECONDS) -> Result:
+        task = self.task
+        contenders = self.contenders(task)
+        if peers and self.has_peers:
+            contenders += [peer.contender(task, versus=LIMIT) for peer in PEERS.values()]
+        rows = measure(contenders, rounds, seconds)
+        figures = self.figures({row.name: row for row in rows})
+        return Result(
+            self.name, self.summary, task.workers, task.envs_per_worker, task.steps, rows, figures
+        )
