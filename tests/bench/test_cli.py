@@ -1,0 +1,159 @@
+"""The command line, as a user meets it."""
+
+import json
+import re
+import subprocess
+import sys
+
+import gymnasium
+import pytest
+from click.testing import CliRunner
+
+import mpsampler as mps
+from mpsampler.bench import storage
+from mpsampler.bench.cli import main
+from mpsampler.bench.custom import probe
+from mpsampler.bench.tune import tune
+
+from .doubles import SAMPLE, report
+
+TINY = ["--workers", "1", "--envs-per-worker", "2", "--rounds", "1"]
+OPTIONAL = ["torch", "envpool", "stable_baselines3", "torchrl", "tianshou", "matplotlib", "mujoco"]
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def bench(*arguments):
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+def refusal(*arguments):
+    """The one line of a command that stops before it measures."""
+    outcome = bench(*arguments)
+    assert outcome.exit_code == 2
+    (line,) = outcome.output.splitlines()
+    return line
+
+
+def test_default_run_needs_no_optional_package_and_fails_on_a_fallen_ratio(tmp_path):
+    for package in OPTIONAL:
+        (tmp_path / f"{package}.py").write_text("raise SystemExit('imported ' + __name__)")
+    storage.save(report(1e6), tmp_path / "old.json")
+    command = [
+        "-m",
+        "mpsampler.bench",
+        "--rounds",
+        "1",
+        "--compare",
+        "old.json",
+        "--json",
+        "n.json",
+    ]
+    run = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (1, "")
+    assert re.search(r"default, fragments: .* WORSE", run.stdout)
+    assert re.search(r"env \d+%, policy \d+%, update \d+%, transport \d+%, idle \d+%", run.stdout)
+    (result,) = storage.load(tmp_path / "n.json").results
+    assert (result.workers, result.envs_per_worker) == (1, 2)
+    assert [row.name for row in result.rows] == ["limit", "fragments", "whole episodes"]
+
+
+def test_named_env_passes_a_lower_baseline_and_leaves_only_what_was_asked_for(tmp_path):
+    storage.save(report(1e-6, name="HalfCheetah-v5"), tmp_path / "old.json")
+    outcome = bench("--env", "HalfCheetah-v5", *TINY, "--compare", "old.json", "--plot", "p.svg")
+    assert outcome.exit_code == 0, outcome.output
+    assert re.search(r"HalfCheetah-v5, fragments: .* ok", outcome.output)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["old.json", "p.svg"]
+
+
+def test_plain_atari_id_is_found():
+    found = probe("ALE/Pong-v5")
+    assert found.env_id == "ale_py:ALE/Pong-v5"
+    # ALE's vector env preprocesses its frames, so it is not the same env.
+    assert not found.has_vector_env
+
+
+def test_env_from_the_users_folder_can_read_its_files(tmp_path, monkeypatch):
+    (tmp_path / "entry.txt").write_text("gymnasium.envs.toy_text:BlackjackEnv")
+    (tmp_path / "mine.py").write_text(
+        "import gymnasium\ngymnasium.register('Mine-v0', open('entry.txt').read())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert probe("mine:Mine-v0").env_id == "mine:Mine-v0"
+
+
+def test_unknown_env_is_one_line():
+    assert "--env NoSuchEnv-v0: NameNotFound" in refusal("--env", "NoSuchEnv-v0")
+
+
+def test_tune_prints_a_call_that_works():
+    lines = []
+    result, call = tune("CartPole-v1", 1, 64, 1, lines.append, seconds=0.01)
+    assert len(lines) == len(result.rows) == 2
+    env = gymnasium.make("CartPole-v1")
+    policy = mps.MLPPolicy(env.observation_space, env.action_space)
+    with eval(call, {"mps": mps, "gymnasium": gymnasium, "policy": policy}) as sampler:
+        assert len(sampler.obtain_samples(0, 128, None).rewards) == 128
+
+
+def test_tune_needs_an_env():
+    assert "--tune needs --env" in bench("--tune").output
+
+
+def changed_sample(old, new):
+    text = json.dumps(json.loads(SAMPLE.read_text()))
+    assert old in text
+    return text.replace(old, new, 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        pytest.param(None, "cannot read old.json: No such file", id="missing"),
+        pytest.param("", "is not valid JSON", id="empty"),
+        pytest.param("[1]", "is not a benchmark report", id="other"),
+        pytest.param('{"format_version": 2}', "upgrade mpsampler", id="newer"),
+        pytest.param('{"format_version": 1}', "damaged: hardware is missing", id="hollow"),
+        pytest.param(
+            ('"median": ', '"median": NaN, "was": '),
+            "results[0].rows[1].ratio.median should be a finite number",
+            id="nan",
+        ),
+        pytest.param(('"default"', '"retired"'), "no ratio in common", id="unknown workload"),
+    ],
+)
+def test_bad_baseline_is_one_line(tmp_path, content, message):
+    if content is not None:
+        text = content if isinstance(content, str) else changed_sample(*content)
+        (tmp_path / "old.json").write_text(text)
+    assert message in refusal("--compare", "old.json")
+
+
+def test_baseline_of_another_layout_is_one_line():
+    assert "no ratio in common" in refusal("--compare", str(SAMPLE), "--workers", "7")
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--json", "no/x.json"), ("--json", "."), ("--plot", "no/x.png"), ("--plot", "x")]
+)
+def test_unwritable_output_is_one_line(arguments):
+    assert "cannot write" in refusal(*arguments)
+
+
+def test_refused_run_leaves_outputs_as_they_were(tmp_path):
+    (tmp_path / "kept.json").write_text("earlier results")
+    refusal("--json", "kept.json", "--plot", "x.bad")
+    refusal("--json", "new.json", "--plot", "x.bad")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier results"]
+
+
+@pytest.mark.parametrize(
+    ("package", "arguments", "extra"),
+    [("matplotlib", ("--plot", "x.png"), "plot"), ("torch", ("--workload", "pixels"), "torch")],
+)
+def test_missing_extra_names_its_install_command(monkeypatch, package, arguments, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f'pip install ".[{extra}]"' in refusal(*arguments)

@@ -1,0 +1,65 @@
+"""Saving, loading, comparing and drawing reports."""
+
+import json
+
+import pytest
+from matplotlib.image import imread
+
+from mpsampler.bench import storage
+from mpsampler.bench.compare import Change
+from mpsampler.bench.plot import plot
+from mpsampler.bench.results import Figure
+from mpsampler.bench.text import describe_result
+
+from .doubles import SAMPLE
+
+
+def test_report_of_format_1_still_opens():
+    report = storage.load(SAMPLE)
+    written = json.loads(SAMPLE.read_text())
+    result = report.results[0]
+    assert report.hardware == written["hardware"]
+    assert (
+        result.guarded()["fragments"].median == written["results"][0]["rows"][1]["ratio"]["median"]
+    )
+    assert "of limit" in describe_result(result)
+
+
+def test_saved_report_loads_unchanged(tmp_path):
+    report = storage.load(SAMPLE)
+    storage.save(report, tmp_path / "copy.json")
+    assert storage.load(tmp_path / "copy.json") == report
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_report_saved_on_windows_loads_unchanged(tmp_path, encoding):
+    path = tmp_path / "windows.json"
+    path.write_text(SAMPLE.read_text(), encoding=encoding, newline="\r\n")
+    assert storage.load(path) == storage.load(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("median", "spread", "better", "worse"),
+    [
+        (0.70, 0.01, "higher", True),
+        (0.70, 0.10, "higher", False),
+        (0.78, 0.00, "higher", False),
+        (0.95, 0.01, "higher", False),
+        (0.95, 0.01, "lower", True),
+        (0.70, 0.01, "lower", False),
+    ],
+)
+def test_only_a_change_for_the_worse_beyond_the_noise_counts(median, spread, better, worse):
+    def figure(value):
+        return Figure("x", value, value - spread, value + spread, 9, better=better)
+
+    assert Change("w", figure(0.80), figure(median)).worse is worse
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_plot_draws_bars(tmp_path, copies):
+    report = storage.load(SAMPLE)
+    report.results[:] = report.results[:1] * copies
+    plot(report, tmp_path / "plot.png")
+    red, _, blue, _ = imread(tmp_path / "plot.png").T
+    assert (blue > red + 0.3).mean() > 0.02

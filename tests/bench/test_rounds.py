@@ -1,0 +1,76 @@
+"""The method: order of windows, failures, idle contenders, and the limit's loop."""
+
+import os
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from mpsampler.bench.errors import BenchError
+from mpsampler.bench.limit import BareLoop
+from mpsampler.bench.rounds import Contender, measure
+from mpsampler.bench.task import Task
+from mpsampler.bench.text import describe_result
+from mpsampler.bench.usage import memory_bytes
+
+from .doubles import Crasher, Journal, LoggingEnv, Spinner, VersionPolicy, report
+
+
+def test_contenders_stay_alive_and_alternate_around_the_reference(tmp_path):
+    path = tmp_path / "journal"
+    reference, first, second = measure(
+        [
+            Contender("R", [partial(Journal, path, "R")]),
+            Contender("A", [partial(Journal, path, "A")], versus="R"),
+            Contender("B", [partial(Journal, path, "B")], versus="R", times=4, peer=True),
+        ],
+        rounds=3,
+        seconds=0.01,
+    )
+    names, pids = zip(*(line.split() for line in path.read_text().splitlines()), strict=True)
+    assert "".join(names[-9:]) == "ARB" + "BRA" + "ARB"
+    assert len(set(pids)) == 3
+    assert not any(psutil.pid_exists(int(pid)) for pid in pids)
+    ratios = sorted(b / (4 * r) for b, r in zip(second.rates, reference.rates, strict=True))
+    assert second.ratio.median == pytest.approx(ratios[1])
+    assert (first.ratio.better, second.ratio.better) == ("higher", None)
+
+
+def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp_path):
+    rows = measure(
+        [
+            Contender("quiet", [partial(Journal, tmp_path / "journal", "quiet")]),
+            Contender("crasher", [Crasher], versus="quiet", optional=True),
+            Contender("spinner", [Spinner], versus="quiet"),
+        ],
+        rounds=3,
+        seconds=0.2,
+    )
+    assert rows[1].not_run == "its process ended with code 7: out of luck"
+    result = report(1.0).results[0]
+    result.rows[:] = rows
+    before, after = describe_result(result).split("spinner")
+    assert "not run: its process ended" in before
+    assert "WARNING" not in before
+    assert "WARNING" in after
+
+
+def test_crash_of_a_required_contender_ends_the_workload():
+    with pytest.raises(BenchError, match="limit: its process ended with code 7"):
+        measure([Contender("limit", [Crasher])], rounds=1)
+
+
+def test_limit_counts_each_step_once_and_resets_finished_envs(tmp_path):
+    log = tmp_path / "log"
+    loop = BareLoop(Task(partial(LoggingEnv, log), VersionPolicy, envs_per_worker=3), 0)
+    steps = sum(loop.window(time.monotonic(), 0.001).steps for _ in range(5))
+    assert steps == log.stat().st_size >= 15
+
+
+def test_memory_counts_a_reserved_segment_once():
+    size, processes = 64 * 2**20, [psutil.Process()]
+    before = memory_bytes(processes)
+    with open(os.memfd_create("test"), "wb") as segment, open(os.dup(segment.fileno()), "wb"):
+        os.posix_fallocate(segment.fileno(), 0, size)
+        assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
