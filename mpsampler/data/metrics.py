@@ -1,0 +1,191 @@
+"""Statistics of whole episodes, as flat dicts of numbers that any logger takes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpsampler.data import entries
+from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.infos import Infos, mask_key
+from mpsampler.data.nest import Array
+
+__all__ = ["EpisodeTracker", "log_multitask_performance", "log_performance"]
+
+_ALL_TASKS = "Average"
+
+
+def log_performance(
+    itr: int, batch: EpisodeBatch, discount: float, prefix: str = "Evaluation"
+) -> tuple[Array, dict[str, float]]:
+    """Each episode's undiscounted return, and statistics with keys ``<prefix>/<name>``.
+
+    ``SuccessRate`` is among them if the env infos have ``success``. An episode succeeds if any
+    of its steps did.
+
+    Raises:
+        ValueError: If an entry is only a fragment of an episode.
+    """
+    outcomes = _Outcomes(batch, discount)
+    return outcomes.returns, outcomes.statistics(itr, prefix, slice(None))
+
+
+def log_multitask_performance(
+    itr: int,
+    batch: EpisodeBatch,
+    discount: float,
+    name_map: Mapping[Any, str] | None = None,
+    log_per_task: bool = True,
+) -> tuple[Array, dict[str, float]]:
+    """Like ``log_performance``, for all episodes under ``Average/`` and for each task by name.
+
+    An episode's task is its ``task_name`` info, or else its ``task_id`` info looked up in
+    ``name_map``. A task in ``name_map`` that has no episodes gets a count of 0 and NaNs.
+
+    Raises:
+        ValueError: If an entry is only a fragment, or ``log_per_task`` is set and an episode
+            names no task.
+    """
+    outcomes = _Outcomes(batch, discount)
+    statistics = outcomes.statistics(itr, _ALL_TASKS, slice(None))
+    if log_per_task:
+        for name, episodes in _episodes_by_task(batch, name_map or {}).items():
+            statistics |= outcomes.statistics(itr, name, episodes)
+    return outcomes.returns, statistics
+
+
+class _Progress(NamedTuple):
+    episode_id: int
+    length: int
+    total: float
+
+
+class EpisodeTracker:
+    """Adds up one sampler's fragments into whole episodes. It keeps three numbers per env."""
+
+    def __init__(self) -> None:
+        self._running: dict[tuple[int, int], _Progress] = {}
+
+    def update(self, batch: EpisodeBatch) -> tuple[Array, Array]:
+        """The undiscounted returns and the lengths of the episodes that end in ``batch``.
+
+        Pass every batch, in order. An episode is reported only if all of its steps were seen,
+        so one that was abandoned, or that began before the first batch, never is.
+        """
+        _check_type(batch)
+        finished = []
+        labels = batch.worker_ids, batch.env_ids, batch.episode_ids, batch.start_steps
+        columns = (*labels, batch.lengths, batch.returns(), _has_ending(batch))
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for worker, env, episode_id, start, length, total, ended in rows:
+            before = self._running.pop((worker, env), None)
+            if start:
+                if before is None or (before.episode_id, before.length) != (episode_id, start):
+                    continue
+                total += before.total
+            progress = _Progress(episode_id, start + length, total)
+            if ended:
+                finished.append(progress)
+            else:
+                self._running[worker, env] = progress
+        return (
+            np.array([episode.total for episode in finished], np.float64),
+            np.array([episode.length for episode in finished], np.int64),
+        )
+
+
+class _Outcomes:
+    """How each episode of a batch went."""
+
+    def __init__(self, batch: EpisodeBatch, discount: float) -> None:
+        _check_type(batch)
+        whole = (batch.start_steps == 0) & _has_ending(batch)
+        if not whole.all():
+            raise ValueError(
+                f"{np.count_nonzero(~whole)} of the batch's {len(whole)} entries are fragments, "
+                "whose returns are not those of episodes. Collect whole episodes with "
+                "obtain_episodes, or add up fragments with EpisodeTracker."
+            )
+        self.returns = batch.returns()
+        self._discounted = batch.returns(discount)
+        self._rates = {"TerminationRate": batch.terminations[entries.last_rows(batch.lengths)]}
+        if "success" in batch.env_infos:
+            self._rates["SuccessRate"] = _successes(batch)
+
+    def statistics(self, itr: int, prefix: str, episodes: slice | list[int]) -> dict[str, float]:
+        summaries: dict[str, tuple[Any, Array]] = {
+            "AverageDiscountedReturn": (np.mean, self._discounted),
+            "AverageReturn": (np.mean, self.returns),
+            "StdReturn": (np.std, self.returns),
+            "MaxReturn": (np.max, self.returns),
+            "MinReturn": (np.min, self.returns),
+            **{name: (np.mean, flags) for name, flags in self._rates.items()},
+        }
+        count = len(self.returns[episodes])
+        result: dict[str, float] = {"Iteration": np.asarray(itr).item(), "NumEpisodes": count}
+        for name, (summarise, values) in summaries.items():
+            result[name] = float(summarise(values[episodes])) if count else math.nan
+        return {f"{prefix}/{name}": value for name, value in result.items()}
+
+
+def _check_type(batch: object) -> None:
+    if not isinstance(batch, EpisodeBatch):
+        kind = type(batch)
+        raise TypeError(
+            f"batch must be mpsampler's EpisodeBatch, not {kind.__module__}.{kind.__qualname__}."
+        )
+
+
+def _has_ending(batch: EpisodeBatch) -> Array:
+    ends: Array = (batch.terminations | batch.truncations)[entries.last_rows(batch.lengths)]
+    return ends
+
+
+def _successes(batch: EpisodeBatch) -> Array:
+    values = batch.env_infos["success"]
+    if values.size != len(values):
+        raise ValueError(f"The success info must be one flag, but has shape {values.shape[1:]}.")
+    flags = values.reshape(-1).astype(bool) & _present(batch.env_infos, "success")
+    return np.logical_or.reduceat(flags, entries.first_rows(batch.lengths))
+
+
+def _present(infos: Infos, key: str) -> Array:
+    return infos.get(mask_key(key), np.ones(len(infos[key]), bool))
+
+
+def _episodes_by_task(batch: EpisodeBatch, name_map: Mapping[Any, str]) -> dict[str, list[int]]:
+    tasks: dict[str, list[int]] = defaultdict(list, {name: [] for name in name_map.values()})
+    names, ids = _first_values(batch, "task_name"), _first_values(batch, "task_id")
+    for episode, (name, task_id) in enumerate(zip(names, ids, strict=True)):
+        if name is None and task_id is None:
+            raise ValueError(
+                f"Episode {episode} of the batch has neither task_name nor task_id in its infos. "
+                "Have the env report one, or pass log_per_task=False."
+            )
+        if name is None:
+            name = name_map.get(task_id, f"Task #{task_id}")
+        tasks[str(name)].append(episode)
+    if _ALL_TASKS in tasks:
+        raise ValueError(f"No task can be named {_ALL_TASKS!r}, which stands for all of them.")
+    return tasks
+
+
+def _first_values(batch: EpisodeBatch, key: str) -> list[Any]:
+    """Each episode's info from the first step that has it, else from its reset, else None."""
+    found: list[Any] = [None] * len(batch.lengths)
+    episodes = np.arange(len(found))
+    sources = (
+        (batch.episode_infos_by_episode, episodes),
+        (batch.env_infos, np.repeat(episodes, batch.lengths)),
+    )
+    for infos, owners in sources:
+        if key in infos:
+            rows = np.flatnonzero(_present(infos, key))
+            for episode, first in zip(*np.unique(owners[rows], return_index=True), strict=True):
+                value = np.asarray(infos[key][rows[first]])
+                if value.size != 1:
+                    raise ValueError(f"The {key} info must be one value, not {value!r}.")
+                found[episode] = value.item()
+    return found
