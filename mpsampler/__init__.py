@@ -1,6 +1,7 @@
 """Collects reinforcement-learning experience on all of a machine's cores."""
 
 from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
 from mpsampler.data.spec import EnvSpec, StepType
 from mpsampler.envs.updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from mpsampler.errors import SamplerError, WorkerError
@@ -17,6 +18,7 @@ __all__ = [
     "EnvSpec",
     "EnvUpdate",
     "EpisodeBatch",
+    "EpisodeTracker",
     "ExistingEnvUpdate",
     "FragmentWorker",
     "LocalSampler",
@@ -31,4 +33,6 @@ __all__ = [
     "Worker",
     "WorkerError",
     "WorkerFactory",
+    "log_multitask_performance",
+    "log_performance",
 ]

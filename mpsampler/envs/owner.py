@@ -38,9 +38,7 @@ class EnvOwner:
             cells[BEAT] += 1
             if update is None:
                 continue
-            if not isinstance(update, updates.NewEnvUpdate) and any(
-                update is later for later in items[row + 1 :]
-            ):
+            if any(_shares_state(update, later) for later in items[row + 1 :]):
                 update = _copy(update)
             self._apply(row, update, derive(seed, "make", index=row))
             if is_vector(self.envs[row]):
@@ -108,6 +106,12 @@ class EnvOwner:
                 updates.close_env(self.envs.pop())
             except Exception:
                 _log.warning("An env raised while closing.", exc_info=True)
+
+
+def _shares_state(update: updates.EnvUpdate, other: updates.EnvUpdate | None) -> bool:
+    if isinstance(update, updates.ExistingEnvUpdate):
+        return isinstance(other, updates.ExistingEnvUpdate) and update.env is other.env
+    return update is other and not isinstance(update, updates.NewEnvUpdate)
 
 
 def _copy(update: updates.EnvUpdate) -> updates.EnvUpdate:

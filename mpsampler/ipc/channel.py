@@ -10,25 +10,31 @@ from collections.abc import Iterable
 from mpsampler.ipc.segments import Segment
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
-_MOST_DESCRIPTORS = 64
+_MOST_DESCRIPTORS = 128
+# The socket's buffer takes a message of this size in one system call, so Ctrl-C cannot split it.
+_ATOMIC = 96 << 10
+# A program that restored SIGPIPE's default action must not die of writing to a dead worker.
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Channel:
     """One end of the pair. Each direction has one writer and one reader, so it needs no lock.
 
     A message is a tag and some bytes. It also attaches the segments that the other end has not
-    seen yet, and detaches those that have since died at this end.
+    seen yet, and detaches those that have since died at this end. Both can safely be repeated.
+    An interrupt may lose whole messages, but leaves the channel usable unless ``torn`` is set.
     """
 
     def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _ATOMIC)
         self._socket = sock
         self._room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
-        self._shared: dict[int, weakref.ref[Segment]] = {}
-        self._dropped: list[int] = []
+        self._buffer = memoryview(bytearray(_ATOMIC))
+        self._offered: dict[int, weakref.ref[Segment]] = {}
+        self._delivered: set[int] = set()
+        self._deaths: list[weakref.ref[Segment]] = []
         self._attached: dict[int, Segment] = {}
-        #: True if an interrupt left a message half moved, after which the stream is unusable.
         self.torn = False
-        self.last_size = 0  # of the latest message received
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -39,72 +45,88 @@ class Channel:
         Raises:
             ConnectionError: If the other end is closed.
         """
-        self.torn = True
-        new = {segment.id: segment for segment in segments if segment.id not in self._shared}
-        if new or self._dropped:
+        new = {segment.id: segment for segment in segments if segment.id not in self._delivered}
+        self.torn = len(body) > _ATOMIC
+        if new or self._deaths:
             message = self._send_with_changes(tag, body, new)
         else:
             message = _HEADER.pack(tag, len(body), 0, 0) + body
-            self._socket.sendall(message, _NO_SIGNAL)
+            self._socket.sendall(message, NO_SIGNAL)
         self.torn = False
         return len(message)
 
     def _send_with_changes(self, tag: int, body: bytes, new: dict[int, Segment]) -> bytes:
-        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        for key in dropped:
-            del self._shared[key]
-        note = self._dropped.append
+        self._deaths.clear()
+        dropped = [key for key, reference in self._offered.items() if reference() is None]
         for key, segment in new.items():
-            self._shared[key] = weakref.ref(segment, lambda _, key=key: note(key))  # type: ignore[misc]
+            self._offered[key] = weakref.ref(segment, self._deaths.append)
         body = array.array("q", [*new, *dropped]).tobytes() + body
         message = _HEADER.pack(tag, len(body), len(new), len(dropped)) + body
         fds = array.array("i", [segment.fd for segment in new.values()])
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if new else []
-        sent = self._socket.sendmsg([message], rights, _NO_SIGNAL)
+        sent = self._socket.sendmsg([message], rights, NO_SIGNAL)
         if sent < len(message):
-            self._socket.sendall(memoryview(message)[sent:], _NO_SIGNAL)
+            self._socket.sendall(memoryview(message)[sent:], NO_SIGNAL)
+        self._delivered.update(new)
+        self._delivered.difference_update(dropped)
+        for key in dropped:
+            del self._offered[key]
         return message
 
-    def receive(self) -> tuple[int, bytes]:
-        """Block until a message arrives, and return its tag and its bytes.
+    def attach_again(self) -> None:
+        """Assume that the other end has lost the messages that attached segments."""
+        self._delivered.clear()
+
+    def receive(self) -> list[tuple[int, bytes, int]]:
+        """Block until messages arrive, and return the tag, body and full size of each.
 
         Raises:
             ConnectionError: If the other end is closed.
         """
-        self.torn = True
-        header, rights, _, _ = self._socket.recvmsg(_HEADER.size, self._room)
-        fds = [fd for _, _, data in rights for fd in array.array("i", data)]
+        fds: list[int] = []
         try:
-            tag, size, n_new, n_dropped = _HEADER.unpack(self._complete(header, _HEADER.size))
-            body = self._complete(b"", size)
-            self.last_size = _HEADER.size + size
-            if n_new or n_dropped:
-                if len(fds) < n_new:
-                    raise OSError("Too many open files to receive shared memory. See ulimit -n.")
-                ids = array.array("q", body[: 8 * (n_new + n_dropped)])
-                for key in ids[n_new:]:
-                    del self._attached[key]
-                for key, fd in zip(ids, fds, strict=False):
-                    self._attached[key] = Segment(fd, key)
-                body = body[8 * len(ids) :]
+            data, messages = self._read(b"", 1, fds), []
+            while data:
+                data = self._read(data, _HEADER.size, fds)
+                tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
+                start, stop = _HEADER.size + 8 * (n_new + n_dropped), _HEADER.size + size
+                data = self._read(data, stop, fds)
+                if n_new or n_dropped:
+                    self._change(array.array("q", data[_HEADER.size : start]), n_new, fds)
+                messages.append((tag, data[start:stop], stop))
+                data = data[stop:]
         finally:
             for fd in fds:
                 os.close(fd)
         self.torn = False
-        return tag, body
+        return messages
+
+    def _read(self, data: bytes, size: int, fds: list[int]) -> bytes:
+        """``data``, read on until it has at least ``size`` bytes."""
+        if len(data) >= size:
+            return data
+        pieces, missing = [data], size - len(data)
+        while missing > 0:
+            self.torn = size > 1
+            count, rights, _, _ = self._socket.recvmsg_into([self._buffer], self._room)
+            for _, _, packed in rights:
+                fds.extend(array.array("i", packed))
+            if not count:
+                raise ConnectionResetError("The other end of the channel is closed.")
+            pieces.append(bytes(self._buffer[:count]))
+            missing -= count
+        return b"".join(pieces)
+
+    def _change(self, ids: "array.array[int]", n_new: int, fds: list[int]) -> None:
+        if len(fds) < n_new:
+            raise OSError("Too many open files to receive shared memory. See ulimit -n.")
+        for key in ids[n_new:]:
+            self._attached.pop(key, None)
+        for key in ids[:n_new]:
+            if key not in self._attached:
+                self._attached[key] = Segment(fds[0], key)
+            os.close(fds.pop(0))
 
     def close(self) -> None:
         self._socket.close()
         self._attached.clear()
-
-    def _complete(self, data: bytes, size: int) -> bytes:
-        while len(data) < size:
-            more = self._socket.recv(size - len(data), socket.MSG_WAITALL)
-            if not more:
-                raise ConnectionResetError("The other end of the channel is closed.")
-            data += more
-        return data
-
-
-# A program that restored SIGPIPE's default action must not die of writing to a dead worker.
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 
 from mpsampler.ipc import keeper, pickling
-from mpsampler.ipc.channel import Channel
+from mpsampler.ipc.channel import NO_SIGNAL, Channel
 from mpsampler.ipc.segments import unnamed_file
 
 _THREAD_LIMITS = (
@@ -163,4 +163,4 @@ class Process:
 
     def _order(self, order: bytes) -> None:
         with contextlib.suppress(OSError):
-            self.lifeline.send(order, getattr(socket, "MSG_NOSIGNAL", 0))
+            self.lifeline.send(order, NO_SIGNAL)

@@ -99,10 +99,11 @@ def _grow(fd: int, size: int) -> int:
 class Lease:
     """The use of a segment, which lasts as long as ``root`` or any view of it."""
 
-    __slots__ = ("root", "segment")
+    __slots__ = ("key", "root", "segment")
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
+        self.key = 0
         # numpy makes this array the base of every view and every view of a view, so it is the
         # one object whose death proves that nobody can read the memory any more.
         self.root: NDArray[np.uint8] = np.frombuffer(segment.memory, np.uint8)
@@ -116,8 +117,9 @@ class SegmentPool:
         self._clock = 0
         self._free: list[tuple[Segment, int]] = []  # with the time of return, latest last
         self._out: dict[int, tuple[weakref.ref[Any], Segment]] = {}
-        # Leases end inside the garbage collector, on any thread, so that only appends here.
-        self._returned: deque[int] = deque()
+        # Leases end on any thread at any moment, and Python code run then would swallow Ctrl-C.
+        # So ending one only appends its weak reference here; its id is the key in _out.
+        self._returned: deque[weakref.ref[Any]] = deque()
         self._lock = threading.RLock()
         _pools.add(self)
 
@@ -131,7 +133,7 @@ class SegmentPool:
         with self._lock:
             self._clock += 1
             while self._returned:
-                entry = self._out.pop(self._returned.popleft(), None)
+                entry = self._out.pop(id(self._returned.popleft()), None)
                 if entry is not None:
                     self._free.append((entry[1], self._clock))
             if self._free and self._clock - self._free[0][1] > _STALE_AFTER:
@@ -146,13 +148,15 @@ class SegmentPool:
                 segment = Segment.create(size + size // 16 if may_grow else size)
                 self.allocated += 1
             lease = Lease(segment)
-            returned, key = self._returned, segment.id
-            self._out[key] = weakref.ref(lease.root, lambda _: returned.append(key)), segment
+            reference = weakref.ref(lease.root, self._returned.append)
+            lease.key = id(reference)
+            self._out[lease.key] = reference, segment
             return lease
 
     def withdraw(self, lease: Lease) -> None:
         """Never reuse this lease's segment, because another process may still be using it."""
-        self._out.pop(lease.segment.id, None)
+        if self._out.get(lease.key, (None, None))[1] is lease.segment:
+            del self._out[lease.key]
 
     def clear(self) -> None:
         """Let go of every segment. Arrays that are still held keep their memory."""

@@ -1,5 +1,6 @@
 """Checking the agents and envs that a caller passes, and freezing them as they are now."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -129,9 +130,17 @@ class Freezer:
                 f"{type(rebuilt[0]).__name__} uses EzPickle, so each worker rebuilds it from its "
                 "constructor's arguments, and attributes changed since then are lost. Pass a "
                 "factory that makes those changes.",
-                stacklevel=5,
+                stacklevel=_callers_stack_level(),
             )
         if all(map(updates.replaces, items)):
             return EnvChange(payload, "replace", per_env)
         is_task = all(type(item) is updates.SetTaskUpdate for item in items)
         return EnvChange(payload, "task" if is_task else "other", per_env)
+
+
+def _callers_stack_level() -> int:
+    """The ``stacklevel`` at which a warning points to the code that called the sampler."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
+        level, frame = level + 1, frame.f_back
+    return level

@@ -70,6 +70,8 @@ class WholeEpisodePlanner:
             active = _ceil_div(episodes, rounds)
             if rounds > 1:  # the workers finish together only if their loads are equal
                 active = min(total, _ceil_div(active, len(team)) * len(team))
+            if self.mean_length is None:  # a time limit is too weak a guess to idle a worker on
+                active = max(active, len(team))
         active = min(active, total if use_all else num_samples)
         share = _ceil_div(num_samples, active)
         shares = {

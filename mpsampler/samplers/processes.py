@@ -64,14 +64,15 @@ class ProcessBackend(Backend):
             # A reply that was sent before a death still counts, so the channel comes first.
             if channel.fileno() in ready and not channel.torn:
                 try:
-                    tag, body = channel.receive()
+                    messages = channel.receive()
                 except (ConnectionError, TimeoutError):
                     pass
                 else:
-                    self.meter.messages += 1
-                    self.meter.queue_bytes += channel.last_size
-                    if tag == number and worker in workers:
-                        outcomes.append((worker, read_reply(body)))
+                    for tag, body, size in messages:
+                        self.meter.messages += 1
+                        self.meter.queue_bytes += size
+                        if tag == number and worker in workers:
+                            outcomes.append((worker, read_reply(body)))
                     continue
             outcomes.append((worker, self._end(worker, stuck=True)))
         return outcomes

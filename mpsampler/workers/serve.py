@@ -21,27 +21,33 @@ def serve(sock: socket.socket) -> None:
     host = None
     try:
         while True:
-            number, body = channel.receive()
-            command = pickle.loads(body)
-            host = host or Host(command.setup)
-            reply = host.handle(number, command)
-            if os.getpid() != pid:  # user code forked, and its child has come back here
-                os._exit(0)
-            try:
-                outbox, body = write_reply(reply, outboxes)
-            except USER_ERRORS as error:
-                failed = reply._replace(result=None, failure=host.failure(error))
-                outbox, body = write_reply(failed, outboxes)
-            keeper.flush_output()
-            channel.send(number, body, [outbox.segment])
-            # The parent reads a reply before its next command, so the outbox is free by then.
-            del command, reply, outbox
+            for number, body, _ in channel.receive():
+                command = pickle.loads(body)
+                host = host or Host(command.setup)
+                reply = host.handle(number, command)
+                if os.getpid() != pid:  # user code forked, and its child has come back here
+                    os._exit(0)
+                if command.job is None:  # the parent was interrupted, perhaps while receiving
+                    channel.attach_again()
+                _send(channel, number, reply, host, outboxes)
+                del command, reply
     except ConnectionError:
         pass
     finally:
         keeper.finish_undisturbed()
         if host is not None and os.getpid() == pid:
             host.shutdown()
+
+
+def _send(channel: Channel, number: int, reply: Reply, host: Host, outboxes: SegmentPool) -> None:
+    """The parent reads a reply before its next command, so the outbox is free again by then."""
+    try:
+        outbox, body = write_reply(reply, outboxes)
+    except USER_ERRORS as error:
+        failed = reply._replace(result=None, failure=host.failure(error))
+        outbox, body = write_reply(failed, outboxes)
+    keeper.flush_output()
+    channel.send(number, body, [outbox.segment])
 
 
 def write_reply(reply: Reply, outboxes: SegmentPool) -> tuple[Lease, bytes]:

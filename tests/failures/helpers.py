@@ -1,0 +1,111 @@
+"""Envs that die or hang on cue, and ways to watch real processes."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.doubles import WideEnv
+
+ROOT = Path(__file__).parents[2]
+
+
+def stuck_with_the_gil():
+    sum(range(10**15))
+
+
+def fork_and_die():
+    if os.fork() == 0:
+        time.sleep(600)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+MISHAPS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "segfault": lambda: ctypes.string_at(0),
+    "exit": lambda: os._exit(7),
+    "fork": fork_and_die,
+    "sleep": lambda: time.sleep(600),
+    "gil": stuck_with_the_gil,
+}
+
+
+class Cued(WideEnv):
+    """Has a mishap in ``where`` for each file in the folder ``cues``, which it removes first."""
+
+    def __init__(self, cues, mishap, where="step", **kwargs):
+        super().__init__(**kwargs)
+        self.cues, self.mishap, self.where = Path(cues), mishap, where
+        self.obey("construction")
+
+    def obey(self, where):
+        if where == self.where:
+            for cue in self.cues.glob("cue*"):
+                cue.unlink()
+                MISHAPS[self.mishap]()
+
+    def reset(self, **kwargs):
+        self.obey("reset")
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if self.steps_taken % 5 == 4:  # with some of the call's steps already written
+            self.obey("step")
+        return super().step(action)
+
+    def close(self):
+        (self.cues / f"closed-{os.getpid()}-{id(self)}").touch()
+
+
+def cue(folder, times=1):
+    for index in range(times):
+        (folder / f"cue{index}").touch()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def alive(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_alive(process)]
+
+
+def python_environment():
+    return {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+def start_script(source, **kwargs):
+    Path("script.py").write_text(textwrap.dedent(source))
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    return subprocess.Popen(
+        [sys.executable, "-u", "script.py"], env=python_environment(), text=True, **pipes, **kwargs
+    )
+
+
+def run_python(*args, prefix=(), **kwargs):
+    done = subprocess.run(
+        [*prefix, sys.executable, *args],
+        env=python_environment(),
+        capture_output=True,
+        text=True,
+        timeout=150,
+        **kwargs,
+    )
+    assert done.returncode == 0, done.stderr
+    return done

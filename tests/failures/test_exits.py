@@ -1,0 +1,199 @@
+"""Interrupts, and what is left when a parent ends."""
+
+import gc
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mpsampler as mps
+from tests.doubles import CodedEnv, CodedPolicy, WideEnv, check_coded
+from tests.failures.helpers import Cued, alive, cue, run_python, start_script, wait_until
+
+PARENT = """
+    import os, subprocess, sys, time
+    import mpsampler as mps
+    from tests.doubles import CodedPolicy
+    from tests.failures.helpers import Cued, cue, wait_until, Path
+
+    class HasChildren(Cued):
+        def __init__(self):
+            super().__init__(".", "gil")
+            self.children = [
+                subprocess.Popen(["sleep", "600"]),
+                subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True),
+            ]
+
+    sampler = mps.MultiprocessingSampler(CodedPolicy(), HasChildren, n_workers=2)
+    sampler.obtain_samples(0, 200, None)
+    cue(Path("."))
+    sampler.submit(200, None)
+    wait_until(lambda: not os.path.exists("cue0"))
+    loader = os.fork()  # as a DataLoader does; it outlives the parent
+    if loader == 0:
+        time.sleep(600)
+    print(loader)
+    ending = input()
+    if ending == "raise":
+        raise KeyError("the learner failed")
+    if ending == "close":
+        sampler.close()
+        print("closed")
+        input()
+"""
+
+
+@pytest.mark.parametrize("ending", ["return", "raise", "close", "SIGKILL"])
+def test_nothing_is_left_however_the_parent_ends(ending):
+    shared_memory = set(os.listdir("/dev/shm"))
+    with start_script(PARENT) as parent:
+        loader = psutil.Process(int(parent.stdout.readline()))
+        family = [p for p in psutil.Process(parent.pid).children(recursive=True) if p != loader]
+        try:
+            assert len(family) >= 8
+            assert not any("/dev/shm" in m.path for p in family for m in p.memory_maps())
+            if ending == "SIGKILL":
+                parent.kill()
+            else:
+                print(ending, file=parent.stdin, flush=True)
+            wait_until(lambda: not alive(family), seconds=15)
+            if ending == "close":
+                assert parent.stdout.readline() == "closed\n"
+        finally:
+            for process in alive([loader, *family]):
+                process.kill()
+            parent.kill()
+    assert len(list(Path().glob("closed-*"))) == 1  # the other env is stuck in C code
+    assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if "mps" in name]
+
+
+def test_dropped_sampler_stops_its_workers(tmp_path):
+    sampler = mps.MultiprocessingSampler(CodedPolicy(), lambda: Cued(tmp_path, "kill"), n_workers=1)
+    descriptors = psutil.Process().num_fds()
+    worker = psutil.Process(sampler.worker_pids[0])
+    family = [worker, worker.parent()]
+    del sampler
+    gc.collect()
+    assert not any(process.is_running() for process in family)
+    assert psutil.Process().num_fds() < descriptors
+    assert len(list(tmp_path.glob("closed-*"))) == 1
+
+
+def test_killed_workers_children_are_ended(make_processes, tmp_path):
+    def factory():
+        os.system("setsid sleep 600 & echo $! > child")
+        return CodedEnv()
+
+    sampler = make_processes(CodedPolicy(), factory, n_workers=1)
+    child = psutil.Process(int((tmp_path / "child").read_text()))
+    os.kill(sampler.worker_pids[0], signal.SIGKILL)
+    wait_until(lambda: not alive([child]))
+
+
+def test_forked_child_keeps_its_batch_and_leaves_the_workers_alone():
+    script = """
+import os, sys
+import mpsampler as mps
+from tests.doubles import *
+
+sampler = mps.MultiprocessingSampler(CodedPolicy(), WideEnv, n_workers=1, worker_class=mps.FragmentWorker)
+batch = sampler.obtain_samples(0, 100, None)
+expected = batch.observations.copy()
+wait, go = os.pipe()
+if os.fork() == 0:
+    os.read(wait, 1)
+    assert (batch.observations == expected).all()
+    try:
+        sampler.obtain_samples(0, 1, None)
+    except mps.SamplerError as error:
+        sampler.close()
+        sys.exit("forked child" not in str(error))
+    sys.exit(1)
+del batch
+for _ in range(3):
+    sampler.obtain_samples(0, 100, None)
+os.write(go, b"x")
+assert os.wait()[1] == 0
+check_coded(sampler.obtain_samples(0, 100, None))
+assert sampler.restarts == 0
+"""
+    assert run_python("-c", script).stderr == ""
+
+
+def test_ctrl_c_interrupts_the_call_and_the_next_is_clean():
+    script = """
+        import pathlib, time
+        import mpsampler as mps
+        from tests.doubles import *
+
+        class Slow(WideEnv):
+            def step(self, action):
+                if self.task:
+                    pathlib.Path("stepping").touch()
+                    time.sleep(0.2)
+                return super().step(action)
+
+        sampler = mps.MultiprocessingSampler(
+            CodedPolicy(), Slow, n_workers=2, worker_class=mps.FragmentWorker
+        )
+        sampler.call("set_task", 1)
+        try:
+            sampler.obtain_samples(0, 5000, {"value": 1})
+        except KeyboardInterrupt:
+            sampler.call("set_task", 0)
+            batch = sampler.obtain_samples(0, 5000, {"value": 2})
+        check_coded(batch)
+        assert set(batch.agent_infos["value"]) == {2} and not batch.start_steps.any()
+        print(sampler.total_env_steps, sampler.restarts)
+    """
+    with start_script(script, process_group=0) as parent:
+        wait_until(Path("stepping").exists)
+        os.killpg(parent.pid, signal.SIGINT)  # as a terminal does
+        assert parent.communicate(timeout=60) == ("5000 0\n", "")
+
+
+def test_interrupt_at_any_moment_leaves_a_working_sampler(make_any, layout):
+    sampler = make_any(CodedPolicy(), WideEnv, **layout)
+    rng, interrupts = random.Random(0), 0
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for value in range(12):
+            try:
+                signal.setitimer(signal.ITIMER_VIRTUAL, rng.uniform(0.001, 0.005))
+                for _ in range(500):
+                    sampler.obtain_samples(0, 70, {"value": -1})
+            except KeyboardInterrupt:
+                interrupts += 1
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            batch = sampler.obtain_samples(0, 70, {"value": value})
+            check_coded(batch)
+            assert set(batch.agent_infos["value"]) == {value}
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert interrupts > 6 and sampler.restarts == 0
+
+
+def test_close_fails_what_was_submitted(make_processes, tmp_path):
+    sampler = make_processes(CodedPolicy(), lambda: Cued(tmp_path, "sleep"), n_workers=1)
+    cue(tmp_path)
+    futures = [sampler.submit(100, None) for _ in range(2)]
+    assert not futures[1].done() and not futures[1].cancel()
+    sampler.close()
+    for future in futures:
+        with pytest.raises(mps.SamplerError, match="closed"):
+            future.result(timeout=30)
+
+
+def test_idle_workers_are_never_woken(make_processes):
+    sampler = make_processes(CodedPolicy(), CodedEnv)
+    sampler.obtain_samples(0, 100, None)
+    workers = [psutil.Process(pid) for pid in sampler.worker_pids]
+    wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+    before = [worker.num_ctx_switches() for worker in workers]
+    time.sleep(0.6)
+    assert [worker.num_ctx_switches() for worker in workers] == before

@@ -1,0 +1,152 @@
+"""The places that people start a sampler from, and the limits that they run under."""
+
+import os
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from jupyter_client.manager import start_new_kernel
+
+import mpsampler as mps
+from tests.doubles import CodedEnv, CodedPolicy, check_coded
+from tests.failures.helpers import run_python
+
+UNGUARDED = """
+import dataclasses, sys
+import gymnasium as gym, numpy as np, mpsampler as mps
+from gymnasium.envs.classic_control import CartPoleEnv
+
+print("top")
+scale = 1
+
+@dataclasses.dataclass
+class Note:
+    def scaled(self):
+        return scale
+
+class Mine(CartPoleEnv):
+    def step(self, action):
+        return *super().step(action)[:4], {"note": Note()}
+
+gym.register("Mine-v0", entry_point=Mine, max_episode_steps=3)
+sampler = mps.MultiprocessingSampler(lambda obs: np.ones(len(obs), int), "Mine-v0", n_workers=2)
+batch = sampler.obtain_exact_episodes(1, None)
+scale = 2  # the class came back from the workers, and must still see this script's globals
+note = batch.env_infos["note"][0]
+print(batch.lengths.tolist(), type(note) is Note, note.scaled(), {"torch", "ray"} & set(sys.modules))
+"""
+EXPECTED = "top\n[3, 3] True 2 set()\n"
+
+
+@pytest.mark.parametrize("how", ["file", "-c", "stdin"])
+def test_script_without_a_main_guard(how):
+    Path("script.py").write_text(UNGUARDED)
+    args = {"file": ["script.py"], "-c": ["-c", UNGUARDED], "stdin": ["-"]}[how]
+    done = run_python(*args, input=UNGUARDED)
+    assert (done.stdout, done.stderr) == (EXPECTED, "")
+
+
+def test_ipython_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    manager, client = start_new_kernel()
+    printed = []
+    try:
+        reply = client.execute_interactive(
+            UNGUARDED,
+            timeout=120,
+            output_hook=lambda m: printed.append(m["content"].get("text", "")),
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok" and "".join(printed) == EXPECTED
+
+
+def test_sampler_outlives_the_thread_that_built_it(make_processes):
+    built = []
+    thread = threading.Thread(target=lambda: built.append(make_processes(CodedPolicy(), CodedEnv)))
+    thread.start()
+    thread.join()
+    check_coded(built[0].obtain_samples(0, 50, None))
+    assert built[0].restarts == 0
+
+
+@pytest.mark.parametrize("start_method", ["exec", "fork"])
+def test_parent_that_has_used_torch(make_processes, start_method):
+    def policy(observations):
+        assert (torch.ones(300, 300) @ torch.ones(300, 300)).sum() == 300**3
+        return torch.full((len(observations),), torch.get_num_threads())
+
+    policy([0])
+    sampler = make_processes(policy, CodedEnv, n_workers=1, start_method=start_method)
+    assert set(sampler.obtain_samples(0, 5, None).actions) == {1}
+
+
+def test_fork_passes_on_what_cannot_be_pickled(make_processes):
+    env, policy = CodedEnv(), CodedPolicy()
+    env.lock = threading.Lock()
+    policy.__dict__ = {"lock": threading.Lock(), **vars(policy)}
+    sampler = make_processes(policy, env, start_method="fork")
+    batch = sampler.obtain_exact_episodes(1, {"value": 3})
+    check_coded(batch)
+    assert batch.actions[0] != batch.split()[1].actions[0]
+    with pytest.raises(TypeError, match="Cannot copy the agent"):
+        sampler.obtain_samples(0, 5, policy)
+
+
+def test_unsupported_platform_gets_a_plain_message(monkeypatch):
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(mps.SamplerError, match=r"does not support this platform.*LocalSampler"):
+        mps.MultiprocessingSampler(CodedPolicy(), CodedEnv)
+
+
+@pytest.mark.parametrize("memfd", [True, False])
+def test_batch_larger_than_dev_shm(memfd):
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    prefix = [
+        "unshare",
+        "--mount",
+        *["--map-root-user"] * (os.geteuid() != 0),
+        "sh",
+        "-c",
+        mount,
+        "sh",
+    ]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        assert not os.environ.get("CI"), "CI must be able to make a mount namespace"
+        pytest.skip("cannot make a mount namespace")
+    script = f"""
+import os, psutil
+import mpsampler as mps
+from tests.doubles import *
+
+if not {memfd}:
+    del os.memfd_create
+sampler = mps.MultiprocessingSampler(
+    CodedPolicy(), WideEnv, n_workers=2, worker_class=mps.FragmentWorker, start_method="fork"
+)
+for steps in 100, 2400:
+    check_coded(sampler.obtain_samples(0, steps, None))
+assert os.listdir("/dev/shm") == []
+assert any("memfd" in m.path for m in psutil.Process().memory_maps()) == {memfd}
+"""
+    run_python("-c", script, prefix=prefix)
+
+
+def test_five_thousand_batches_under_a_low_descriptor_limit():
+    script = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+import mpsampler as mps
+from tests.doubles import *
+
+sampler = mps.MultiprocessingSampler(CodedPolicy(), CodedEnv, n_workers=2, worker_class=mps.FragmentWorker)
+small = [sampler.obtain_samples(0, 2, None) for _ in range(5000)]
+large = [sampler.obtain_samples(0, 34, None, None if i else WideEnv) for i in range(200)]
+check_no_step_lost(small)
+check_no_step_lost(large)
+"""
+    run_python("-c", script)

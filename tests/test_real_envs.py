@@ -1,0 +1,143 @@
+"""MuJoCo, Atari, and vector envs inside workers."""
+
+import ale_py
+import envpool
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import mpsampler as mps
+from tests.contract.test_promises import check_against_gymnasium
+from tests.doubles import (
+    STEP,
+    CodedEnv,
+    CodedPolicy,
+    WideEnv,
+    check_coded,
+    check_no_step_lost,
+    contents,
+    zero_policy,
+)
+from tests.test_inputs import ByRow
+
+gym.register_envs(ale_py)
+
+
+@pytest.mark.parametrize("env_id", ["HalfCheetah-v5", "ale_py:ALE/Pong-v5"])
+@pytest.mark.parametrize("worker_class", [mps.VecWorker, mps.FragmentWorker])
+def test_batches_agree_with_a_plain_gymnasium_loop(make_processes, env_id, worker_class):
+    space = gym.make(env_id).action_space
+
+    def make(*args):
+        return make_processes(*args, n_envs=2, n_workers=1, worker_class=worker_class)
+
+    def policy(observations):
+        return [space.sample() for _ in observations]
+
+    check_against_gymnasium(make, env_id, policy, 50, max_episode_steps=30)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("env", [CodedEnv, WideEnv])
+def test_every_autoreset_mode_gives_true_steps(make_local, mode, env):
+    def factory():
+        return SyncVectorEnv([env] * 3, autoreset_mode=mode, copy=False)
+
+    fragments = make_local(CodedPolicy(), factory, worker_class=mps.FragmentWorker)
+    batches = [fragments.obtain_samples(0, n) for n in (1, 6, 6, 6, 6, 6, 200, 7)]
+    for batch in batches:
+        check_coded(batch)
+    check_no_step_lost(batches)
+    assert fragments.total_env_steps == sum(fragments.call("steps_taken"))
+    if mode is not AutoresetMode.NEXT_STEP:
+        assert batches[-2].time_major().rewards.shape == (34, 6)
+
+    whole = make_local(ByRow(), factory)
+    for batch in (
+        whole.obtain_samples(0, 200),
+        whole.obtain_exact_episodes(2),
+        fragments.obtain_samples(0, 99, ByRow(), factory),
+    ):
+        check_coded(batch)
+        assert (batch.agent_infos["count"] == batch.observations[:, STEP]).all()
+        assert set(batch.env_infos) == {"t"}
+    assert len(whole.obtain_exact_episodes(5).lengths) == 10
+
+
+def test_vector_env_with_processes_and_nested_infos(make_processes):
+    def factory():
+        return AsyncVectorEnv(
+            [lambda: gym.wrappers.RecordEpisodeStatistics(CodedEnv(), 1, "stats")] * 2
+        )
+
+    batch = make_processes(CodedPolicy(), factory).obtain_samples(0, 100)
+    check_coded(batch, whole=True)
+    ends = batch.env_infos["_stats"]
+    assert [info["l"] for info in batch.env_infos["stats"][ends]] == batch.lengths.tolist()
+
+
+def test_length_limit_on_vector_envs(make_local):
+    def factory(mode):
+        return lambda: SyncVectorEnv([CodedEnv] * 3, autoreset_mode=mode)
+
+    sampler = make_local(CodedPolicy(), factory("Disabled"), max_episode_length=3)
+    check_coded(sampler.obtain_samples(0, 100), limit=3, whole=True)
+    with pytest.raises(ValueError, match="vector env does not allow"):
+        sampler.obtain_episodes(3)
+    with pytest.raises(mps.WorkerError, match="cannot cut the episodes"):
+        make_local(CodedPolicy(), factory("NextStep"), max_episode_length=3)
+    with pytest.raises(mps.WorkerError, match="n_envs is 2, but the vector env has 3"):
+        make_local(CodedPolicy(), factory("NextStep"), n_envs=2)
+
+
+def native_cartpole():
+    return gym.make_vec("CartPole-v1", 4)
+
+
+def envpool_cartpole(seed):
+    return envpool.make("CartPole-v1", "gymnasium", num_envs=4, num_threads=1, seed=seed)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("factory", [native_cartpole, envpool_cartpole])
+@pytest.mark.parametrize("worker_class", [mps.VecWorker, mps.FragmentWorker])
+def test_native_vector_steps_obey_cartpoles_physics(make_local, factory, worker_class):
+    env = gym.make("CartPole-v1").unwrapped
+    policy = mps.MLPPolicy(env.observation_space, env.action_space)
+    batch, again = (
+        make_local(policy, factory, worker_class=worker_class).obtain_samples(0, 600) for _ in "ab"
+    )
+    assert contents(batch) == contents(again)
+    assert len(batch.rewards) >= 600 and set(batch.rewards) == {1}
+    following = batch.next_observations
+    for t, observation in enumerate(batch.observations):
+        env.reset()
+        env.state = observation.astype(float)
+        expected, _, terminated, _, _ = env.step(batch.actions[t])
+        np.testing.assert_allclose(following[t], expected, atol=1e-5)
+        assert batch.terminations[t] == terminated
+    firsts = np.array([entry.observations[0] for entry in batch.split()])
+    assert np.abs(firsts).max() <= 0.05 and len(np.unique(firsts, axis=0)) == len(firsts)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_envpool_without_a_seed_is_refused(make_local):
+    with pytest.raises(mps.WorkerError, match="Give the factory a seed parameter"):
+        make_local(zero_policy, lambda: envpool_cartpole(0))
+
+
+def test_ales_modes_give_the_same_last_observations(make_local):
+    def run(mode):
+        def factory():
+            return gym.make_vec(
+                "ALE/Pong-v5", 2, autoreset_mode=mode, max_num_frames_per_episode=120, num_threads=1
+            )
+
+        return make_local(zero_policy, factory, n_workers=1).obtain_exact_episodes(2)
+
+    next_step, same_step = run("NextStep"), run("SameStep")
+    assert next_step.truncations.sum() == 2
+    assert (next_step.observations == same_step.observations).all()
+    assert (next_step.last_observations == same_step.last_observations).all()
+    assert (next_step.last_observations[0] != next_step.observations[0]).any()

@@ -1,0 +1,56 @@
+"""Shares cover the request, and not much more."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mpsampler.samplers import planning
+
+teams = st.dictionaries(st.integers(0, 9), st.integers(1, 8), min_size=1, max_size=5)
+requests = st.integers(1, 50_000)
+
+
+def amounts(plan):
+    return [amount for share in plan.shares.values() for amount in share.amounts]
+
+
+@given(teams, requests, st.integers(1, 16))
+def test_fragments_are_the_smallest_equal_multiple(team, request, multiple):
+    shares = amounts(planning.plan_fragments(team, request, multiple, balanced=False))
+    assert len(shares) == sum(team.values()) and len(set(shares)) == 1
+    assert shares[0] % multiple == 0
+    assert sum(shares) - multiple * len(shares) < request <= sum(shares)
+
+
+@given(teams, requests, st.integers(1, 2000), st.booleans())
+def test_whole_episodes_overshoot_little_and_take_turns(team, request, length, use_all):
+    planner = planning.WholeEpisodePlanner()
+    planner.learn(np.array([length]))
+    used = np.zeros(sum(team.values()), int)
+    for _ in used:
+        plan = planner.plan_steps(team, request, None, use_all=use_all, balanced=False)
+        shares = np.array(amounts(plan))
+        steps = -(-shares // length) * length
+        assert steps.sum() >= request and set(steps) <= {0, plan.steps_per_env}
+        assert shares.all() if use_all else steps.sum() < 2 * request + length
+        used += shares > 0
+    assert len(set(used)) == 1
+
+
+@given(teams, st.integers(1, 100))
+def test_episode_k_has_the_same_seed_in_any_layout(team, count):
+    def seeds(plan):
+        return [seed for share in plan.shares.values() for own in share.seeds for seed in own]
+
+    plan = planning.plan_episodes(team, count, 7)
+    assert sum(amounts(plan)) == count == len(set(seeds(plan)))
+    assert seeds(plan) == seeds(planning.plan_episodes({0: 1}, 100, 7))[:count]
+
+
+@given(teams, st.integers(1, 20))
+def test_exact_episodes_are_spread_evenly(team, count):
+    planner = planning.WholeEpisodePlanner()
+    plans = [planner.plan_exact(team, count) for _ in range(8)]
+    for worker in team:
+        rounds = np.array([plan.shares[worker].amounts for plan in plans])
+        assert (rounds.sum(axis=1) == count).all() and np.ptp(rounds.sum(axis=0)) <= 1
