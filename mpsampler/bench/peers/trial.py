@@ -3,34 +3,37 @@
 import sys
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from mpsampler.bench.peers.base import PeerRunner
+from mpsampler.bench.runner import Window
 from mpsampler.bench.task import Task
 
 __all__ = ["fastest"]
 
 _WINDOW_SECONDS = 0.1
+# Some peers import torch whatever the policy; only building a torch policy imports this.
+_TORCH_POLICY = "mpsampler.bench.torch_policy"
 
 
-def _rate(runner: PeerRunner, to_beat: float = 0.0) -> float:
-    # Noise only ever slows a run, and the first window is cold, so the best one counts.
-    rate = 0.0
+def _window(runner: PeerRunner, torch_threads: int | None = None) -> Window:
+    if torch_threads:
+        sys.modules["torch"].set_num_threads(torch_threads)
+    return runner.window(time.monotonic(), _WINDOW_SECONDS)
+
+
+def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:
+    """Alternate the two, because the machine drifts by more than most settings matter."""
+    rival_rate = holder_rate = 0.0
     for _ in range(3):
-        window = runner.window(time.monotonic(), _WINDOW_SECONDS)
-        rate = max(rate, window.rate)
-        if window.seconds > 1 and rate < to_beat / 2:
+        # Noise only ever slows a window, and the first is cold, so the best one counts.
+        window = rival()
+        rival_rate = max(rival_rate, window.rate)
+        holder_rate = max(holder_rate, holder().rate)
+        if window.seconds > 1 and rival_rate < holder_rate / 2:
             break  # too long and too far behind for either to explain
-    return rate
-
-
-def _torch_threads(runner: PeerRunner, rate: float, cores: int) -> int:
-    """Let a policy in the parent use all the cores that our workers get, if that is faster."""
-    torch = sys.modules["torch"]
-    torch.set_num_threads(cores)
-    threads = cores if _rate(runner, rate) > rate else 1
-    torch.set_num_threads(threads)
-    return threads
+    return rival_rate > holder_rate
 
 
 def fastest(peer: type[PeerRunner], task: Task, fixed: Mapping[str, Any]) -> PeerRunner:
@@ -39,16 +42,17 @@ def fastest(peer: type[PeerRunner], task: Task, fixed: Mapping[str, Any]) -> Pee
     choices = peer.choices(task) | {key: [value] for key, value in fixed.items()}
     settings = {key: values[0] for key, values in choices.items()}
     best = build(task, **settings)
-    best_rate = _rate(best)
     for key, values in choices.items():
         for value in list(dict.fromkeys(values))[1:]:
             rival = build(task, **settings | {key: value})
-            rate = _rate(rival, best_rate)
-            if rate > best_rate:
-                best, rival, best_rate, settings[key] = rival, best, rate, value
+            if _beats(partial(_window, rival), partial(_window, best)):
+                best, rival, settings[key] = rival, best, value
             rival.close()
-    # Last, because forking is unsafe once OpenMP has started threads.
-    if peer.policy_in_parent and task.workers > 1 and "torch" in sys.modules:
-        settings["torch_threads"] = _torch_threads(best, best_rate, task.workers)
+    # A policy in the parent may use all the cores that our workers get. This comes last, because
+    # forking is unsafe once OpenMP has started threads.
+    if peer.policy_in_parent and task.workers > 1 and _TORCH_POLICY in sys.modules:
+        helps = _beats(partial(_window, best, task.workers), partial(_window, best, 1))
+        settings["torch_threads"] = task.workers if helps else 1
+        sys.modules["torch"].set_num_threads(settings["torch_threads"])
     best.configuration = ", ".join(f"{key}={value}" for key, value in settings.items())
     return best
