@@ -58,9 +58,10 @@ class Host:
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
             "TMPDIR": self._scratch.name,
         }
+        program = [sys.executable, "-P", "-m", "mpsampler.bench.serve"]
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "mpsampler.bench.serve", str(theirs.fileno())],
+                [*program, str(theirs.fileno()), self._scratch.name],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import signal
 import sys
 from multiprocessing.connection import Connection
@@ -36,5 +37,6 @@ if __name__ == "__main__":
     try:
         _serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):
-        # The benchmark has died. This process leads its group, which holds a peer's children.
+        # The benchmark has died, so clean up in its place. A peer's children are in this group.
+        shutil.rmtree(sys.argv[2], ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)

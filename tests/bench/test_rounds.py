@@ -1,6 +1,9 @@
 """The method: order of windows, failures, idle contenders, and the limit's loop."""
 
+import contextlib
 import os
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -74,3 +77,18 @@ def test_memory_counts_a_reserved_segment_once():
     with open(os.memfd_create("test"), "wb") as segment, open(os.dup(segment.fileno()), "wb"):
         os.posix_fallocate(segment.fileno(), 0, size)
         assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
+
+
+def test_host_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):
+    script = (
+        "import os; from mpsampler.bench.host import Host\n"
+        "host = Host(object); host.receive()\n"
+        "print(host.processes()[0].pid, flush=True); os.kill(os.getpid(), 9)"
+    )
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        host = psutil.Process(int(run.stdout))
+        while host.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+    assert list(tmp_path.iterdir()) == []
