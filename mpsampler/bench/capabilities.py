@@ -25,12 +25,16 @@ def _vector(make: Callable[..., Any], target: float, task: Task) -> list[Contend
     envpool = PEERS["EnvPool"]
     # The target is set against one EnvPool thread for each of our workers. With cheap envs fewer
     # can be faster, so that is shown too.
-    reference = replace(envpool.contender(task, pool_threads=task.workers), optional=False)
+    reference = replace(
+        envpool.contender(task, pool_threads=task.workers),
+        name=f"EnvPool (threads={task.workers})",
+        optional=False,
+    )
     vector_env = partial(make, task.envpool_id, task.envs_per_worker)
     return [
         reference,
         sampler("fragments", task, versus=reference.name, target=target, vector_env=vector_env),
-        replace(envpool.contender(task, versus=reference.name), name="EnvPool, any threads"),
+        replace(envpool.contender(task, versus=reference.name), name="EnvPool (best threads)"),
     ]
 
 

@@ -27,7 +27,7 @@ def _bars(result: Result) -> list[tuple[Figure, str]]:
     return ratios or [(figure, _OURS) for figure in result.figures]
 
 
-def _panel(axes: Axes, result: Result) -> None:
+def _panel(axes: Axes, result: Result, slots: int) -> None:
     bars = _bars(result)
     right = 1.0
     for y, (figure, colour) in enumerate(bars):
@@ -47,7 +47,7 @@ def _panel(axes: Axes, result: Result) -> None:
     else:
         axes.set_xlabel(" / ".join(units), fontsize=8)
     axes.set_yticks(range(len(bars)), [figure.name for figure, _ in bars])
-    axes.set(xlim=(0, 1.05 * right), ylim=(max(len(bars), 1) - 0.4, -0.6))
+    axes.set(xlim=(0, 1.05 * right), ylim=(slots - 0.4, -0.6))
     axes.set_title(f"{result.name}: {describe_layout(result)}", loc="left", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -57,11 +57,14 @@ def plot(report: Report, path: Path) -> None:
     results = report.results
     columns = 1 if len(results) < 4 else 2
     lines = [results[start : start + columns] for start in range(0, len(results), columns)]
-    heights = [0.24 * max(1, *(len(_bars(result)) for result in line)) for line in lines]
-    picture = Picture((7 * columns, sum(heights) + 0.85 * len(lines) + 0.8), layout="constrained")
-    grid = picture.add_gridspec(len(lines), columns, height_ratios=heights)
+    slots = [max(1, *(len(_bars(result)) for result in line)) for line in lines]
+    picture = Picture(
+        (7 * columns, 0.24 * sum(slots) + 0.85 * len(lines) + 0.8), layout="constrained"
+    )
+    grid = picture.add_gridspec(len(lines), columns, height_ratios=slots)
     for index, result in enumerate(results):
-        _panel(picture.add_subplot(grid[divmod(index, columns)]), result)
+        line, column = divmod(index, columns)
+        _panel(picture.add_subplot(grid[line, column]), result, slots[line])
     picture.suptitle(", ".join(report.hardware.values()), fontsize=9)
     handles = [
         Patch(color=_OURS, label="mpsampler"),

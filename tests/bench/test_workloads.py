@@ -25,7 +25,7 @@ def test_envpool_inside_workers_is_set_against_envpool_with_as_many_threads():
     two = replace(workload, task=task, contenders=lambda task: [reference, ours])
     envpool, fragments = two.run(rounds=1, seconds=0.01).rows
     assert "pool_threads=1" in envpool.configuration
-    assert (fragments.ratio.unit, fragments.ratio.at_least) == ("EnvPool", 1.05)
+    assert (fragments.ratio.unit, fragments.ratio.at_least) == ("EnvPool (threads=1)", 1.05)
 
 
 def test_large_update_stays_off_the_queues():
