@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mpsampler as mps
-from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
+from mpsampler import EpisodeTracker, log_multitask_performance, log_performance
 
 
 class Scripted(gymnasium.Env):

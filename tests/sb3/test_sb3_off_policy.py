@@ -100,6 +100,22 @@ def test_random_noise_is_independent_and_follows_changes_to_it(walks):
     assert draws.reshape(2, -1).std(axis=1) == pytest.approx([0.01, 0.1], rel=0.2)
 
 
+class CriticSteered(sb3.td3.MlpPolicy):
+    def _predict(self, observation, deterministic=False):
+        return self.critic.qf0[-1].bias.expand(len(observation), 2)
+
+
+def test_custom_policy_gets_all_its_weights(walks):
+    def steer(model):
+        with torch.no_grad():
+            model.critic.qf0[-1].bias.fill_(0.25)
+
+    watcher = Watcher({1: steer})
+    options = {**BASE, "learning_starts": 0, "gradient_steps": 0}
+    ours.TD3(CriticSteered, walks.vec, seed=0, **options).learn(8, watcher)
+    np.testing.assert_allclose(watcher.column("buffer_actions")[1], 0.25)
+
+
 def kill_first_worker(model):
     os.kill(model.get_env().sampler.worker_pids[0], signal.SIGKILL)
 
@@ -114,6 +130,14 @@ def test_n_step_returns_end_where_a_worker_died(walks):
     assert before[2, 0, 2] != before[0, 0, 2]  # a new episode, not the first one again
     samples = buffer.sample(500)
     assert torch.equal(samples.observations[:, 2], samples.next_observations[:, 2])
+
+
+def test_compact_buffer_marks_the_row_whose_next_observation_is_overwritten(poles):
+    model = build(ours, "DQN", poles, **COMPACT).learn(100, Watcher({3: lambda model: False}))
+    assert not model.replay_buffer.dones.any()
+    buffer = model.learn(1, reset_num_timesteps=False).replay_buffer
+    assert buffer.dones[:6].mean(axis=1).tolist() == [0, 1, 0, 0, 0, 0]
+    assert not buffer.timeouts.any()
 
 
 def test_hindsight_goals_stay_within_an_episode_that_was_abandoned(goals):

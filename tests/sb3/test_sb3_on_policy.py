@@ -4,6 +4,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from mpsampler import WorkerError
 from mpsampler.integrations import sb3 as ours
 from tests.sb3.sb3_doubles import SMALL, Watcher, assert_same_run, plain_env
 
@@ -84,3 +85,14 @@ def test_steps_that_a_stop_left_unread_are_not_bridged(poles):
     assert model.rollout_buffer.episode_starts[0].all()
     model.learn(1, reset_num_timesteps=False)
     assert not model.rollout_buffer.episode_starts[0].any()
+
+
+def test_diverged_policy_is_an_error_that_the_model_survives(walks):
+    model = ours.A2C("MlpPolicy", walks.vec, seed=0).learn(20)
+    with torch.no_grad():
+        model.policy.action_net.bias.fill_(np.nan)
+        with pytest.raises(WorkerError, match="policy returned NaN"):
+            model.learn(20, reset_num_timesteps=False)
+        model.policy.action_net.bias.fill_(0)
+    assert model.learn(20, reset_num_timesteps=False).num_timesteps == 40
+    assert model.rollout_buffer.episode_starts[0].all()

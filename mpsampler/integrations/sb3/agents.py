@@ -59,8 +59,13 @@ class Agent(abc.ABC):
 class OnPolicyAgent(Agent):
     def _act(self, observations: Nest) -> tuple[Array, dict[str, Any]]:
         network, space = self._network, self._network.action_space
+        # torch's checks of a distribution take a quarter of a small network's time. Whatever
+        # they would catch shows in the log-probabilities.
+        torch.distributions.Distribution.set_default_validate_args(False)
         outputs = network(network.obs_to_tensor(observations)[0])
         drawn, values, log_probs = (tensor.numpy() for tensor in outputs)
+        if np.isnan(log_probs).any():
+            raise ValueError("The policy returned NaN. Check its weights and the observations.")
         infos = {"action": drawn, "value": values, "log_prob": log_probs}
         if not isinstance(space, Box):
             return drawn, infos
