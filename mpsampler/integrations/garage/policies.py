@@ -1,0 +1,51 @@
+"""garage's policies, shown to the core with only the methods that garage's worker would call.
+
+The core prefers ``get_actions``, but a policy written for garage's ``DefaultWorker`` may leave it
+empty, or override ``get_action`` alone. Pickled samplers refer to these classes by name.
+"""
+
+import reprlib
+from typing import Any
+
+from mpsampler.data.nest import Array
+
+
+class _Adapter:
+    def __init__(self, policy: Any, method: str) -> None:
+        if isinstance(policy, type) or not hasattr(policy, method):
+            raise TypeError(
+                f"This worker class needs a policy with {method}, or parameters as a dict, "
+                f"tuple or array, not {reprlib.repr(policy)}."
+            )
+        self._policy = policy
+
+    @property
+    def set_param_values(self) -> Any:
+        """A property, so that the core sees it missing when the policy lacks it."""
+        return self._policy.set_param_values
+
+
+class SinglePolicy(_Adapter):
+    """For ``DefaultWorker``."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy, "get_action")
+
+    def get_action(self, observation: Any) -> Any:
+        return self._policy.get_action(observation)
+
+    def reset(self) -> None:
+        self._policy.reset()
+
+
+class BatchedPolicy(_Adapter):
+    """For ``VecWorker`` and ``FragmentWorker``."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__(policy, "get_actions")
+
+    def get_actions(self, observations: Array) -> Any:
+        return self._policy.get_actions(observations)
+
+    def reset(self, do_resets: Array) -> None:
+        self._policy.reset(do_resets.tolist())
