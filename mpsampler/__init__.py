@@ -2,14 +2,18 @@
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
+from mpsampler.data.multi_agent import MultiAgentBatch
 from mpsampler.data.spec import EnvSpec, StepType
 from mpsampler.envs.updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from mpsampler.errors import SamplerError, WorkerError
+from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.mlp import MLPPolicy
+from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.samplers.base import Sampler
 from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
-from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, VecWorker
+from mpsampler.samplers.ray_sampler import RaySampler
+from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.worker import Worker
 
@@ -23,8 +27,13 @@ __all__ = [
     "FragmentWorker",
     "LocalSampler",
     "MLPPolicy",
+    "MeanStdFilter",
+    "MultiAgentBatch",
+    "MultiAgentWorker",
     "MultiprocessingSampler",
     "NewEnvUpdate",
+    "PolicyMap",
+    "RaySampler",
     "Sampler",
     "SamplerError",
     "SetTaskUpdate",

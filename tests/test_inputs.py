@@ -254,4 +254,4 @@ def test_unpicklable_part_is_named(make_processes, make_local):
 def test_ezpickle_instance_warns(make_local):
     with pytest.warns(UserWarning, match="HalfCheetahEnv uses EzPickle.*are lost") as caught:
         make_local(None, gym.make("HalfCheetah-v5"), n_workers=1)
-    assert [w.filename for w in caught if "EzPickle" in str(w.message)][0].endswith("conftest.py")
+    assert next(w.filename for w in caught if "EzPickle" in str(w.message)).endswith("conftest.py")

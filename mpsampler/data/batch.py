@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from mpsampler.data import entries
 from mpsampler.data.episode_dicts import read_episode, write_episode
+from mpsampler.data.fields import object_array
 from mpsampler.data.infos import Infos, concatenate_infos
 from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
 from mpsampler.data.spec import EnvSpec, StepType
@@ -20,8 +21,9 @@ _LABELS = ("episode_ids", "start_steps", "worker_ids", "env_ids", "policy_versio
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 _STEP_INFOS = ("env_infos", "agent_infos")
 _PER_STEP = (*_STEP_ARRAYS, *_STEP_INFOS)
-_ENTRY_ARRAYS = ("lengths", "last_observations", *_LABELS)
-_PER_ENTRY = (*_ENTRY_ARRAYS, "episode_infos_by_episode")
+_ENTRY_ARRAYS = ("lengths", "last_observations", "agent_ids", *_LABELS)
+_ENTRY_INFOS = ("episode_infos_by_episode", "initial_states")
+_PER_ENTRY = (*_ENTRY_ARRAYS, *_ENTRY_INFOS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,8 @@ class EpisodeBatch:
 
     The positional arguments are in garage's order, and ``episode_infos`` has a row per entry.
     Give either ``step_types``, or ``terminations`` and ``truncations``. Labels that are left
-    out are zero, except that ``episode_ids`` count up. The arrays are kept, not copied.
+    out are zero, except that ``episode_ids`` count up and ``agent_ids`` are None.
+    The arrays are kept, not copied.
 
     Raises:
         ValueError: If the arrays' lengths disagree, or an episode ends inside an entry.
@@ -66,6 +69,8 @@ class EpisodeBatch:
     worker_ids: Array
     env_ids: Array
     policy_versions: Array
+    agent_ids: Array
+    initial_states: Infos
 
     def __init__(
         self,
@@ -87,6 +92,8 @@ class EpisodeBatch:
         worker_ids: ArrayLike | None = None,
         env_ids: ArrayLike | None = None,
         policy_versions: ArrayLike | None = None,
+        agent_ids: Sequence[Any] | Array | None = None,
+        initial_states: Mapping[Any, ArrayLike] | None = None,
     ) -> None:
         if lengths is None:
             raise TypeError("EpisodeBatch needs lengths.")
@@ -107,6 +114,8 @@ class EpisodeBatch:
         self.episode_infos_by_episode = _as_infos(episode_infos)
         self.lengths = _as_integers("lengths", lengths)
         n = self.lengths.size
+        self.agent_ids = np.empty(n, object) if agent_ids is None else object_array(agent_ids)
+        self.initial_states = _as_infos(initial_states or {})
         episode_ids = np.arange(n) if episode_ids is None else episode_ids
         labels = (episode_ids, start_steps, worker_ids, env_ids, policy_versions)
         for name, label in zip(_LABELS, labels, strict=True):
@@ -140,7 +149,7 @@ class EpisodeBatch:
                 fields[name] = map_nest(_concatenate, *(getattr(b, name) for b in batches))
             except ValueError as error:
                 raise ValueError(f"The batches' {name} do not match: {error}") from None
-        for name in (*_STEP_INFOS, "episode_infos_by_episode"):
+        for name in (*_STEP_INFOS, *_ENTRY_INFOS):
             sizes = [len(b.rewards if name in _STEP_INFOS else b.lengths) for b in batches]
             fields[name] = concatenate_infos([getattr(b, name) for b in batches], sizes)
         return assemble(fields)
@@ -322,10 +331,18 @@ def assemble(fields: dict[str, Any]) -> EpisodeBatch:
 
 def in_env_order(batch: EpisodeBatch) -> EpisodeBatch:
     """Sort entries by worker and env, keeping time order, and join fragments that meet."""
-    order = np.lexsort((batch.env_ids, batch.worker_ids))
+    # An entry is named by its episode and agent; its fragments sort to where the first one is.
+    first: dict[tuple[Any, ...], int] = {}
+    groups = []
+    names = zip(batch.episode_ids.tolist(), batch.agent_ids, strict=True)
+    for index, (name, start) in enumerate(zip(names, batch.start_steps.tolist(), strict=True)):
+        if start == 0 or name not in first:
+            first[name] = index
+        groups.append(first[name])
+    order = np.lexsort((np.array(groups), batch.env_ids, batch.worker_ids))
     lengths = batch.lengths[order]
     rows = np.repeat(entries.first_rows(batch.lengths)[order], lengths) + entries.offsets(lengths)
-    opens = (batch.start_steps[order] == 0) | (np.diff(batch.episode_ids[order], prepend=-1) != 0)
+    opens = np.array(groups)[order] == order
     result = _select(batch, order[opens], rows)
     result.lengths = np.add.reduceat(lengths, np.flatnonzero(opens))
     result.last_observations = take(batch.last_observations, order[np.append(opens[1:], True)])

@@ -18,6 +18,8 @@ def write_episode(
     path = {name: entry[name] for name in (*_COPIED, "terminations", "truncations")}
     path["step_types"] = step_types
     path["episode_infos"] = entry["episode_infos_by_episode"]
+    path["initial_states"] = entry["initial_states"]
+    path["agent_id"] = entry["agent_ids"][0]
     path["next_observations"] = map_nest(
         lambda values, last: entries.shift(values, last, entry["lengths"]),
         entry["observations"],
@@ -32,7 +34,8 @@ def read_episode(path: Mapping[str, Any], number: int, labels: Sequence[str]) ->
     for name in _COPIED[:3]:
         if name not in path:
             raise ValueError(f"Episode {number} has no {name!r}.")
-    fields = {name: path.get(name, {}) for name in (*_COPIED, "episode_infos")}
+    fields = {name: path.get(name, {}) for name in (*_COPIED, "episode_infos", "initial_states")}
+    fields["agent_ids"] = [path.get("agent_id")]
     n = len(path["rewards"])
     fields["lengths"] = [n]
 

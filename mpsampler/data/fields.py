@@ -123,6 +123,18 @@ class Field(NamedTuple):
 REWARD = Field("reward", (), np.dtype(np.float64))
 
 
+_SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
+
+
+def as_reward(value: Any) -> float:
+    if type(value) in _SCALARS:
+        return float(value)
+    array = np.asarray(to_numpy(value))
+    if array.size != 1:
+        raise DataError(f"reward has shape {array.shape}, but a single number was expected.")
+    return float(REWARD.one(array.reshape(())))
+
+
 class Fields:
     """Converts between a space's nested values and a flat list with one item per field."""
 
@@ -193,8 +205,13 @@ def _tree(space: Space[Any], name: str) -> Nest:
     if isinstance(space, spaces.Tuple):
         return tuple(_tree(item, _child(name, i)) for i, item in enumerate(space.spaces))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Field(name, tuple(map(int, space.shape or ())), np.dtype(space.dtype))
+        return Field(name, tuple(map(int, space.shape or ())), _canonical(space.dtype))
     return Field(name, (), OBJECT)
+
+
+def _canonical(dtype: Any) -> np.dtype[Any]:
+    """numpy's own object for a dtype. An unpickled one is equal to it, but fails an ``is`` test."""
+    return np.dtype(np.dtype(dtype).name)
 
 
 def _child(name: str, key: Any) -> str:

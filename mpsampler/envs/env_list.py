@@ -1,42 +1,37 @@
 """Ordinary envs, stepped one after another."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from mpsampler.data.fields import REWARD, DataError, StepFields, to_numpy
+from mpsampler.data.fields import DataError, StepFields, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
+from mpsampler.envs.recording import RecordedSteps, Recording
 from mpsampler.envs.seeding import derive
-from mpsampler.envs.updates import attribute_of, layers_of
+from mpsampler.envs.updates import layers_of
 from mpsampler.ipc.board import ITEM
-
-_SCALARS = frozenset({int, bool, np.float64, np.float32, np.int64, np.int32})
 
 
 class EnvList(group.EnvGroup):
-    def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
+    def __init__(
+        self, envs: Sequence[Any], max_episode_length: int | None, recording: Recording
+    ) -> None:
         specs = [_spec_of(env, max_episode_length) for env in envs]
-        super().__init__(len(envs), group.common_spec(specs, "env"))
-        self.envs = list(envs)
-        self._seeds: dict[int, int] = {}
+        super().__init__(envs, group.common_spec(specs, "env"))
+        self._stepped = [RecordedSteps(env, recording) if recording else env for env in envs]
         # Most observations are arrays that already match their space. These three recognise
         # such a one in a few comparisons; for other spaces they match nothing.
         field = self.fields.observation.single
         plain = field is not None and not field.dtype.hasobject
         self._expected = (np.ndarray, field.shape, field.dtype) if field and plain else (None,) * 3
 
-    def seed(self, seed: int) -> None:
-        for row in range(self.n):
-            self._seed(row, derive(seed, "reset", index=row))
-
-    def _seed(self, row: int, seed: int) -> None:
-        self._seeds[row] = seed
+    def seed_env(self, row: int, seed: int) -> None:
+        super().seed_env(row, seed)
         env = self.envs[row]
         # reset(seed=) leaves the spaces' generators alone, and some envs ignore its seed.
         env.action_space.seed(derive(seed, "actions"))
@@ -52,7 +47,7 @@ class EnvList(group.EnvGroup):
         for index, row in enumerate(rows):
             self.cells[ITEM] = row
             if seeds is not None:
-                self._seed(row, seeds[index])
+                self.seed_env(row, seeds[index])
             seed = self._seeds.pop(row, None)
             result = self.envs[row].reset() if seed is None else self._seeded_reset(row, seed)
             observation, info = group.unpack_reset(result)
@@ -75,7 +70,7 @@ class EnvList(group.EnvGroup):
     def step(
         self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
     ) -> tuple[Any, list[group.End]]:
-        envs, cells, fields = self.envs, self.cells, self.fields
+        envs, cells, fields = self._stepped, self.cells, self.fields
         kind, shape, dtype = self._expected
         self.observations = arrays = fields.observation.empty(self.n)
         observations = arrays[0] if arrays else np.empty(0)
@@ -98,24 +93,13 @@ class EnvList(group.EnvGroup):
                 observations[row] = observation
             else:
                 fields.observation.write(arrays, row, observation)
-            if type(reward) is not float:
-                reward = float(reward) if type(reward) in _SCALARS else _reward(reward)
-            rewards[row] = reward
+            rewards[row] = reward if type(reward) is float else as_reward(reward)
             if info:
                 infos.add(position + row, info)
             if terminated or truncated:
                 ends.append((row, bool(terminated)))
         cells[ITEM] = -1
         return rewards, ends
-
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        results = []
-        for row, env in enumerate(self.envs):
-            self.cells[ITEM] = row
-            own = (args, kwargs) if row == self.n - 1 else copy.deepcopy((args, kwargs))
-            results.append(group.call_or_read(attribute_of(env, name), name, *own))
-        self.cells[ITEM] = -1
-        return results
 
 
 def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:
@@ -131,10 +115,3 @@ def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:
 
 def _by_row(fields: StepFields, actions: list[Array], rows: Sequence[int]) -> dict[int, Any]:
     return {row: fields.action.row(actions, row) for row in rows}
-
-
-def _reward(value: Any) -> float:
-    array = np.asarray(to_numpy(value))
-    if array.size != 1:
-        raise DataError(f"reward has shape {array.shape}, but a single number was expected.")
-    return float(REWARD.one(array.reshape(())))

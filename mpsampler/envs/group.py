@@ -1,6 +1,7 @@
 """What the stepping loop needs from a worker's envs."""
 
 import abc
+import copy
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,9 @@ from mpsampler.data.fields import DataError, StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.seeding import derive
+from mpsampler.envs.updates import attribute_of
+from mpsampler.ipc.board import ITEM
 
 #: The row of an env whose episode ended, and whether it terminated rather than was truncated.
 End = tuple[int, bool]
@@ -18,26 +22,54 @@ End = tuple[int, bool]
 OLD_GYM_ADVICE = "An env written for the old gym package must be ported or wrapped."
 
 
-class EnvGroup(abc.ABC):
-    """``n`` envs that are stepped together. Row i of every array is env i."""
+class Envs:
+    """A worker's envs, of any kind."""
 
     #: Whether every env moves at every step, wanted or not.
     lockstep = False
     #: Whether an env spends the step after an episode's end on its reset.
     resets_by_stepping = False
 
-    def __init__(self, n: int, spec: EnvSpec) -> None:
-        self.n = n
+    def __init__(self, envs: Sequence[Any], spec: EnvSpec) -> None:
+        self.envs = list(envs)
+        self.n = len(envs)
         self.spec = spec
+        #: Shared with the board: its ITEM cell is the row being worked on, or -1.
+        self.cells: Any = [0] * 8
+        self._seeds: dict[int, int] = {}  # for each env's next reset
+
+    def seed(self, seed: int) -> None:
+        """Have the next reset of each env start a random stream of its own."""
+        for row in range(len(self.envs)):
+            self.seed_env(row, derive(seed, "reset", index=row))
+
+    def seed_env(self, row: int, seed: int) -> None:
+        self._seeds[row] = seed
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Call a method, or read an attribute, of every env."""
+        results = []
+        for row, env in enumerate(self.envs):
+            self.cells[ITEM] = row
+            attribute = attribute_of(env, name)
+            if callable(attribute):
+                own_args, own_kwargs = copy.deepcopy((args, kwargs))
+                attribute = attribute(*own_args, **own_kwargs)
+            elif args or kwargs:
+                raise TypeError(f"The env's {name!r} is not a method, so it takes no arguments.")
+            results.append(attribute)
+        self.cells[ITEM] = -1
+        return results
+
+
+class EnvGroup(Envs, abc.ABC):
+    """``n`` single-agent envs that are stepped together. Row i of every array is env i."""
+
+    def __init__(self, envs: Sequence[Any], spec: EnvSpec) -> None:
+        super().__init__(envs, spec)
         self.fields = StepFields(spec)
         #: What the envs last returned. Each step makes new arrays, so these can be given away.
         self.observations: list[Array] = []
-        #: Shared with the board: its ITEM cell is the row being worked on, or -1.
-        self.cells: Any = [0] * 8
-
-    @abc.abstractmethod
-    def seed(self, seed: int) -> None:
-        """Have the next reset of each env start a random stream of its own."""
 
     @abc.abstractmethod
     def forget_episodes(self) -> None:
@@ -53,12 +85,8 @@ class EnvGroup(abc.ABC):
     ) -> tuple[Any, list[End]]:
         """Step ``rows``, log row i's info at ``position + i``, and return rewards and ends."""
 
-    def release(self, rows: Sequence[int]) -> None:  # noqa: B027
+    def release(self, rows: Sequence[int]) -> None:
         """Note that these envs have ended an episode and will not be asked for another."""
-
-    @abc.abstractmethod
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """Call a method, or read an attribute, of every env."""
 
 
 def make_spec(observation_space: Any, action_space: Any, *limits: int | None) -> EnvSpec:
@@ -86,14 +114,6 @@ def wrong_step_result(result: Any) -> DataError:
         f"step() returned {found}, but 5 were expected: observation, reward, terminated, "
         f"truncated and info. {OLD_GYM_ADVICE}"
     )
-
-
-def call_or_read(attribute: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if callable(attribute):
-        return attribute(*args, **kwargs)
-    if args or kwargs:
-        raise TypeError(f"The env's {name!r} is not a method, so it takes no arguments.")
-    return attribute
 
 
 def common_spec(specs: Sequence[EnvSpec], unit: str) -> EnvSpec:

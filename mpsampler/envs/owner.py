@@ -6,7 +6,9 @@ from typing import Any
 
 from mpsampler.envs import updates
 from mpsampler.envs.env_list import EnvList
-from mpsampler.envs.group import EnvGroup
+from mpsampler.envs.games import GameGroup, is_game
+from mpsampler.envs.group import Envs
+from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
 from mpsampler.ipc.board import BEAT, ITEM
@@ -17,14 +19,17 @@ _log = logging.getLogger("mpsampler")
 class EnvOwner:
     """Holds ``n_envs`` envs (one if that is None), or a single vector env."""
 
-    def __init__(self, n_envs: int | None, max_episode_length: int | None) -> None:
+    def __init__(
+        self, n_envs: int | None, max_episode_length: int | None, recording: Recording
+    ) -> None:
+        self._recording = recording
         self.envs: list[Any] = []
-        self.group: EnvGroup | None = None
+        self.group: Envs | None = None
         self._n_envs = n_envs
         self._max_episode_length = max_episode_length
         self._copied_generators: dict[int, list[Any]] = {}
 
-    def update(self, source: Any, seed: int, cells: Any) -> EnvGroup:
+    def update(self, source: Any, seed: int, cells: Any) -> Envs:
         """Apply one source to every env, or a list with a source or None for each env."""
         per_env = isinstance(source, list)
         n = self._n_envs or 1
@@ -58,6 +63,8 @@ class EnvOwner:
     def _apply(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
         self.envs += [None] * (row + 1 - len(self.envs))
         old = self.envs[row]
+        if self._recording.frames:
+            update = updates.with_rendering(update)
         if updates.replaces(update):
             self.envs[row] = None  # the update closes it, even if it then fails
             self._copied_generators.pop(row, None)
@@ -70,7 +77,7 @@ class EnvOwner:
                 "Give the factory a seed parameter, and pass that to envpool.make."
             )
 
-    def _make_group(self) -> EnvGroup:
+    def _make_group(self) -> Envs:
         first = self.envs[0]
         if is_vector(first):
             if self._n_envs not in (None, first.num_envs):
@@ -78,12 +85,16 @@ class EnvOwner:
                     f"n_envs is {self._n_envs}, but the vector env has {first.num_envs} envs. "
                     "Leave n_envs out."
                 )
+            if self._recording:
+                raise ValueError("record_frames and record_state do not work with a vector env.")
             return VectorGroup(first, self._max_episode_length)
         if len({id(updates.layers_of(env)[-1]) for env in self.envs}) < len(self.envs):
             raise ValueError(
                 "The env factory returned the same env twice. Make a new one each time."
             )
-        return EnvList(self.envs, self._max_episode_length)
+        if is_game(first):
+            return GameGroup(self.envs, self._max_episode_length)
+        return EnvList(self.envs, self._max_episode_length, self._recording)
 
     def seed(self, seed: int) -> None:
         for row in self._copied_generators:

@@ -115,6 +115,14 @@ def as_update(source: Any) -> EnvUpdate:
     )
 
 
+def with_rendering(update: EnvUpdate) -> EnvUpdate:
+    """An env that is given by its id or spec can be made to render; others stay as they are."""
+    maker = getattr(update, "env_constructor", None)
+    if not isinstance(maker, MakeFromSpec) or maker.spec.kwargs.get("render_mode"):
+        return update
+    return NewEnvUpdate(lambda: gymnasium.make(maker.spec, render_mode="rgb_array"))
+
+
 def apply_update(update: EnvUpdate, old_env: Any, seed: int) -> Any:
     if isinstance(update, NewEnvUpdate) and takes_seed(update):
         close_env(old_env)

@@ -10,8 +10,6 @@ from mpsampler.data.fields import REWARD, DataError
 from mpsampler.data.infos import InfoLog, snapshot, unbatch
 from mpsampler.data.nest import Array, take
 from mpsampler.envs import group
-from mpsampler.envs.seeding import derive
-from mpsampler.envs.updates import attribute_of
 
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 _ENVPOOL_BOOKKEEPING = ("env_id", "players")
@@ -50,23 +48,24 @@ class VectorGroup(group.EnvGroup):
                 "Give the env that time limit instead, or autoreset_mode=AutoresetMode.DISABLED."
             )
         spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, group.make_spec(*spaces, max_episode_length, limit))
-        self._seed: int | None = None
+        super().__init__([env], group.make_spec(*spaces, max_episode_length, limit))
+        self.n = env.num_envs
         self._running = False
         self._latest_info: _Unbatched = {}
         self._first_observations: list[Array] = []
 
-    def seed(self, seed: int) -> None:
+    def seed_env(self, row: int, seed: int) -> None:
         if not self._envpool:  # it is seeded when it is made, and only then
-            self._seed = derive(seed, "reset")
+            super().seed_env(row, seed)
 
     def forget_episodes(self) -> None:
         self._running = False
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
         if not self._running:
-            result = self.env.reset() if self._seed is None else self.env.reset(seed=self._seed)
-            self._seed, self._running = None, True
+            seed = self._seeds.pop(0, None)
+            result = self.env.reset() if seed is None else self.env.reset(seed=seed)
+            self._running = True
             self._take_reset(result, None)
         elif self._mode is AutoresetMode.DISABLED:
             self._reset_rows(rows)
@@ -160,7 +159,7 @@ class VectorGroup(group.EnvGroup):
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         if hasattr(self.env.unwrapped, "call"):
             return list(self.env.unwrapped.call(name, *args, **kwargs))
-        return [group.call_or_read(attribute_of(self.env, name), name, args, kwargs)]
+        return super().call(name, args, kwargs)
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:

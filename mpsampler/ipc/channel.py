@@ -34,6 +34,7 @@ class Channel:
         self._delivered: set[int] = set()
         self._deaths: list[weakref.ref[Segment]] = []
         self._attached: dict[int, Segment] = {}
+        self._leaving: list[Segment | None] = []
         self.torn = False
 
     def fileno(self) -> int:
@@ -83,6 +84,7 @@ class Channel:
         Raises:
             ConnectionError: If the other end is closed.
         """
+        self._leaving.clear()
         fds: list[int] = []
         try:
             data, messages = self._read(b"", 1, fds), []
@@ -121,7 +123,8 @@ class Channel:
         if len(fds) < n_new:
             raise OSError("Too many open files to receive shared memory. See ulimit -n.")
         for key in ids[n_new:]:
-            self._attached.pop(key, None)
+            # A message that arrived just before this one may still refer to it.
+            self._leaving.append(self._attached.pop(key, None))
         for key in ids[:n_new]:
             if key not in self._attached:
                 self._attached[key] = Segment(fds[0], key)
@@ -130,3 +133,4 @@ class Channel:
     def close(self) -> None:
         self._socket.close()
         self._attached.clear()
+        self._leaving.clear()

@@ -17,7 +17,7 @@ _unpicklable: dict[int, Any] = {}
 class Payload:
     """A snapshot of an object. Small ones travel inline, and large ones in a segment."""
 
-    __slots__ = ("_frames", "_lease", "segment", "serial")
+    __slots__ = ("__weakref__", "_frames", "_lease", "segment", "serial")
 
     def __init__(self, frames: Sequence[Any], pool: SegmentPool | None = None) -> None:
         self.serial = next(_serials)

@@ -1,85 +1,44 @@
-"""One way to drive every kind of policy that users pass."""
+"""Driving a policy whose row i is always env i."""
 
 import copy
-import inspect
-import reprlib
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import DataError, StepFields, duplicate
+from mpsampler.data.fields import StepFields, duplicate
 from mpsampler.data.infos import InfoLog, block
-from mpsampler.data.nest import Array, Nest, map_nest, take
+from mpsampler.data.nest import Array, Nest, take
 from mpsampler.envs.seeding import find_generators
-
-
-def is_parameters(update: Any) -> bool:
-    """Whether an update is parameters, as opposed to a policy that replaces the agent."""
-    if isinstance(update, dict | tuple | np.ndarray):
-        return True
-    return (isinstance(update, Mapping) or hasattr(update, "__array__")) and not is_policy(update)
-
-
-def is_policy(obj: Any) -> bool:
-    acts = callable(obj) or hasattr(obj, "get_actions") or hasattr(obj, "get_action")
-    return acts and not isinstance(obj, type)
-
-
-def check_policy(obj: Any) -> None:
-    if not is_policy(obj):
-        raise TypeError(
-            "An agent must be an object with get_actions or get_action, a function or a torch "
-            f"module, not {reprlib.repr(obj)}."
-        )
-
-
-def parameter_setter(policy: Any) -> Callable[[Any], Any] | None:
-    return getattr(policy, "set_param_values", None) or getattr(policy, "load_state_dict", None)
-
-
-def set_parameters(policy: Any, params: Any) -> None:
-    setter = parameter_setter(policy)
-    if setter is None:
-        raise TypeError(f"The agent {reprlib.repr(policy)} has no set_param_values.")
-    if _is_module(policy) and not hasattr(policy, "set_param_values") and isinstance(params, dict):
-        for key, value in list(params.items()):
-            if isinstance(value, np.ndarray):
-                params[key] = sys.modules["torch"].tensor(value)
-    setter(params)
+from mpsampler.policies import protocol
+from mpsampler.policies.policy_map import PolicyMap
 
 
 class Actor:
     """Runs a policy on the rows of one worker, and checks and copies what it returns."""
 
     def __init__(self, policy: Any, fields: StepFields, n: int) -> None:
+        if isinstance(policy, PolicyMap):
+            raise TypeError("A PolicyMap needs a PettingZoo env.")
         self.policy = policy
         self.n = n
         self.fields = fields
         self._stateless = bool(getattr(policy, "stateless", False))
-        self._reset = _resetter(policy, n)
+        self._act = protocol.batched(policy)
+        self._reset = protocol.resetter(policy, one_row=n == 1 or self._act is None)
         self._observe = getattr(policy, "observe", None)
         self._copies = [policy]
-        self._act: Callable[[Nest], Any] | None
-        if hasattr(policy, "get_actions"):
-            self._act = policy.get_actions
-        elif hasattr(policy, "get_action"):
-            self._act = None
-            if n > 1 and not self._stateless and (self._reset or self._observe):
-                self._copy_for_each_row()
-        elif _is_module(policy):
-            self._act = self._act_as_module
-        else:
-            self._act = lambda observations: (policy(observations), {})
+        if self._act is None and n > 1 and protocol.is_stateful(policy):
+            self._copy_for_each_row()
         self.observes = self._observe is not None
+        self.reports_states = hasattr(policy, "get_row_states")
         self.generators = find_generators(self._copies)
         self._started = False
 
     def set_parameters(self, params: Any) -> None:
         for policy in self._copies[1:]:
-            set_parameters(policy, copy.deepcopy(params))
-        set_parameters(self.policy, params)
+            protocol.set_parameters(policy, copy.deepcopy(params))
+        protocol.set_parameters(self.policy, params)
 
     def start_episodes(self, rows: list[int], *, everywhere: bool) -> None:
         """Tell the policy which rows begin an episode. A new policy has no state for any row."""
@@ -89,34 +48,44 @@ class Actor:
             self._reset(do_resets)
         self._started = True
 
+    def row_states(self, n: int | None = None) -> dict[Any, Array]:
+        """A copy of what the policy remembers for each row."""
+        n = (n or self.n) // len(self._copies)
+        states = [
+            {key: block("row state", key, values, n) for key, values in p.get_row_states().items()}
+            for p in self._copies
+        ]
+        return {key: np.concatenate([own[key] for own in states]) for key in states[0]}
+
     def act(
         self, observations: list[Array], active: Array | None, infos: InfoLog, position: int
     ) -> list[Array]:
         """Actions for all rows, in new arrays. Rows outside ``active`` hold nothing valid."""
         if active is None:
-            return self._act_on(observations, None, infos, position)
+            return self.act_on(observations, self.n, infos, position)
         if not self._stateless:  # row i stays env i, and idle rows borrow a real observation
             source = np.full(self.n, active[0])
             source[active] = active
-            return self._act_on([array[source] for array in observations], None, infos, position)
-        actions = self._act_on([array[active] for array in observations], active, infos, position)
+            return self.act_on([array[source] for array in observations], self.n, infos, position)
+        observations = [array[active] for array in observations]
+        actions = self.act_on(observations, len(active), infos, position, active)
         spread = self.fields.action.empty(self.n)
         for full, array in zip(spread, actions, strict=True):
             full.fill(0)
             full[active] = array
         return spread
 
-    def _act_on(
-        self, arrays: list[Array], rows: Array | None, infos: InfoLog, position: int
+    def act_on(
+        self, arrays: list[Array], n: int, infos: InfoLog, position: int, rows: Array | None = None
     ) -> list[Array]:
+        """Actions for ``n`` observations, whose infos go at ``position`` plus their ``rows``."""
         observations = self.fields.observation.nest(arrays)
         if self._act is None:
-            every = list(range(self.n)) if rows is None else rows.tolist()
+            every = range(n) if rows is None else rows.tolist()
             return self._act_row_by_row(observations, every, infos, position)
         result = self._act(observations)
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
-            result = _pair("get_actions", result)
-        n = self.n if rows is None else len(rows)
+            result = protocol.unpack_pair("get_actions", result)
         actions = self.fields.action.many(result[0], n)
         for key, values in result[1].items():
             if rows is None:
@@ -132,28 +101,13 @@ class Actor:
         assert self._observe is not None
         self._observe(actions, np.array(rewards, np.float64))
 
-    def _act_as_module(self, observations: Nest) -> tuple[Any, dict[str, Any]]:
-        torch = sys.modules["torch"]
-        weight = next((p for p in self.policy.parameters() if p.is_floating_point()), None)
-
-        def to_tensor(array: Array) -> Any:
-            if array.dtype.hasobject:
-                return array
-            tensor = torch.from_numpy(array)
-            if weight is None:
-                return tensor
-            return tensor.to(weight.device, weight.dtype if array.dtype.kind == "f" else None)
-
-        with torch.no_grad():
-            return self.policy(map_nest(to_tensor, observations)), {}
-
     def _act_row_by_row(
-        self, observations: Nest, rows: list[int], infos: InfoLog, position: int
+        self, observations: Nest, rows: Sequence[int], infos: InfoLog, position: int
     ) -> list[Array]:
         actions = self.fields.action.empty(len(rows))
         for index, row in enumerate(rows):
-            policy = self._copies[row % len(self._copies)]
-            action, info = _pair("get_action", policy.get_action(take(observations, index)))
+            result = self._copies[row % len(self._copies)].get_action(take(observations, index))
+            action, info = protocol.unpack_pair("get_action", result)
             self.fields.action.write(actions, index, action)
             if info:
                 infos.add(position + row, info)
@@ -162,7 +116,7 @@ class Actor:
     def _copy_for_each_row(self) -> None:
         """A policy that acts on one observation cannot tell rows apart, so each gets its own."""
         self._copies += [copy.deepcopy(self.policy) for _ in range(self.n - 1)]
-        resets = [_resetter(policy, 1) for policy in self._copies]
+        resets = [protocol.resetter(policy, one_row=True) for policy in self._copies]
 
         def reset(do_resets: Array) -> None:
             for row in np.flatnonzero(do_resets).tolist():
@@ -174,36 +128,3 @@ class Actor:
 
         self._reset = reset if self._reset else None
         self._observe = observe if self._observe else None
-
-
-def _pair(method: str, result: Any) -> tuple[Any, Any]:
-    if isinstance(result, tuple) and len(result) == 2:
-        if result[1] is None:
-            return result[0], {}
-        if isinstance(result[1], Mapping):
-            return result
-    raise DataError(
-        f"{method}() returned {reprlib.repr(result)}, but a pair was expected: "
-        f"the {method.removeprefix('get_')} and a dict of infos, which may be empty."
-    )
-
-
-def _resetter(policy: Any, n: int) -> Any:
-    reset = getattr(policy, "reset", None)
-    try:
-        if reset is None or inspect.signature(reset).parameters:
-            return reset
-    except (TypeError, ValueError):  # a builtin with no signature
-        return reset
-    one_at_a_time = hasattr(policy, "get_action") and not hasattr(policy, "get_actions")
-    if n > 1 and not one_at_a_time:
-        raise TypeError(
-            f"The policy acts for {n} envs, so its reset must take do_resets: a boolean array "
-            "that marks the rows where an episode starts."
-        )
-    return lambda do_resets: reset()
-
-
-def _is_module(policy: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(policy, torch.nn.Module)

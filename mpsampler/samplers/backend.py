@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Collection
 
+from mpsampler.ipc.board import Board
 from mpsampler.samplers.stats import Meter
 from mpsampler.workers.protocol import Command, Failure, Reply
 
@@ -14,6 +15,9 @@ class Backend(abc.ABC):
     parallel = True
     #: Whether workers can be given an object that cannot be pickled.
     inherits = False
+    #: Whether workers can map the parent's segments. If not, the back end mirrors the board.
+    shares_memory = True
+    board: Board
 
     #: Counts the messages of the current call.
     meter = Meter()
@@ -47,6 +51,9 @@ class Backend(abc.ABC):
     def stack(self, worker: int) -> str:
         """What a worker is executing now."""
         return ""
+
+    def cancel(self) -> None:  # noqa: B027
+        """The board's CANCEL cells have changed."""
 
     def interrupt(self) -> None:  # noqa: B027
         """Have all workers begin to stop. Safe while another thread is in ``receive``."""

@@ -8,10 +8,10 @@ from time import perf_counter
 from typing import Any, Literal, Self
 
 from mpsampler.data.arguments import whole_number
-from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.segments import SegmentPool
+from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.samplers import saving
 from mpsampler.samplers.backend import Backend
 from mpsampler.samplers.coordinator import Coordinator
@@ -22,6 +22,7 @@ from mpsampler.samplers.stats import Meter, SamplerStats
 from mpsampler.samplers.supervisor import Supervisor
 from mpsampler.samplers.turns import Turns
 from mpsampler.workers.factory import WorkerFactory
+from mpsampler.workers.surroundings import Filters
 
 
 class Sampler:
@@ -29,6 +30,7 @@ class Sampler:
 
     The constructor returns once every worker has built its envs. Workers get copies of
     ``agents`` and ``envs`` as they are now; later changes reach them only through updates.
+    A batch is an ``EpisodeBatch``, or for PettingZoo envs a ``MultiAgentBatch``.
 
     Args:
         agents: A policy, a list with one for each worker, or None until the first update.
@@ -40,6 +42,7 @@ class Sampler:
             worker that keeps failing is retired.
         step_timeout: Seconds after which a step, reset or construction counts as a death.
         quota: With "balanced", fast workers cover for slow ones, and runs do not repeat.
+        observation_filter: Normalises observations before the policy and the batch get them.
         check_finite: Whether NaN or infinity in observations, actions or rewards is an error.
         max_batch_bytes: The largest batch; by default half of the memory that is available now.
         threads_per_worker: The thread limit for torch and BLAS in each worker.
@@ -64,6 +67,7 @@ class Sampler:
         on_error: Literal["raise", "restart"] = "raise",
         step_timeout: float | None = None,
         quota: Literal["fixed", "balanced"] = "fixed",
+        observation_filter: MeanStdFilter | None = None,
         check_finite: bool = False,
         max_batch_bytes: int | None = None,
         threads_per_worker: int = 1,
@@ -90,6 +94,10 @@ class Sampler:
             start_method,
             progress,
         )
+        if not isinstance(observation_filter, MeanStdFilter | None):
+            raise TypeError(
+                f"observation_filter must be a MeanStdFilter, not {observation_filter!r}."
+            )
         backend, pool = self._make_backend(options), SegmentPool()
         freezer = Freezer(factory, pool)
         changes = freezer.initial(
@@ -100,6 +108,8 @@ class Sampler:
         )
         ledger = Ledger((Recipe(),) * factory.n_workers).after(changes)._replace(version=0)
         self._assemble(factory, frozen, options, backend, pool, ledger, factory.seed)
+        if observation_filter is not None:
+            self._coordinator.set_filters(Filters(observation_filter, {}))
         self._start()
 
     @classmethod
@@ -107,8 +117,7 @@ class Sampler:
         """The same as ``cls(agents, envs, worker_factory=worker_factory)``."""
         return cls(agents, envs, worker_factory=worker_factory)
 
-    @staticmethod
-    def _make_backend(options: Options) -> Backend:
+    def _make_backend(self, options: Options) -> Backend:
         raise TypeError("Sampler is a base class. Use MultiprocessingSampler or LocalSampler.")
 
     def _assemble(
@@ -146,7 +155,7 @@ class Sampler:
         num_samples: int | None = None,
         agent_update: Any = None,
         env_update: Any = None,
-    ) -> EpisodeBatch:
+    ) -> Any:
         """Collect at least ``num_samples`` steps.
 
         Args:
@@ -163,7 +172,7 @@ class Sampler:
 
     def obtain_exact_episodes(
         self, n_eps_per_worker: int, agent_update: Any = None, env_update: Any = None
-    ) -> EpisodeBatch:
+    ) -> Any:
         """Collect exactly that many whole episodes from each worker, in worker order."""
         count = whole_number("n_eps_per_worker", n_eps_per_worker)
         return self._obtain(self._coordinator.exact_episodes, agent_update, env_update, count)
@@ -175,7 +184,7 @@ class Sampler:
         env_update: Any = None,
         *,
         seed: int | None = None,
-    ) -> EpisodeBatch:
+    ) -> Any:
         """Collect exactly that many whole episodes; entry k is seeded from ``(seed, k)``.
 
         With one env per worker, the episodes do not depend on the number of workers. Without
@@ -187,7 +196,7 @@ class Sampler:
 
     def submit(
         self, num_samples: int, agent_update: Any = None, env_update: Any = None
-    ) -> "Future[EpisodeBatch]":
+    ) -> "Future[Any]":
         """Start ``obtain_samples`` with the updates as they are now, and return without waiting.
 
         Requests run in order, and other calls wait for them. ``LocalSampler`` has no background,
@@ -217,8 +226,8 @@ class Sampler:
             return self._turns.run(lambda: self._coordinator.call(request))
 
     def _obtain(
-        self, method: Callable[..., EpisodeBatch], agent_update: Any, env_update: Any, *args: Any
-    ) -> EpisodeBatch:
+        self, method: Callable[..., Any], agent_update: Any, env_update: Any, *args: Any
+    ) -> Any:
         with self._turns:
             changes, meter = self._freeze(agent_update, env_update)
             return self._turns.run(lambda: method(changes, meter, *args))
@@ -276,6 +285,22 @@ class Sampler:
     def env_spec(self) -> EnvSpec:
         """The spaces of the first env, and the longest episode that any env allows."""
         return self._coordinator.gatherer.spec
+
+    @property
+    def observation_filter(self) -> Any:
+        """The filter that the next call will use; for multi-agent envs, a dict by policy id.
+
+        Assign another sampler's to evaluate with its statistics.
+        """
+        filters = self._coordinator.filters
+        if filters is not None and self._coordinator.gatherer.multi_agent:
+            return dict(filters.by_policy)
+        return filters and filters.common
+
+    @observation_filter.setter
+    def observation_filter(self, value: Any) -> None:
+        with self._turns:
+            self._turns.run(lambda: self._coordinator.replace_filters(value))
 
     @property
     def stats(self) -> SamplerStats:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from mpsampler.data.batch import EpisodeBatch, in_env_order
+from mpsampler.data.fields import DataError
+from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.envs.seeding import derive
-from mpsampler.errors import WorkerError
+from mpsampler.errors import SamplerError, WorkerError
+from mpsampler.ipc import pickling
 from mpsampler.ipc.board import DONE
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.segments import SegmentPool
+from mpsampler.policies.filters import check_replacement, merged
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import Gatherer
 from mpsampler.samplers.ledger import Changes, Ledger
@@ -18,6 +21,7 @@ from mpsampler.samplers.progress import Progress
 from mpsampler.samplers.stats import Meter
 from mpsampler.samplers.supervisor import Supervisor
 from mpsampler.workers.protocol import Call, Describe
+from mpsampler.workers.surroundings import Filters
 
 T = TypeVar("T")
 
@@ -42,12 +46,43 @@ class Coordinator:
         self._gatherer: Gatherer | None = None
         self._envs_changed = True
         self._fresh = self._collected = False
+        self._statistics: list[dict[Any, Any]] = []
+        self.filters: Filters | None = None
         self._last_good: Ledger = supervisor.ledger
 
     @property
     def gatherer(self) -> Gatherer:
         assert self._gatherer is not None
         return self._gatherer
+
+    def set_filters(self, filters: Filters | None) -> None:
+        self.supervisor.filters = filters and Payload(pickling.dump(filters), self.pool)
+        self.filters = filters
+
+    def replace_filters(self, value: Any) -> None:
+        if self.filters is None:
+            raise ValueError(
+                "The sampler was made without observation_filter, and cannot gain one."
+            )
+        multi_agent, common = self.gatherer.multi_agent, self.filters.common
+        if multi_agent and not isinstance(value, dict):
+            raise TypeError("With multi-agent envs, assign a dict from policy ids to filters.")
+        for new in value.values() if multi_agent else [value]:
+            check_replacement(common, new)
+        self.set_filters(Filters(common, dict(value)) if multi_agent else Filters(value, {}))
+
+    def _update_filters(self, filters: Filters) -> None:
+        common, by_policy = filters.common, dict(filters.by_policy)
+        try:
+            for key in dict.fromkeys(key for seen in self._statistics for key in seen):
+                parts = [seen[key] for seen in self._statistics if key in seen]
+                if self.gatherer.multi_agent:
+                    by_policy[key] = merged(by_policy.get(key, filters.common), parts)
+                else:
+                    common = merged(common, parts)
+        except DataError as error:
+            raise SamplerError(str(error)) from None
+        self.set_filters(Filters(common, by_policy))
 
     def start(self) -> None:
         self._transact(NO_CHANGES, lambda: None, may_retire=True)
@@ -59,41 +94,36 @@ class Coordinator:
 
         return self._transact(NO_CHANGES, run)
 
-    def samples(self, changes: Changes, meter: Meter, num_samples: int) -> EpisodeBatch:
-        def run() -> EpisodeBatch:
-            batches: list[EpisodeBatch] = []
+    def samples(self, changes: Changes, meter: Meter, num_samples: int) -> AnyBatch:
+        def run() -> AnyBatch:
+            batches: list[AnyBatch] = []
             missing = num_samples
             while missing > 0:  # more than once only if a worker was retired on the way
                 batch = self._collect(self._plan_samples(missing), missing, may_retire=True)
                 if batch is not None:
                     batches.append(batch)
-                    missing -= len(batch.rewards)
-            batch = (
-                batches[0]
-                if len(batches) == 1
-                else in_env_order(EpisodeBatch.concatenate(*batches))
-            )
+                    missing -= env_steps_of(batch)
+            batch = batches[0] if len(batches) == 1 else join_rounds(batches)
+            assert batch is not None
             if not self.gatherer.fragment_multiple:
                 self.planner.learn(batch.lengths)
             return batch
 
         return self._sample(changes, meter, run, may_retire=True)
 
-    def exact_episodes(self, changes: Changes, meter: Meter, n_per_worker: int) -> EpisodeBatch:
+    def exact_episodes(self, changes: Changes, meter: Meter, n_per_worker: int) -> AnyBatch:
         for worker, post in enumerate(self.supervisor.posts):
             if post.retired:
                 message = f"worker {worker} is retired, so it cannot give its exact episodes."
                 raise WorkerError(message, worker)
 
-        def run() -> EpisodeBatch:
+        def run() -> AnyBatch:
             return self._collect_all(self.planner.plan_exact(self._team(), n_per_worker))
 
         return self._sample(changes, meter, run)
 
-    def episodes(
-        self, changes: Changes, meter: Meter, count: int, seed: int | None
-    ) -> EpisodeBatch:
-        def run() -> EpisodeBatch:
+    def episodes(self, changes: Changes, meter: Meter, count: int, seed: int | None) -> AnyBatch:
+        def run() -> AnyBatch:
             if self.gatherer.lockstep:
                 raise ValueError(
                     "obtain_episodes seeds each episode, which a vector env does not allow. "
@@ -102,7 +132,7 @@ class Coordinator:
             root = derive(self.supervisor.seed, "call", self.calls) if seed is None else seed
             return self._collect_all(planning.plan_episodes(self._team(), count, root))
 
-        return self._sample(changes, meter, run)
+        return self._sample(changes, meter, run, learn=False)
 
     def _team(self) -> dict[int, int]:
         n_envs = self.gatherer.n_envs
@@ -116,19 +146,19 @@ class Coordinator:
         limit = gatherer.spec.max_episode_length
         return self.planner.plan_steps(team, num_samples, limit, use_all=use_all, balanced=balanced)
 
-    def _collect_all(self, plan: planning.Plan) -> EpisodeBatch:
+    def _collect_all(self, plan: planning.Plan) -> AnyBatch:
         batch = self._collect(plan, None, may_retire=False)
         assert batch is not None
         return batch
 
     def _collect(
         self, plan: planning.Plan, steps: int | None, *, may_retire: bool
-    ) -> EpisodeBatch | None:
+    ) -> AnyBatch | None:
         self.gatherer.check_size(plan)
         progress, board = Progress(self._options.progress, steps), self.supervisor.board
         fresh, self._fresh = self._fresh and not self._collected, True
         try:
-            batch = self.gatherer.collect(
+            batch, statistics = self.gatherer.collect(
                 plan,
                 fresh=fresh,
                 may_retire=may_retire,
@@ -137,24 +167,29 @@ class Coordinator:
         finally:
             progress.close()
         self._collected = True
+        self._statistics += statistics
         return batch
 
     def _sample(
         self,
         changes: Changes,
         meter: Meter,
-        run: Callable[[], EpisodeBatch],
+        run: Callable[[], AnyBatch],
+        *,
         may_retire: bool = False,
-    ) -> EpisodeBatch:
+        learn: bool = True,
+    ) -> AnyBatch:
         started, allocated = perf_counter(), self.pool.allocated
         if self._knows_agents:
             self.supervisor.ledger.after(changes).check_agents()
-        self._collected = False
+        self._collected, self._statistics = False, []
         batch = self._transact(changes, run, meter, may_retire=may_retire)
+        if learn and self.filters is not None:
+            self._update_filters(self.filters)
         # Had the call not come this far, its steps would be missing from the running episodes.
         self._fresh = False
         self.calls += 1
-        meter.steps = len(batch.rewards)
+        meter.steps = env_steps_of(batch)
         self.total_env_steps += meter.steps
         meter.workers = len(self.supervisor.available())
         meter.allocated += self.pool.allocated - allocated

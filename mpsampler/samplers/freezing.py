@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gymnasium.utils import EzPickle
@@ -11,7 +11,8 @@ from mpsampler.envs import updates
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import SegmentPool
-from mpsampler.policies import actor
+from mpsampler.policies import protocol
+from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.samplers.ledger import AgentChange, Changes, EnvChange
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.factory import WorkerFactory
@@ -99,12 +100,17 @@ class Freezer:
         return [frozen.get(id(item)) for item in given] if frozen else None
 
     def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
-        if actor.is_parameters(update):
-            return AgentChange(self.payload(update, "the parameters"), True, False)
+        if protocol.is_parameters(update):
+            keys = None
+            if isinstance(update, Mapping):
+                keys = frozenset([key for key, value in update.items() if value is not None])
+            return AgentChange(self.payload(update, "the parameters"), True, False, keys)
         if self.knows_agents:
-            actor.check_policy(update)
+            protocol.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
-        return AgentChange(payload, False, actor.parameter_setter(update) is not None)
+        if isinstance(update, PolicyMap):
+            return AgentChange(payload, False, True, frozenset(update.policies))
+        return AgentChange(payload, False, protocol.takes_parameters(update), None)
 
     def _envs(self, source: Any, inherit: bool, shared: bool) -> EnvChange:
         per_env = isinstance(source, list)
@@ -124,7 +130,10 @@ class Freezer:
             inherit=inherit and not (shared and instances),
         )
         if rebuilt := [
-            e for env in instances for e in updates.layers_of(env) if isinstance(e, EzPickle)
+            e
+            for env in instances
+            for e in (env, getattr(env, "unwrapped", env))
+            if isinstance(e, EzPickle)
         ]:
             warnings.warn(
                 f"{type(rebuilt[0]).__name__} uses EzPickle, so each worker rebuilds it from its "

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.fields import StepFields
+from mpsampler.data.fields import REWARD, StepFields
+from mpsampler.data.multi_agent import AnyBatch, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
 from mpsampler.ipc.segments import Lease, SegmentPool
@@ -33,22 +33,30 @@ class Gatherer:
         self._pool = pool
         every = list(descriptions.values())
         self.n_envs = {worker: descriptions[worker].n_envs for worker in sorted(descriptions)}
-        self.spec = common_spec([description.spec for description in every], "worker")
+        self.multi_agent = every[0].multi_agent
+        specs = [description.spec for description in every]
+        self.spec = specs[0] if self.multi_agent else common_spec(specs, "worker")
         self.fields = StepFields(self.spec)
         self.fragment_multiple = every[0].fragment_multiple
         self.lockstep = any(description.lockstep for description in every)
-        if len({(d.fragment_multiple, d.direct) for d in every}) > 1:
-            raise ValueError("All of a sampler's workers must be of the same kind.")
+        if len({(d.fragment_multiple, d.direct, d.multi_agent) for d in every}) > 1:
+            raise ValueError(
+                "All of a sampler's workers, and their envs, must be of the same kind."
+            )
         self._direct = every[0].direct
         self._layout = Layout(self.fields.columns)
+        self._shared = supervisor.backend.shares_memory
         self._foreseeable = (
-            self._direct and self._layout.shareable and all(d.equal_steps for d in every)
+            self._direct
+            and self._shared
+            and self._layout.shareable
+            and all(d.equal_steps for d in every)
         )
 
     def collect(
         self, plan: Plan, *, fresh: bool, may_retire: bool, pulse: Callable[[], None]
-    ) -> EpisodeBatch | None:
-        """The batch of all workers that were not retired on the way; None if none had a share."""
+    ) -> tuple[AnyBatch | None, list[dict[Any, Any]]]:
+        """The batch of the workers that were not retired on the way, and what their filters saw."""
         supervisor = self._supervisor
         leases: list[Lease] = []
         targets: dict[int, Target] = {}
@@ -59,10 +67,18 @@ class Gatherer:
             }
             if sum(counts.values()) * self.fields.nbytes <= supervisor.max_batch_bytes:
                 targets = self._lease(counts, leases, may_grow=False)
-        jobs = {w: Collect(share, targets.get(w), fresh) for w, share in plan.shares.items()}
+        jobs = {
+            w: Collect(share, targets.get(w), fresh, self._shared)
+            for w, share in plan.shares.items()
+        }
+        statistics: dict[int, dict[Any, Any]] = {}
 
         def exchange(jobs: dict[int, Any]) -> dict[int, Any]:
-            return supervisor.exchange(jobs, may_retire=may_retire, pulse=pulse)
+            results = supervisor.exchange(jobs, may_retire=may_retire, pulse=pulse)
+            for worker, result in results.items():
+                if result is not None:  # a worker that redoes its share replaces its statistics
+                    results[worker], statistics[worker] = result
+            return results
 
         try:
             supervisor.prepare()
@@ -78,10 +94,12 @@ class Gatherer:
             self._join([results[w] for w in sorted(results)], targets, leases) if results else None
         )
         supervisor.backend.meter.gathering += perf_counter() - started
-        return batch
+        return batch, [statistics[worker] for worker in sorted(results)]
 
     def check_size(self, plan: Plan) -> None:
-        least, most = plan.least_steps * self.fields.nbytes, self._supervisor.max_batch_bytes
+        # How many agents will act in a step is not known, so only one reward is certain.
+        step_bytes = REWARD.nbytes if self.multi_agent else self.fields.nbytes
+        least, most = plan.least_steps * step_bytes, self._supervisor.max_batch_bytes
         if least > most:
             raise ValueError(
                 f"{plan.least_steps:,} steps need {least:,} bytes, which is more than "
@@ -126,11 +144,12 @@ class Gatherer:
 
     def _join(
         self, results: list[Any], targets: dict[int, Target], leases: list[Lease]
-    ) -> EpisodeBatch:
+    ) -> AnyBatch:
         version = self._supervisor.ledger.version
         if not self._direct:
-            batch = EpisodeBatch.concatenate(*results)
-            batch.policy_versions[:] = version
+            batch: AnyBatch = type(results[0]).concatenate(*results)
+            for own in parts_of(batch):
+                own.policy_versions[:] = version
             return batch
         if not targets:
             columns = [np.concatenate(a) for a in zip(*[p.columns for p in results], strict=True)]

@@ -1,16 +1,22 @@
 """What each worker should hold, kept so that any worker can be brought up to date or rebuilt."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpsampler.ipc.payload import Payload
 from mpsampler.workers.protocol import Holdings, Updates
 
 
 class AgentChange(NamedTuple):
+    """A whole agent, or parameters.
+
+    ``keys`` are the keys that a dict of parameters sets, or the ids of a PolicyMap's policies.
+    """
+
     payload: Payload
     is_parameters: bool
     takes_parameters: bool
+    keys: frozenset[Any] | None
 
 
 class EnvChange(NamedTuple):
@@ -29,19 +35,28 @@ class Changes(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The last whole agent, the latest parameters, and the env changes since a replacement."""
+    """The last whole agent, the parameters in force, and the env changes since a replacement."""
 
     agent: AgentChange | None = None
-    params: Payload | None = None
+    params: tuple[AgentChange, ...] = ()
     envs: tuple[EnvChange, ...] = ()
-    envs_before: int = 0  # the serial of the change that the latest one was applied after
+    # The serial of the change that the latest one followed. A worker that holds it needs only
+    # the latest; one that holds anything else is rebuilt from the start of the recipe.
+    params_before: int = 0
+    envs_before: int = 0
 
     def with_agent(self, change: AgentChange | None) -> "Recipe":
         if change is None:
             return self
-        if change.is_parameters:
-            return Recipe(self.agent, change.payload, self.envs, self.envs_before)
-        return Recipe(change, None, self.envs, self.envs_before)
+        if not change.is_parameters:
+            return Recipe(change, (), self.envs, 0, self.envs_before)
+        # A dict may name only some policies or layers, and then earlier ones still count.
+        kept, covered = [change], change.keys
+        for earlier in reversed(self.params):
+            if covered is not None and earlier.keys is not None and not earlier.keys <= covered:
+                kept.insert(0, earlier)
+                covered |= earlier.keys
+        return Recipe(self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before)
 
     def with_envs(self, change: EnvChange | None) -> "Recipe":
         if change is None:
@@ -49,22 +64,32 @@ class Recipe(NamedTuple):
         kept = () if change.effect == "replace" else self.envs
         if kept and change.effect == kept[-1].effect == "task":
             kept = kept[:-1]  # or a task set at every iteration would pile up for weeks
-        before = self.envs[-1].payload.serial if self.envs else 0
-        return Recipe(self.agent, self.params, (*kept, change), before)
+        return self._replace(envs=(*kept, change), envs_before=_latest(self.envs))
 
     def updates_for(self, held: Holdings) -> Updates | None:
         """What to send to a worker that holds ``held``."""
-        agent, params = self.agent and self.agent.payload, self.params
-        if held.agent == (agent.serial if agent else 0) and (params or not held.params):
-            agent = None
-            if params and held.params == params.serial:
-                params = None
-        latest = self.envs[-1].payload
-        if held.envs == latest.serial:
-            return Updates(agent, params, (), False) if agent or params else None
-        if held.envs and held.envs == self.envs_before:
-            return Updates(agent, params, (latest,), False)
-        return Updates(agent, params, tuple(change.payload for change in self.envs), True)
+        agent, params, envs = self.agent and self.agent.payload, self.params, self.envs
+        if held.agent == (agent.serial if agent else 0):
+            if held.params == _latest(params):
+                agent, params = None, ()
+            elif params and held.params == self.params_before:
+                agent, params = None, params[-1:]
+        rebuild = False
+        if held.envs == _latest(envs):
+            envs = ()
+        elif held.envs and held.envs == self.envs_before:
+            envs = envs[-1:]
+        else:
+            rebuild = True
+        if not (agent or params or envs):
+            return None
+        return Updates(
+            agent, tuple([c.payload for c in params]), tuple([c.payload for c in envs]), rebuild
+        )
+
+
+def _latest(changes: Sequence[AgentChange | EnvChange]) -> int:
+    return changes[-1].payload.serial if changes else 0
 
 
 class Ledger(NamedTuple):
@@ -87,7 +112,15 @@ class Ledger(NamedTuple):
         for worker, recipe in enumerate(self.recipes):
             if recipe.agent is None:
                 raise ValueError(f"Worker {worker} has no agent. Pass a policy as agent_update.")
-            if recipe.params is not None and not recipe.agent.takes_parameters:
+            if not recipe.params:
+                continue
+            ids, named = recipe.agent.keys, recipe.params[-1].keys
+            if ids is not None and (named is None or not named <= ids):
+                raise ValueError(
+                    f"Parameters for a PolicyMap must be a dict with keys from {set(ids)}"
+                    + (f", but have {set(named - ids)}." if named else ".")
+                )
+            if not recipe.agent.takes_parameters:
                 raise TypeError(
                     "A dict, tuple or array is taken as parameters, but the agent has neither "
                     "set_param_values nor load_state_dict. Pass a whole new agent instead."

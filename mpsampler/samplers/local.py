@@ -18,8 +18,7 @@ class LocalSampler(Sampler):
     the env. See ``Sampler`` for its arguments.
     """
 
-    @staticmethod
-    def _make_backend(options: Options) -> Backend:
+    def _make_backend(self, options: Options) -> Backend:
         if options.step_timeout is not None:
             raise ValueError(
                 "LocalSampler cannot stop a stuck env, so it takes no step_timeout. "

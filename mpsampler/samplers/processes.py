@@ -19,8 +19,7 @@ from mpsampler.workers.serve import read_reply, serve
 class MultiprocessingSampler(Sampler):
     """A sampler with one process for each worker. See ``Sampler`` for its arguments."""
 
-    @staticmethod
-    def _make_backend(options: Options) -> Backend:
+    def _make_backend(self, options: Options) -> Backend:
         if os.name != "posix" or not hasattr(os, "fork") or not hasattr(select, "poll"):
             raise SamplerError(
                 f"MultiprocessingSampler does not support this platform ({sys.platform}). "

@@ -14,6 +14,7 @@ from mpsampler.samplers.coordinator import Coordinator
 from mpsampler.samplers.ledger import AgentChange, EnvChange, Ledger, Recipe
 from mpsampler.samplers.options import Options
 from mpsampler.samplers.planning import WholeEpisodePlanner
+from mpsampler.workers.surroundings import Filters
 
 FORMAT_VERSION = 1
 
@@ -27,8 +28,8 @@ def save(coordinator: Coordinator, factory: Payload, options: Options) -> dict[s
 
     recipes = [
         {
-            "agent": recipe.agent and (index(recipe.agent.payload), recipe.agent.takes_parameters),
-            "params": recipe.params and index(recipe.params),
+            "agent": recipe.agent and (index(recipe.agent.payload), *recipe.agent[1:]),
+            "params": [(index(change.payload), *change[1:]) for change in recipe.params],
             "envs": [(index(c.payload), c.effect, c.per_env) for c in recipe.envs],
         }
         for recipe in supervisor.ledger.recipes
@@ -44,6 +45,7 @@ def save(coordinator: Coordinator, factory: Payload, options: Options) -> dict[s
         "restarts": supervisor.restarts,
         "next_episode_ids": [post.next_episode_id for post in supervisor.posts],
         "mean_episode_length": coordinator.planner.mean_length,
+        "filters": coordinator.filters and tuple(coordinator.filters),
         "turn": coordinator.planner.turn,
         # The copy's streams are new, and depend on how far the original had come.
         "stream_seed": derive(supervisor.seed, "copy", coordinator.calls),
@@ -58,8 +60,8 @@ def read(state: dict[str, Any], pool: SegmentPool) -> tuple[Payload, Options, Le
     payloads = [Payload(frames, pool) for frames in state["payloads"]]
     recipes = tuple(
         Recipe(
-            saved["agent"] and AgentChange(payloads[saved["agent"][0]], False, saved["agent"][1]),
-            None if saved["params"] is None else payloads[saved["params"]],
+            saved["agent"] and AgentChange(payloads[saved["agent"][0]], *saved["agent"][1:]),
+            tuple(AgentChange(payloads[index], *rest) for index, *rest in saved["params"]),
             tuple(EnvChange(payloads[index], *rest) for index, *rest in saved["envs"]),
         )
         for saved in state["recipes"]
@@ -70,6 +72,7 @@ def read(state: dict[str, Any], pool: SegmentPool) -> tuple[Payload, Options, Le
 
 def restore_counters(state: dict[str, Any], coordinator: Coordinator) -> None:
     coordinator.total_env_steps = state["total_env_steps"]
+    coordinator.set_filters(state["filters"] and Filters(*state["filters"]))
     coordinator.planner = WholeEpisodePlanner(state["mean_episode_length"], state["turn"])
     coordinator.supervisor.restarts = state["restarts"]
     for post, first in zip(coordinator.supervisor.posts, state["next_episode_ids"], strict=True):

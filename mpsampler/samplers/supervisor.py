@@ -53,6 +53,7 @@ class Supervisor:
         self.seed = seed
         self.posts = [Post(worker) for worker in range(len(ledger.recipes))]
         self.restarts = 0
+        self.filters: Payload | None = None
         self.closed = False
         self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
         #: Whether the latest WorkerError came from taking an update, rather than from sampling.
@@ -61,6 +62,7 @@ class Supervisor:
         self._factory = factory
         self._board_segment = Segment.create(board_size(len(self.posts)))
         self.board = Board(self._board_segment.memory, len(self.posts))
+        backend.board = self.board
         self._number = 0
         self._unsettled = False
         self._retiring: dict[int, Failure] = {}
@@ -175,13 +177,13 @@ class Supervisor:
                 len(self.posts),
                 seed,
                 post.next_episode_id,
-                self._board_segment,
+                self._board_segment if self.backend.shares_memory else None,
                 self.max_batch_bytes,
                 self._options.check_finite,
                 self._options.threads_per_worker,
             )
         updates = self.ledger.recipes[worker].updates_for(post.holdings)
-        self.backend.send(worker, self._number, Command(setup, updates, job))
+        self.backend.send(worker, self._number, Command(setup, updates, job, self.filters))
         post.running = True
         if isinstance(job, protocol.Call):
             post.was_called = True
@@ -268,6 +270,7 @@ class Supervisor:
     def cancel(self) -> None:
         for cells in self.board.rows:
             cells[CANCEL] = self._number
+        self.backend.cancel()
 
     def check_open(self) -> None:
         if self.closed:

@@ -1,26 +1,46 @@
-"""The built-in workers: three choices of share for one stepping loop."""
+"""The built-in workers: different choices of share for the same engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
-from mpsampler.data.batch import EpisodeBatch
+from mpsampler.envs.games import GameGroup
+from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate
-from mpsampler.policies.actor import check_policy, is_parameters
+from mpsampler.policies.protocol import check_agent, is_parameters
 from mpsampler.workers.engine import Engine
-from mpsampler.workers.part import join_parts
 from mpsampler.workers.share import Share
 from mpsampler.workers.worker import Worker
 
 
 class SteppingWorker(Worker):
-    """What the built-in workers have in common."""
+    """What the built-in workers have in common.
+
+    Args:
+        record_frames: Whether to put the rendered frame of each step's observation in
+            ``env_infos["frame"]``.
+        record_state: Called with the env before each step, for ``env_infos["state"]``.
+    """
+
+    #: The steps per env in a fragment are a multiple of this. None for whole episodes.
+    timesteps_per_call: int | None = None
 
     def __init__(
-        self, seed: int, max_episode_length: int | None, worker_number: int, n_envs: int | None
+        self,
+        *,
+        seed: int = 0,
+        max_episode_length: int | None = None,
+        worker_number: int = 0,
+        n_envs: int | None = None,
+        record_frames: bool = False,
+        record_state: Callable[[Any], Any] | None = None,
     ) -> None:
         limit = optional_limit("max_episode_length", max_episode_length)
+        if record_state is not None and not callable(record_state):
+            raise TypeError(f"record_state must be a function of the env, not {record_state!r}.")
         super().__init__(seed=seed, max_episode_length=limit, worker_number=worker_number)
-        self._engine = Engine(seed, optional_limit("n_envs", n_envs), limit)
+        recording = Recording(bool(record_frames), record_state)
+        self._engine = Engine(seed, optional_limit("n_envs", n_envs), limit, recording)
 
     @property
     def agent(self) -> Any:
@@ -51,7 +71,7 @@ class SteppingWorker(Worker):
         if is_parameters(agent_update):
             self._engine.set_parameters(agent_update)
         elif agent_update is not None:
-            check_policy(agent_update)
+            check_agent(agent_update)
             self.agent = agent_update
 
     def update_env(self, env_update: Any) -> None:
@@ -65,7 +85,7 @@ class SteppingWorker(Worker):
     def start_episode(self) -> None:
         """Begin a rollout, and reset the envs that need it."""
         engine = self._engine
-        engine.begin(engine.share or self._own_share(engine.stepper.envs.n))
+        engine.begin(engine.share or self._own_share())
         engine.stepper.reset_due_envs(engine.actor)
 
     def step_episode(self) -> bool:
@@ -74,14 +94,11 @@ class SteppingWorker(Worker):
         stepper.run(self._engine.actor, ticks=1)
         return stepper.finished
 
-    def collect_episode(self) -> EpisodeBatch:
-        """The steps since ``start_episode``."""
-        stepper = self._engine.stepper
-        part = stepper.finish(self._worker_number)
-        assert part.columns is not None
-        return join_parts([part], part.columns, stepper.envs.spec, stepper.envs.fields, 0)
+    def collect_episode(self) -> Any:
+        """The steps since ``start_episode``, as an ``EpisodeBatch`` or a ``MultiAgentBatch``."""
+        return self._engine.stepper.collect(self._worker_number)
 
-    def rollout(self) -> EpisodeBatch:
+    def rollout(self) -> Any:
         """One episode from each env that has work, or one fragment from each env."""
         self.start_episode()
         while not self.step_episode():
@@ -92,8 +109,16 @@ class SteppingWorker(Worker):
         """Close the envs."""
         self._engine.close()
 
-    def _own_share(self, n_envs: int) -> Share:
-        return Share("episodes", (1,) * n_envs)
+    def _fragment_multiple(self) -> int:
+        """0 for whole episodes. A turn-based game has no moment when every step is complete."""
+        envs = self._engine.stepper.envs
+        return (
+            0 if isinstance(envs, GameGroup) and envs.turn_based else self.timesteps_per_call or 0
+        )
+
+    def _own_share(self) -> Share:
+        n, multiple = self._engine.stepper.envs.n, self._fragment_multiple()
+        return Share("fragment", (multiple,) * n) if multiple else Share("episodes", (1,) * n)
 
 
 class _Swap(EnvUpdate):
@@ -108,9 +133,21 @@ class DefaultWorker(SteppingWorker):
     """Collects whole episodes from one env."""
 
     def __init__(
-        self, *, seed: int = 0, max_episode_length: int | None = None, worker_number: int = 0
+        self,
+        *,
+        seed: int = 0,
+        max_episode_length: int | None = None,
+        worker_number: int = 0,
+        record_frames: bool = False,
+        record_state: Callable[[Any], Any] | None = None,
     ) -> None:
-        super().__init__(seed, max_episode_length, worker_number, None)
+        super().__init__(
+            seed=seed,
+            max_episode_length=max_episode_length,
+            worker_number=worker_number,
+            record_frames=record_frames,
+            record_state=record_state,
+        )
 
 
 class VecWorker(SteppingWorker):
@@ -119,34 +156,31 @@ class VecWorker(SteppingWorker):
     Without ``n_envs`` it has one env, or as many as its vector env holds.
     """
 
-    def __init__(
-        self,
-        *,
-        seed: int = 0,
-        max_episode_length: int | None = None,
-        worker_number: int = 0,
-        n_envs: int | None = None,
-    ) -> None:
-        super().__init__(seed, max_episode_length, worker_number, n_envs)
-
 
 class FragmentWorker(SteppingWorker):
     """Takes equally many steps in each of ``n_envs`` envs; episodes run on from call to call.
 
-    The steps per env in a call are a multiple of ``timesteps_per_call``.
+    The steps per env in a call are a multiple of ``timesteps_per_call``. The other arguments
+    are those of ``VecWorker``.
     """
 
-    def __init__(
-        self,
-        *,
-        seed: int = 0,
-        max_episode_length: int | None = None,
-        worker_number: int = 0,
-        n_envs: int | None = None,
-        timesteps_per_call: int = 1,
-    ) -> None:
-        super().__init__(seed, max_episode_length, worker_number, n_envs)
+    def __init__(self, *, timesteps_per_call: int = 1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.timesteps_per_call = whole_number("timesteps_per_call", timesteps_per_call)
 
-    def _own_share(self, n_envs: int) -> Share:
-        return Share("fragment", (self.timesteps_per_call,) * n_envs)
+
+class MultiAgentWorker(SteppingWorker):
+    """Collects from ``n_envs`` PettingZoo envs, with one call of each policy per step.
+
+    It collects whole episodes, or fragments if ``timesteps_per_call`` is given. The other
+    arguments are those of ``VecWorker``.
+    """
+
+    def __init__(self, *, timesteps_per_call: int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.timesteps_per_call = optional_limit("timesteps_per_call", timesteps_per_call)
+
+    def update_env(self, env_update: Any) -> None:
+        super().update_env(env_update)
+        if env_update is not None and not isinstance(self._engine.stepper.envs, GameGroup):
+            raise TypeError(f"MultiAgentWorker needs a PettingZoo env, not {self.env}.")

@@ -4,17 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.batch import EpisodeBatch, in_env_order
-from mpsampler.envs.group import EnvGroup
+from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.multi_agent import (
+    AnyBatch,
+    MultiAgentBatch,
+    env_steps_of,
+    join_rounds,
+    parts_of,
+    places_of,
+)
+from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.owner import EnvOwner
+from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
-from mpsampler.ipc.board import DONE
-from mpsampler.policies.actor import is_parameters
-from mpsampler.workers.builtin import FragmentWorker, SteppingWorker
+from mpsampler.policies.protocol import is_parameters
+from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.part import Part
 from mpsampler.workers.protocol import COPYING, Collect, Description, Target
 from mpsampler.workers.share import Share
-from mpsampler.workers.stepper import ENDLESS_ADVICE, Surroundings
+from mpsampler.workers.stepper import Stepper
+from mpsampler.workers.surroundings import NEVER, Surroundings
 
 _STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
 _MOST_INLINE = 1 << 20  # up to here, copying twice is quicker than a second command
@@ -42,7 +51,7 @@ class Driver:
         self._surroundings = surroundings
 
     @property
-    def envs(self) -> EnvGroup:
+    def envs(self) -> Envs:
         raise NotImplementedError
 
     def update_agent(self, update: Any) -> None:
@@ -58,11 +67,10 @@ class Driver:
         return ""
 
     def describe(self) -> Description:
-        envs, worker = self.envs, self.worker
-        multiple = worker.timesteps_per_call if isinstance(worker, FragmentWorker) else 0
-        direct = isinstance(self, DirectDriver)
-        equal = not envs.resets_by_stepping
-        return Description(envs.spec, envs.n, multiple, direct, envs.lockstep, equal)
+        raise NotImplementedError
+
+    def statistics(self) -> dict[Any, Any]:
+        return {}
 
     def place(self, target: Target) -> None:
         raise NotImplementedError
@@ -70,10 +78,10 @@ class Driver:
     def _rollout(self, share: Share) -> Any:
         raise NotImplementedError
 
-    def collect(self, job: Collect) -> Part | EpisodeBatch:
+    def collect(self, job: Collect) -> Part | AnyBatch:
         share, pulse = job.share, self._surroundings.pulse
         remaining = np.array(share.amounts)
-        batches: list[EpisodeBatch] = []
+        batches: list[AnyBatch] = []
         steps = nbytes = empty = 0
         while (remaining > 0).any():
             batch = self._checked_rollout(_next_round(share, remaining))
@@ -81,36 +89,41 @@ class Driver:
             if empty == _MOST_EMPTY_ROLLOUTS:
                 raise ValueError(f"rollout() returned no steps {empty} times in a row.")
             batches.append(batch)
-            steps += len(batch.rewards)
+            steps += env_steps_of(batch)
             nbytes += batch.nbytes
             pulse.beat(steps)
             if share.total:
-                remaining *= pulse.board.total(DONE) < share.total
+                remaining *= self._surroundings.steps_of_all_workers() < share.total
             elif share.unit == "fragment":
                 remaining *= steps < sum(share.amounts)
             else:
                 used = batch.lengths if share.unit == "steps" else 1
-                np.subtract.at(remaining, batch.env_ids, used)
+                np.subtract.at(remaining, [env for _, env in places_of(batch)], used)
             if (remaining > 0).any():
-                self._surroundings.check_size(nbytes, ENDLESS_ADVICE)
+                self._surroundings.check_size(nbytes, fragment=share.unit == "fragment")
         if share.unit == "episodes" and remaining.any():
             raise ValueError("rollout() returned more episodes than the exact number asked for.")
         pulse.enter(COPYING)
-        return in_env_order(EpisodeBatch.concatenate(*batches))
+        return join_rounds(batches)  # type: ignore[no-any-return]
 
-    def _checked_rollout(self, share: Share) -> EpisodeBatch:
+    def _checked_rollout(self, share: Share) -> AnyBatch:
         ids = self._surroundings.ids
         first_id = ids.next
         batch = self._rollout(share)
-        if not isinstance(batch, EpisodeBatch):
+        if not isinstance(batch, EpisodeBatch | MultiAgentBatch):
             raise TypeError(f"rollout() returned a {type(batch).__name__}, not an EpisodeBatch.")
-        batch = EpisodeBatch.concatenate(batch)  # a copy: the worker may reuse its arrays
-        batch.worker_ids[:] = self._number
-        if len(share.amounts) == 1:
-            batch.env_ids[:] = 0
+        batch = batch.concatenate(batch)  # type: ignore[arg-type]  # the worker may reuse its arrays
+        new_ids = first_id + ids.stride * np.arange(len(batch.lengths))
+        for part in parts_of(batch):
+            part.worker_ids[:] = self._number
+            if len(share.amounts) == 1:
+                part.env_ids[:] = 0
+            if share.unit != "fragment" and part is not batch:
+                renamed = dict(zip(batch.episode_ids.tolist(), new_ids.tolist(), strict=True))
+                part.episode_ids[:] = [renamed[old] for old in part.episode_ids.tolist()]
         if share.unit != "fragment":  # a batch that the worker made itself has ids of its own
-            batch.episode_ids = first_id + ids.stride * np.arange(len(batch.lengths))
-            ids.next = max(ids.next, first_id + ids.stride * len(batch.lengths))
+            batch.episode_ids = new_ids
+            ids.next = max(ids.next, first_id + ids.stride * len(new_ids))
         return batch
 
 
@@ -130,7 +143,7 @@ class SubclassDriver(Driver):
     worker: SteppingWorker
 
     @property
-    def envs(self) -> EnvGroup:
+    def envs(self) -> Envs:
         return self.worker._engine.stepper.envs
 
     def close_envs(self) -> None:
@@ -139,10 +152,31 @@ class SubclassDriver(Driver):
     def locate(self, error: BaseException) -> str:
         return self.worker._engine.locate(error)
 
-    def collect(self, job: Collect) -> Part | EpisodeBatch:
-        if job.fresh:
-            self.worker._engine.stepper.abandon_episodes()
+    def describe(self) -> Description:
+        stepper, envs = self.worker._engine.stepper, self.envs
+        single = isinstance(stepper, Stepper)
+        return Description(
+            stepper.spec,
+            envs.n,
+            self.worker._fragment_multiple(),
+            direct=single and isinstance(self, DirectDriver),
+            lockstep=envs.lockstep,
+            equal_steps=not envs.resets_by_stepping,
+            multi_agent=not single,
+        )
+
+    def statistics(self) -> dict[Any, Any]:
+        return self.worker._engine.stepper.statistics()
+
+    def collect(self, job: Collect) -> Part | AnyBatch:
+        self._prepare(job)
         return super().collect(job)
+
+    def _prepare(self, job: Collect) -> None:
+        stepper = self.worker._engine.stepper
+        stepper.forget_statistics()  # of a call that failed
+        if job.fresh:
+            stepper.abandon_episodes()
 
     def _rollout(self, share: Share) -> Any:
         self.worker._engine.share = share
@@ -152,22 +186,29 @@ class SubclassDriver(Driver):
 class DirectDriver(SubclassDriver):
     """For a built-in worker: runs its loop straight into shared memory."""
 
-    def collect(self, job: Collect) -> Part | EpisodeBatch:
-        engine = self.worker._engine
+    def collect(self, job: Collect) -> Part | AnyBatch:
+        self._prepare(job)
+        engine, targets = self.worker._engine, [self._columns(job.target)] if job.target else []
+        engine.begin(job.share, *targets)
         stepper = engine.stepper
-        if job.fresh:
-            stepper.abandon_episodes()
-        engine.begin(job.share, job.target and self._columns(job.target))
         stepper.run(engine.actor)
         self._surroundings.pulse.enter(COPYING)
-        return stepper.finish(self._number, _MOST_INLINE)
+        if isinstance(stepper, Stepper):
+            return stepper.finish(self._number, _MOST_INLINE if job.shared else NEVER)
+        return stepper.collect(self._number)
 
     def place(self, target: Target) -> None:
         self._surroundings.pulse.enter(COPYING)
-        self.worker._engine.stepper.write(self._columns(target))
+        self._stepper.write(self._columns(target))
+
+    @property
+    def _stepper(self) -> Stepper:
+        stepper = self.worker._engine.stepper
+        assert isinstance(stepper, Stepper)
+        return stepper
 
     def _columns(self, target: Target) -> Any:
-        layout = self.worker._engine.stepper.layout
+        layout = self._stepper.layout
         return layout.columns(target.segment.memory, target.steps, target.start, target.count)
 
 
@@ -176,18 +217,21 @@ class ForeignDriver(Driver):
 
     def __init__(self, worker: Any, number: int, seed: int, surroundings: Surroundings) -> None:
         super().__init__(worker, number, seed, surroundings)
-        self._owner = EnvOwner(None, getattr(worker, "_max_episode_length", None))
+        self._owner = EnvOwner(None, getattr(worker, "_max_episode_length", None), Recording())
         self._generators: list[Any] = []
         self._seeds_used = 0
         self._prescribed = False
 
     @property
-    def envs(self) -> EnvGroup:
+    def envs(self) -> Envs:
         assert self._owner.group is not None
         return self._owner.group
 
     def describe(self) -> Description:
-        return super().describe()._replace(n_envs=1)
+        if self._surroundings.filters is not None:
+            raise TypeError("observation_filter needs a built-in worker, or a subclass of one.")
+        multi_agent = not isinstance(self.envs, EnvGroup)
+        return Description(self.envs.spec, 1, 0, False, self.envs.lockstep, True, multi_agent)
 
     def update_agent(self, update: Any) -> None:
         if not is_parameters(update):
@@ -215,8 +259,7 @@ class ForeignDriver(Driver):
     def _seed_env(self, seed: int) -> None:
         """A seeded reset, so that the worker's own unseeded ones follow from the seed."""
         self._owner.seed(seed)
-        self.envs.forget_episodes()
-        self.envs.reset([0], None)
+        self.envs.envs[0].reset(seed=derive(seed, "reset"))
 
     def _next_seed(self) -> int:
         self._seeds_used += 1

@@ -2,41 +2,57 @@
 
 from typing import Any
 
+from mpsampler.data.fields import DataError
+from mpsampler.envs.games import GameGroup
+from mpsampler.envs.group import EnvGroup
 from mpsampler.envs.owner import EnvOwner
+from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, seed_generators
-from mpsampler.policies.actor import Actor, set_parameters
+from mpsampler.ipc.board import ITEM
+from mpsampler.policies.actor import Actor
+from mpsampler.policies.crews import Cast
+from mpsampler.policies.protocol import set_parameters
+from mpsampler.workers.game_stepper import GameStepper
 from mpsampler.workers.share import Share
-from mpsampler.workers.stepper import Stepper, Surroundings
+from mpsampler.workers.stepper import Stepper
+from mpsampler.workers.surroundings import Surroundings
 
 
 class Engine:
     """A built-in worker's envs, agent and loop, and the seeds that keep their streams apart."""
 
-    def __init__(self, seed: int, n_envs: int | None, max_episode_length: int | None) -> None:
+    def __init__(
+        self, seed: int, n_envs: int | None, max_episode_length: int | None, recording: Recording
+    ) -> None:
+        self._recording = recording
         self.surroundings = Surroundings()
-        self.owner = EnvOwner(n_envs, max_episode_length)
+        self.owner = EnvOwner(n_envs, max_episode_length, recording)
         self.agent: Any = None
         #: What the next rollout collects, when a sampler has said.
         self.share: Share | None = None
         self._seed = seed
         self._seeds_used = 0
         self._max_episode_length = max_episode_length
-        self._stepper: Stepper | None = None
-        self._actor: Actor | None = None
+        self._stepper: Stepper | GameStepper | None = None
+        self._actor: Actor | Cast | None = None
         self._prescribed = False
 
     @property
-    def stepper(self) -> Stepper:
+    def stepper(self) -> Stepper | GameStepper:
         if self._stepper is None:
             raise ValueError("The worker has no env yet. Call update_env first.")
         return self._stepper
 
     @property
-    def actor(self) -> Actor:
+    def actor(self) -> Any:
+        """The ``Actor`` of a ``Stepper``, or the ``Cast`` of a ``GameStepper``."""
         if self._actor is None:
             if self.agent is None:
                 raise ValueError("The worker has no agent yet. Call update_agent first.")
-            self._actor = Actor(self.agent, self.stepper.envs.fields, self.stepper.envs.n)
+            if isinstance(self.stepper, GameStepper):
+                self._actor = Cast(self.agent)
+            else:
+                self._actor = Actor(self.agent, self.stepper.fields, self.stepper.envs.n)
             seed_generators(self._actor.generators, self._next_seed())
         return self._actor
 
@@ -52,21 +68,28 @@ class Engine:
     def update_envs(self, source: Any) -> None:
         self._stepper = self._actor = None
         envs = self.owner.update(source, self._next_seed(), self.surroundings.pulse.cells)
-        self._stepper = Stepper(
-            envs, self._max_episode_length, self.surroundings, self._seed_episode
-        )
+        if isinstance(envs, GameGroup):
+            self._stepper = GameStepper(
+                envs, self.surroundings, self._seed_episode, self._next_seed, self._recording
+            )
+        else:
+            assert isinstance(envs, EnvGroup)
+            limit = self._max_episode_length
+            self._stepper = Stepper(envs, limit, self.surroundings, self._seed_episode)
 
-    def begin(self, share: Share, target: Any = None) -> None:
+    def begin(self, share: Share, *target: Any) -> None:
         actor = self.actor
         if share.seeds is None and self._prescribed:
             # Or each evaluation with one seed would be followed by the same training episodes.
             self.owner.seed(self._next_seed())
             self._seed_policy(actor, self._next_seed())
         self._prescribed = share.seeds is not None
-        self.stepper.begin(share, target)
+        self.stepper.begin(share, actor, *target)
 
     def locate(self, error: BaseException) -> str:
-        return "" if self._stepper is None else self._stepper.locate(error)
+        row = error.row if isinstance(error, DataError) else None
+        row = self.surroundings.pulse.cells[ITEM] if row is None else row
+        return "" if self._stepper is None else self._stepper.locate(row)
 
     def close(self) -> None:
         self._stepper = self._actor = None
@@ -76,7 +99,7 @@ class Engine:
         self.owner.seed_copied_generators(row, seed)
         self._seed_policy(self.actor, derive(seed, "policy"))
 
-    def _seed_policy(self, actor: Actor, seed: int) -> None:
+    def _seed_policy(self, actor: Actor | Cast, seed: int) -> None:
         self.surroundings.seed_globals(seed)
         seed_generators(actor.generators, seed)
 

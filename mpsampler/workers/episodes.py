@@ -10,14 +10,7 @@ from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.workers.part import CUT, ENV, FIRST_TICK, LENGTH
-
-
-class EpisodeIds:
-    """Ids that no other worker of the sampler gives out."""
-
-    def __init__(self, first: int = 0, stride: int = 1) -> None:
-        self.next = first
-        self.stride = stride
+from mpsampler.workers.surroundings import EpisodeIds
 
 
 class Episodes:
@@ -41,7 +34,8 @@ class Episodes:
         self.began = {row: tick - ticks_before for row, tick in self.began.items()}
         self._table: list[tuple[int, ...]] = []
         self._last_observations: list[list[Array]] = []
-        self._infos = InfoLog()
+        self._infos, self._states = InfoLog(), InfoLog()
+        self._first_states: dict[int, dict[Any, Any]] = {}
 
     def announce(self, rows: list[int], tick: int) -> None:
         """Number the episodes that are about to start, so that a failing reset can name them."""
@@ -55,6 +49,14 @@ class Episodes:
         for row, info in zip(rows, infos, strict=True):
             self._reset_infos[row] = info
 
+    def note_states(self, states: dict[Any, Array], tick: int) -> None:
+        """Keep the policy's state for each entry that starts at ``tick``."""
+        for row, began in self.began.items():
+            if max(began, 0) == tick:
+                self._first_states[row] = {
+                    key: values[row].copy() for key, values in states.items()
+                }
+
     def close_entries(
         self, rows: list[int], endings: list[int], tick: int, observations: list[Array]
     ) -> None:
@@ -65,22 +67,25 @@ class Episodes:
             first = began if began > 0 else 0
             if info := self._reset_infos[row]:
                 self._infos.add(len(table), info)
+            if self._first_states:
+                self._states.add(len(table), self._first_states.pop(row))
             table.append((row, tick - first, first - began, self._id_of[row], ending, first))
         self._last_observations.append([array.take(rows, 0) for array in observations])
 
-    def entries(self) -> tuple[Array, list[Array], Infos]:
-        """The call's table of entries in (env, time) order, last observations and reset infos."""
+    def entries(self) -> tuple[Array, list[Array], Infos, Infos]:
+        """The call's table of entries in (env, time) order; last observations, infos, states."""
         count = len(self._table)
         flat = np.fromiter(itertools.chain.from_iterable(self._table), np.int64, 6 * count)
         table = flat.reshape(count, 6)
         if not count:
-            return table, self._observation.empty(0), {}
+            return table, self._observation.empty(0), {}, {}
         order = table[:, ENV].argsort(kind="stable")
         last = zip(*self._last_observations, strict=True)
         return (
             table.take(order, 0),
             [np.concatenate(arrays).take(order, 0) for arrays in last],
             self._infos.arrays(count, order.argsort()) if self._infos else {},
+            self._states.arrays(count, order.argsort()) if self._states else {},
         )
 
     def places(self, table: Array, steps: int, ticks: int) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 from mpsampler.data.arguments import optional_limit, whole_number
 from mpsampler.envs.seeding import derive
 from mpsampler.ipc.resources import usable_cpus
-from mpsampler.workers.builtin import DefaultWorker, VecWorker
+from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 
 _METHODS = ("update_agent", "update_env", "rollout", "shutdown")
 
@@ -92,9 +92,14 @@ class WorkerFactory:
         if taken := self.worker_args.keys() & {"seed", "max_episode_length", "worker_number"}:
             raise TypeError(f"worker_args cannot set {', '.join(sorted(taken))}.")
         try:
-            inspect.signature(cls).bind(**self._arguments(0))
+            if cls in (DefaultWorker, VecWorker, FragmentWorker, MultiAgentWorker):
+                cls(**self._arguments(0))  # it holds nothing until it is given envs
+            else:
+                inspect.signature(cls).bind(**self._arguments(0))
         except TypeError as error:
-            raise TypeError(f"The worker class {name} cannot be built: {error}.") from None
+            raise TypeError(
+                f"The worker class {name} cannot be built: {str(error).rstrip('.')}."
+            ) from None
 
 
 def reseeded(factory: WorkerFactory, seed: int) -> WorkerFactory:

@@ -9,14 +9,13 @@ from typing import Any
 
 from mpsampler.data.fields import DataError
 from mpsampler.envs import seeding
-from mpsampler.ipc.board import ITEM, Board, CancelledError, Pulse
+from mpsampler.ipc.board import ITEM, Board, CancelledError, Pulse, board_size
 from mpsampler.ipc.payload import Payload
 from mpsampler.workers import protocol
 from mpsampler.workers.drivers import Driver, make_driver
-from mpsampler.workers.episodes import EpisodeIds
 from mpsampler.workers.factory import reseeded
 from mpsampler.workers.protocol import Command, Failure, Holdings, Reply, Setup, Updates
-from mpsampler.workers.stepper import BatchTooLargeError, Surroundings
+from mpsampler.workers.surroundings import BatchTooLargeError, EpisodeIds, Surroundings
 
 _log = logging.getLogger("mpsampler")
 
@@ -31,7 +30,8 @@ class Host:
         self._setup = setup
         self._seed = seeding.derive(setup.seed, "host", index=setup.worker)
         self._pid = os.getpid()
-        self.pulse = Pulse(Board(setup.board.memory, setup.n_workers), setup.worker)
+        memory = setup.board.memory if setup.board else bytearray(board_size(setup.n_workers))
+        self.pulse = Pulse(Board(memory, setup.n_workers), setup.worker)
         self._surroundings = Surroundings(
             self.pulse,
             EpisodeIds(setup.first_episode_id, setup.n_workers),
@@ -53,6 +53,8 @@ class Host:
         result = failure = None
         updated = started = perf_counter()
         try:
+            if command.filters is not None:
+                surroundings.filters = command.filters.load()
             if command.updates is not None:
                 self._update(command.updates)
                 updated = perf_counter()
@@ -77,7 +79,9 @@ class Host:
         driver = self._driver
         assert driver is not None
         if isinstance(job, protocol.Collect):
-            return driver.collect(job) if any(job.share.amounts) else None
+            if not any(job.share.amounts):
+                return None
+            return protocol.Collected(driver.collect(job), driver.statistics())
         if isinstance(job, protocol.Place):
             return driver.place(job.target)
         if isinstance(job, protocol.Call):
@@ -102,11 +106,11 @@ class Host:
             self._seed_globals()
             driver.update_agent(policy)
             agent, params = updates.agent.serial, 0
-        if updates.params is not None:
+        for payload in updates.params:
             self._updating = "while taking the parameters"
             self._holdings = Holdings(0, 0, envs)
-            driver.update_agent(self._load(updates.params))
-            params = updates.params.serial
+            driver.update_agent(self._load(payload))
+            params = payload.serial
         for index, payload in enumerate(updates.envs):
             self._updating = "while building or updating the envs"
             self._holdings = Holdings(agent, params, 0)

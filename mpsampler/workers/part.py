@@ -33,6 +33,7 @@ class Part(NamedTuple):
     env_infos: Infos
     agent_infos: Infos
     episode_infos: Infos
+    initial_states: Infos
 
 
 def join_parts(
@@ -61,6 +62,8 @@ def join_parts(
             "episode_infos_by_episode": concatenate_infos(
                 [p.episode_infos for p in parts], entries
             ),
+            "initial_states": concatenate_infos([part.initial_states for part in parts], entries),
+            "agent_ids": np.empty(table.shape[1], object),
             "episode_ids": table[EPISODE],
             "start_steps": table[START_STEP],
             "worker_ids": np.array([part.worker for part in parts]).repeat(entries),

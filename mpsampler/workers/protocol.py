@@ -1,5 +1,6 @@
 """The commands that a sampler sends to a worker's host, and the replies."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpsampler.data.spec import EnvSpec
@@ -21,7 +22,7 @@ class Setup(NamedTuple):
     n_workers: int
     seed: int
     first_episode_id: int
-    board: Segment
+    board: Segment | None  # None on another machine
     max_batch_bytes: int
     check_finite: bool
     threads: int
@@ -39,7 +40,7 @@ class Updates(NamedTuple):
     """What a worker lacks. With ``rebuild`` it first closes its envs."""
 
     agent: Payload | None
-    params: Payload | None
+    params: tuple[Payload, ...]
     envs: tuple[Payload, ...]
     rebuild: bool
 
@@ -54,17 +55,30 @@ class Target(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """Collect a share. With ``fresh``, episodes left running by an earlier call are abandoned."""
+    """Collect a share.
+
+    Attributes:
+        fresh: Whether to abandon the episodes that an earlier call left running.
+        shared: Whether the worker shares memory with the parent, and so can ``Place`` its steps.
+    """
 
     share: Share
     target: Target | None
     fresh: bool
+    shared: bool
 
 
 class Place(NamedTuple):
     """Copy the steps of the latest ``Collect`` into a segment."""
 
     target: Target
+
+
+class Collected(NamedTuple):
+    """The result of a ``Collect``: a ``Part`` or a whole batch, and what the filters saw."""
+
+    data: Any
+    statistics: dict[Any, Any]
 
 
 class Call(NamedTuple):
@@ -84,19 +98,33 @@ class Command(NamedTuple):
     setup: Setup | None
     updates: Updates | None
     job: Job
+    filters: Payload | None = None
+
+    def with_payloads(self, convert: Callable[[Payload], Payload]) -> "Command":
+        """The same command, with each payload replaced by ``convert(payload)``."""
+        setup, updates, job, filters = self
+        if setup is not None:
+            setup = setup._replace(factory=convert(setup.factory))
+        if updates is not None:
+            agent, params, envs, rebuild = updates
+            converted = tuple(map(convert, params)), tuple(map(convert, envs))
+            updates = Updates(agent and convert(agent), *converted, rebuild)
+        if isinstance(job, Call):
+            job = Call(convert(job.request))
+        return Command(setup, updates, job, filters and convert(filters))
 
     def segments(self) -> list[Segment]:
         """The segments that must be attached before this can be unpickled."""
         job = self.job
-        holders: list[Any] = [] if self.setup is None else [self.setup.factory]
+        holders: list[Any] = [self.filters, self.setup and self.setup.factory]
         if self.updates is not None:
-            holders += [self.updates.agent, self.updates.params, *self.updates.envs]
+            holders += [self.updates.agent, *self.updates.params, *self.updates.envs]
         if isinstance(job, Collect | Place):
             holders.append(job.target)
         elif isinstance(job, Call):
             holders.append(job.request)
         found = [h.segment for h in holders if h is not None and h.segment is not None]
-        return found if self.setup is None else [*found, self.setup.board]
+        return [*found, self.setup.board] if self.setup and self.setup.board else found
 
 
 class Description(NamedTuple):
@@ -115,6 +143,7 @@ class Description(NamedTuple):
     direct: bool
     lockstep: bool
     equal_steps: bool
+    multi_agent: bool
 
 
 class Failure(NamedTuple):

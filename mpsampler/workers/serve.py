@@ -13,7 +13,7 @@ from mpsampler.ipc.payload import read_frames, write_frames
 from mpsampler.ipc.segments import Lease, SegmentPool, attached
 from mpsampler.workers.host import USER_ERRORS, Host
 from mpsampler.workers.part import Part
-from mpsampler.workers.protocol import Reply
+from mpsampler.workers.protocol import Collected, Reply
 
 
 def serve(sock: socket.socket) -> None:
@@ -52,7 +52,7 @@ def _send(channel: Channel, number: int, reply: Reply, host: Host, outboxes: Seg
 
 def write_reply(reply: Reply, outboxes: SegmentPool) -> tuple[Lease, bytes]:
     """Put a reply in shared memory. The message that points to it holds only numbers."""
-    frames = pickling.dump(reply, plain=_is_plain(reply.result))
+    frames = pickling.dump(reply, plain=is_plain(reply.result))
     sizes = [len(frame) for frame in frames]
     outbox = outboxes.lease(sum(sizes), may_grow=True)
     write_frames(outbox.segment, frames)
@@ -65,10 +65,12 @@ def read_reply(body: bytes) -> Reply:
     return reply
 
 
-def _is_plain(result: Any) -> bool:
-    if not isinstance(result, Part):
+def is_plain(result: Any) -> bool:
+    """Whether a result holds nothing of the user's, and so needs only the standard pickler."""
+    if not isinstance(result, Collected) or not isinstance(result.data, Part):
         return result is None
-    infos = result.env_infos, result.agent_infos, result.episode_infos
+    result = result.data
+    infos = result.env_infos, result.agent_infos, result.episode_infos, result.initial_states
     return all(type(key) is str for keys in infos for key in keys) and not any(
         array.dtype.hasobject for array in (*leaves(infos), *(result.columns or ()))
     )

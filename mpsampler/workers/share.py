@@ -1,5 +1,6 @@
 """A worker's share of a call."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 
@@ -20,3 +21,12 @@ class Share(NamedTuple):
     amounts: tuple[int, ...]
     total: int = 0
     seeds: tuple[tuple[int, ...], ...] | None = None
+
+    def wants_another(
+        self, remaining: list[int], row: int, length: int, steps_of_all_workers: Callable[[], int]
+    ) -> bool:
+        """Count a finished episode against ``remaining``, and say if its env starts another."""
+        if self.total:
+            return steps_of_all_workers() < self.total
+        remaining[row] -= length if self.unit == "steps" else 1
+        return remaining[row] > 0

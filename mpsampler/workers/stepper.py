@@ -1,58 +1,28 @@
 """The stepping loop that all built-in workers run."""
 
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import REWARD, DataError, duplicate
+from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.fields import REWARD, DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import End, EnvGroup
-from mpsampler.ipc.board import BYTES, DONE, ITEM, Pulse
 from mpsampler.policies.actor import Actor
-from mpsampler.workers.episodes import EpisodeIds, Episodes
+from mpsampler.policies.filters import FilterRun, Statistics, filtered_space
+from mpsampler.workers.episodes import Episodes
 from mpsampler.workers.layout import Layout
-from mpsampler.workers.part import CUT, LENGTH, TERMINATED, TRUNCATED, Part
+from mpsampler.workers.part import CUT, LENGTH, TERMINATED, TRUNCATED, Part, join_parts
 from mpsampler.workers.share import Share
 from mpsampler.workers.store import StepStore
+from mpsampler.workers.surroundings import NEVER, Surroundings
 
-_NEVER = sys.maxsize
 _CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
 _CHECK_STEPS = 2048
-
-
-class BatchTooLargeError(MemoryError):
-    """The call has grown past ``max_batch_bytes``. A restart would only repeat that."""
-
-
-@dataclass
-class Surroundings:
-    """What a sampler provides to a built-in worker. The defaults serve one that stands alone."""
-
-    pulse: Pulse = field(default_factory=Pulse)
-    ids: EpisodeIds = field(default_factory=EpisodeIds)
-    max_bytes: int = _NEVER
-    check_finite: bool = False
-    seed_globals: Callable[[int], None] = lambda seed: None
-    env_seconds: float = 0.0
-    policy_seconds: float = 0.0
-
-    def check_size(self, nbytes: int, advice: str) -> None:
-        self.pulse.cells[BYTES] = nbytes
-        if self.pulse.board.total(BYTES) > self.max_bytes:
-            raise BatchTooLargeError(
-                f"the batch has grown past max_batch_bytes ({self.max_bytes:,}). {advice}"
-            )
-
-
-ENDLESS_ADVICE = (
-    "If this env's episodes never end, use worker_class=FragmentWorker or set "
-    "max_episode_length. Otherwise ask for fewer steps, or raise max_batch_bytes."
-)
 
 
 class Stepper:
@@ -69,13 +39,20 @@ class Stepper:
         seed_episode: Callable[[int, int], None],
     ) -> None:
         self.envs = envs
-        self.layout = Layout(envs.fields.columns)
-        self._limit = max_episode_length or _NEVER
+        self.spec = spec = envs.spec
+        if surroundings.filters is not None:
+            space = filtered_space(surroundings.filters.common, spec.observation_space)
+            self.spec = EnvSpec(space, spec.action_space, spec.max_episode_length)
+        #: Of what is stored, which differs from the envs' own if there is a filter.
+        self.fields = StepFields(self.spec)
+        self._filter: FilterRun | None = None
+        self.layout = Layout(self.fields.columns)
+        self._limit = max_episode_length or NEVER
         self._surroundings = surroundings
         self._seed_episode = seed_episode
-        self._store = StepStore(envs.fields.columns, envs.n)
+        self._store = StepStore(self.fields.columns, envs.n)
         self._episodes = Episodes(envs.n, envs.fields.observation, surroundings.ids)
-        self._check_every = max(1, min(_CHECK_STEPS, _CHECK_BYTES // envs.fields.nbytes) // envs.n)
+        self._check_every = max(1, min(_CHECK_STEPS, _CHECK_BYTES // self.fields.nbytes) // envs.n)
         self._resumable = False
         self._tick = 0
         self._due: list[int] = []  # envs to reset before the next tick
@@ -86,9 +63,19 @@ class Stepper:
     def abandon_episodes(self) -> None:
         self._resumable = False
 
-    def begin(self, share: Share, target: list[Array] | None = None) -> None:
+    def forget_statistics(self) -> None:
+        self._filter = None
+
+    def statistics(self) -> dict[Any, Statistics]:
+        """What the filter has seen since ``forget_statistics``, under the key None."""
+        return {} if self._filter is None else {None: self._filter.statistics()}
+
+    def begin(self, share: Share, actor: Actor, target: list[Array] | None = None) -> None:
         """Start on a share. ``target`` is where its steps go if each env takes equally many."""
         self._share = share
+        if (filters := self._surroundings.filters) and self._filter is None:
+            space = self.envs.spec.observation_space
+            self._filter = FilterRun(filters.common, space, self.envs.fields.observation)
         self._fragment = share.unit == "fragment"
         self._remaining = list(share.amounts)
         self._set_rows([row for row, amount in enumerate(share.amounts) if amount])
@@ -102,8 +89,13 @@ class Stepper:
         self._store.begin(self._rows, target)
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
         self._tick = self._steps = self._next_cut = 0
-        self._enough = sum(share.amounts) if self._fragment and not share.total else _NEVER
+        self._enough = sum(share.amounts) if self._fragment and not share.total else NEVER
         self.finished = False
+        if not self._due:
+            self._activity = "in the policy"
+            actor.start_episodes([], everywhere=False)  # in case the agent is new
+            if actor.reports_states:
+                self._episodes.note_states(actor.row_states(), 0)
 
     def _set_rows(self, rows: list[int]) -> None:
         self._rows = rows
@@ -114,18 +106,18 @@ class Stepper:
         envs, surroundings = self.envs, self._surroundings
         n, lockstep, beat = envs.n, envs.lockstep, surroundings.pulse.beat
         advance, env_infos, agent_infos = self._store.advance, self._env_infos, self._agent_infos
-        first_action = len(envs.fields.observation.flat)
+        first_action = len(self.fields.observation.flat)
         careful = surroundings.check_finite or not self.layout.shareable
         balanced = self._fragment and self._share.total
-        if not self._due:
-            actor.start_episodes([], everywhere=False)  # in case the agent is new
         while not self.finished and ticks:
             ticks -= 1
             if self._due:
                 self.reset_due_envs(actor)
             active, position = self._active, self._tick * n
             columns, index = advance()
-            observations = envs.observations
+            observations = (
+                envs.observations if self._filter is None else self._filtered(self._filter)
+            )
             # Stored first, so that the policy and the envs may do as they like with the arrays.
             if careful or active is not None:
                 self._store_carefully(observations, columns, index, 0)
@@ -166,9 +158,18 @@ class Stepper:
             if self._steps >= self._enough:
                 self.finished = True
             elif balanced and self._tick % self._share.amounts[0] == 0:
-                self.finished = self._total_is_met()
+                self.finished = surroundings.steps_of_all_workers() >= self._share.total
             if self._tick % self._check_every == 0 and not self.finished:
                 self._check_size()
+
+    def _filtered(self, run: FilterRun) -> list[Array]:
+        real = (
+            [row for row in self._rows if row not in self._resting]
+            if self._resting
+            else self._active
+        )
+        run.note(self.envs.observations, real)
+        return run.apply(self.envs.observations)
 
     def _store_carefully(
         self, arrays: list[Array], columns: list[Array], index: Any, first: int
@@ -188,7 +189,7 @@ class Stepper:
     def _check_finite(self, column: int, array: Array) -> None:
         if self._surroundings.check_finite:
             try:
-                self.envs.fields.columns[column].check_finite(array)
+                self.fields.columns[column].check_finite(array)
             except DataError as error:
                 error.row = self._rows[error.row or 0]
                 raise
@@ -209,6 +210,8 @@ class Stepper:
         self._surroundings.env_seconds += perf_counter() - started
         self._activity = "in the policy"
         actor.start_episodes(rows, everywhere=self._fresh)
+        if actor.reports_states:
+            self._episodes.note_states(actor.row_states(), self._tick)
         self._activity = "in reset"
         self._fresh = False
 
@@ -239,40 +242,42 @@ class Stepper:
                 self.envs.release(sorted(done))
 
     def _wants_another(self, row: int) -> bool:
-        if self._share.total:
-            return not self._total_is_met()
-        by_steps = self._share.unit == "steps"
-        self._remaining[row] -= self._tick - self._episodes.began[row] if by_steps else 1
-        return self._remaining[row] > 0
-
-    def _total_is_met(self) -> bool:
-        return self._surroundings.pulse.board.total(DONE) >= self._share.total
+        length = self._tick - self._episodes.began[row]
+        all_steps = self._surroundings.steps_of_all_workers
+        return self._share.wants_another(self._remaining, row, length, all_steps)
 
     def _check_size(self) -> None:
         self._activity = ""
-        nbytes = self._steps * self.envs.fields.nbytes
+        nbytes = self._steps * self.fields.nbytes
         for infos in self._env_infos, self._agent_infos:
             if self._tick * self.envs.n % _CHECK_STEPS < self._check_every * self.envs.n:
                 infos.pack()
             nbytes += infos.nbytes
-        advice = "Ask for fewer steps, or raise it." if self._fragment else ENDLESS_ADVICE
-        self._surroundings.check_size(nbytes, advice)
+        self._surroundings.check_size(nbytes, fragment=self._fragment)
 
-    def finish(self, worker: int, most_inline: int = _NEVER) -> Part:
+    def collect(self, worker: int) -> EpisodeBatch:
+        """End the call, with a batch of its own."""
+        part = self.finish(worker)
+        assert part.columns is not None
+        return join_parts([part], part.columns, self.spec, self.fields, 0)
+
+    def finish(self, worker: int, most_inline: int = NEVER) -> Part:
         """End the call. Steps of over ``most_inline`` bytes stay here until ``write``."""
         episodes, tick = self._episodes, self._tick
         self._activity = ""
         if running := sorted(row for row, began in episodes.began.items() if max(began, 0) < tick):
             episodes.close_entries(running, [CUT] * len(running), tick, self.envs.observations)
-        table, last_observations, episode_infos = episodes.entries()
+        table, last_observations, episode_infos, states = episodes.entries()
+        if self._filter is not None:
+            last_observations = self._filter.apply(last_observations)
         steps = self._steps
         assert steps == table[:, LENGTH].sum()
         placed = self._store.finish(steps)
         self._places = places = episodes.places(table, steps, tick)
         columns = None
-        small = steps * self.envs.fields.nbytes <= most_inline
+        small = steps * self.fields.nbytes <= most_inline
         if not placed and (small or not self.layout.shareable):
-            columns = [field.empty(steps) for field in self.envs.fields.columns]
+            columns = [field.empty(steps) for field in self.fields.columns]
             self.write(columns)
         env_infos = self._env_infos.arrays(steps, places)
         agent_infos = self._agent_infos.arrays(steps, places)
@@ -288,23 +293,21 @@ class Stepper:
             env_infos,
             agent_infos,
             episode_infos,
+            states,
         )
 
     def write(self, columns: list[Array]) -> None:
         """Copy the finished call's steps into ``columns``."""
         self._store.write(columns, self._places)
 
-    def locate(self, error: BaseException) -> str:
-        """Where the loop was when ``error`` stopped it."""
-        row = getattr(error, "row", None) if isinstance(error, DataError) else None
-        if row is None:
-            row = self.envs.cells[ITEM]
+    def locate(self, row: int) -> str:
+        """Where the loop is, given the row that is to blame or -1."""
         if self.finished:
             return f"env {row}" if row >= 0 else ""
         rows = [row] if row >= 0 else self._rows
         if not rows:
             return ""
-        oldest = min(rows, key=lambda row: self._episodes.began.get(row, _NEVER))
+        oldest = min(rows, key=lambda row: self._episodes.began.get(row, NEVER))
         words = [self._episodes.describe(oldest, self._tick)]
         if len(rows) > 1:
             words.append(f"or another of {len(rows)} envs")

@@ -100,7 +100,9 @@ import os, sys
 import mpsampler as mps
 from tests.doubles import *
 
-sampler = mps.MultiprocessingSampler(CodedPolicy(), WideEnv, n_workers=1, worker_class=mps.FragmentWorker)
+sampler = mps.MultiprocessingSampler(
+    CodedPolicy(), WideEnv, n_workers=1, worker_class=mps.FragmentWorker
+)
 batch = sampler.obtain_samples(0, 100, None)
 expected = batch.observations.copy()
 wait, go = os.pipe()

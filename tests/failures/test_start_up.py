@@ -36,7 +36,8 @@ sampler = mps.MultiprocessingSampler(lambda obs: np.ones(len(obs), int), "Mine-v
 batch = sampler.obtain_exact_episodes(1, None)
 scale = 2  # the class came back from the workers, and must still see this script's globals
 note = batch.env_infos["note"][0]
-print(batch.lengths.tolist(), type(note) is Note, note.scaled(), {"torch", "ray"} & set(sys.modules))
+heavy = {"torch", "ray"} & set(sys.modules)
+print(batch.lengths.tolist(), type(note) is Note, note.scaled(), heavy)
 """
 EXPECTED = "top\n[3, 3] True 2 set()\n"
 
@@ -143,7 +144,9 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 import mpsampler as mps
 from tests.doubles import *
 
-sampler = mps.MultiprocessingSampler(CodedPolicy(), CodedEnv, n_workers=2, worker_class=mps.FragmentWorker)
+sampler = mps.MultiprocessingSampler(
+    CodedPolicy(), CodedEnv, n_workers=2, worker_class=mps.FragmentWorker
+)
 small = [sampler.obtain_samples(0, 2, None) for _ in range(5000)]
 large = [sampler.obtain_samples(0, 34, None, None if i else WideEnv) for i in range(200)]
 check_no_step_lost(small)

@@ -1,0 +1,168 @@
+"""PettingZoo envs, parallel and turn-based, behind one interface."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from mpsampler.data.fields import DataError
+from mpsampler.data.spec import EnvSpec
+from mpsampler.envs import group
+from mpsampler.envs.seeding import derive
+
+MASK = "action_mask"
+
+
+class Sight(NamedTuple):
+    """What the env has just told one agent. Valid only until the env is called again."""
+
+    agent: Any
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: Mapping[Any, Any]
+
+
+def is_game(env: Any) -> bool:
+    return callable(getattr(env, "observation_space", None))
+
+
+class ParallelGame:
+    """Every live agent acts in each step.
+
+    ``reset`` and ``step`` yield a sight for each agent whose step is now complete, or who has
+    joined. Those that are neither terminated nor truncated act next; if none do, it is over.
+    """
+
+    turn_based = False
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self._finished: set[Any] = set()
+
+    def reset(self, seed: int | None) -> Iterator[Sight]:
+        observations, infos = group.unpack_reset(self.env.reset(seed=seed))
+        self._finished = set()
+        for agent in list(self.env.agents):
+            observation = _observation_of(observations, agent)
+            yield Sight(agent, observation, 0.0, False, False, infos.get(agent) or {})
+
+    def step(self, actions: dict[Any, Any]) -> Iterator[Sight]:
+        acted = list(actions)
+        result = self.env.step(actions)
+        try:
+            observations, rewards, terminations, truncations, infos = result
+        except (TypeError, ValueError):
+            raise group.wrong_step_result(result) from None
+        live = dict.fromkeys(self.env.agents)
+        if self._finished:  # some envs are slow to take a finished agent off their list
+            self._finished = {
+                agent
+                for agent in self._finished
+                if agent in live and (terminations.get(agent, True) or truncations.get(agent, True))
+            }
+        for agent in {**dict.fromkeys(acted), **live}:
+            if agent in self._finished:
+                continue
+            terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
+            if terminated or truncated:
+                self._finished.add(agent)
+            elif agent not in live:
+                raise DataError(f"the agent {agent!r} left, but was not terminated or truncated.")
+            observation, info = _observation_of(observations, agent), infos.get(agent) or {}
+            yield Sight(agent, observation, rewards.get(agent, 0.0), terminated, truncated, info)
+
+    def look(self, agent: Any) -> Sight:
+        raise NotImplementedError("No agent of a parallel env waits for its turn.")
+
+
+class TurnBasedGame(ParallelGame):
+    """One agent acts in each step. Its step is complete at its next turn."""
+
+    turn_based = True
+
+    def reset(self, seed: int | None) -> Iterator[Sight]:
+        self.env.reset(seed=seed)
+        return self._until_someone_acts()
+
+    def step(self, actions: dict[Any, Any]) -> Iterator[Sight]:
+        self.env.step(*actions.values())
+        return self._until_someone_acts()
+
+    def look(self, agent: Any) -> Sight:
+        """What ``last`` would say if it were this agent's turn."""
+        env = self.env
+        if agent not in env.agents:
+            raise DataError(f"the agent {agent!r} left without a last turn.")
+        flags = bool(env.terminations[agent]), bool(env.truncations[agent])
+        reward = env._cumulative_rewards[agent]  # part of the interface, despite its name
+        return Sight(agent, env.observe(agent), reward, *flags, env.infos[agent] or {})
+
+    def _until_someone_acts(self) -> Iterator[Sight]:
+        env, finished = self.env, set()
+        while env.agents:
+            agent = env.agent_selection
+            observation, reward, terminated, truncated, info = env.last()
+            if agent in finished and (terminated or truncated):
+                raise DataError(f"the finished agent {agent!r} was not removed by step(None).")
+            yield Sight(agent, observation, reward, bool(terminated), bool(truncated), info or {})
+            if not (terminated or truncated):
+                return
+            finished.add(agent)
+            env.step(None)
+
+
+class GameGroup(group.Envs):
+    """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
+
+    def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
+        self.games = [
+            (TurnBasedGame if hasattr(e, "agent_iter") else ParallelGame)(e) for e in envs
+        ]
+        self.turn_based = any(game.turn_based for game in self.games)
+        first, agents = envs[0], getattr(envs[0], "possible_agents", ())
+        super().__init__(
+            envs,
+            EnvSpec(
+                spaces.Dict([(agent, first.observation_space(agent)) for agent in agents]),
+                spaces.Dict([(agent, first.action_space(agent)) for agent in agents]),
+                max_episode_length,
+            ),
+        )
+
+    def reset(self, row: int, seed: int | None) -> Iterator[Sight]:
+        if seed is not None:
+            self.seed_env(row, seed)
+        return self.games[row].reset(self._seeds.pop(row, None))
+
+    def seed_env(self, row: int, seed: int) -> None:
+        super().seed_env(row, seed)
+        env = self.envs[row]
+        for index, agent in enumerate(getattr(env, "possible_agents", ())):
+            env.action_space(agent).seed(derive(seed, "actions", index=index))
+
+
+def space_with_mask(space: Space[Any], info: Mapping[Any, Any]) -> Space[Any]:
+    """The space that the policy sees: a mask from the info is moved into the observation."""
+    if MASK not in info or (isinstance(space, spaces.Dict) and MASK in space.spaces):
+        return space
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+    return spaces.Dict([*parts.items(), (MASK, spaces.Box(0, 1, np.shape(info[MASK]), np.int8))])
+
+
+def observation_with_mask(sight: Sight, raw_space: Space[Any], space: spaces.Dict) -> Any:
+    mask = sight.info.get(MASK)
+    if mask is None:
+        if not (sight.terminated or sight.truncated):
+            raise DataError(f'the info of the agent {sight.agent!r} has lost its "{MASK}".')
+        mask = np.zeros(space[MASK].shape or (), np.int8)
+    is_dict = isinstance(raw_space, spaces.Dict)
+    return {**(sight.observation if is_dict else {"observation": sight.observation}), MASK: mask}
+
+
+def _observation_of(observations: Mapping[Any, Any], agent: Any) -> Any:
+    if agent not in observations:
+        raise DataError(f"the env gave no observation for the agent {agent!r}.")
+    return observations[agent]

@@ -1,0 +1,166 @@
+"""Driving a policy for agents that come, go and take turns, and so have no fixed rows."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.fields import StepFields
+from mpsampler.data.infos import InfoLog
+from mpsampler.data.nest import Array
+from mpsampler.envs.seeding import find_generators, seed_generators
+from mpsampler.policies import protocol
+from mpsampler.policies.actor import Actor
+from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, choose_policy
+
+
+class Crew:
+    """One policy and the agents that it plays. This base class serves a policy with no state.
+
+    Each agent has a *memory*, which ``join`` makes and only the crew looks into.
+    """
+
+    def __init__(self, policy: Any, fields: StepFields) -> None:
+        self._actor = Actor(policy, fields, 1)
+        self.observes = False
+
+    def join(self, seed: int) -> Any:
+        return None
+
+    def leave(self, memory: Any) -> None:
+        pass
+
+    def state_of(self, memory: Any) -> dict[Any, Any]:
+        return {}
+
+    def act(
+        self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
+    ) -> list[Array]:
+        return self._actor.act_on(observations, len(memories), infos, position)
+
+    def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
+        pass
+
+    def set_parameters(self, params: Any) -> None:
+        self._actor.set_parameters(params)
+
+
+class SwappingCrew(Crew):
+    """Loads the acting agents' states into the policy's rows, so that they act in one batch."""
+
+    def __init__(self, policy: Any, fields: StepFields) -> None:
+        super().__init__(policy, fields)
+        self._policy = policy
+        self._reset = protocol.resetter(policy, one_row=True)
+        self.observes = self._actor.observes
+
+    def join(self, seed: int) -> Any:
+        if self._reset is not None:
+            self._reset(np.ones(1, bool))
+        memory: dict[Any, Any] = {}
+        self._save([memory])
+        return memory
+
+    def state_of(self, memory: Any) -> dict[Any, Any]:
+        return dict(memory)
+
+    def act(
+        self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
+    ) -> list[Array]:
+        self._load(memories)
+        actions = super().act(memories, observations, infos, position)
+        self._save(memories)
+        return actions
+
+    def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
+        self._load(memories)
+        self._actor.observe(self._actor.copy_of(actions), rewards)
+        self._save(memories)
+
+    def _load(self, memories: Sequence[Any]) -> None:
+        self._policy.set_row_states({k: np.stack([m[k] for m in memories]) for k in memories[0]})
+
+    def _save(self, memories: Sequence[Any]) -> None:
+        for key, values in self._actor.row_states(len(memories)).items():
+            for memory, value in zip(memories, values, strict=True):
+                memory[key] = value
+
+
+class CopyingCrew(Crew):
+    """Gives each agent a copy of a policy whose state cannot be swapped. Slow, but right."""
+
+    def __init__(self, policy: Any, fields: StepFields) -> None:
+        super().__init__(policy, fields)
+        self.observes = self._actor.observes
+        self._copies: list[Actor] = []
+        self._free: list[Actor] = []
+
+    def join(self, seed: int) -> Any:
+        if not self._free:
+            self._copies.append(Actor(copy.deepcopy(self._actor.policy), self._actor.fields, 1))
+            self._free.append(self._copies[-1])
+        actor = self._free.pop()
+        seed_generators(actor.generators, seed)
+        actor.start_episodes([0], everywhere=True)
+        return actor
+
+    def leave(self, memory: Any) -> None:
+        self._free.append(memory)
+
+    def state_of(self, memory: Any) -> dict[Any, Any]:
+        states = memory.row_states() if memory.reports_states else {}
+        return {key: values[0] for key, values in states.items()}
+
+    def act(
+        self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
+    ) -> list[Array]:
+        actions = [
+            actor.act_on([array[row : row + 1] for array in observations], 1, infos, position + row)
+            for row, actor in enumerate(memories)
+        ]
+        return [np.concatenate(arrays) for arrays in zip(*actions, strict=True)]
+
+    def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
+        for row, actor in enumerate(memories):
+            actor.observe(actor.copy_of([a[row : row + 1] for a in actions]), [rewards[row]])
+
+    def set_parameters(self, params: Any) -> None:
+        for actor in self._copies:
+            actor.set_parameters(copy.deepcopy(params))
+        super().set_parameters(params)
+
+
+class Cast:
+    """A worker's agent, as one crew for each policy. The counterpart of ``Actor``."""
+
+    def __init__(self, agent: Any) -> None:
+        self._single = not isinstance(agent, PolicyMap)
+        if self._single:
+            agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
+        self._map: PolicyMap = agent
+        self._crews: dict[Any, Crew] = {}
+        self.generators = find_generators(agent)
+
+    def has_policy(self, policy_id: Any) -> bool:
+        return policy_id in self._map.policies
+
+    def choose_policy(self, agent_id: Any) -> Any:
+        return choose_policy(self._map, agent_id)
+
+    def crew(self, policy_id: Any, fields: StepFields) -> Crew:
+        if policy_id not in self._crews:
+            policy, kind = self._map.policies[policy_id], Crew
+            if protocol.is_stateful(policy):
+                swaps = hasattr(policy, "set_row_states") and protocol.batched(policy) is not None
+                kind = SwappingCrew if swaps else CopyingCrew
+            self._crews[policy_id] = kind(policy, fields)
+        return self._crews[policy_id]
+
+    def set_parameters(self, params: Any) -> None:
+        given = {DEFAULT_POLICY_ID: params} if self._single else params
+        for policy_id, own in protocol.parameters_by_policy(self._map, given).items():
+            if policy_id in self._crews:
+                self._crews[policy_id].set_parameters(own)
+            else:
+                protocol.set_parameters(self._map.policies[policy_id], own)

@@ -1,0 +1,135 @@
+"""What counts as a policy or as parameters, and calling any policy in the same way."""
+
+import inspect
+import reprlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.fields import DataError
+from mpsampler.data.nest import Array, Nest, map_nest
+from mpsampler.policies.policy_map import PolicyMap
+
+
+def is_parameters(update: Any) -> bool:
+    """Whether an update is parameters, as opposed to a policy that replaces the agent."""
+    if isinstance(update, dict | tuple | np.ndarray):
+        return True
+    return (isinstance(update, Mapping) or hasattr(update, "__array__")) and not is_policy(update)
+
+
+def is_policy(obj: Any) -> bool:
+    acts = callable(obj) or hasattr(obj, "get_actions") or hasattr(obj, "get_action")
+    return acts and not isinstance(obj, type)
+
+
+def check_agent(agent: Any) -> None:
+    for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
+        if not is_policy(policy):
+            raise TypeError(
+                "An agent must be an object with get_actions or get_action, a function or a "
+                f"torch module, not {reprlib.repr(policy)}."
+            )
+
+
+def takes_parameters(policy: Any) -> bool:
+    return hasattr(policy, "set_param_values") or hasattr(policy, "load_state_dict")
+
+
+def set_parameters(policy: Any, params: Any) -> None:
+    if isinstance(policy, PolicyMap):
+        for policy_id, own in parameters_by_policy(policy, params).items():
+            set_parameters(policy.policies[policy_id], own)
+    elif hasattr(policy, "set_param_values"):
+        policy.set_param_values(params)
+    elif hasattr(policy, "load_state_dict"):
+        if _is_module(policy) and isinstance(params, dict):
+            for key in [key for key, value in params.items() if isinstance(value, np.ndarray)]:
+                params[key] = sys.modules["torch"].tensor(params[key])
+        policy.load_state_dict(params)
+    else:
+        raise TypeError(f"The agent {reprlib.repr(policy)} has no set_param_values.")
+
+
+def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
+    if not isinstance(params, Mapping) or not params.keys() <= policy_map.policies.keys():
+        raise TypeError(f"Parameters must be a dict with keys from {list(policy_map.policies)}.")
+    given = {policy_id: own for policy_id, own in params.items() if own is not None}
+    for policy_id, own in given.items():
+        if not is_parameters(own):
+            raise TypeError(
+                f"The update for {policy_id!r} must be a dict, tuple or array. To replace a "
+                "policy, send a new PolicyMap."
+            )
+    return given
+
+
+def batched(policy: Any) -> Callable[[Nest], Any] | None:
+    """A function from observations to (actions, infos); None if it acts only one at a time."""
+    if hasattr(policy, "get_actions"):
+        return policy.get_actions  # type: ignore[no-any-return]
+    if hasattr(policy, "get_action"):
+        return None
+    if not _is_module(policy):
+        return lambda observations: (policy(observations), {})
+
+    def act(observations: Nest) -> tuple[Any, dict[str, Any]]:
+        with sys.modules["torch"].no_grad():
+            return policy(as_tensors(observations, policy)), {}
+
+    return act
+
+
+def as_tensors(arrays: Nest, module: Any) -> Nest:
+    """Tensors on the module's device, with floats in the dtype of its weights."""
+    weight = next((p for p in module.parameters() if p.is_floating_point()), None)
+
+    def convert(array: Array) -> Any:
+        if array.dtype.hasobject:
+            return array
+        tensor = sys.modules["torch"].as_tensor(array)
+        if weight is None:
+            return tensor
+        return tensor.to(weight.device, weight.dtype if array.dtype.kind == "f" else None)
+
+    return map_nest(convert, arrays)
+
+
+def unpack_pair(method: str, result: Any) -> tuple[Any, Mapping[Any, Any]]:
+    if isinstance(result, tuple) and len(result) == 2:
+        if result[1] is None:
+            return result[0], {}
+        if isinstance(result[1], Mapping):
+            return result
+    raise DataError(
+        f"{method}() returned {reprlib.repr(result)}, but a pair was expected: "
+        f"the {method.removeprefix('get_')} and a dict of infos, which may be empty."
+    )
+
+
+def resetter(policy: Any, *, one_row: bool) -> Any:
+    """The policy's ``reset`` as a function of ``do_resets``, or None if it has none."""
+    reset = getattr(policy, "reset", None)
+    try:
+        if reset is None or inspect.signature(reset).parameters:
+            return reset
+    except (TypeError, ValueError):  # a builtin with no signature
+        return reset
+    if not one_row:
+        raise TypeError(
+            "The policy acts for several envs, so its reset must take do_resets: a boolean array "
+            "that marks the rows where an episode starts."
+        )
+    return lambda do_resets: reset()
+
+
+def is_stateful(policy: Any) -> bool:
+    follows_episodes = hasattr(policy, "reset") or hasattr(policy, "observe")
+    return follows_episodes and not getattr(policy, "stateless", False)
+
+
+def _is_module(policy: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(policy, torch.nn.Module)

@@ -1,0 +1,233 @@
+"""Workers as Ray actors."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from mpsampler.envs.seeding import GlobalRandomState
+from mpsampler.errors import SamplerError
+from mpsampler.ipc.board import BEAT, BYTES, CANCEL, DONE, PHASE
+from mpsampler.ipc.keeper import GRACE_SECONDS
+from mpsampler.ipc.payload import Payload
+from mpsampler.samplers.backend import Backend
+from mpsampler.samplers.options import Options
+from mpsampler.samplers.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
+from mpsampler.workers.protocol import RUNNING, Command, Failure, Reply
+
+_BALANCED_SECONDS = 0.01  # how stale a worker's view of the others' progress may be
+
+_Actor: Any = ray.remote(concurrency_groups={"watch": 1})(RayHost)  # type: ignore[call-overload]
+
+_connection_lock = threading.RLock()
+_users_of_our_ray: set[int] = set()
+
+
+def workers_that_fit(cpus_each: float) -> int | None:
+    if not ray.is_initialized() or not cpus_each:
+        return None
+    return max(1, int(ray.cluster_resources().get("CPU", 0) // cpus_each))
+
+
+@dataclass
+class Link:
+    """One actor, and the calls to it that have not returned."""
+
+    actor: Any
+    watching: Any
+    since: float = field(default_factory=time.monotonic)  # of the latest look or command
+    placed: bool = False
+    number: int = 0
+    working: Any = None
+    # Ray does not keep a threaded actor's calls in order, so a second command waits here.
+    queued: tuple[int, Command] | None = None
+
+
+class RayBackend(Backend):
+    shares_memory = False
+
+    def __init__(self, options: Options, actor_options: dict[str, Any], timeout: float) -> None:
+        self._actor_options = {
+            "num_cpus": options.threads_per_worker,
+            "scheduling_strategy": "SPREAD",
+            **actor_options,
+        }
+        self._placement_timeout = timeout
+        self._balanced = options.quota == "balanced"
+        self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self._links: dict[int, Link] = {}
+        self._stored: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
+        self._connected = False
+
+    def _connect(self) -> None:
+        if self._connected:
+            if not ray.is_initialized():  # any use of Ray now would silently start a new one
+                raise SamplerError("Ray has been shut down under this sampler.")
+            return
+        with _connection_lock:
+            if not ray.is_initialized():
+                callers = GlobalRandomState()
+                if address := os.environ.get("RAY_ADDRESS"):
+                    ray.init(address)
+                else:  # without "local", Ray would join any cluster that runs on this machine
+                    gpus = None if self._actor_options.get("num_gpus") else 0
+                    ray.init("local", include_dashboard=False, num_gpus=gpus)
+                callers.restore()
+                _users_of_our_ray.clear()
+                _users_of_our_ray.add(id(self))
+            elif _users_of_our_ray:
+                _users_of_our_ray.add(id(self))
+            self._connected = True
+
+    def start(self, worker: int) -> None:
+        self._connect()
+        self.stop(worker, stuck=True)
+        actor = _Actor.options(**self._actor_options).remote(self._path)
+        self._links[worker] = Link(actor, actor.watch.remote(0, (0, 0, 0)))
+
+    def send(self, worker: int, number: int, command: Command) -> None:
+        self._connect()
+        link = self._links[worker]
+        if link.working is not None:
+            link.queued = number, command
+            return
+        if link.placed:
+            link.since = time.monotonic()
+            self.board.rows[worker][PHASE] = RUNNING
+        command = command.with_payloads(self._store)
+        link.number = number
+        link.working = link.actor.handle.remote(number, command, self._news(worker))
+        self.meter.messages += 1
+
+    def _store(self, payload: Payload) -> Payload:
+        if payload not in self._stored:
+            reference = ray.put(as_arrays(payload.frames()))
+            self._stored[payload] = StoredPayload(payload.serial, reference)
+        return self._stored[payload]
+
+    def _news(self, worker: int) -> News:
+        board, own = self.board, self.board.rows[worker]
+        return board.total(DONE) - own[DONE], board.total(BYTES) - own[BYTES], own[CANCEL]
+
+    def receive(
+        self, workers: Collection[int], number: int, timeout: float, pulse: Callable[[], None]
+    ) -> list[tuple[int, Reply | Failure]]:
+        self._connect()
+        timeout = min(timeout, _BALANCED_SECONDS) if self._balanced else timeout
+        calls = {}
+        for worker in workers:
+            link = self._look_after(worker, timeout)
+            calls.update({call: worker for call in (link.working, link.watching) if call})
+        outcomes: list[tuple[int, Reply | Failure]] = []
+        for call in ray.wait(list(calls), timeout=timeout)[0]:
+            worker = calls[call]
+            try:
+                reply = self._take(worker, call)
+            except ray.exceptions.ActorUnschedulableError as error:
+                self.stop(worker, stuck=True)
+                raise SamplerError(f"Ray cannot place worker {worker}: {error}") from None
+            except ray.exceptions.RayError as error:
+                self.stop(worker, stuck=True)
+                summary = f" was lost with its Ray actor ({type(error).__name__})."
+                outcomes.append((worker, Failure(summary, str(error), died=True)))
+                continue
+            link = self._links[worker]
+            if reply is not None and link.number == number:
+                outcomes.append((worker, reply))
+            if link.working is None and link.queued is not None:
+                queued, link.queued = link.queued, None
+                self.send(worker, *queued)
+        return outcomes
+
+    def _look_after(self, worker: int, interval: float) -> Link:
+        link, now = self._links[worker], time.monotonic()
+        if not link.placed:
+            self.board.rows[worker][BEAT] += 1  # waiting for room is not a stall
+            if now - link.since > self._placement_timeout:
+                raise SamplerError(self._what_is_missing())
+        elif link.watching is None and now - link.since >= interval:
+            link.watching, link.since = (
+                link.actor.watch.remote(link.number, self._news(worker)),
+                now,
+            )
+        return link
+
+    def _take(self, worker: int, call: Any) -> Reply | None:
+        link, reply = self._links[worker], None
+        if call == link.working:
+            packed, cells = ray.get(call)
+            link.working = link.watching = None
+            reply = unpack_reply(*packed)
+            self.meter.messages += 1
+        else:
+            cells, link.watching = ray.get(call), None
+        link.placed = True
+        for cell, value in enumerate(cells or ()):
+            self.board.rows[worker][cell] = value
+        return reply
+
+    def _what_is_missing(self) -> str:
+        options = self._actor_options
+        needs = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus")}
+        needs |= {"memory": options.get("memory"), **(options.get("resources") or {})}
+        waiting = [link for link in self._links.values() if not link.placed]
+        for link in waiting:  # so that the next call waits as long again
+            link.since = time.monotonic()
+        total, free = ray.cluster_resources(), ray.available_resources()
+        lines = [
+            f"{need * len(waiting):g} {name} more, and the cluster has {free.get(name, 0):g} free "
+            f"of {total.get(name, 0):g}"
+            for name, need in needs.items()
+            if need
+        ]
+        return (
+            f"Ray has not placed {len(waiting)} of {len(self.board.rows)} workers within "
+            f"{self._placement_timeout:g} s. They need {'; '.join(lines) or 'no resources'}. Ask "
+            "for fewer workers or resources, or raise placement_timeout if the cluster can grow."
+        )
+
+    def stop(self, worker: int, *, stuck: bool = False) -> None:
+        if worker in self._links:
+            self._stop([self._links.pop(worker)], gently=not stuck)
+
+    def _stop(self, links: list[Link], *, gently: bool) -> None:
+        if not ray.is_initialized():
+            return
+        placed = [link for link in links if link.placed]
+        if gently and placed:
+            calls = [link.actor.shutdown.remote() for link in placed]
+            ray.wait(calls, num_returns=len(calls), timeout=GRACE_SECONDS)
+        for link in links:
+            with contextlib.suppress(ValueError):  # a handle from an earlier connection
+                ray.kill(link.actor)
+
+    def is_intact(self, worker: int) -> bool:
+        return worker in self._links
+
+    def stack(self, worker: int) -> str:
+        try:
+            return str(ray.get(self._links[worker].actor.stack.remote(), timeout=1.0))
+        except ray.exceptions.RayError:
+            return "(none: the worker is stuck in code that holds the GIL)"
+
+    def cancel(self) -> None:
+        for worker, link in list(self._links.items()):
+            if link.working is not None and ray.is_initialized():
+                link.actor.watch.remote(0, self._news(worker))
+
+    def close(self) -> None:
+        links, self._links = list(self._links.values()), {}
+        self._stop(links, gently=True)
+        self._stored.clear()
+        with _connection_lock:
+            if id(self) in _users_of_our_ray:
+                _users_of_our_ray.remove(id(self))
+                if not _users_of_our_ray:
+                    ray.shutdown()

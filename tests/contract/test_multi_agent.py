@@ -1,0 +1,191 @@
+"""PettingZoo envs against plain PettingZoo loops."""
+
+import os
+import pickle
+import random
+import signal
+
+import numpy as np
+import pytest
+
+import mpsampler as mps
+from tests import games
+from tests.doubles import contents
+from tests.games import ComeAndGo, Legal
+
+
+def insects(ant=None):
+    return mps.PolicyMap({"ant": ant or Legal(3), "bee": Legal(5)}, lambda agent: agent[0])
+
+
+def self_play():
+    return mps.PolicyMap(
+        {"new": Legal(9), "old": Legal(9)}, lambda _: random.choice(["new", "old"])
+    )
+
+
+GAMES = {
+    "come and go": (ComeAndGo, insects),
+    "simple_spread": (games.simple_spread, lambda: Legal(5)),
+    "spread in turns": (games.spread_in_turns, lambda: Legal(5)),
+    "tic-tac-toe": (games.tictactoe, self_play),
+}
+WHOLE = {"worker_class": mps.MultiAgentWorker, "n_envs": 2}
+FRAGMENTS = {**WHOLE, "worker_args": {"timesteps_per_call": 1}}
+
+
+def check_replay(make, game, kwargs, limit=None):
+    env, agents = GAMES[game]
+    sampler = make(agents(), games.keeping_seeds(env), max_episode_length=limit, **kwargs)
+    batches = [sampler.obtain_samples(0, n, None) for n in (120, 4, 8, 60)]
+    assert all(b.env_steps >= n for b, n in zip(batches, (120, 4, 8, 60), strict=True))
+    played = games.replay(env, batches, sampler.call("seeds"), limit)
+    assert played == sampler.total_env_steps == sum(batch.env_steps for batch in batches)
+    for batch in batches:
+        assert set(batch.episode_ids) == {i for own in batch.values() for i in own.episode_ids}
+    return batches
+
+
+@pytest.mark.parametrize("kwargs", [WHOLE, FRAGMENTS], ids=["whole", "fragments"])
+@pytest.mark.parametrize("limit", [None, 5])
+@pytest.mark.parametrize("game", GAMES)
+def test_steps_agree_with_a_plain_loop(make_local, game, kwargs, limit):
+    batches = check_replay(make_local, game, kwargs, limit)
+    if kwargs is FRAGMENTS and game in ("come and go", "simple_spread"):
+        assert [batch.env_steps for batch in batches] == [120, 4, 8, 60]
+    else:
+        for own in (own for batch in batches for own in batch.values()):
+            assert (own.terminations | own.truncations).sum() == len(own.lengths)
+
+
+@pytest.mark.parametrize(("game", "kwargs"), [("come and go", FRAGMENTS), ("tic-tac-toe", WHOLE)])
+def test_same_bytes_on_every_sampler(make_any, make_local, game, kwargs):
+    ours, local = (check_replay(make, game, kwargs) for make in (make_any, make_local))
+    for batch, expected in zip(pickle.loads(pickle.dumps(ours)), local, strict=True):
+        assert {k: contents(v) for k, v in batch.items()} == {
+            k: contents(v) for k, v in expected.items()
+        }
+
+
+def test_one_policy_acts_for_all_agents_and_envs_in_one_call(make_local):
+    sampler = make_local(Legal(5), games.simple_spread, n_envs=4, worker_class=mps.FragmentWorker)
+    batch = sampler.obtain_samples(0, 16, {"value": 3})
+    assert list(batch) == ["default"] and batch.env_steps == 16
+    own = batch["default"]
+    assert set(own.agent_infos["rows"]) == {12} and set(own.agent_infos["value"]) == {3}
+    assert own.agent_ids.tolist() == ["agent_0", "agent_1", "agent_2"] * 8
+    assert sampler.env_spec.action_space["agent_1"].n == 5
+
+
+def test_mapping_is_asked_once_per_agent_per_episode(make_local):
+    agents = self_play()
+    sampler = make_local(agents, games.tictactoe, n_envs=3)
+    batch = sampler.obtain_exact_episodes(20, None)
+    seats = [
+        (e, a)
+        for own in batch.values()
+        for e, a in zip(own.episode_ids, own.agent_ids, strict=True)
+    ]
+    assert len(batch.lengths) == 40 and len(seats) == len(set(seats)) == 80
+    assert all(set(own.agent_ids) == {"player_1", "player_2"} for own in batch.values())
+
+
+def test_seeded_episodes_do_not_depend_on_the_worker_count(make_local):
+    one, three = (
+        make_local(insects(), ComeAndGo, n_workers=n, seed=n).obtain_episodes(7, seed=1)
+        for n in (1, 3)
+    )
+    assert one.lengths.tolist() == three.lengths.tolist()
+    assert all((one[key].actions == three[key].actions).all() for key in ("ant", "bee"))
+
+
+def test_partial_updates_survive_a_restart_and_pickling(make_processes):
+    sampler = make_processes(insects(), ComeAndGo, **FRAGMENTS)
+    for update in (
+        {"ant": {"value": 1}, "bee": {"value": 2}},
+        {"ant": {"value": 3}},
+        {"ant": {"value": 4}},
+    ):
+        sampler.obtain_samples(0, 8, update)
+    with pytest.raises(ValueError, match=r"but have \{'wasp'\}"):
+        sampler.obtain_samples(0, 8, {"wasp": {"value": 5}})
+    os.kill(sampler.worker_pids[0], signal.SIGKILL)
+    with pickle.loads(pickle.dumps(sampler)) as copy:
+        for batch in sampler.obtain_samples(0, 40, None), copy.obtain_samples(0, 40, None):
+            values = {key: set(own.agent_infos["value"]) for key, own in batch.items()}
+            assert values == {"ant": {4}, "bee": {2}} and set(batch["bee"].policy_versions) == {3}
+
+
+class Counts(Legal):
+    """Remembers, by row, how many steps it has taken and its last action."""
+
+    def reset(self, do_resets):
+        self.state = np.where(do_resets[:, None], [0, -1], 0)
+
+    def observe(self, actions, rewards):
+        self.state = np.c_[self.state[:, 0] + 1, actions]
+
+    def get_actions(self, observations):
+        actions, infos = super().get_actions(observations)
+        return actions, {**infos, "state": self.state}
+
+
+class Swappable(Counts):
+    def get_row_states(self):
+        return {"state": self.state}
+
+    def set_row_states(self, states):
+        self.state = states["state"]
+
+
+@pytest.mark.parametrize("policy", [Counts, Swappable])
+@pytest.mark.parametrize("game", ["come and go", "tic-tac-toe"])
+def test_state_follows_its_agent(make_local, policy, game):
+    agents, key = (insects(policy(3)), "ant") if game == "come and go" else (policy(9), "default")
+    sampler = make_local(agents, GAMES[game][0], **FRAGMENTS)
+    params = {"ant": {"value": 1}} if key == "ant" else {"value": 1}
+    own = mps.MultiAgentBatch.concatenate(
+        *(sampler.obtain_samples(0, 20, params) for _ in range(6))
+    )[key]
+    assert set(own.agent_infos["value"]) == {1}
+    assert (own.agent_infos["rows"].max() > 1) == (policy is Swappable)
+    for entry in own.split():
+        state, start = entry.agent_infos["state"], entry.start_steps[0]
+        assert state[:, 0].tolist() == list(range(start, start + entry.lengths[0]))
+        assert (state[1:, 1] == entry.actions[:-1]).all()
+        if policy is Swappable:
+            assert (entry.initial_states["state"] == state[:1]).all()
+
+
+def test_subclass_and_retirement_keep_entries_whole(make_local):
+    class Custom(mps.MultiAgentWorker):
+        def rollout(self):
+            if self._worker_number == 0:
+                raise KeyError
+            return super().rollout()
+
+    for kwargs in WHOLE, FRAGMENTS:
+        kwargs = {**kwargs, "worker_class": Custom, "on_error": "restart", "max_restarts": 0}
+        sampler = make_local(insects(), games.keeping_seeds(ComeAndGo), **kwargs)
+        batch = sampler.obtain_samples(0, 90, None)
+        assert games.replay(ComeAndGo, [batch], sampler.call("seeds")) == batch.env_steps >= 90
+        assert not batch["ant"].start_steps.any()
+        assert len(set(batch.episode_ids)) == len(batch.episode_ids)
+
+
+@pytest.mark.parametrize(
+    ("agents", "env", "message"),
+    [
+        (Legal(3), ComeAndGo, r"env 0, episode 0, step 0.*'bee', 0.*policy of its own"),
+        (mps.PolicyMap({"ant": Legal(3)}, lambda a: a[0]), ComeAndGo, "is mapped to 'bee'"),
+        (
+            insects(lambda obs: [0.5] * len(obs)),
+            ComeAndGo,
+            "for the policy 'ant', action holds 0.5",
+        ),
+        (insects(), "CartPole-v1", "needs a PettingZoo env"),
+    ],
+)
+def test_mistakes_are_named(make_local, agents, env, message):
+    with pytest.raises(mps.WorkerError, match=message):
+        make_local(agents, env).obtain_samples(0, 9)
