@@ -211,7 +211,8 @@ def _tree(space: Space[Any], name: str) -> Nest:
 
 def _canonical(dtype: Any) -> np.dtype[Any]:
     """numpy's own object for a dtype. An unpickled one is equal to it, but fails an ``is`` test."""
-    return np.dtype(np.dtype(dtype).name)
+    canonical: np.dtype[Any] = np.dtype(np.dtype(dtype).name)
+    return canonical
 
 
 def _child(name: str, key: Any) -> str:

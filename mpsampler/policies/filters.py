@@ -105,15 +105,41 @@ class MeanStdFilter:
     def __repr__(self) -> str:
         return f"<MeanStdFilter of {self.count} observations>"
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        statistics = {path: tuple(moments) for path, moments in self._statistics.items()}
-        return FORMAT_VERSION, self._clip, self._epsilon, self._keys, statistics
+    def state_dict(self) -> dict[str, Any]:
+        """``settings`` that JSON can hold, and ``arrays`` by name, to store without pickle."""
+        settings = {
+            "format_version": FORMAT_VERSION,
+            "clip": self._clip,
+            "epsilon": self._epsilon,
+            "keys": None if self._keys is None else list(self._keys),
+            "count": self.count,
+            "paths": [list(path) for path in self._statistics],
+        }
+        arrays = {}
+        for index, moments in enumerate(self._statistics.values()):
+            arrays[f"mean_{index}"] = np.array(moments.mean)
+            arrays[f"squares_{index}"] = np.array(moments.squares)
+        return {"settings": settings, "arrays": arrays}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] > FORMAT_VERSION:
-            raise ValueError(f"This filter has format version {state[0]}. Upgrade mpsampler.")
-        _, self._clip, self._epsilon, self._keys, statistics = state
-        self._statistics = {path: Moments(*moments) for path, moments in statistics.items()}
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "MeanStdFilter":
+        """The inverse of ``state_dict``."""
+        result = cls()
+        result.__setstate__(state)
+        return result
+
+    __getstate__ = state_dict
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        settings, arrays = state["settings"], state["arrays"]
+        if (version := settings["format_version"]) > FORMAT_VERSION:
+            raise ValueError(f"This filter has format version {version}. Upgrade mpsampler.")
+        self._clip, self._epsilon = settings["clip"], settings["epsilon"]
+        self._keys = None if settings["keys"] is None else tuple(settings["keys"])
+        self._statistics = {
+            tuple(path): Moments(settings["count"], arrays[f"mean_{i}"], arrays[f"squares_{i}"])
+            for i, path in enumerate(settings["paths"])
+        }
 
 
 def merged(old: MeanStdFilter, parts: Sequence[Statistics]) -> MeanStdFilter:

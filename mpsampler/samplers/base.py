@@ -184,15 +184,17 @@ class Sampler:
         env_update: Any = None,
         *,
         seed: int | None = None,
+        first: int = 0,
     ) -> Any:
-        """Collect exactly that many whole episodes; entry k is seeded from ``(seed, k)``.
+        """Collect exactly that many whole episodes; entry k is seeded from ``(seed, first + k)``.
 
         With one env per worker, the episodes do not depend on the number of workers. Without
         ``seed``, each call takes a new one from the sampler's.
         """
         count = whole_number("n_episodes", n_episodes)
         seed = None if seed is None else whole_number("seed", seed, 0)
-        return self._obtain(self._coordinator.episodes, agent_update, env_update, count, seed)
+        args = count, seed, whole_number("first", first, 0)
+        return self._obtain(self._coordinator.episodes, agent_update, env_update, *args)
 
     def submit(
         self, num_samples: int, agent_update: Any = None, env_update: Any = None

@@ -122,7 +122,7 @@ class Coordinator:
 
         return self._sample(changes, meter, run)
 
-    def episodes(self, changes: Changes, meter: Meter, count: int, seed: int | None) -> AnyBatch:
+    def episodes(self, changes: Changes, meter: Meter, count: int, seed: int | None, first: int) -> AnyBatch:
         def run() -> AnyBatch:
             if self.gatherer.lockstep:
                 raise ValueError(
@@ -130,7 +130,7 @@ class Coordinator:
                     "Use obtain_exact_episodes, or ordinary envs."
                 )
             root = derive(self.supervisor.seed, "call", self.calls) if seed is None else seed
-            return self._collect_all(planning.plan_episodes(self._team(), count, root))
+            return self._collect_all(planning.plan_episodes(self._team(), count, root, first))
 
         return self._sample(changes, meter, run, learn=False)
 

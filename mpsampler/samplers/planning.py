@@ -29,9 +29,9 @@ def plan_fragments(team: Team, num_samples: int, multiple: int, *, balanced: boo
     return Plan({w: Share("fragment", (steps,) * n) for w, n in team.items()}, steps, steps * total)
 
 
-def plan_episodes(team: Team, n_episodes: int, seed: int) -> Plan:
-    """Episode k goes to the k-th place in (worker, env, time) order."""
-    shares, first = {}, 0
+def plan_episodes(team: Team, n_episodes: int, seed: int, first: int = 0) -> Plan:
+    """Episode ``first + k`` goes to the k-th place in (worker, env, time) order."""
+    shares = {}
     for (worker, n), count in zip(team.items(), _spread(n_episodes, len(team)), strict=True):
         amounts, seeds = _spread(count, n), []
         for amount in amounts:

@@ -218,6 +218,8 @@ def test_episode_k_depends_only_on_the_seed_and_k(make_sampler, make_local, layo
             assert (entry.observations[steps] == expected.observations[steps]).all()
         following.append(sampler.obtain_samples(0, 10, None).observations[0])
     assert (following[0] != following[1]).all()
+    later = sampler.obtain_episodes(1, None, seed=5, first=8)
+    assert (later.observations[0] == reference.split()[8].observations[0]).all()
     assert len({tuple(entry.observations[0]) for entry in reference.split()}) == 9
 
 
