@@ -1,0 +1,1 @@
+"""Running trained agents: keeping their episodes, filming them and comparing them."""
