@@ -18,7 +18,7 @@ class ComeAndGo(pettingzoo.ParallelEnv):
     Each observes (its own step count, its last action, ...). There is no ``possible_agents``.
     """
 
-    metadata, render_mode = {}, None  # noqa: RUF012
+    metadata, render_mode = {}, None
 
     def observation_space(self, agent):
         return spaces.Box(-99, 99, (3 if agent[0] == "ant" else 4,), np.float64)
@@ -40,7 +40,9 @@ class ComeAndGo(pettingzoo.ParallelEnv):
             observations[agent][:2] = self.age[agent], actions.get(agent, -1)
             infos[agent] = {"t": self.t}
             if agent[0] == "bee":
-                self.masks[agent] = infos[agent]["action_mask"] = np.int8([1, *self.rng.integers(2, size=4)])
+                self.masks[agent] = infos[agent]["action_mask"] = np.int8(
+                    [1, *self.rng.integers(2, size=4)]
+                )
         return observations, infos
 
     def step(self, actions):
@@ -112,7 +114,10 @@ def recorded_steps(batches):
         steps = episodes.setdefault(entry.episode_ids[0], {}).setdefault(entry.agent_ids[0], [])
         assert entry.start_steps[0] == len(steps)
         nests = entry.observations, entry.actions, entry.rewards, entry.next_observations
-        steps += [take((*nests, entry.terminations, entry.truncations), t) for t in range(entry.lengths[0])]
+        steps += [
+            take((*nests, entry.terminations, entry.truncations), t)
+            for t in range(entry.lengths[0])
+        ]
     return places
 
 
@@ -152,7 +157,10 @@ def play_parallel(env, seed, recorded, limit):
         observations, rewards, terminations, truncations, infos = env.step(actions)
         t += 1
         for agent, step in steps.items():
-            after, truncated = seen(observations[agent], infos[agent]), truncations[agent] or t == limit
+            after, truncated = (
+                seen(observations[agent], infos[agent]),
+                truncations[agent] or t == limit,
+            )
             check(step, before[agent], rewards[agent], after, terminations[agent], truncated)
     return t
 
@@ -163,7 +171,9 @@ def play_turns(env, seed, recorded, limit):
     for agent in env.agent_iter():
         observation, _, terminated, truncated, info = env.last()
         if agent in waiting:
-            check(*waiting.pop(agent), earned[agent], seen(observation, info), terminated, truncated)
+            check(
+                *waiting.pop(agent), earned[agent], seen(observation, info), terminated, truncated
+            )
         if terminated or truncated:
             env.step(None)
             continue

@@ -55,7 +55,7 @@ class Field(NamedTuple):
         """Check one env's value, and return what to assign to its row."""
         if self.dtype.hasobject:
             return copy.deepcopy(value)
-        array = self._as_array(value)
+        array = value if type(value) is np.ndarray else self._as_array(value)
         if array.shape != self.shape:
             raise DataError(
                 f"{self.name} has shape {array.shape}, but its space has {self.shape}. "
@@ -102,6 +102,12 @@ class Field(NamedTuple):
             )
         if array.dtype.kind == self.dtype.kind and array.itemsize <= self.dtype.itemsize:
             return array.astype(self.dtype, order="C")
+        if array.dtype.kind == self.dtype.kind == "f":
+            try:
+                with np.errstate(over="raise", under="ignore", invalid="ignore"):
+                    return array.astype(self.dtype, order="C")
+            except FloatingPointError:
+                pass  # find the value below
         with np.errstate(all="ignore"):
             result = array.astype(self.dtype, order="C")
             if array.dtype.kind == self.dtype.kind == "f":
@@ -146,6 +152,8 @@ class Fields:
         self.single = self._tree if isinstance(self._tree, Field) else None
 
     def empty(self, n: int) -> list[Array]:
+        if field := self.single:
+            return [np.empty((n, *field.shape), field.dtype)]
         return [field.empty(n) for field in self.flat]
 
     def write(self, arrays: list[Array], row: int, value: Any) -> None:
@@ -159,8 +167,11 @@ class Fields:
 
     def many(self, values: Nest, n: int) -> list[Array]:
         """Check a nest that holds ``n`` envs' values, and copy it into new arrays."""
-        if self.single:
-            return [self.single.many(values, n)]
+        if field := self.single:
+            plain = type(values) is np.ndarray and values.dtype is field.dtype is not OBJECT
+            if plain and values.shape == (n, *field.shape):
+                return [values.copy()]
+            return [field.many(values, n)]
         if isinstance(values, list) and len(values) == n:
             arrays = self.empty(n)
             for row, value in enumerate(values):

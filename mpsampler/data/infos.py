@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +27,7 @@ class InfoLog:
     """Collects infos by position, copying each at once, and turns them into arrays."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[Any, ...], tuple[list[int], list[tuple[Any, ...]]]] = {}
+        self._rows: dict[tuple[Any, ...], tuple[list[int], list[Any]]] = {}
         self._blocks: dict[Any, tuple[list[int], list[Array]]] = {}
         self._pieces: dict[Any, list[tuple[Array, Array]]] = defaultdict(list)
         #: Roughly the memory held, as of the last ``pack`` plus the arrays added since.
@@ -39,19 +39,18 @@ class InfoLog:
     def add(self, position: int, info: Mapping[Any, Any]) -> None:
         """Record the info of one step."""
         try:
-            values = tuple(info.values())
+            values: Iterable[Any] = info.values()
         except AttributeError:
             raise DataError(f"info is a {type(info).__name__}, but a dict was expected.") from None
         if not _IMMUTABLE.issuperset(map(type, values)):
-            values = tuple(map(snapshot, values))
+            values = list(map(snapshot, values))
             self.nbytes += sum(map(sys.getsizeof, values))
-        keys = tuple(info)
         try:
-            positions, rows = self._rows[keys]
+            positions, flat = self._rows[tuple(info)]
         except KeyError:
-            positions, rows = self._rows[keys] = [], []
+            positions, flat = self._rows[tuple(info)] = [], []
         positions.append(position)
-        rows.append(values)
+        flat += values  # a tuple for each step would keep setting off the garbage collector
 
     def add_block(self, start: int, key: Any, values: Array) -> None:
         """Record one key for consecutive steps. The log keeps ``values``."""
@@ -70,10 +69,10 @@ class InfoLog:
 
     def pack(self) -> None:
         """Turn what has been added into arrays, which take far less memory."""
-        for keys, (positions, rows) in self._rows.items():
+        for keys, (positions, flat) in self._rows.items():
             where = np.array(positions)
-            for key, values in zip(keys, zip(*rows, strict=True), strict=True):
-                array = column(values)
+            for index, key in enumerate(keys):
+                array = column(flat[index :: len(keys)])
                 self._pieces[key].append((where, array))
                 self.nbytes += 8 * len(array)
         for key, (starts, blocks) in self._blocks.items():
@@ -92,6 +91,8 @@ class InfoLog:
 
         What was recorded at position p goes to row ``places[p]``, or nowhere if that is -1.
         """
+        if not self:
+            return {}
         self.pack()
         found = {}
         for key, pieces in self._pieces.items():
@@ -118,6 +119,8 @@ def snapshot(value: Any) -> Any:
     """A copy of an info's value that the env cannot change later."""
     if type(value) in _IMMUTABLE:
         return value
+    if type(value) is dict and _IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
     value = to_numpy(value)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
@@ -129,9 +132,11 @@ def column(values: Sequence[Any]) -> Array:
     types = set(map(type, values))
     if len(types) == 1 and types <= _NUMBERS:
         try:
-            return np.array(values, dtype=next(iter(types)))
+            return np.fromiter(values, next(iter(types)), len(values))
         except OverflowError:
             return object_array(values)
+    if len(types) == 1 and not types & {np.ndarray, list, tuple}:
+        return object_array(values)
     arrays = []
     for value in values:
         array = _numeric(value)
@@ -175,6 +180,8 @@ def join(arrays: Sequence[Array]) -> Array:
 
 def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
     """Join infos end to end, with a mask for each key that some rows lack."""
+    if not any(parts):
+        return {}
     first = parts[0]
     if all(part.keys() == first.keys() for part in parts):
         return {key: join([part[key] for part in parts]) for key in first}

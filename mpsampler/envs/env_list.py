@@ -44,19 +44,26 @@ class EnvList(group.EnvGroup):
 
     def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
         infos = []
-        for index, row in enumerate(rows):
+        kind, shape, dtype = self._expected
+        if seeds is not None:
+            for row, seed in zip(rows, seeds, strict=True):
+                self.seed_env(row, seed)
+        for row in rows:
             self.cells[ITEM] = row
-            if seeds is not None:
-                self.seed_env(row, seeds[index])
-            seed = self._seeds.pop(row, None)
-            result = self.envs[row].reset() if seed is None else self._seeded_reset(row, seed)
-            observation, info = group.unpack_reset(result)
-            self.fields.observation.write(self.observations, row, observation)
+            result = self._seeded_reset(row) if row in self._seeds else self.envs[row].reset()
+            if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
+                result = group.unpack_reset(result)
+            first, info = result
+            if type(first) is kind and first.shape == shape and first.dtype is dtype:
+                self.observations[0][row] = first
+            else:
+                self.fields.observation.write(self.observations, row, first)
             infos.append({key: snapshot(value) for key, value in info.items()} if info else {})
         self.cells[ITEM] = -1
         return infos
 
-    def _seeded_reset(self, row: int, seed: int) -> Any:
+    def _seeded_reset(self, row: int) -> Any:
+        seed = self._seeds.pop(row)
         try:
             return self.envs[row].reset(seed=seed)
         except BaseException as error:
@@ -72,6 +79,8 @@ class EnvList(group.EnvGroup):
     ) -> tuple[Any, list[group.End]]:
         envs, cells, fields = self._stepped, self.cells, self.fields
         kind, shape, dtype = self._expected
+        # With the old arrays freed first, the allocator hands back the same memory, still cached.
+        self.observations = []
         self.observations = arrays = fields.observation.empty(self.n)
         observations = arrays[0] if arrays else np.empty(0)
         by_row: Any = actions[0] if fields.action.single else _by_row(fields, actions, rows)
@@ -93,7 +102,7 @@ class EnvList(group.EnvGroup):
                 observations[row] = observation
             else:
                 fields.observation.write(arrays, row, observation)
-            rewards[row] = reward if type(reward) is float else as_reward(reward)
+            rewards[row] = reward if isinstance(reward, float) else as_reward(reward)
             if info:
                 infos.add(position + row, info)
             if terminated or truncated:

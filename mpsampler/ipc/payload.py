@@ -39,11 +39,15 @@ class Payload:
         """A new copy of the object."""
         return pickling.load(self.frames())
 
+    def contents(self) -> tuple[Any, ...]:
+        """The arguments of ``received``."""
+        return self.serial, self._frames, self.segment
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (self.serial, self._frames, self.segment)
+        return received, self.contents()
 
 
-def _received(serial: int, frames: list[Any], segment: Segment | None) -> Payload:
+def received(serial: int, frames: list[Any], segment: Segment | None) -> Payload:
     payload = Payload.__new__(Payload)
     payload.serial, payload._frames, payload.segment = serial, frames, segment
     return payload

@@ -59,6 +59,14 @@ def _is_plain_tensor(obj: Any) -> bool:
     return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None) and not vars(obj)
 
 
+def _is_arrays(obj: Any) -> bool:
+    """The usual form of parameters, for which cloudpickle would only be slower."""
+    items = obj.items() if type(obj) is dict else [("", obj)]
+    return all(
+        type(k) is str and type(v) is np.ndarray and v.dtype.kind in "biuf" for k, v in items
+    )
+
+
 def tensor_from_array(array: Any) -> Any:
     """Pickled samplers refer to this function by its name and module."""
     import torch
@@ -85,7 +93,7 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
         frames.append(view)
         return False
 
-    if plain:
+    if plain or _is_arrays(obj):
         frames[0] = pickle.dumps(obj, 5, buffer_callback=keep_in_stream)
         return frames
     stream = io.BytesIO()

@@ -32,6 +32,7 @@ class Actor:
             self._copy_for_each_row()
         self.observes = self._observe is not None
         self.reports_states = hasattr(policy, "get_row_states")
+        self.follows_episodes = self._reset is not None or self.reports_states
         self.generators = find_generators(self._copies)
         self._started = False
 
@@ -57,17 +58,17 @@ class Actor:
         ]
         return {key: np.concatenate([own[key] for own in states]) for key in states[0]}
 
-    def act(
-        self, observations: list[Array], active: Array | None, infos: InfoLog, position: int
+    def act_for(
+        self, observations: list[Array], active: Array, infos: InfoLog, position: int
     ) -> list[Array]:
-        """Actions for all rows, in new arrays. Rows outside ``active`` hold nothing valid."""
-        if active is None:
-            return self.act_on(observations, self.n, infos, position)
+        """Like ``act_on`` for all rows, when those outside ``active`` hold nothing valid."""
         if not self._stateless:  # row i stays env i, and idle rows borrow a real observation
             source = np.full(self.n, active[0])
             source[active] = active
-            return self.act_on([array[source] for array in observations], self.n, infos, position)
-        observations = [array[active] for array in observations]
+            return self.act_on(
+                [array.take(source, 0) for array in observations], self.n, infos, position
+            )
+        observations = [array.take(active, 0) for array in observations]
         actions = self.act_on(observations, len(active), infos, position, active)
         spread = self.fields.action.empty(self.n)
         for full, array in zip(spread, actions, strict=True):
@@ -79,7 +80,8 @@ class Actor:
         self, arrays: list[Array], n: int, infos: InfoLog, position: int, rows: Array | None = None
     ) -> list[Array]:
         """Actions for ``n`` observations, whose infos go at ``position`` plus their ``rows``."""
-        observations = self.fields.observation.nest(arrays)
+        fields = self.fields.observation
+        observations = arrays[0] if fields.single else fields.nest(arrays)
         if self._act is None:
             every = range(n) if rows is None else rows.tolist()
             return self._act_row_by_row(observations, every, infos, position)

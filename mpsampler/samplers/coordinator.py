@@ -25,8 +25,6 @@ from mpsampler.workers.surroundings import Filters
 
 T = TypeVar("T")
 
-NO_CHANGES = Changes(None, None)
-
 
 class Coordinator:
     """Runs calls one at a time. Its caller sees to that."""
@@ -85,14 +83,14 @@ class Coordinator:
         self.set_filters(Filters(common, by_policy))
 
     def start(self) -> None:
-        self._transact(NO_CHANGES, lambda: None, may_retire=True)
+        self._transact(self.supervisor.ledger, lambda: None, may_retire=True)
 
     def call(self, request: Payload) -> list[Any]:
         def run() -> list[Any]:
             results = self.supervisor.exchange(dict.fromkeys(self._team(), Call(request)))
             return [item for worker in sorted(results) for item in results[worker]]
 
-        return self._transact(NO_CHANGES, run)
+        return self._transact(self.supervisor.ledger, run)
 
     def samples(self, changes: Changes, meter: Meter, num_samples: int) -> AnyBatch:
         def run() -> AnyBatch:
@@ -122,7 +120,9 @@ class Coordinator:
 
         return self._sample(changes, meter, run)
 
-    def episodes(self, changes: Changes, meter: Meter, count: int, seed: int | None, first: int) -> AnyBatch:
+    def episodes(
+        self, changes: Changes, meter: Meter, count: int, seed: int | None, first: int
+    ) -> AnyBatch:
         def run() -> AnyBatch:
             if self.gatherer.lockstep:
                 raise ValueError(
@@ -180,10 +180,12 @@ class Coordinator:
         learn: bool = True,
     ) -> AnyBatch:
         started, allocated = perf_counter(), self.pool.allocated
+        ledger = self.supervisor.ledger.after(changes)
         if self._knows_agents:
-            self.supervisor.ledger.after(changes).check_agents()
+            ledger.check_agents()
+        self._envs_changed |= changes.envs is not None
         self._collected, self._statistics = False, []
-        batch = self._transact(changes, run, meter, may_retire=may_retire)
+        batch = self._transact(ledger, run, meter, may_retire=may_retire)
         if learn and self.filters is not None:
             self._update_filters(self.filters)
         # Had the call not come this far, its steps would be missing from the running episodes.
@@ -199,19 +201,18 @@ class Coordinator:
 
     def _transact(
         self,
-        changes: Changes,
+        ledger: Ledger,
         run: Callable[[], T],
         meter: Meter | None = None,
         *,
         may_retire: bool = False,
     ) -> T:
-        """Apply ``changes`` and run. They are undone if they, or the request, turn out bad."""
+        """Run with this ledger. It is undone if its updates, or the request, turn out bad."""
         supervisor = self.supervisor
         supervisor.check_open()
         supervisor.backend.meter = meter or Meter()
         before = supervisor.ledger
-        self._envs_changed |= changes.envs is not None
-        supervisor.ledger = before.after(changes)
+        supervisor.ledger = ledger
         succeeded = False
         try:
             if self._envs_changed:

@@ -1,7 +1,6 @@
 """Workers in processes of their own."""
 
 import os
-import pickle
 import select
 import sys
 import time
@@ -14,6 +13,7 @@ from mpsampler.samplers.base import Sampler
 from mpsampler.samplers.options import Options
 from mpsampler.workers.protocol import Command, Failure, Reply
 from mpsampler.workers.serve import read_reply, serve
+from mpsampler.workers.wire import encode_command
 
 
 class MultiprocessingSampler(Sampler):
@@ -46,7 +46,7 @@ class ProcessBackend(Backend):
     def send(self, worker: int, number: int, command: Command) -> None:
         process = self._processes[worker]
         try:
-            size = process.channel.send(number, pickle.dumps(command, 5), command.segments())
+            size = process.channel.send(number, encode_command(command), command.segments())
         except (ConnectionError, TimeoutError):
             process.kill()
             return

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import ray
 
-from mpsampler.ipc import pickling
 from mpsampler.ipc.board import BYTES, CANCEL, DONE
 from mpsampler.ipc.payload import Payload
+from mpsampler.workers import wire
 from mpsampler.workers.host import USER_ERRORS, Host
-from mpsampler.workers.part import Part
-from mpsampler.workers.protocol import Collected, Command, Reply
-from mpsampler.workers.serve import is_plain
+from mpsampler.workers.protocol import Command, Reply
 
 #: The other workers' steps and bytes so far, and the latest command that was cancelled.
 News = tuple[int, int, int]
@@ -94,16 +92,16 @@ class RayHost:
 
 def pack_reply(reply: Reply) -> tuple[list[Any], list[Any] | None]:
     """The reply's frames, and apart from them its steps, which the parent reads in place."""
-    plain, result, columns = is_plain(reply.result), reply.result, None
-    if plain and isinstance(result, Collected) and isinstance(result.data, Part):
+    result, columns = reply.result, None
+    if wire.is_plain(result):
         columns = result.data.columns
         reply = reply._replace(result=result._replace(data=result.data._replace(columns=None)))
-    return as_arrays(pickling.dump(reply, plain=plain)), columns
+    return as_arrays(wire.encode_reply(reply)), columns
 
 
 def unpack_reply(frames: list[Any], columns: list[Any] | None) -> Reply:
     """The columns are read-only views of the store, until gathering concatenates them."""
-    reply: Reply = pickling.load(frames)
+    reply = wire.decode_reply(frames)
     if columns is None:
         return reply
     result = reply.result

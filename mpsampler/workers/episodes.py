@@ -1,6 +1,5 @@
 """Bookkeeping for the episodes that a worker's envs are in."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,11 @@ from mpsampler.data import entries
 from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
-from mpsampler.workers.part import CUT, ENV, FIRST_TICK, LENGTH
+from mpsampler.envs.group import End
+from mpsampler.workers.part import CUT, ENV, FIRST_TICK, LENGTH, TERMINATED, TRUNCATED
 from mpsampler.workers.surroundings import EpisodeIds
+
+_COLUMNS = FIRST_TICK + 1
 
 
 class Episodes:
@@ -27,13 +29,13 @@ class Episodes:
         #: For each env in an episode, the tick of its step 0: negative if in an earlier call.
         self.began: dict[int, int] = {}
         self._id_of = [-1] * n
-        self._reset_infos: list[dict[Any, Any]] = [{}] * n
+        self._reset_infos: dict[int, dict[Any, Any]] = {}
         self.begin_call(0)
 
     def begin_call(self, ticks_before: int) -> None:
         self.began = {row: tick - ticks_before for row, tick in self.began.items()}
-        self._table: list[tuple[int, ...]] = []
-        self._last_observations: list[list[Array]] = []
+        self._table: list[int] = []  # row after row
+        self._last_observations: list[list[Array]] = [[] for _ in self._observation.flat]
         self._infos, self._states = InfoLog(), InfoLog()
         self._first_states: dict[int, dict[Any, Any]] = {}
 
@@ -44,10 +46,10 @@ class Episodes:
             self.began[row] = tick
             self._id_of[row] = ids.next
             ids.next += ids.stride
+            self._reset_infos.pop(row, None)
 
-    def start(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:
-        for row, info in zip(rows, infos, strict=True):
-            self._reset_infos[row] = info
+    def note_reset_infos(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:
+        self._reset_infos.update(zip(rows, infos, strict=True))
 
     def note_states(self, states: dict[Any, Array], tick: int) -> None:
         """Keep the policy's state for each entry that starts at ``tick``."""
@@ -57,33 +59,42 @@ class Episodes:
                     key: values[row].copy() for key, values in states.items()
                 }
 
-    def close_entries(
-        self, rows: list[int], endings: list[int], tick: int, observations: list[Array]
-    ) -> None:
-        """End these envs' entries before ``tick``. Only ``CUT`` leaves an episode running."""
-        table = self._table
-        for row, ending in zip(rows, endings, strict=True):
-            began = self.began[row] if ending == CUT else self.began.pop(row)
-            first = began if began > 0 else 0
-            if info := self._reset_infos[row]:
-                self._infos.add(len(table), info)
-            if self._first_states:
-                self._states.add(len(table), self._first_states.pop(row))
-            table.append((row, tick - first, first - began, self._id_of[row], ending, first))
-        self._last_observations.append([array.take(rows, 0) for array in observations])
+    def end(self, ends: list[End], tick: int, observations: list[Array]) -> list[int]:
+        """End these episodes before ``tick``, and return their envs' rows."""
+        rows = []
+        for row, terminated in ends:
+            self._add_entry(row, self.began.pop(row), tick, TERMINATED if terminated else TRUNCATED)
+            rows.append(row)
+        for kept, array in zip(self._last_observations, observations):  # noqa: B905
+            kept.append(array.take(rows, 0))
+        return rows
+
+    def cut(self, tick: int, observations: list[Array]) -> None:
+        """End the entries of the episodes that go on in the next call."""
+        if rows := [row for row, began in self.began.items() if began < tick and tick]:
+            for row in rows:
+                self._add_entry(row, self.began[row], tick, CUT)
+            for kept, array in zip(self._last_observations, observations, strict=True):
+                kept.append(array.take(rows, 0))
+
+    def _add_entry(self, row: int, began: int, tick: int, ending: int) -> None:
+        if row in self._reset_infos:
+            self._infos.add(len(self._table) // _COLUMNS, self._reset_infos[row])
+        if row in self._first_states:
+            self._states.add(len(self._table) // _COLUMNS, self._first_states.pop(row))
+        first = began if began > 0 else 0
+        self._table += row, tick - first, first - began, self._id_of[row], ending, first
 
     def entries(self) -> tuple[Array, list[Array], Infos, Infos]:
         """The call's table of entries in (env, time) order; last observations, infos, states."""
-        count = len(self._table)
-        flat = np.fromiter(itertools.chain.from_iterable(self._table), np.int64, 6 * count)
-        table = flat.reshape(count, 6)
+        table = np.array(self._table, np.int64).reshape(-1, _COLUMNS)
+        count = len(table)
         if not count:
             return table, self._observation.empty(0), {}, {}
         order = table[:, ENV].argsort(kind="stable")
-        last = zip(*self._last_observations, strict=True)
         return (
             table.take(order, 0),
-            [np.concatenate(arrays).take(order, 0) for arrays in last],
+            [np.concatenate(arrays).take(order, 0) for arrays in self._last_observations],
             self._infos.arrays(count, order.argsort()) if self._infos else {},
             self._states.arrays(count, order.argsort()) if self._states else {},
         )

@@ -1,19 +1,16 @@
 """The main loop of a worker process, and the form that its replies take."""
 
 import os
-import pickle
 import socket
 import struct
-from typing import Any
 
-from mpsampler.data.nest import leaves
-from mpsampler.ipc import keeper, pickling
+from mpsampler.ipc import keeper
 from mpsampler.ipc.channel import Channel
 from mpsampler.ipc.payload import read_frames, write_frames
 from mpsampler.ipc.segments import Lease, SegmentPool, attached
+from mpsampler.workers import wire
 from mpsampler.workers.host import USER_ERRORS, Host
-from mpsampler.workers.part import Part
-from mpsampler.workers.protocol import Collected, Reply
+from mpsampler.workers.protocol import Reply
 
 
 def serve(sock: socket.socket) -> None:
@@ -22,8 +19,10 @@ def serve(sock: socket.socket) -> None:
     try:
         while True:
             for number, body, _ in channel.receive():
-                command = pickle.loads(body)
-                host = host or Host(command.setup)
+                command = wire.decode_command(body)
+                if command.setup is not None:
+                    host = Host(command.setup)
+                assert host is not None
                 reply = host.handle(number, command)
                 if os.getpid() != pid:  # user code forked, and its child has come back here
                     os._exit(0)
@@ -52,7 +51,7 @@ def _send(channel: Channel, number: int, reply: Reply, host: Host, outboxes: Seg
 
 def write_reply(reply: Reply, outboxes: SegmentPool) -> tuple[Lease, bytes]:
     """Put a reply in shared memory. The message that points to it holds only numbers."""
-    frames = pickling.dump(reply, plain=is_plain(reply.result))
+    frames = wire.encode_reply(reply)
     sizes = [len(frame) for frame in frames]
     outbox = outboxes.lease(sum(sizes), may_grow=True)
     write_frames(outbox.segment, frames)
@@ -61,16 +60,4 @@ def write_reply(reply: Reply, outboxes: SegmentPool) -> tuple[Lease, bytes]:
 
 def read_reply(body: bytes) -> Reply:
     segment_id, *sizes = struct.unpack(f"<{len(body) // 8}q", body)
-    reply: Reply = pickling.load(read_frames(attached(segment_id), sizes))
-    return reply
-
-
-def is_plain(result: Any) -> bool:
-    """Whether a result holds nothing of the user's, and so needs only the standard pickler."""
-    if not isinstance(result, Collected) or not isinstance(result.data, Part):
-        return result is None
-    result = result.data
-    infos = result.env_infos, result.agent_infos, result.episode_infos, result.initial_states
-    return all(type(key) is str for keys in infos for key in keys) and not any(
-        array.dtype.hasobject for array in (*leaves(infos), *(result.columns or ()))
-    )
+    return wire.decode_reply(read_frames(attached(segment_id), sizes))

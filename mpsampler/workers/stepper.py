@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.fields import REWARD, DataError, StepFields, duplicate
+from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
@@ -16,7 +16,7 @@ from mpsampler.policies.actor import Actor
 from mpsampler.policies.filters import FilterRun, Statistics, filtered_space
 from mpsampler.workers.episodes import Episodes
 from mpsampler.workers.layout import Layout
-from mpsampler.workers.part import CUT, LENGTH, TERMINATED, TRUNCATED, Part, join_parts
+from mpsampler.workers.part import Part, join_parts
 from mpsampler.workers.share import Share
 from mpsampler.workers.store import StepStore
 from mpsampler.workers.surroundings import NEVER, Surroundings
@@ -88,10 +88,12 @@ class Stepper:
         self._episodes.begin_call(self._tick)
         self._store.begin(self._rows, target)
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
-        self._tick = self._steps = self._next_cut = 0
+        self._tick = self._steps = 0
+        self._next_cut = NEVER if self._limit == NEVER else 0
+        self._balanced = self._fragment and share.total
         self._enough = sum(share.amounts) if self._fragment and not share.total else NEVER
         self.finished = False
-        if not self._due:
+        if actor.follows_episodes and not self._due:
             self._activity = "in the policy"
             actor.start_episodes([], everywhere=False)  # in case the agent is new
             if actor.reports_states:
@@ -107,59 +109,63 @@ class Stepper:
         n, lockstep, beat = envs.n, envs.lockstep, surroundings.pulse.beat
         advance, env_infos, agent_infos = self._store.advance, self._env_infos, self._agent_infos
         first_action = len(self.fields.observation.flat)
-        careful = surroundings.check_finite or not self.layout.shareable
-        balanced = self._fragment and self._share.total
+        # One array of numbers each way, with nothing to check, can be stored by assignment.
+        plain = first_action == 1 and len(self.fields.columns) == 3 and self.layout.shareable
+        plain = plain and not surroundings.check_finite
         while not self.finished and ticks:
             ticks -= 1
             if self._due:
                 self.reset_due_envs(actor)
             active, position = self._active, self._tick * n
+            assign = plain and active is None
             columns, index = advance()
             observations = (
                 envs.observations if self._filter is None else self._filtered(self._filter)
             )
             # Stored first, so that the policy and the envs may do as they like with the arrays.
-            if careful or active is not None:
-                self._store_carefully(observations, columns, index, 0)
+            if assign:
+                columns[0][index] = observations[0]
             else:
-                for column, array in enumerate(observations):
-                    columns[column][index] = array
+                self._store_carefully(observations, columns, index, 0)
             self._activity = "in the policy"
             started = perf_counter()
-            actions = actor.act(observations, None if lockstep else active, agent_infos, position)
-            acted = perf_counter()
-            if careful or active is not None:
-                self._store_carefully(actions, columns, index, first_action)
+            if active is None or lockstep:
+                actions = actor.act_on(observations, n, agent_infos, position)
             else:
-                for column, array in enumerate(actions, first_action):
-                    columns[column][index] = array
+                actions = actor.act_for(observations, active, agent_infos, position)
+            acted = perf_counter()
+            del observations  # so that the envs can reuse their memory
+            if assign:
+                columns[1][index] = actions[0]
+            else:
+                self._store_carefully(actions, columns, index, first_action)
             taken = actor.copy_of(actions) if actor.observes else None
             self._activity = "in step"
             rewards, ends = envs.step(actions, self._rows, env_infos, position)
             surroundings.policy_seconds += acted - started
             surroundings.env_seconds += perf_counter() - acted
-            if careful or active is not None:
-                self._store_rewards_carefully(rewards, columns, index)
+            if assign:
+                columns[2][index] = rewards
             else:
-                columns[-1][index] = rewards
+                self._store_rewards_carefully(rewards, columns, index)
             if actor.observes:
                 self._activity = "in the policy"
                 actor.observe(taken, rewards)
 
-            self._tick += 1
+            self._tick = tick = self._tick + 1
             self._steps += len(self._rows) - len(self._resting)
             beat(self._steps)
             if self._resting:
                 self._due, self._resting = self._resting, []
-            if self._tick >= self._next_cut:
+            if tick >= self._next_cut:
                 ends = self._with_cuts(ends)
             if ends:
                 self._end_episodes(ends)
             if self._steps >= self._enough:
                 self.finished = True
-            elif balanced and self._tick % self._share.amounts[0] == 0:
+            elif self._balanced and tick % self._share.amounts[0] == 0:
                 self.finished = surroundings.steps_of_all_workers() >= self._share.total
-            if self._tick % self._check_every == 0 and not self.finished:
+            if tick % self._check_every == 0 and not self.finished:
                 self._check_size()
 
     def _filtered(self, run: FilterRun) -> list[Array]:
@@ -176,23 +182,23 @@ class Stepper:
     ) -> None:
         for column, array in enumerate(arrays, first):
             if self._active is not None:
-                array = array[self._active]
-            self._check_finite(column, array)
+                array = array.take(self._active, 0)
+            if self._surroundings.check_finite:
+                self._check_finite(column, array)
             columns[column][index] = duplicate(array) if array.dtype.hasobject else array
 
     def _store_rewards_carefully(self, rewards: Any, columns: list[Array], index: Any) -> None:
-        self._store_carefully([REWARD.many(rewards, self.envs.n)], columns, index, -1)
+        self._store_carefully([np.asarray(rewards)], columns, index, -1)
         if self._surroundings.check_finite:  # a last observation is never stored as a step's
             for column, array in enumerate(self.envs.observations):
                 self._check_finite(column, array[self._rows])
 
     def _check_finite(self, column: int, array: Array) -> None:
-        if self._surroundings.check_finite:
-            try:
-                self.fields.columns[column].check_finite(array)
-            except DataError as error:
-                error.row = self._rows[error.row or 0]
-                raise
+        try:
+            self.fields.columns[column].check_finite(array)
+        except DataError as error:
+            error.row = self._rows[error.row or 0]
+            raise
 
     def reset_due_envs(self, actor: Actor) -> None:
         rows, self._due = self._due, []
@@ -206,13 +212,15 @@ class Stepper:
         self._activity = "in reset"
         self._episodes.announce(rows, self._tick)
         started = perf_counter()
-        self._episodes.start(rows, self.envs.reset(rows, seeds))
+        infos = self.envs.reset(rows, seeds)
         self._surroundings.env_seconds += perf_counter() - started
-        self._activity = "in the policy"
-        actor.start_episodes(rows, everywhere=self._fresh)
-        if actor.reports_states:
-            self._episodes.note_states(actor.row_states(), self._tick)
-        self._activity = "in reset"
+        if any(infos):
+            self._episodes.note_reset_infos(rows, infos)
+        if actor.follows_episodes:
+            self._activity = "in the policy"
+            actor.start_episodes(rows, everywhere=self._fresh)
+            if actor.reports_states:
+                self._episodes.note_states(actor.row_states(), self._tick)
         self._fresh = False
 
     def _with_cuts(self, ends: list[End]) -> list[End]:
@@ -225,10 +233,11 @@ class Stepper:
         return sorted(ends + cuts) if cuts else ends
 
     def _end_episodes(self, ends: list[End]) -> None:
-        rows = [row for row, _ in ends]
-        again = rows if self._fragment else [row for row in rows if self._wants_another(row)]
-        endings = [TERMINATED if terminated else TRUNCATED for _, terminated in ends]
-        self._episodes.close_entries(rows, endings, self._tick, self.envs.observations)
+        if self._fragment:
+            again = rows = self._episodes.end(ends, self._tick, self.envs.observations)
+        else:
+            again = [row for row, _ in ends if self._wants_another(row)]
+            rows = self._episodes.end(ends, self._tick, self.envs.observations)
         if self.envs.resets_by_stepping:
             self._resting = again
         else:
@@ -265,13 +274,11 @@ class Stepper:
         """End the call. Steps of over ``most_inline`` bytes stay here until ``write``."""
         episodes, tick = self._episodes, self._tick
         self._activity = ""
-        if running := sorted(row for row, began in episodes.began.items() if max(began, 0) < tick):
-            episodes.close_entries(running, [CUT] * len(running), tick, self.envs.observations)
+        episodes.cut(tick, self.envs.observations)
         table, last_observations, episode_infos, states = episodes.entries()
         if self._filter is not None:
             last_observations = self._filter.apply(last_observations)
         steps = self._steps
-        assert steps == table[:, LENGTH].sum()
         placed = self._store.finish(steps)
         self._places = places = episodes.places(table, steps, tick)
         columns = None

@@ -37,6 +37,7 @@ class StepStore:
         self._grid: list[Array] = []
         self._planned = self._grid_ticks = 0
         if target is not None:
+            self._chunks.clear()
             self._planned = self._grid_ticks = ticks = len(target[0]) // len(rows)
             self._grid = [
                 array.reshape(len(rows), ticks, *array.shape[1:]).swapaxes(0, 1) for array in target
