@@ -1,0 +1,140 @@
+"""Using a checkpoint without training: what it holds, and its agent."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpsampler.train import checkpoints
+from mpsampler.train.checkpoints import PathLike, Pickled
+from mpsampler.train.config_files import merge
+from mpsampler.train.envs import NamedEnv, is_registered
+from mpsampler.train.registry import get_trainer_class
+from mpsampler.train.trainer import Trainer
+
+__all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]
+
+
+@dataclass(frozen=True)
+class SavedAgent:
+    """What a sampler needs to run a checkpoint.
+
+    Attributes:
+        policy: A policy, or for a PettingZoo env a ``PolicyMap``. PPO and DQN report the agent
+            info "value", and their layers are under ``network``.
+        env: For a sampler's ``envs``. An env that was given by id is a gymnasium spec.
+        observation_filter: None, a ``MeanStdFilter``, or for a PettingZoo env a dict of them by
+            policy id. Build the sampler with ``MeanStdFilter()``, then assign this.
+        config: The trainer's config, without callbacks.
+        algorithm: The trainer's name, such as "PPO".
+        horizon: For a sampler's ``max_episode_length``.
+    """
+
+    policy: Any
+    env: Any
+    observation_filter: Any
+    config: dict[str, Any]
+    algorithm: str
+    horizon: int | None
+
+
+def is_checkpoint(path: PathLike) -> bool:
+    """Whether ``path`` is a checkpoint, even a damaged one, or a folder that holds one."""
+    return checkpoints.find(path) is not None
+
+
+def describe_checkpoint(path: PathLike) -> dict[str, Any]:
+    """A summary in plain JSON values. It imports no torch and unpickles nothing.
+
+    The keys are ``path``, ``format_version``, ``algorithm``, ``env``, ``training_iteration``,
+    ``timesteps_total``, ``episodes_total``, ``time_total_s``, ``episode_reward_mean``,
+    ``policies``, ``config``, and ``pickled``: the names of what loading would unpickle.
+    """
+    folder, contents = checkpoints.read(path)
+    pickled: list[str] = []
+    config = _plain(contents["config"], pickled)
+    _plain([contents["trainer_class"], contents["env_creator"]], pickled)
+    rewards = [episode["reward"] for episode in contents["recent_episodes"]]
+    return {
+        "path": str(folder),
+        "format_version": contents["format_version"],
+        "algorithm": contents["algorithm"],
+        "env": config["env"],
+        **contents["counters"],
+        "episode_reward_mean": _plain(float(np.mean(rewards)), []) if rewards else None,
+        "policies": _plain(contents["policies"], []),
+        "config": config,
+        "pickled": pickled,
+    }
+
+
+def load_agent(
+    path: PathLike,
+    *,
+    env: Any = None,
+    config: Mapping[str, Any] | None = None,
+    explore: bool = False,
+) -> SavedAgent:
+    """The agent of a checkpoint, or of the latest one in a folder. It starts no workers.
+
+    Args:
+        env: Replaces the checkpoint's env, and must have the same spaces.
+        config: Merged over the checkpoint's.
+        explore: Whether the policy acts as it does in training, rather than greedily.
+
+    Raises:
+        ValueError: With one line, if the checkpoint is missing, damaged, newer or mismatched.
+    """
+    try:
+        trainer = load_trainer(path, env=env, config=config)
+    except ImportError as error:
+        raise ValueError(str(error)) from None
+    with trainer:
+        team = trainer._team
+        return SavedAgent(
+            policy=team.agent(explore=explore, reports_value=True),
+            env=team.env.source,
+            observation_filter=team.sampler_filter,
+            config=trainer.config,
+            algorithm=trainer.name,
+            horizon=trainer.config["horizon"],
+        )
+
+
+def load_trainer(
+    path: PathLike, *, env: Any = None, config: Mapping[str, Any] | None = None
+) -> Trainer:
+    """A trainer built from a checkpoint's own config, and restored from it."""
+    folder, contents = checkpoints.read(path)
+    if not isinstance(config, Mapping | None):
+        raise ValueError(f"config must be a dict, not {config!r}.")
+    merged = merge(contents["config"], merge(config or {}, {} if env is None else {"env": env}))
+    name, creator = contents["config"]["env"], contents["env_creator"]
+    try:
+        # Overrides come first, so that what they replace is never unpickled.
+        merged = checkpoints.unpickled(merged)
+        if creator is not None and merged["env"] == name and not is_registered(name):
+            merged["env"] = NamedEnv(name, creator.load())
+        own_class = checkpoints.unpickled(contents["trainer_class"])
+    except ValueError as error:
+        raise ValueError(f"The checkpoint {folder} cannot be loaded: {error}") from None
+    trainer: Trainer = (own_class or get_trainer_class(contents["algorithm"]))(merged)
+    trainer.restore(folder)
+    return trainer
+
+
+def _plain(value: Any, pickled: list[str]) -> Any:
+    if isinstance(value, Pickled):
+        pickled.append(value.name)
+        return f"<{value.name}>"
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(_plain(key, pickled)): _plain(item, pickled) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, pickled) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else repr(value)
