@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 import mpsampler as mps
+from tests.ray_guard import require_loopback_only
 
 pytest.register_assert_rewrite("tests.doubles")
 
@@ -16,6 +17,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+RAY_NODE = {"num_gpus": 0, "object_store_memory": 300 << 20}
 
 LAYOUTS = {
     "default": {},
@@ -36,8 +39,41 @@ def closing():
         yield stack.enter_context
 
 
-@pytest.fixture(params=["LocalSampler", "MultiprocessingSampler"])
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ray's tests run together, last, and in one process, so that they share one cluster."""
+
+    def uses_ray(item):
+        sampler = getattr(item, "callspec", None) and item.callspec.params.get("sampler_class")
+        return "ray_cluster" in item.fixturenames or sampler == "RaySampler"
+
+    items.sort(key=uses_ray)
+    for item in filter(uses_ray, items):
+        item.add_marker(pytest.mark.xdist_group("ray"))
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """Two real nodes, which claim more CPUs than a small machine has."""
+    require_loopback_only()
+    import ray
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    try:
+        cluster.add_node(num_cpus=4, include_dashboard=False, **RAY_NODE)
+        cluster.add_node(num_cpus=4, **RAY_NODE)
+        ray.init(cluster.address, log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+@pytest.fixture(params=["LocalSampler", "MultiprocessingSampler", "RaySampler"])
 def sampler_class(request):
+    if request.param == "RaySampler":
+        request.getfixturevalue("ray_cluster")
     return getattr(mps, request.param)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from mpsampler.bench import envs
+from mpsampler.bench.limit import BareGameLoop
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.policies import LargePolicy, numpy_mlp
 from mpsampler.bench.results import Figure, Row
@@ -99,6 +100,11 @@ def _many_workers_figures(rows: _Rows) -> list[Figure]:
             for name, row in rows.items()
         ),
     ]
+
+
+def _multi_agent(task: Task) -> list[Contender]:
+    ours = [sampler(kind, task, target=0.75, fragments=each) for kind, each in _KINDS.items()]
+    return [limit(task, BareGameLoop), *ours]
 
 
 def _memory(task: Task) -> list[Contender]:
@@ -203,6 +209,14 @@ def capability_workloads() -> list[Workload]:
             _many_workers,
             _many_workers_figures,
             steps_per_env=16,
+        ),
+        Workload(
+            "multi-agent",
+            "MPE's simple_spread with three agents, torch MLP; env steps",
+            replace(CARTPOLE, env=envs.make_simple_spread, envpool_id=None),
+            _multi_agent,
+            needs=("torch", "pettingzoo", "mpe2"),
+            steps_per_env=50,
         ),
         Workload(
             "memory",

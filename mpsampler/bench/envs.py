@@ -16,6 +16,7 @@ __all__ = [
     "make_envpool",
     "make_native_vector",
     "make_pong",
+    "make_simple_spread",
     "make_vector_pong",
 ]
 
@@ -92,6 +93,13 @@ def make_pong() -> Env:
     """Pong with the usual preprocessing: frame skip 4, grey, 84x84, four frames stacked."""
     env = gym.make("ale_py:ALE/Pong-v5", frameskip=1)
     return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+def make_simple_spread() -> Any:
+    import mpe2  # noqa: F401
+    import pettingzoo
+
+    return pettingzoo.make("parallel", "mpe/simple_spread-v4")
 
 
 def make_vector_pong(n_envs: int) -> Any:

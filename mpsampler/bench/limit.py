@@ -1,11 +1,13 @@
 """The limit: what one process can do when it stores nothing and sends nothing."""
 
+from typing import Any
+
 import numpy as np
 
 from mpsampler.bench.runner import Runner
 from mpsampler.bench.task import Task
 
-__all__ = ["BareLoop"]
+__all__ = ["BareGameLoop", "BareLoop"]
 
 
 class BareLoop(Runner):
@@ -28,3 +30,27 @@ class BareLoop(Runner):
                 observation, _ = reset()
             observations[row] = observation
         return len(observations)
+
+
+class BareGameLoop(Runner):
+    """The same for parallel PettingZoo envs whose agents all play whole episodes."""
+
+    def __init__(self, task: Task, worker: int) -> None:
+        count = task.envs_per_worker
+        self._envs: list[Any] = [task.env() for _ in range(count)]
+        self._agents = list(self._envs[0].possible_agents)
+        first = [env.reset(seed=worker * count + row)[0] for row, env in enumerate(self._envs)]
+        self._observations = np.array([seen[agent] for seen in first for agent in self._agents])
+        self._get_actions = task.make_policy().get_actions
+
+    def collect(self) -> int:
+        observations, agents, row = self._observations, self._agents, 0
+        actions = iter(self._get_actions(observations)[0])
+        for env in self._envs:
+            seen = env.step(dict(zip(agents, actions)))[0]  # noqa: B905
+            if not env.agents:
+                seen = env.reset()[0]
+            for agent in agents:
+                observations[row] = seen[agent]
+                row += 1
+        return len(self._envs)

@@ -8,6 +8,7 @@ from typing import Any
 import mpsampler as mps
 from mpsampler.bench.runner import Runner
 from mpsampler.bench.task import Task
+from mpsampler.data.multi_agent import env_steps_of
 
 __all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates"]
 
@@ -23,7 +24,7 @@ class Sampling(Runner):
         *,
         fragments: bool = True,
         vector_env: Callable[..., Any] | None = None,
-        local: bool = False,
+        sampler_class: type[mps.Sampler] = mps.MultiprocessingSampler,
         **options: Any,
     ) -> None:
         self._steps = task.steps
@@ -34,7 +35,6 @@ class Sampling(Runner):
             options["n_envs"] = task.envs_per_worker
         if fragments:
             options["worker_class"] = mps.FragmentWorker
-        sampler_class = mps.LocalSampler if local else mps.MultiprocessingSampler
         created = time.monotonic()
         self._sampler = sampler_class(self._policy, envs, n_workers=task.workers, seed=0, **options)
         # Any reply from every worker shows that all have started.
@@ -46,7 +46,7 @@ class Sampling(Runner):
 
     def _obtain(self, params: Any) -> int:
         self._batch = self._sampler.obtain_samples(0, self._steps, params)
-        return len(self._batch.rewards)
+        return env_steps_of(self._batch)
 
     def split(self) -> dict[str, float]:
         stats = self._sampler.stats

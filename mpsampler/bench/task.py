@@ -50,7 +50,11 @@ class Task:
     def spaces(self) -> tuple[Space, Space]:
         """The observation space and the action space of one env."""
         with closing(self.env()) as env:
-            return env.observation_space, env.action_space
+            seen, done = env.observation_space, env.action_space
+            if callable(seen) and callable(done):  # PettingZoo; all agents are taken to be alike
+                agent = getattr(env, "possible_agents")[0]  # noqa: B009
+                return seen(agent), done(agent)
+            return seen, done
 
     def make_policy(self) -> Policy:
         return self.policy(*self.spaces())

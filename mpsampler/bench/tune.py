@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import mpsampler as mps
 from mpsampler.bench import envs
 from mpsampler.bench.custom import Probe, probe
 from mpsampler.bench.results import Result, Row
@@ -39,7 +40,7 @@ class _Layout:
             self.name,
             task,
             versus=versus,
-            local=self.local,
+            sampler_class=mps.LocalSampler if self.local else mps.MultiprocessingSampler,
             vector_env=vector_env if self.vector else None,
         )
 

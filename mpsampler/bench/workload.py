@@ -9,6 +9,7 @@ from mpsampler.bench.limit import BareLoop
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.results import Figure, Result, Row
 from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
+from mpsampler.bench.runner import Runner
 from mpsampler.bench.sampling import Sampling
 from mpsampler.bench.task import Task
 
@@ -17,8 +18,8 @@ __all__ = ["LIMIT", "Workload", "limit", "sampler"]
 LIMIT = "limit"
 
 
-def limit(task: Task) -> Contender:
-    return Contender(LIMIT, [partial(BareLoop, task, worker) for worker in range(task.workers)])
+def limit(task: Task, loop: Callable[[Task, int], Runner] = BareLoop) -> Contender:
+    return Contender(LIMIT, [partial(loop, task, worker) for worker in range(task.workers)])
 
 
 def sampler(

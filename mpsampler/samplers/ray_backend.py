@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,16 @@ _Actor: Any = ray.remote(concurrency_groups={"watch": 1})(RayHost)  # type: igno
 
 _connection_lock = threading.RLock()
 _users_of_our_ray: set[int] = set()
+
+
+@contextlib.contextmanager
+def _sparing_random_state() -> Iterator[None]:
+    """Ray draws from Python's global generator when it starts and when it stops."""
+    callers = GlobalRandomState()
+    try:
+        yield
+    finally:
+        callers.restore()
 
 
 def workers_that_fit(cpus_each: float) -> int | None:
@@ -73,13 +83,12 @@ class RayBackend(Backend):
             return
         with _connection_lock:
             if not ray.is_initialized():
-                callers = GlobalRandomState()
-                if address := os.environ.get("RAY_ADDRESS"):
-                    ray.init(address)
-                else:  # without "local", Ray would join any cluster that runs on this machine
-                    gpus = None if self._actor_options.get("num_gpus") else 0
-                    ray.init("local", include_dashboard=False, num_gpus=gpus)
-                callers.restore()
+                with _sparing_random_state():
+                    if address := os.environ.get("RAY_ADDRESS"):
+                        ray.init(address)
+                    else:  # without "local", Ray would join any cluster on this machine
+                        gpus = None if self._actor_options.get("num_gpus") else 0
+                        ray.init("local", include_dashboard=False, num_gpus=gpus)
                 _users_of_our_ray.clear()
                 _users_of_our_ray.add(id(self))
             elif _users_of_our_ray:
@@ -230,4 +239,5 @@ class RayBackend(Backend):
             if id(self) in _users_of_our_ray:
                 _users_of_our_ray.remove(id(self))
                 if not _users_of_our_ray:
-                    ray.shutdown()
+                    with _sparing_random_state():
+                        ray.shutdown()

@@ -63,3 +63,8 @@ def test_scaling_asks_for_ten_times_the_batch():
     small, large = rows["fragments"], rows["fragments, 10x batch"]
     assert large.details["batch_bytes"] == pytest.approx(10 * small.details["batch_bytes"], rel=0.2)
     assert figures["fragments: 10x the steps take"] == pytest.approx(10 / large.ratio.median)
+
+
+def test_multi_agent_counts_env_steps_against_a_bare_loop():
+    rows, _ = run("multi-agent", steps=8)
+    assert rows["fragments"].ratio.unit == rows["whole episodes"].ratio.unit == "limit"

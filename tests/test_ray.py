@@ -1,0 +1,133 @@
+"""What only RaySampler has: nodes, placement, the object store and the connection."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+import ray
+
+import mpsampler as mps
+from tests.conftest import RAY_NODE
+from tests.doubles import CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
+from tests.failures.helpers import Cued, cue, run_python
+from tests.ray_guard import require_loopback_only
+
+FRAGMENTS = {"n_envs": 2, "worker_class": mps.FragmentWorker}
+
+
+class OnNode(CodedEnv):
+    def node(self):
+        return ray.get_runtime_context().get_node_id()
+
+
+@pytest.fixture
+def make_ray(ray_cluster, closing):
+    def make(agents, envs, **kwargs):
+        return closing(mps.RaySampler(agents, envs, **{"n_workers": 2, "seed": 0, **kwargs}))
+
+    return make
+
+
+def test_workers_land_on_both_nodes(make_ray):
+    sampler = make_ray(CodedPolicy(), OnNode, n_workers=None, actor_options={"num_cpus": 4})
+    nodes = sampler.call("node")
+    assert len(nodes) == len(set(nodes)) == 2
+    sampler.close()
+    assert ray.is_initialized()  # the connection is the caller's
+
+
+def test_killed_actor_is_rebuilt(make_ray, tmp_path, caplog):
+    sampler = make_ray(CodedPolicy(), [WideEnv, lambda: Cued(tmp_path, "kill")], **FRAGMENTS)
+    batches = [sampler.obtain_samples(0, 40, {"value": 5})]
+    cue(tmp_path)
+    batches.append(sampler.obtain_samples(0, 80, None))
+    os.kill(sampler.worker_pids[0], signal.SIGKILL)
+    batches.append(sampler.obtain_samples(0, 80, None))
+    for batch in batches[1:]:
+        check_coded(batch)
+        assert len(batch.rewards) == 80 and set(batch.agent_infos["value"]) == {5}
+    check_no_step_lost(batches)
+    assert sampler.restarts == len([r for r in caplog.records if r.name == "mpsampler"]) == 2
+    sampler.close()
+    assert len(list(tmp_path.glob("closed-*"))) == 2
+
+
+def test_stuck_actor_is_replaced(make_ray, tmp_path, caplog):
+    sampler = make_ray(CodedPolicy(), lambda: Cued(tmp_path, "sleep"), n_workers=1, step_timeout=2)
+    cue(tmp_path)
+    check_coded(sampler.obtain_samples(0, 40, None))
+    assert sampler.restarts == 1 and "in obey" in caplog.text
+
+
+def test_removed_nodes_workers_move(make_ray, ray_cluster):
+    class Slow(OnNode):
+        def step(self, action):
+            time.sleep(0.05 * self.task)
+            return super().step(action)
+
+    sampler = make_ray(
+        CodedPolicy(),
+        Slow,
+        worker_class=mps.FragmentWorker,
+        actor_options={"num_cpus": 2},
+        n_workers=2,
+    )
+    [doomed] = ray_cluster.worker_nodes
+    assert doomed.node_id in sampler.call("node")
+    sampler.call("set_task", 1)
+    future = sampler.submit(100, {"value": 3})
+    time.sleep(0.3)
+    try:
+        ray_cluster.remove_node(doomed, allow_graceful=False)
+        batch = future.result()
+        check_coded(batch)
+        assert len(batch.rewards) == 100 and set(batch.agent_infos["value"]) == {3}
+        assert sampler.restarts >= 1
+        assert set(sampler.call("node")) == {ray_cluster.head_node.node_id}
+    finally:
+        ray_cluster.add_node(num_cpus=4, **RAY_NODE)
+
+
+def test_update_is_stored_once_and_a_slow_worker_is_covered(make_ray, monkeypatch):
+    class Slow(CodedEnv):
+        def step(self, action):
+            time.sleep(0.02)
+            return super().step(action)
+
+    sampler = make_ray(CodedPolicy(), [CodedEnv, Slow], quota="balanced", **FRAGMENTS)
+    put, stored = ray.put, []
+    monkeypatch.setattr(ray, "put", lambda value: stored.append(1) or put(value))
+    for update in {"value": 1, "weights": np.ones(10**6)}, None:
+        batch = sampler.obtain_samples(0, 3000, update)
+        check_coded(batch)
+        assert 0 < batch.lengths[batch.worker_ids == 1].sum() < 1000
+    assert len(stored) == 1
+
+
+def test_what_the_cluster_lacks_is_named(make_ray):
+    options = {"resources": {"simulator": 1}}
+    with pytest.raises(
+        mps.SamplerError, match=r"2 of 2 workers within 1 s.*2 simulator more.* 0 free"
+    ):
+        make_ray(CodedPolicy(), CodedEnv, actor_options=options, placement_timeout=1)
+    with pytest.raises(ValueError, match="cannot set"):
+        make_ray(CodedPolicy(), CodedEnv, actor_options={"max_restarts": 2})
+
+
+def test_ray_that_a_sampler_started_ends_with_the_last_one():
+    require_loopback_only()
+    script = """
+import random, ray, mpsampler as mps
+from tests.doubles import *
+
+state = random.getstate()
+first, second = (mps.RaySampler(CodedPolicy(), CodedEnv, n_workers=1, actor_options={"num_cpus": 0})
+                 for _ in range(2))
+first.close()
+check_coded(second.obtain_samples(0, 50, None))
+second.close()
+assert not ray.is_initialized() and random.getstate() == state
+"""
+    run_python("-c", script)
