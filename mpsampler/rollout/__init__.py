@@ -1,1 +1,15 @@
 """Running trained agents: keeping their episodes, filming them and comparing them."""
+
+from mpsampler.rollout.exporting import export_minari
+from mpsampler.rollout.reading import describe, iter_episodes, load_episodes
+from mpsampler.rollout.running import run_rollout
+from mpsampler.rollout.summary import RolloutSummary
+
+__all__ = [
+    "RolloutSummary",
+    "describe",
+    "export_minari",
+    "iter_episodes",
+    "load_episodes",
+    "run_rollout",
+]

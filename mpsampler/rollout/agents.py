@@ -17,10 +17,12 @@ from mpsampler.envs.games import is_game
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.protocol import check_agent
 from mpsampler.rollout.files import PathLike
-from mpsampler.rollout.names import env_source, import_object, is_import_path
+from mpsampler.rollout.names import import_object, is_import_path, resolve_env
 from mpsampler.rollout.policies import RandomPolicy
+from mpsampler.train.envs import prepare_env
+from mpsampler.train.saved import load_agent
 
-__all__ = ["Agent", "one_line", "open_agent"]
+__all__ = ["Agent", "built", "holds_sb3_model", "one_line", "open_agent"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Agent:
     """What a sampler needs to run an agent.
 
     Attributes:
-        env: In a form that samplers take.
+        env: In a form that samplers take. ``config["env"]`` is what it was called.
         observation_filter: What must be applied to observations before the policy sees them:
             None, a filter, or for PettingZoo envs a dict of them by policy id.
         horizon: The length at which episodes are truncated, if not only by the env.
@@ -65,6 +67,7 @@ def open_agent(
     """
     name, config = os.fspath(source), dict(config or {})
     with _as_value_error(f"Cannot load {name}"):
+        env = resolve_env(env)
         if isinstance(source, str) and source == "random":
             return _open_random(run, env, config)
         if isinstance(source, str) and is_import_path(source) and not os.path.exists(source):
@@ -74,7 +77,7 @@ def open_agent(
             path = Path(f"{name}.zip")
         if not name or not path.exists():
             raise ValueError("there is no such file or folder.")
-        if path.is_file() and (path.suffix.lower() == ".zip" or _holds_sb3_model(path)):
+        if path.is_file() and (path.suffix.lower() == ".zip" or holds_sb3_model(path)):
             return _open_sb3(path, run, env, config, explore)
         return _open_checkpoint(path, run, env, config, explore)
 
@@ -94,15 +97,12 @@ def _as_value_error(context: str) -> Iterator[None]:
         yield
     except Exception as error:  # unpickling, and users' modules and envs, can raise anything
         reason = one_line(error)
-        named = context.removeprefix("Cannot load ") in reason.replace(",", " ").split()
-        raise ValueError(reason if named else f"{context}: {reason}") from error
+        raise ValueError(f"{context}: {reason}") from error
 
 
 def _open_checkpoint(
     path: Path, run: str | None, env: Any, config: dict[str, Any], explore: bool
 ) -> Agent:
-    from mpsampler.train.saved import load_agent
-
     saved = load_agent(path, env=env, config=config, explore=explore)
     if run is not None and run.lower() != saved.algorithm.lower():
         raise ValueError(f"it was trained by {saved.algorithm}, not {run}.")
@@ -119,16 +119,16 @@ def _open_checkpoint(
 def _open_random(run: str | None, env: Any, config: dict[str, Any]) -> Agent:
     if run is not None and run.lower() != "random":
         raise ValueError(f"it was not trained by {run}. Leave the algorithm out.")
-    env, horizon = _env_and_horizon(env, config)
-    with _built(env) as built:
+    source, horizon = _env_and_horizon(env, config)
+    with built(source) as made:
         policy: Any
-        if not is_game(built):
-            policy = RandomPolicy(built.action_space)
-        elif agents := getattr(built, "possible_agents", None):
-            policy = PolicyMap({agent: RandomPolicy(built.action_space(agent)) for agent in agents})
+        if not is_game(made):
+            policy = RandomPolicy(made.action_space)
+        elif agents := getattr(made, "possible_agents", None):
+            policy = PolicyMap({agent: RandomPolicy(made.action_space(agent)) for agent in agents})
         else:
             raise ValueError("the env has no possible_agents to take action spaces from.")
-    return Agent(policy, env, "random", config, horizon)
+    return Agent(policy, source, "random", {**config, "env": env}, horizon)
 
 
 def _open_callable(
@@ -137,15 +137,15 @@ def _open_callable(
     if run is not None:
         raise ValueError(f"it names no algorithm to check against {run}. Leave that out.")
     policy = import_object(name)
-    env, horizon = _env_and_horizon(env, config)
+    source, horizon = _env_and_horizon(env, config)
     wanted = _builder_parameters(policy)
     if explore and "explore" not in (wanted or ()):
         raise ValueError("it cannot be told to explore, because it has no explore parameter.")
     if wanted is not None:
-        with _built(env) as built:
-            policy = policy(**{k: explore if k == "explore" else getattr(built, k) for k in wanted})
+        with built(source) as made:
+            policy = policy(**{k: explore if k == "explore" else getattr(made, k) for k in wanted})
     check_agent(policy)
-    return Agent(policy, env, name, config, horizon)
+    return Agent(policy, source, name, {**config, "env": env}, horizon)
 
 
 def _builder_parameters(obj: Any) -> list[str] | None:
@@ -165,7 +165,7 @@ def _builder_parameters(obj: Any) -> list[str] | None:
     return names
 
 
-def _holds_sb3_model(path: Path) -> bool:
+def holds_sb3_model(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             return "policy.pth" in archive.namelist()
@@ -176,7 +176,7 @@ def _holds_sb3_model(path: Path) -> bool:
 def _open_sb3(
     path: Path, run: str | None, env: Any, config: dict[str, Any], explore: bool
 ) -> Agent:
-    if not _holds_sb3_model(path):
+    if not holds_sb3_model(path):
         raise ValueError("it is damaged, or is not a Stable-Baselines3 model.")
     from mpsampler.integrations.sb3 import from_sb3
 
@@ -185,7 +185,7 @@ def _open_sb3(
     from stable_baselines3.common.save_util import load_from_zip_file
     from stable_baselines3.common.vec_env import VecTransposeImage
 
-    env, horizon = _env_and_horizon(env, config, "vec_normalize")
+    source, horizon = _env_and_horizon(env, config, "vec_normalize")
     policy = from_sb3(path, deterministic=not explore, vec_normalize=config.get("vec_normalize"))
     saved = load_from_zip_file(path, device="cpu")[0] or {}
     network = saved["policy_class"]
@@ -193,10 +193,10 @@ def _open_sb3(
         known = getattr(getattr(stable_baselines3, run.upper(), None), "policy_aliases", {})
         if not issubclass(network, tuple(known.values())):
             raise ValueError(f"it holds SB3's {network.__name__}, which {run} does not train.")
-    with _built(env) as built:
-        if is_game(built):
+    with built(source) as made:
+        if is_game(made):
             raise ValueError("an SB3 model cannot play a PettingZoo env.")
-        seen, actions = built.observation_space, built.action_space
+        seen, actions = made.observation_space, made.action_space
 
     def as_sb3_sees(space: Any, trained: Any) -> Any:
         """SB3 moves an image's channels to the front, both in training and in ``predict``."""
@@ -212,7 +212,7 @@ def _open_sb3(
         raise ValueError(f"it observes {trained}, but the env gives {seen}.")
     if actions != saved["action_space"]:
         raise ValueError(f"it acts in {saved['action_space']}, but the env takes {actions}.")
-    return Agent(policy, env, f"SB3 {network.__name__}", config, horizon)
+    return Agent(policy, source, f"SB3 {network.__name__}", {**config, "env": env}, horizon)
 
 
 def _outline(space: Space[Any]) -> Any:
@@ -229,14 +229,14 @@ def _env_and_horizon(env: Any, config: dict[str, Any], *more_keys: str) -> tuple
     if env is None:
         raise ValueError("it does not say which env it is for. Give one.")
     horizon = optional_limit("horizon", config.get("horizon"))
-    return env_source(env, config.get("env_config") or {}), horizon
+    return prepare_env(env, dict(config.get("env_config") or {})).source, horizon
 
 
 @contextlib.contextmanager
-def _built(source: Any) -> Iterator[Any]:
+def built(source: Any) -> Iterator[Any]:
+    """The env, in this process, to look at."""
     env = updates.apply_update(updates.as_update(source), None, 0)
     try:
         yield env
     finally:
-        if env is not source:
-            updates.close_env(env)
+        updates.close_env(env)

@@ -1,17 +1,28 @@
-"""Finding what a ``module:name`` string or an env id stands for."""
+"""Finding what a ``module:name`` string stands for, and adapting envs."""
 
 import dataclasses
 import functools
+import importlib
+import inspect
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Mapping
 from typing import Any
 
-from mpsampler.envs import updates
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
-__all__ = ["env_source", "import_object", "is_import_path"]
+from mpsampler.train.envs import NamedEnv, is_registered
+
+__all__ = [
+    "import_object",
+    "is_import_path",
+    "name_of_env",
+    "resolve_env",
+    "spec_as_json",
+    "with_render_mode",
+]
 
 
 def is_import_path(text: str) -> bool:
@@ -19,17 +30,53 @@ def is_import_path(text: str) -> bool:
 
 
 def import_object(name: str) -> Any:
-    # A console script, unlike "python -m", leaves the working directory off the path.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    _search_working_directory()
     return pkgutil.resolve_name(name)
 
 
-def env_source(env: Any, env_config: Mapping[str, Any]) -> Any:
-    """What a sampler takes, for an env that is to be built with these keyword arguments."""
-    if isinstance(env, str) and is_import_path(env):
-        env = import_object(env)
-    elif isinstance(env, str):
-        env = updates.as_update(env).env_constructor.spec  # type: ignore[attr-defined]
-        return dataclasses.replace(env, kwargs={**env.kwargs, **env_config})
-    return functools.partial(env, **env_config) if env_config else env
+def resolve_env(env: Any) -> Any:
+    """The function that ``module:factory`` names. Ids, also after a module, stay as they are."""
+    if not isinstance(env, str) or ":" not in env:
+        return env
+    _search_working_directory()
+    module, _, name = env.rpartition(":")
+    factory = getattr(importlib.import_module(module), name, None)
+    registered = is_registered(name) or name in gymnasium.registry
+    return factory if callable(factory) and not registered else env
+
+
+def with_render_mode(source: Any, mode: str) -> Any:
+    """An agent's env with ``render_mode`` in its config, unless it is built without one."""
+    if isinstance(source, EnvSpec):
+        return dataclasses.replace(source, kwargs={**source.kwargs, "render_mode": mode})
+    build, env_config, takes_whole_config = source.args  # as prepare_env binds them
+    if not takes_whole_config:
+        try:
+            inspect.signature(build).bind_partial(render_mode=mode)
+        except TypeError:
+            return source
+    env_config = {**env_config, "render_mode": mode}
+    return functools.partial(source.func, build, env_config, takes_whole_config)
+
+
+def name_of_env(env: Any) -> str:
+    if isinstance(env, str):
+        return env
+    if isinstance(env, NamedEnv | EnvSpec):
+        return env.name if isinstance(env, NamedEnv) else env.id
+    named = env if hasattr(env, "__qualname__") else type(env)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def spec_as_json(source: Any) -> str | None:
+    """gymnasium's record of how to make the env, if it has one that JSON can hold."""
+    try:
+        return source.to_json() if isinstance(source, EnvSpec) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _search_working_directory() -> None:
+    # A console script, unlike "python -m", leaves it off the path.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

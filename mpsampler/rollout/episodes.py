@@ -1,0 +1,169 @@
+"""Batches that hold one episode: making them, cutting them short and scoring them.
+
+An episode is *cut* if the step budget ended it. Like a fragment, it then has a last step that is
+neither terminated nor truncated.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data import entries
+from mpsampler.data.batch import EpisodeBatch, assemble
+from mpsampler.data.infos import Infos, column, mask_key
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, parts_of
+from mpsampler.data.nest import Array, take
+
+__all__ = [
+    "ENV_STEP",
+    "cut_to",
+    "each_part",
+    "info_rows",
+    "is_cut",
+    "policy_returns",
+    "separate",
+    "without_infos",
+]
+
+#: In a multi-agent episode's ``env_infos``: the step of the env at which the agent acted.
+ENV_STEP = "env_step"
+_EARLY_REWARD = "reward_before_first_action"
+_STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
+_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
+
+
+def separate(batch: AnyBatch, first: int, limit: int | None) -> Iterator[AnyBatch]:
+    """Each episode, numbered from ``first``, with no trace of the call or worker that it had."""
+    if isinstance(batch, EpisodeBatch):
+        for index, entry in enumerate(batch.split(), first):
+            yield _alone(entry, index, limit)
+        return
+    found: dict[int, dict[Any, list[EpisodeBatch]]] = defaultdict(lambda: defaultdict(list))
+    for policy_id in sorted(batch, key=repr):
+        for entry in batch[policy_id].split():
+            found[int(entry.episode_ids[0])][policy_id].append(entry)
+    places = zip(batch.episode_ids.tolist(), batch.lengths.tolist(), strict=True)
+    for index, (episode, length) in enumerate(places, first):
+        parts = {
+            policy_id: _alone(EpisodeBatch.concatenate(*own), index, limit)
+            for policy_id, own in found.pop(episode).items()
+        }
+        yield MultiAgentBatch(parts, [index], [length])
+
+
+def _alone(part: EpisodeBatch, index: int, limit: int | None) -> EpisodeBatch:
+    zeros = np.zeros(len(part.lengths), np.int64)
+    return _changed(
+        part,
+        env_spec=dataclasses.replace(part.env_spec, max_episode_length=limit),
+        episode_ids=zeros + index,
+        worker_ids=zeros,
+        env_ids=zeros,
+        **{name: _tidy(getattr(part, name)) for name in _INFOS},
+    )
+
+
+def _tidy(infos: Infos) -> Infos:
+    """Undo what other episodes did to these infos: added keys, masks, and object dtypes."""
+    result = {}
+    for key, values, mask in sorted(_columns(infos), key=lambda item: repr(item[0])):
+        if mask is None or mask.all():
+            result[key] = column(values.tolist()) if values.dtype.hasobject else values
+        elif mask.any():
+            result[key], result[mask_key(key)] = values, mask
+    return result
+
+
+def _columns(infos: Infos) -> Iterator[tuple[Any, Array, Array | None]]:
+    """Each info's key, values and mask."""
+    masks = {key: infos.get(mask_key(key)) for key in infos}
+    masks = {k: m for k, m in masks.items() if m is not None and m.dtype == bool and m.ndim == 1}
+    taken = set(map(mask_key, masks))
+    return ((key, values, masks.get(key)) for key, values in infos.items() if key not in taken)
+
+
+def info_rows(infos: Infos, n: int) -> list[dict[Any, Any]]:
+    """The ``n`` dicts that ``infos`` was made from."""
+    rows: list[dict[Any, Any]] = [{} for _ in range(n)]
+    for key, values, mask in _columns(infos):
+        for row in range(n) if mask is None else np.flatnonzero(mask).tolist():
+            rows[row][key] = values[row]
+    return rows
+
+
+def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch]) -> AnyBatch:
+    if isinstance(episode, EpisodeBatch):
+        return change(episode)
+    parts = {policy_id: change(part) for policy_id, part in episode.items()}
+    return MultiAgentBatch(parts, episode.episode_ids, episode.lengths)
+
+
+def without_infos(episode: AnyBatch) -> AnyBatch:
+    """Drop what the env reported, but not what mpsampler itself noted among it."""
+    ours = () if isinstance(episode, EpisodeBatch) else (ENV_STEP, _EARLY_REWARD)
+
+    def keep(infos: Infos) -> Infos:
+        return {k: v for k, v in infos.items() if k in ours or k in map(mask_key, ours)}
+
+    return each_part(
+        episode,
+        lambda part: _changed(
+            part,
+            env_infos=keep(part.env_infos),
+            episode_infos_by_episode=keep(part.episode_infos_by_episode),
+        ),
+    )
+
+
+def cut_to(episode: AnyBatch, steps: int) -> AnyBatch:
+    """The first ``steps`` env steps of a longer episode."""
+    if isinstance(episode, EpisodeBatch):
+        return _head(episode, steps)
+    parts = {}
+    for policy_id, part in episode.items():
+        counts = [(e, int((e.env_infos[ENV_STEP] < steps).sum())) for e in part.split()]
+        if heads := [_head(entry, count) for entry, count in counts if count]:
+            parts[policy_id] = EpisodeBatch.concatenate(*heads)
+    result = MultiAgentBatch(parts, episode.episode_ids, [steps])
+    if not is_cut(result):  # only agents that had not acted yet played on
+        for part in parts.values():
+            last = part.env_infos[ENV_STEP] == steps - 1
+            part.terminations[last] = part.truncations[last] = False
+    return result
+
+
+def _head(entry: EpisodeBatch, steps: int) -> EpisodeBatch:
+    if steps == len(entry.rewards):
+        return entry
+    return _changed(
+        entry,
+        lengths=np.array([steps]),
+        last_observations=take(entry.observations, [steps]),
+        **{name: take(getattr(entry, name), slice(steps)) for name in _STEP_ARRAYS},
+        **{name: _tidy(take(getattr(entry, name), slice(steps))) for name in _INFOS[:2]},
+    )
+
+
+def is_cut(episode: AnyBatch) -> bool:
+    return not all(
+        (part.terminations | part.truncations)[entries.last_rows(part.lengths)].all()
+        for part in parts_of(episode)
+    )
+
+
+def policy_returns(episode: AnyBatch) -> dict[Any, float]:
+    """The sum of the rewards of each policy's agents. A single agent's is under None."""
+    if isinstance(episode, EpisodeBatch):
+        return {None: float(episode.rewards.sum())}
+    return {
+        key: float(part.rewards.sum() + np.sum(part.episode_infos_by_episode.get(_EARLY_REWARD, 0)))
+        for key, part in episode.items()
+    }
+
+
+def _changed(part: EpisodeBatch, **fields: Any) -> EpisodeBatch:
+    kept = {name: value for name, value in vars(part).items() if name != "step_types"}
+    return assemble({**kept, **fields})
