@@ -1,1 +1,38 @@
 """Trainers that learn on the samplers."""
+
+from typing import TYPE_CHECKING, Any
+
+from mpsampler.train.envs import register_env
+from mpsampler.train.es import ESTrainer
+from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
+from mpsampler.train.registry import built_in_class, get_trainer_class, register_trainer
+from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
+from mpsampler.train.trainer import Trainer
+
+if TYPE_CHECKING:
+    from mpsampler.train.dqn import DQNTrainer
+    from mpsampler.train.ppo import PPOTrainer
+
+__all__ = [
+    "DQNTrainer",
+    "ESTrainer",
+    "FailingTrainer",
+    "PPOTrainer",
+    "ParameterTrainer",
+    "SaturatingTrainer",
+    "SavedAgent",
+    "Trainer",
+    "describe_checkpoint",
+    "get_trainer_class",
+    "is_checkpoint",
+    "load_agent",
+    "register_env",
+    "register_trainer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """PPO and DQN need torch, so they are imported on first use."""
+    if name in ("DQNTrainer", "PPOTrainer"):
+        return built_in_class(name.removesuffix("Trainer"))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,126 @@
+"""From a trainer's ``env`` and ``env_config`` to something that a sampler can build."""
+
+import copy
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from mpsampler import EnvSpec
+
+Creator = Callable[[dict[str, Any]], Any]
+
+_creators: dict[str, Creator] = {}
+
+
+def register_env(name: str, creator: Creator) -> None:
+    """Let ``name`` stand for the gymnasium or PettingZoo env that ``creator(env_config)`` gives."""
+    if not isinstance(name, str) or not callable(creator):
+        raise TypeError(f"register_env takes a name and a function, not {name!r} and {creator!r}.")
+    _creators[name] = creator
+
+
+def is_registered(name: str) -> bool:
+    return name in _creators
+
+
+@dataclass(frozen=True)
+class NamedEnv:
+    """A registered env that a checkpoint has brought into a process that does not know it."""
+
+    name: str
+    creator: Creator
+
+
+@dataclass(frozen=True)
+class TrainingEnv:
+    """An env, and what one look at it has shown.
+
+    Attributes:
+        given: What the config calls it.
+        creator: The function behind a name, if the name alone would not find it elsewhere.
+        source: For a sampler's ``envs``.
+        specs: The spaces of each agent. A gymnasium env has one agent, None.
+    """
+
+    given: Any
+    creator: Creator | None
+    source: Any
+    specs: dict[Any, EnvSpec]
+    turn_based: bool
+
+    @property
+    def multi_agent(self) -> bool:
+        return None not in self.specs
+
+
+def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
+    """Build the env once, to learn its spaces and to report a mistake before workers start."""
+    creator = None
+    if isinstance(given, NamedEnv):
+        given, creator = given.name, given.creator
+    elif isinstance(given, str):
+        creator = _creators.get(given)
+    elif not callable(given) and not isinstance(given, registration.EnvSpec):
+        raise ValueError(
+            f"env must be an id, a class or a name given to register_env, not {given!r}."
+        )
+    try:
+        source = _factory(given, creator, env_config)
+        env = source()
+    except Exception as error:
+        settings = f" with env_config {env_config}" if env_config else ""
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(f"Cannot make the env {given!r}{settings}. {cause}") from error
+    if not hasattr(env, "step"):
+        raise ValueError(f"The env {given!r} was built as {env!r}, which is not an env.")
+    try:
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise ValueError(f"{given!r} is a vector env. Give one, and set num_envs_per_worker.")
+        if source.func is gymnasium.make:
+            source = env.spec  # which a worker can build without having registered the id
+        return TrainingEnv(given, creator, source, _specs(env), hasattr(env, "agent_iter"))
+    finally:
+        if hasattr(env, "close"):
+            env.close()
+
+
+def _factory(given: Any, creator: Creator | None, env_config: dict[str, Any]) -> Any:
+    if creator is None and isinstance(given, str):
+        module, _, name = given.rpartition(":")
+        if module or name.startswith("ALE/"):
+            importlib.import_module(module or "ale_py")
+        creator = _creators.get(name)
+    if creator is None and not callable(given):
+        return functools.partial(gymnasium.make, given, **copy.deepcopy(env_config))
+    whole = creator is not None or _takes_whole_config(given, env_config)
+    return functools.partial(_create, creator or given, env_config, whole)
+
+
+def _takes_whole_config(build: Callable[..., Any], env_config: dict[str, Any]) -> bool:
+    first = next(iter(inspect.signature(build).parameters.values()), None)
+    if first is None or first.name in env_config or first.kind > first.POSITIONAL_OR_KEYWORD:
+        return False
+    return first.name in ("config", "env_config") or first.default is first.empty
+
+
+def _create(build: Callable[..., Any], env_config: dict[str, Any], whole: bool) -> Any:
+    own = copy.deepcopy(env_config)  # creators often pop from it
+    return build(own) if whole else build(**own)
+
+
+def _specs(env: Any) -> dict[Any, EnvSpec]:
+    if not callable(env.observation_space):
+        return {None: EnvSpec(env.observation_space, env.action_space)}
+    agents = getattr(env, "possible_agents", None)
+    if not agents:
+        env.reset(seed=0)
+        agents = env.agents
+    return {
+        agent: EnvSpec(env.observation_space(agent), env.action_space(agent)) for agent in agents
+    }

@@ -1,0 +1,103 @@
+"""Evolution strategies (Salimans et al., 2017), with numpy alone."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mpsampler.train import adam
+from mpsampler.train.config import NOT_NEGATIVE, POSITIVE, Rule, one_of, unused, whole
+from mpsampler.train.encoding import Array
+from mpsampler.train.policies import Weights
+from mpsampler.train.trainer import Trainer
+
+
+class ESTrainer(Trainer):
+    """Each worker tries its own perturbation of the weights, for one episode in each env."""
+
+    name = "ES"
+    default_config: ClassVar[dict[str, Any]] = {
+        "rollout_fragment_length": None,
+        "batch_mode": "complete_episodes",
+        "gamma": 1.0,
+        "lr": 0.03,
+        "model": {"hidden_sizes": [32]},
+        "population_size": 32,
+        "noise_stdev": 0.1,
+        "l2_coeff": 0.005,
+    }
+    _rules: ClassVar[dict[str, Rule]] = {
+        "rollout_fragment_length": unused("ES collects whole episodes"),
+        "batch_mode": one_of("complete_episodes"),
+        "population_size": whole(2),
+        "noise_stdev": POSITIVE,
+        "l2_coeff": NOT_NEGATIVE,
+    }
+    _explores = False
+
+    def setup(self) -> None:
+        self._optimisers = {
+            policy_id: adam.Adam(_flatten(policy.get_param_values()).size, self.config["lr"])
+            for policy_id, policy in self._team.trained.items()
+        }
+
+    def training_step(self) -> dict[str, Any]:
+        config, rng = self.config, np.random.default_rng(self._seed_for("noise"))
+        # Perturbations come in mirrored pairs, and every call gives one to each worker.
+        multiple = math.lcm(2, self._collector.n_workers)
+        pairs = math.ceil(config["population_size"] / multiple) * multiple // 2
+        weights = self.get_weights()
+        centres = {policy_id: _flatten(weights[policy_id]) for policy_id in self._optimisers}
+        noise = {
+            key: rng.standard_normal((pairs, x.size), np.float32) for key, x in centres.items()
+        }
+
+        def member(index: int) -> dict[str, Weights]:
+            step = config["noise_stdev"] * (-1) ** index
+            return weights | {
+                key: _unflatten(centre + step * noise[key][index // 2], weights[key])
+                for key, centre in centres.items()
+            }
+
+        fitness = {policy_id: np.full(2 * pairs, np.nan) for policy_id in centres}
+        for first in range(0, 2 * pairs, n_workers := self._collector.n_workers):
+            batches = self._collector.try_out([member(first + w) for w in range(n_workers)])
+            for policy_id in centres.keys() & batches.keys():
+                batch = batches[policy_id]
+                returns = batch.returns(config["gamma"])
+                if not np.isfinite(returns).all():
+                    raise FloatingPointError("An episode's return is NaN or infinite.")
+                for worker in np.unique(batch.worker_ids):
+                    fitness[policy_id][first + worker] = returns[batch.worker_ids == worker].mean()
+
+        statistics = {}
+        for policy_id, centre in centres.items():
+            ranks = centred_ranks(fitness[policy_id])
+            # A pair says nothing if the policy had no part in one of its episodes.
+            ascent = np.nan_to_num(ranks[::2] - ranks[1::2]) @ noise[policy_id] / (2 * pairs)
+            self._optimisers[policy_id].step(centre, config["l2_coeff"] * centre - ascent)
+            self.set_weights({policy_id: _unflatten(centre, weights[policy_id])})
+            statistics[policy_id] = {"weight_norm": float(np.linalg.norm(centre))}
+        return {"learner": statistics}
+
+    def get_state(self) -> dict[str, Any]:
+        return {"optimisers": adam.get_states(self._optimisers)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        adam.set_states(self._optimisers, state["optimisers"])
+
+
+def centred_ranks(values: Array) -> Array:
+    """Ranks from -0.5 to 0.5; NaN stays. Ties share a rank, so that a plateau pushes nowhere."""
+    ordered = np.sort(values[~np.isnan(values)])
+    ranks = (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right") - 1) / 2
+    return np.where(np.isnan(values), np.nan, ranks / max(len(ordered) - 1, 1) - 0.5)
+
+
+def _flatten(weights: Weights) -> Array:
+    return np.concatenate([array.ravel() for array in weights.values()])
+
+
+def _unflatten(flat: Array, like: Weights) -> Weights:
+    pieces = np.split(flat, np.cumsum([array.size for array in like.values()])[:-1])
+    return {name: x.reshape(like[name].shape) for name, x in zip(like, pieces, strict=True)}
