@@ -36,6 +36,10 @@ def _vector(make: Callable[..., Any], target: float, task: Task) -> list[Contend
         reference,
         sampler("fragments", task, versus=reference.name, target=target, vector_env=vector_env),
         replace(envpool.contender(task, versus=reference.name), name="EnvPool (best threads)"),
+        replace(
+            envpool.contender(task, versus=reference.name, pool_threads=task.workers, groups=1),
+            name="EnvPool (synchronous)",
+        ),
     ]
 
 
@@ -88,7 +92,10 @@ def _uneven_figures(rows: _Rows) -> list[Figure]:
 def _many_workers(task: Task) -> list[Contender]:
     one = replace(task, workers=1, steps=task.steps // task.workers)
     many = sampler("all workers", task, versus="one worker", target=0.90)
-    return [sampler("one worker", one, versus=None), replace(many, times=task.workers)]
+    # Even sleeping takes some CPU, so bare loops show how much of a shortfall is the machine's.
+    bare = replace(limit(task), name="bare loops", versus="one worker")
+    scaled = [replace(each, times=task.workers) for each in (many, bare)]
+    return [sampler("one worker", one, versus=None), *scaled]
 
 
 def _many_workers_figures(rows: _Rows) -> list[Figure]:
@@ -98,6 +105,7 @@ def _many_workers_figures(rows: _Rows) -> list[Figure]:
         *(
             Figure.of(f"start-up of {name}", [row.details["startup_seconds"]], unit="s")
             for name, row in rows.items()
+            if "startup_seconds" in row.details
         ),
     ]
 

@@ -21,7 +21,7 @@ def run(name, *, workers=1, steps=64):
 def test_envpool_inside_workers_is_set_against_envpool_with_as_many_threads():
     workload = WORKLOADS["vector-cheetah"].laid_out(1, 2)
     task = replace(workload.task, steps=16, policy=numpy_mlp)
-    reference, ours, _ = workload.contenders(task)
+    reference, ours, *_ = workload.contenders(task)
     two = replace(workload, task=task, contenders=lambda task: [reference, ours])
     envpool, fragments = two.run(rounds=1, seconds=0.01).rows
     assert "pool_threads=1" in envpool.configuration
@@ -47,7 +47,7 @@ def test_uneven_envs_lose_no_step():
 
 def test_many_workers_are_set_against_as_many_times_one():
     rows, figures = run("many-workers", workers=3, steps=12)
-    one, many = rows.values()
+    one, many, _ = rows.values()
     assert many.ratio.median == pytest.approx(many.rates[0] / (3 * one.rates[0]))
     assert set(figures) == {"parent's CPU", "start-up of one worker", "start-up of all workers"}
 

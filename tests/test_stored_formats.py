@@ -1,0 +1,91 @@
+"""What users stored with a release still opens. The samples are never regenerated.
+
+A new format version gets new samples, from ``python -m tests.test_stored_formats NUMBER``.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mpsampler as mps
+from tests.doubles import CodedEnv, CodedPolicy, check_coded
+from tests.games import ComeAndGo, Legal
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def kind_of(agent):
+    return agent[0]
+
+
+def write_samples(version):
+    samples, options = {}, {"n_workers": 2, "seed": 5, "n_envs": 2}
+    fragments = {**options, "worker_class": mps.FragmentWorker}
+    with mps.MultiprocessingSampler(CodedPolicy(), CodedEnv, **fragments) as sampler:
+        samples["batch"] = sampler.obtain_samples(
+            0, 24, {"value": 7}, mps.SetTaskUpdate(CodedEnv, 3)
+        )
+        samples["sampler"] = sampler
+    agents = mps.PolicyMap({"ant": Legal(3), "bee": Legal(5)}, kind_of)
+    with mps.LocalSampler(agents, ComeAndGo, **options) as sampler:
+        samples["multi_agent_batch"] = sampler.obtain_episodes(2, seed=0)
+    policy = mps.MLPPolicy(*_spaces("CartPole-v1"), hidden_sizes=[4])
+    with mps.LocalSampler(
+        policy, "CartPole-v1", observation_filter=mps.MeanStdFilter(), **fragments
+    ) as sampler:
+        sampler.obtain_samples(0, 40, policy.get_param_values())
+        samples["filtering_sampler"] = sampler
+    for name, sample in samples.items():
+        (SAMPLES / f"{name}_v{version}.pkl").write_bytes(pickle.dumps(sample, 5))
+
+
+def _spaces(env_id):
+    with mps.LocalSampler(None, env_id, n_workers=1) as sampler:
+        return sampler.env_spec.observation_space, sampler.env_spec.action_space
+
+
+def load(name):
+    return pickle.loads((SAMPLES / f"{name}_v1.pkl").read_bytes())
+
+
+def test_batch_v1():
+    batch = load("batch")
+    check_coded(batch)
+    assert len(batch.rewards) == 24 and set(batch.policy_versions) == {1}
+    assert len(mps.EpisodeBatch.concatenate(batch, batch).to_list()) == 2 * len(batch.lengths)
+
+
+def test_multi_agent_batch_v1():
+    batch = load("multi_agent_batch")
+    assert set(batch) == {"ant", "bee"} and len(batch.lengths) == 2
+    assert batch["ant"].agent_ids[0] == ("ant", 0)
+    assert max(own.env_infos["t"].max() for own in batch.values()) == batch.lengths.max()
+
+
+def test_sampler_v1():
+    with load("sampler") as sampler:
+        assert (sampler.total_env_steps, sampler.agent_version, sampler.seed) == (24, 1, 5)
+        batch = sampler.obtain_samples(0, 8)
+    check_coded(batch)
+    assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {3}
+
+
+def test_sampler_with_an_env_id_and_a_filter_v1():
+    with load("filtering_sampler") as sampler:
+        assert sampler.observation_filter.count == 40
+        assert np.abs(sampler.observation_filter.mean).max() < 1
+        sampler.obtain_samples(0, 8)
+        assert sampler.observation_filter.count == sampler.total_env_steps == 48
+
+
+@pytest.mark.parametrize("cls", [mps.EpisodeBatch, mps.LocalSampler])
+def test_newer_format_is_refused(cls):
+    with pytest.raises(ValueError, match=r"format version 99\. Upgrade"):
+        cls.__new__(cls).__setstate__({"format_version": 99})
+
+
+if __name__ == "__main__":
+    write_samples(int(sys.argv[1]))
