@@ -1,0 +1,124 @@
+"""The settings and findings of a comparison, and the CSV and npz files that hold them."""
+
+import csv
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.nest import Array
+from mpsampler.rollout.compare.fingerprints import Family, Fingerprint
+from mpsampler.rollout.compare.listing import Entry
+from mpsampler.rollout.files import replacing
+from mpsampler.rollout.intervals import mean_interval
+
+FINGERPRINTS_VERSION = 1
+
+COLUMNS = (
+    *("name", "env", "algorithm", "episodes", "mean_return", "ci_low", "ci_high", "mean_length"),
+    *("period", "nearest", "distance", "reused", "folder", "note", "error"),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of ``compare_agents`` that are the same for every agent."""
+
+    episodes: int
+    seed: int
+    explore: bool
+    max_episode_length: int | None
+    activations: bool
+    length: int
+    normalize: str
+    video: bool
+    force_rewrite: bool
+
+
+@dataclass
+class Result:
+    """What is known of one agent. In the end it has either a ``fingerprint`` or an ``error``."""
+
+    entry: Entry
+    folder: Path
+    env: str | None = None
+    algorithm: str | None = None
+    reused: bool = False
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    fingerprint: Fingerprint | None = None
+    clip: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def summarise(results: Sequence[Result], families: Sequence[Family]) -> list[dict[str, Any]]:
+    """A dict of ``COLUMNS`` for each agent, with None for what is unknown."""
+    nearest = {name: family.nearest(name) for family in families for name in family.names}
+    rows = []
+    for result in results:
+        row: dict[str, Any] = dict.fromkeys(COLUMNS)
+        row.update(name=result.entry.name, env=result.env or result.entry.env_name)
+        row.update(algorithm=result.algorithm, reused=result.reused, error=result.error)
+        if result.fingerprint is not None:
+            interval = [None if math.isnan(end) else end for end in mean_interval(result.returns)]
+            row["mean_return"], row["ci_low"], row["ci_high"] = interval
+            row["nearest"], row["distance"] = nearest.get(result.entry.name) or (None, None)
+            row.update(
+                episodes=len(result.returns),
+                mean_length=float(np.mean(result.lengths)),
+                period=result.fingerprint.period,
+                folder="/".join(result.folder.parts[-2:]),
+                note=" ".join(result.notes) or None,
+            )
+        rows.append(row)
+    return rows
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    # Excel needs the mark to read UTF-8. Quotes keep a semicolon from starting a cell where that
+    # is the separator.
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(COLUMNS)
+        writer.writerows([_as_cell(row[column]) for column in COLUMNS] for row in rows)
+
+
+def _as_cell(value: Any) -> Any:
+    """Spreadsheets run text that starts like a formula, even inside quotes."""
+    if not isinstance(value, str):
+        return value
+    text = value.encode(errors="backslashreplace").decode()  # an error may quote any file name
+    is_formula = text.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20"))
+    return f"'{text}" if is_formula else text
+
+
+def write_fingerprints(path: Path, results: Sequence[Result], settings: Settings) -> None:
+    """Arrays are keyed by the agent's position in ``names``, as a name may hold any character."""
+    done = [(result, own) for result in results if (own := result.fingerprint) is not None]
+    arrays: dict[str, Any] = {
+        "format_version": FINGERPRINTS_VERSION,
+        "normalize": settings.normalize,
+        "frequencies": np.fft.rfftfreq(settings.length),
+        "names": _texts([result.entry.name for result, _ in done]),
+        "periods": np.array([own.period or math.nan for _, own in done]),
+    }
+    for index, (result, own) in enumerate(done):
+        arrays[f"dimensions_{index}"] = _texts(own.dimensions)
+        arrays[f"magnitudes_{index}"] = own.magnitudes
+        arrays[f"returns_{index}"] = np.array(result.returns)
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def _texts(texts: Sequence[str]) -> Array:
+    return np.array(texts, np.str_)
+
+
+def format_number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -1,0 +1,200 @@
+"""One agent's way through a comparison: loaded, then sampled or reused, measured and filmed."""
+
+import contextlib
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
+from mpsampler.envs.updates import as_update
+from mpsampler.rollout.agents import Agent, one_line, open_agent
+from mpsampler.rollout.compare import clips, digests, folders
+from mpsampler.rollout.compare.fingerprints import FingerprintSum
+from mpsampler.rollout.compare.layers import with_all_layers
+from mpsampler.rollout.compare.pool import Stage
+from mpsampler.rollout.compare.results import Result, Settings
+from mpsampler.rollout.episodes import policy_returns, separate, without_infos
+from mpsampler.rollout.names import name_of_env, with_render_mode
+from mpsampler.rollout.policies import with_filter
+from mpsampler.rollout.store import StoreWriter, read_store
+from mpsampler.rollout.video import check_video_support
+
+_MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
+_SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
+
+
+class Job(NamedTuple):
+    policy: Any
+    stage: Stage
+    episodes: range
+
+
+class Trial:
+    """Fills in one ``Result``. What the agent's files or code raise ends up there, as one line."""
+
+    def __init__(self, result: Result, settings: Settings, workers: int) -> None:
+        self._result = result
+        self._settings = settings
+        self._job_size = min(math.ceil(settings.episodes / workers), _MOST_EPISODES_IN_A_JOB)
+        self._recipe: dict[str, Any] = {}
+        self._draft = folders.draft_of(result.folder)
+        self._writer: StoreWriter | None = None
+        self._clip = result.folder / "clip.npz"
+
+    @property
+    def failed(self) -> bool:
+        return self._result.error is not None
+
+    def jobs(self) -> Iterator[Job]:
+        """Loads the agent when first asked. The film comes last, as it needs the final folder."""
+        jobs: list[Job] = []
+        with self._failing():
+            agent = self._open()
+            self._result.reused = self._reuse()
+            if not self._result.reused:
+                jobs += self._sampling_jobs(agent)
+            if self._settings.video:
+                with self._without_video():
+                    jobs += self._filming_jobs(agent)
+        return (job for job in jobs if not self.failed)
+
+    def take(self, job: Job, outcome: "Future[AnyBatch]") -> None:
+        """Outcomes must come in the order of their jobs."""
+        if job.stage.camera is None:
+            with self._failing():
+                self._store(job.episodes, outcome.result())
+        else:
+            with self._without_video():
+                clips.save_clip(self._clip, outcome.result())
+                self._result.clip = self._clip
+
+    def close(self) -> None:
+        """Remove what has been sampled but not finished."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+            shutil.rmtree(self._draft, ignore_errors=True)
+
+    def _open(self) -> Agent:
+        result, entry = self._result, self._result.entry
+        # Before loading: if a trainer replaces the file in between, the next run notices.
+        files = digests.digest_of_files(entry.source)
+        agent = open_agent(
+            entry.source, run=entry.run_name, env=entry.env_name, explore=self._settings.explore
+        )
+        result.algorithm = agent.algorithm
+        result.env = entry.env_name or name_of_env(agent.config.get("env", agent.env))
+        self._recipe = {
+            "name": entry.name,
+            "agent": entry.source if isinstance(entry.source, str) else "checkpoint",
+            "env": result.env,
+            "files": files,
+            "code": digests.digest_of_code(entry.source, result.env, agent.policy),
+            **{name: getattr(self._settings, name) for name in _SAMPLING_SETTINGS},
+        }
+        return agent
+
+    def _reuse(self) -> bool:
+        folder = self._result.folder
+        if self._settings.force_rewrite or not folders.was_made_by(folder, self._recipe):
+            return False
+        try:
+            self._measure(read_store(folder / "episodes"))
+        except ValueError:  # the store is damaged, and sampling makes the same one again
+            return False
+        return True
+
+    def _stage(
+        self, agent: Agent, env: Any, most: int | None, camera: Callable[[Any], Any] | None
+    ) -> Stage:
+        limits = agent.horizon, self._settings.max_episode_length, most
+        horizon = min(filter(None, limits), default=None)
+        return Stage(as_update(env), self._settings.seed, horizon, camera)
+
+    def _sampling_jobs(self, agent: Agent) -> list[Job]:
+        settings, size = self._settings, self._job_size
+        policy = with_all_layers(agent.policy) if settings.activations else agent.policy
+        policy = with_filter(policy, agent.observation_filter)
+        stage = self._stage(agent, agent.env, None, None)
+        shutil.rmtree(self._draft, ignore_errors=True)  # left by a run that was killed
+        self._writer = StoreWriter(self._draft / "episodes", resume=False, overwrite=False)
+        self._writer.describe(
+            checkpoint=str(self._result.entry.source),
+            seed=settings.seed,
+            settings={"algorithm": agent.algorithm, **self._recipe},
+            budget={"steps": None, "episodes": settings.episodes},
+        )
+        every = range(settings.episodes)
+        return [Job(policy, stage, every[first : first + size]) for first in every[::size]]
+
+    def _filming_jobs(self, agent: Agent) -> list[Job]:
+        check_video_support()
+        if self._result.reused and clips.is_whole(self._clip):
+            self._result.clip = self._clip
+            return []
+        env = with_render_mode(agent.env, "rgb_array")
+        stage = self._stage(agent, env, clips.CLIP_STEPS, clips.Camera())
+        return [Job(with_filter(agent.policy, agent.observation_filter), stage, range(1))]
+
+    def _store(self, episodes: range, batch: AnyBatch) -> None:
+        assert self._writer is not None
+        limit = parts_of(batch)[0].env_spec.max_episode_length
+        for episode in separate(batch, episodes.start, limit):
+            self._writer.add(without_infos(episode))
+        if episodes.stop == self._settings.episodes:
+            self._writer.finish(episodes.stop)
+            self._measure(read_store(self._draft / "episodes"))
+            folders.commit(self._draft, self._result.folder, self._recipe)
+            self.close()
+
+    def _measure(self, episodes: Iterator[AnyBatch]) -> None:
+        """Always from the store, so that reused results are the same as fresh ones."""
+        result, settings = self._result, self._settings
+        total = FingerprintSum(settings.length, settings.normalize)
+        returns, lengths, has_layers = [], [], False
+        for index, episode in enumerate(episodes):
+            returns.append(sum(policy_returns(episode).values()))
+            lengths.append(env_steps_of(episode))
+            try:
+                total.add(episode)
+            except ValueError as error:
+                raise ValueError(f"In episode {index}, {error}") from None
+            if not math.isfinite(returns[-1]):
+                raise ValueError(f"The return of episode {index} is {returns[-1]}.")
+            keys = (str(key) for part in parts_of(episode) for key in part.agent_infos)
+            has_layers |= any(key.startswith("activations/") for key in keys)
+        if len(returns) != settings.episodes:
+            raise ValueError(f"The store has {len(returns)} episodes, not {settings.episodes}.")
+        result.returns, result.lengths, result.fingerprint = returns, lengths, total.result()
+        if left_out := result.fingerprint.left_out:
+            result.notes.append(f"No spectrum of {', '.join(left_out)}: not a number.")
+        if settings.activations and not has_layers:
+            result.notes.append("No activations: the policy has no torch layers.")
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # an agent's module may call sys.exit
+            self._result.error = _reason(error)
+            self._result.fingerprint, self._result.reused = None, False
+            self.close()
+
+    @contextlib.contextmanager
+    def _without_video(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._result.notes.append(f"No video: {_reason(error)}")
+
+
+def _reason(error: BaseException) -> str:
+    """Every process of the pool is worker 0 of its sampler, and counts episodes in its own way."""
+    return re.sub(r"^worker 0(?:, env 0)?(?:, episode \d+)?(,|:)? ", _opening, one_line(error))
+
+
+def _opening(match: re.Match[str]) -> str:
+    return "" if match[1] else "Its worker "
