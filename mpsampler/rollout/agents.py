@@ -22,7 +22,7 @@ from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train.envs import prepare_env
 from mpsampler.train.saved import load_agent
 
-__all__ = ["Agent", "built", "holds_sb3_model", "one_line", "open_agent"]
+__all__ = ["Agent", "as_value_error", "built", "holds_sb3_model", "one_line", "open_agent"]
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def open_agent(
         ValueError: With one line, if the agent cannot be loaded or does not fit the env.
     """
     name, config = os.fspath(source), dict(config or {})
-    with _as_value_error(f"Cannot load {name}"):
+    with as_value_error(f"Cannot load {name}"):
         env = resolve_env(env)
         if isinstance(source, str) and source == "random":
             return _open_random(run, env, config)
@@ -92,7 +92,7 @@ def one_line(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _as_value_error(context: str) -> Iterator[None]:
+def as_value_error(context: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # unpickling, and users' modules and envs, can raise anything

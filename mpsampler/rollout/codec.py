@@ -40,14 +40,14 @@ def encode(value: Any, arrays: dict[str, Array], name: str) -> Any:
         return value
     if isinstance(value, bytes):
         return ["bytes", base64.b64encode(value).decode()]
+    if isinstance(value, Space):  # before Mapping, which a Dict space is too
+        kind, arguments = _take_apart(value, name)
+        return ["space", kind, encode(arguments, arrays, name)]
     if isinstance(value, Mapping):
         values = [encode(item, arrays, f"{name}/{key}".lstrip("/")) for key, item in value.items()]
         return ["dict", each(value), values]
     if isinstance(value, spaces.GraphInstance):
         return ["graph", each(value)]
-    if isinstance(value, Space):
-        kind, arguments = _take_apart(value, name)
-        return ["space", kind, encode(arguments, arrays, name)]
     for tag, collection in _COLLECTIONS.items():
         if isinstance(value, collection):
             return [tag, each(sorted(value, key=repr) if "set" in tag else value)]

@@ -11,7 +11,7 @@ import numpy as np
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
-from mpsampler.rollout.agents import Agent, built
+from mpsampler.rollout.agents import Agent, as_value_error, built
 from mpsampler.rollout.episodes import ENV_STEP
 from mpsampler.rollout.files import check_writable
 from mpsampler.rollout.names import with_render_mode
@@ -28,9 +28,9 @@ _ATTEMPTS = 10
 def rendering(agent: Agent, mode: str) -> Agent:
     """The agent in an env with this ``render_mode``."""
     source = with_render_mode(agent.env, mode)
-    with built(source) as env:
+    with as_value_error("Cannot show the env"), built(source) as env:
         if getattr(env, "render_mode", None) != mode:
-            raise ValueError(f"The env cannot be shown: it does not take render_mode={mode!r}.")
+            raise ValueError(f"it does not take render_mode={mode!r}.")
     return dataclasses.replace(agent, env=source)
 
 

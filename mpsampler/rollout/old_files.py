@@ -94,7 +94,11 @@ class ShelfWriter:
             for stale in [*_shelf_files(self._path), self._path]:
                 stale.unlink(missing_ok=True)
             self._database = dbm.open(str(self._path), "n")  # noqa: SIM115
-        self._database[str(self._count)] = content
+        try:
+            self._database[str(self._count)] = content
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
         self._count += 1
         # dbm.dumb overwrites a value at once, but records its new size only in a sync, during
         # which it has no index. A pickle of constant size makes that sync unnecessary.
@@ -111,7 +115,8 @@ class ShelfWriter:
             return
         try:
             self._database.close()
-        except OSError:
+        except OSError as error:
+            error.filename = str(self._path)
             # On a full disk dbm.dumb has moved its index aside, and cannot write the new one.
             if self._is_dumb and (backup := Path(f"{self._path}.bak")).exists():
                 with backup.open("r+b") as file:

@@ -46,7 +46,7 @@ def _steps_of(entry: EpisodeBatch) -> list[Step]:
     arrays = entry.observations, entry.last_observations, entry.actions, entry.env_infos
     observations, last, actions, infos = copy.deepcopy(arrays)
     seen = [*(take(observations, t) for t in range(n)), take(last, 0)]
-    steps = [
+    steps: list[Step] = [
         [seen[t], take(actions, t), seen[t + 1], reward, False, info]
         for t, (reward, info) in enumerate(
             zip(entry.rewards.tolist(), info_rows(infos, n), strict=True)

@@ -55,7 +55,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}. Upgrade mpsampler.")
     for key, kind in {"format_version": int, **_MANIFEST_TYPES}.items():
-        if key not in manifest or not isinstance(manifest[key], kind):  # type: ignore[arg-type]
+        if key not in manifest or not isinstance(manifest[key], kind):
             raise ValueError(f"{path / _MANIFEST} is damaged: it has no valid {key!r}.")
     return manifest
 

@@ -1,0 +1,157 @@
+"""Episodes as a Minari dataset, with nothing lost."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.infos import InfoLog, Infos, concatenate_infos, mask_key
+from mpsampler.data.nest import Array, map_nest
+
+try:
+    import minari
+    import minari.dataset._storages.hdf5_storage  # Minari would miss h5py and pillow only later
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_dataset import parse_dataset_id
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.namespace import create_namespace, list_local_namespaces
+    from minari.storage.datasets_root_dir import get_dataset_path
+except ImportError as error:
+    raise ImportError(
+        'Cannot import Minari. In a checkout of mpsampler, run: pip install ".[minari]"'
+    ) from error
+
+__all__ = ["to_minari"]
+
+
+def to_minari(
+    episodes: Iterable[EpisodeBatch],
+    dataset_id: str,
+    *,
+    seeds: Callable[[int], int] | None = None,
+    algorithm: str | None = None,
+    env_spec: str | None = None,
+) -> Any:
+    """Write a new dataset, reading each episode back to check it, and return it.
+
+    The dataset appears whole or not at all.
+
+    Args:
+        episodes: Batches of whole episodes. They are taken one at a time.
+        dataset_id: Such as "me/walk-v0".
+        seeds: From an episode's number to the seed of its reset.
+        algorithm: The name of what acted.
+        env_spec: A gymnasium spec's ``to_json()``, for ``recover_environment``.
+
+    Raises:
+        ValueError: If the dataset exists, or Minari cannot hold some part of the episodes.
+    """
+    try:
+        namespace = parse_dataset_id(dataset_id)[0]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{dataset_id!r} is not a Minari id. One looks like me/walk-v0 or walk-v0, with two "
+            "characters or more before any slash."
+        ) from None
+    target = get_dataset_path(dataset_id)
+    if os.path.lexists(target):
+        raise ValueError(f"The dataset {dataset_id} exists, in {target}. Choose another id.")
+    entries = itertools.chain.from_iterable(map(_entries, episodes))
+    first = next(entries, None)
+    if first is None:
+        raise ValueError("There are no episodes to export.")
+    metadata = {"algorithm_name": algorithm, "env_spec": env_spec}
+    # Minari passes over hidden folders, so it never lists a half-written dataset.
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=get_dataset_path()) as scratch:
+        draft = Path(scratch, "dataset")
+        draft.mkdir()
+        spaces = first.env_spec.observation_space, first.env_spec.action_space
+        try:
+            storage = MinariStorage.new(draft / "data", *spaces, jpeg_encoding=False)
+        except NotImplementedError as error:
+            raise ValueError(f"Minari cannot hold the env's spaces. {error}") from None
+        storage.update_metadata(
+            {
+                "dataset_id": dataset_id,
+                "minari_version": minari.__version__,
+                **{key: value for key, value in metadata.items() if value is not None},
+            }
+        )
+        for index, entry in enumerate(itertools.chain([first], entries)):
+            data = _episode_data(entry)
+            seed = None if seeds is None else seeds(index)
+            storage.update_episodes([EpisodeBuffer(id=index, seed=seed, **data)])
+            (stored,) = storage.get_episodes([index])
+            _check_kept(data, stored, index)
+        if namespace is not None and namespace not in list_local_namespaces():
+            create_namespace(namespace)
+        draft.rename(target)
+    return minari.load_dataset(dataset_id)
+
+
+def _entries(batch: EpisodeBatch) -> list[EpisodeBatch]:
+    if not isinstance(batch, EpisodeBatch):
+        raise ValueError("Minari holds the episodes of a single agent, and these have several.")
+    return batch.split()
+
+
+def _episode_data(entry: EpisodeBatch) -> dict[str, Any]:
+    """Minari wants one more observation than actions, and reset's info before the steps'."""
+    parts = [entry.episode_infos_by_episode, entry.env_infos]
+    infos = _as_groups(concatenate_infos(parts, [1, len(entry.rewards)]), "env_infos")
+    for name in "agent_infos", "initial_states":
+        if own := getattr(entry, name):
+            if name in infos:
+                raise ValueError(f"The env's info has the key {name!r}, which the export needs.")
+            infos[name] = _as_groups(own, name)
+    observations = map_nest(
+        lambda *arrays: np.concatenate(arrays), entry.observations, entry.last_observations
+    )
+    data = {"observations": observations, "actions": entry.actions, "infos": infos}
+    data.update({name: getattr(entry, name) for name in ("rewards", "terminations", "truncations")})
+    _flatten(data, "")  # names what HDF5 would fail on
+    return data
+
+
+def _as_groups(infos: Infos, name: str) -> dict[str, Any]:
+    """HDF5 has arrays of numbers, arrays of text, and groups of those."""
+    groups: dict[str, Any] = {}
+    for key, values in infos.items():
+        groups[key] = values
+        if values.dtype.hasobject:
+            rows = np.flatnonzero(infos.get(mask_key(key), np.ones(len(values), bool))).tolist()
+            if all(isinstance(values[row], str) for row in rows):
+                groups[key] = np.array([text or "" for text in values], object)
+            elif all(isinstance(values[row], Mapping) for row in rows):
+                log = InfoLog()
+                for row in rows:
+                    log.add(row, values[row])
+                groups[key] = _as_groups(log.arrays(len(values)), f"{name}/{key}")
+    return groups
+
+
+def _flatten(data: Any, path: str) -> dict[str, Array]:
+    """Each array by its path in HDF5, with text as the bytes that Minari may give back."""
+    if isinstance(data, dict | tuple):
+        if isinstance(data, dict) and not all(isinstance(key, str) and key for key in data):
+            raise ValueError(f"Minari cannot hold {path[1:]}: not all its keys are text.")
+        items = data.items() if isinstance(data, dict) else enumerate(data)
+        return {p: a for key, item in items for p, a in _flatten(item, f"{path}/{key}").items()}
+    if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
+        return {path: data}
+    if not all(isinstance(item, str | bytes) for item in data):
+        raise ValueError(f"Minari cannot hold {path[1:]}: it is not text or numbers of one shape.")
+    return {path: np.array([i.encode() if isinstance(i, str) else i for i in data], object)}
+
+
+def _check_kept(data: dict[str, Any], stored: dict[str, Any], index: int) -> None:
+    found = _flatten({key: stored[key] for key in data}, "")
+    for path, array in _flatten(data, "").items():
+        back, numeric = found.get(path), not array.dtype.hasobject
+        if back is None or back.dtype != array.dtype or not np.array_equal(back, array, numeric):
+            raise ValueError(f"Minari would not give back {path[1:]} of episode {index} unchanged.")
