@@ -91,7 +91,8 @@ class QLearner:
             self.target.set_param_values(self._policy.get_param_values())
         chosen = torch.from_numpy(steps["actions"] - self._policy.action_space.start)
         q = self._policy.network(networks.as_tensor(steps["features"])).gather(1, chosen[:, None])
-        loss = nn.functional.smooth_l1_loss(q[:, 0], self.targets(steps))
+        # Not Huber's loss, which takes the rare large errors at terminations for outliers.
+        loss = nn.functional.mse_loss(q[:, 0], self.targets(steps))
         self.optimiser.minimise(loss, self._config["grad_clip"])
         self.updates += 1
         return loss.item(), q.detach().mean().item()

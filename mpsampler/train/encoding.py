@@ -71,6 +71,19 @@ class Encoder:
         columns = [_flat(part, _values(part, observations)) for part in self._parts]
         return Inputs(np.concatenate(columns, axis=1, dtype=np.float32), mask)
 
+    def filtered(self, observations: Any, observation_filter: MeanStdFilter) -> Any:
+        """Raw observations as a sampler would filter them, whether or not they bring a mask."""
+        self(observations)  # names a wrong shape, which the filter would broadcast
+        if self._was_wrapped(observation_filter) and not isinstance(observations, Mapping):
+            return observation_filter({"observation": observations})["observation"]
+        return observation_filter(observations)
+
+    def _was_wrapped(self, observation_filter: MeanStdFilter) -> bool:
+        """Whether the filter saw observations that the sampler had put in a dict with a mask."""
+        mean = observation_filter.mean
+        is_dict = isinstance(self._space, spaces.Dict)
+        return not is_dict and isinstance(mean, dict) and "observation" in mean
+
     def describe(self) -> str:
         """Equal for two spaces if a network that was trained on one can read the other."""
         return ", ".join(
@@ -89,8 +102,9 @@ class Encoder:
             shift, scale, limit = 0.0, 255.0 if part.pixels else 1.0, math.inf
             if observation_filter and observation_filter.count and type(part.space) is spaces.Box:
                 settings = observation_filter.state_dict()["settings"]
-                shift = _at(observation_filter.mean, part.path)
-                scale = _at(observation_filter.std, part.path) + settings["epsilon"]
+                path = ("observation",) * self._was_wrapped(observation_filter) + part.path
+                shift = _at(observation_filter.mean, path)
+                scale = _at(observation_filter.std, path) + settings["epsilon"]
                 limit = settings["clip"]
             rows = [np.broadcast_to(np.ravel(x), width) for x in (shift, scale, limit)]
             pieces.append([part.first_column + np.arange(width), *rows])

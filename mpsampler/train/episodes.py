@@ -86,7 +86,8 @@ class EpisodeLog:
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The means and extremes of a result; NaN before any episode has ended."""
     rewards = [episode["reward"] for episode in episodes] or [math.nan]
-    by_policy = defaultdict(list)
+    lengths = [float(episode["length"]) for episode in episodes] or [math.nan]
+    by_policy: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         for policy_id, own in episode["policy_rewards"].items():
             by_policy[policy_id] += own
@@ -94,7 +95,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "episode_reward_mean": float(np.mean(rewards)),
         "episode_reward_min": min(rewards),
         "episode_reward_max": max(rewards),
-        "episode_len_mean": float(np.mean([e["length"] for e in episodes] or [math.nan])),
+        "episode_len_mean": float(np.mean(lengths)),
         "policy_reward_mean": {key: float(np.mean(by_policy[key])) for key in sorted(by_policy)},
     }
 

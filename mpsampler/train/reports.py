@@ -1,6 +1,7 @@
 """What a run leaves beside its checkpoints: a CSV of results, TensorBoard events and a curve."""
 
 import csv
+import importlib
 import math
 import numbers
 import os
@@ -25,19 +26,19 @@ class Reports:
         self._path = folder / RESULTS
         self._columns: list[str] = [_ITERATION]
         self.notes: list[str] = []
-        rows = []
+        rows: list[dict[str, str]] = []
         if self._path.exists():
             self._columns, rows = self._read()
         self._rewrite([row for row in rows if int(row[_ITERATION]) <= iteration])
         self._events: Any = None
         try:
-            from tensorboardX import SummaryWriter
+            tensorboard = importlib.import_module("tensorboardX")
         except ImportError:
             self.notes.append(f"No TensorBoard events without tensorboardX. {_INSTALL}")
         else:
             # An absolute path, since the writer takes a name such as "s3:x" for a remote store.
             where = str(folder.absolute())
-            self._events = SummaryWriter(where, purge_step=timesteps + 1, flush_secs=10)
+            self._events = tensorboard.SummaryWriter(where, purge_step=timesteps + 1, flush_secs=10)
 
     def add(self, result: Mapping[str, Any]) -> None:
         row = dict(_numbers(result, ""))

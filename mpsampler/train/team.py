@@ -74,7 +74,9 @@ class Team:
                 f"The config key 'multiagent.policies_to_train' is {chosen}, but must name some "
                 f"of the policies that {trainer_class.name} can train: {own}."
             )
-        self.trained = {policy_id: self.networks[policy_id] for policy_id in chosen}
+        self.trained: dict[str, Policy] = {
+            policy_id: self.networks[policy_id] for policy_id in chosen
+        }
         self.filters: dict[str, MeanStdFilter] | None = None
         if config["observation_filter"] != "NoFilter":
             self.filters = {}

@@ -147,9 +147,8 @@ class Trainer:
         """The action for one observation, as the env gave it."""
         policy_id = self._network_id(policy_id)
         policy, batch = self._team.networks[policy_id], _as_batch(observation)
-        policy.encoder(batch)  # names a wrong shape, which the filter would broadcast
         if observation_filter := (self._team.filters or {}).get(policy_id):
-            batch = observation_filter(batch)
+            batch = policy.encoder.filtered(batch, observation_filter)
         before, policy.explore = policy.explore, explore
         try:
             action = policy.get_actions(batch)[0][0]
