@@ -1,7 +1,9 @@
 """Episodes as a Minari dataset, with nothing lost."""
 
+import errno
 import itertools
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -27,6 +29,8 @@ except ImportError as error:
     ) from error
 
 __all__ = ["to_minari"]
+
+_SPARE_BYTES = 4 << 20
 
 
 def to_minari(
@@ -66,8 +70,9 @@ def to_minari(
     if first is None:
         raise ValueError("There are no episodes to export.")
     metadata = {"algorithm_name": algorithm, "env_spec": env_spec}
+    root = get_dataset_path().absolute()  # Minari fails to write under a relative path
     # Minari passes over hidden folders, so it never lists a half-written dataset.
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=get_dataset_path()) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=root) as scratch:
         draft = Path(scratch, "dataset")
         draft.mkdir()
         spaces = first.env_spec.observation_space, first.env_spec.action_space
@@ -85,6 +90,9 @@ def to_minari(
         for index, entry in enumerate(itertools.chain([first], entries)):
             data = _episode_data(entry)
             seed = None if seeds is None else seeds(index)
+            # HDF5 does not survive a full disk: it crashes the interpreter.
+            if shutil.disk_usage(draft).free < 2 * entry.nbytes + _SPARE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(target))
             storage.update_episodes([EpisodeBuffer(id=index, seed=seed, **data)])
             (stored,) = storage.get_episodes([index])
             _check_kept(data, stored, index)

@@ -11,7 +11,7 @@ from tests.rollout.doubles import HERE, Sampled, Swarm, cli, same
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
     return tmp_path / "datasets"
 
 
@@ -32,7 +32,7 @@ def test_dataset_replays_in_the_env_that_minari_recovers(roll):
             assert same(episode.observations[t + 1], observation)
             assert outcome == [episode.rewards[t], episode.terminations[t], episode.truncations[t]]
     assert "exists" in cli("export", "store", "--minari", "me/pole-v0").stderr
-    assert "looks like" in cli("export", "store", "--minari", "../pole").stderr
+    assert "not a Minari id" in cli("export", "store", "--minari", "../pole").stderr
 
 
 def test_images_text_and_infos_are_not_changed(roll):
