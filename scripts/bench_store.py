@@ -39,7 +39,7 @@ class Rollout(Runner):
             workers=workers,
             most_steps=None,
         )
-        self._budget = Budget(None, 16 * workers)
+        self._budget = Budget(None, 8 * workers)
         self._out, self._save_info = out, save_info
 
     def prepare(self) -> None:
@@ -65,7 +65,7 @@ class Rollout(Runner):
 @click.option("--agent", default="mpsampler:MLPPolicy", help="As CHECKPOINT in mpsampler rollout.")
 @click.option("--env", default="HalfCheetah-v5")
 @click.option("--workers", default=usable_cpus(), type=click.IntRange(1))
-@click.option("--rounds", default=9, type=click.IntRange(1))
+@click.option("--rounds", default=11, type=click.IntRange(1))
 @click.option("--save-info", is_flag=True)
 @click.option(
     "--folder",

@@ -1,5 +1,6 @@
 """Running trained agents: keeping their episodes, filming them and comparing them."""
 
+from mpsampler.rollout.compare import compare_agents
 from mpsampler.rollout.exporting import export_minari
 from mpsampler.rollout.reading import describe, iter_episodes, load_episodes
 from mpsampler.rollout.running import run_rollout
@@ -7,6 +8,7 @@ from mpsampler.rollout.summary import RolloutSummary
 
 __all__ = [
     "RolloutSummary",
+    "compare_agents",
     "describe",
     "export_minari",
     "iter_episodes",
