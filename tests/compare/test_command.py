@@ -18,10 +18,11 @@ from tests.compare.doubles import entry
 NAMES = ['<img src=//x>"&amp;', "=1+1", "../../up; @x", "Ünï 日本", "ünï 日本", "-" * 300]
 
 
-def run(agents, *options):
+def run(agents, *options, charset="utf-8"):
     Path("list.json").write_text(json.dumps(agents))
     quick = ["--episodes", "2", "--workers", "1", "--max-episode-length", "6"]
-    return CliRunner().invoke(main, ["compare", "list.json", "--out", "out", *quick, *options])
+    arguments = ["compare", "list.json", "--out", "out", *quick, *options]
+    return CliRunner(charset=charset).invoke(main, arguments, catch_exceptions=False)
 
 
 class Page(HTMLParser):
@@ -40,7 +41,7 @@ class Page(HTMLParser):
 
 def test_names_stay_text_in_the_page_the_csv_and_file_names(caplog):
     agents = [entry("fast", name) for name in NAMES]
-    result = run([*agents, {"name": "gone", "path": "<script>"}], "--no-video")
+    result = run([*agents, {"name": "gone", "path": "<script>"}], "--no-video", charset="latin-1")
     assert result.exit_code == 1
     (message,) = caplog.messages
     assert "'gone'" in message and "no such file" in message

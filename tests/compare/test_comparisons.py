@@ -141,12 +141,13 @@ def test_activations_are_the_layers_outputs_and_change_no_episode():
     import torch
 
     agents = [entry("network", "net") | {"path": "tests.compare.networks:Noisy"}, entry("up")]
-    plain = episodes_of(compare(agents, "plain")["net"], "plain")
+    network = open_agent(agents[0]["path"], env=Puppet).policy
+    with mps.LocalSampler(network, Puppet, n_workers=1) as sampler:
+        plain = sampler.obtain_episodes(QUICK["episodes"], seed=0)
     rows = compare(agents, activations=True)
     batch = episodes_of(rows["net"])
     np.testing.assert_array_equal(batch.actions, plain.actions)
     assert set(batch.agent_infos) == {"activations/hidden", "activations/head"}
-    network = open_agent(agents[0]["path"], env=Puppet).policy
     expected = network.hidden(torch.tensor(batch.observations).float()).detach()
     np.testing.assert_allclose(batch.agent_infos["activations/hidden"], expected, atol=1e-5)
     assert rows["up"]["note"].startswith("No activations")

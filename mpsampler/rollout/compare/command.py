@@ -1,6 +1,7 @@
 """``mpsampler compare``."""
 
 import os
+import sys
 from typing import Any
 
 import click
@@ -46,10 +47,16 @@ def compare(agents: str, out: str, **options: Any) -> None:
         raise click.ClickException(one_line(error)) from None
     width = min(max(len(row["name"]) for row in rows), 40)
     for row in rows:
-        click.echo(f"{row['name']:{width}}  {_outcome(row)}")
-    click.echo(f"Report: {click.format_filename(os.path.join(out, 'report.html'))}")
+        _say(f"{row['name']:{width}}  {_outcome(row)}")
+    _say(f"Report: {os.path.join(out, 'report.html')}")
     if any(row["error"] for row in rows):
         raise click.exceptions.Exit(1)
+
+
+def _say(line: str) -> None:
+    """A name that the terminal's encoding lacks must not end a finished run in a traceback."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(line.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _outcome(row: dict[str, Any]) -> str:
