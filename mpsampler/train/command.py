@@ -24,6 +24,8 @@ __all__ = ["train"]
 
 Result = Mapping[str, Any]
 
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+
 
 @click.command()
 @click.option("--run", metavar="NAME", help="The algorithm: PPO, DQN or ES.")
@@ -162,6 +164,8 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
         except KeyboardInterrupt:
             finished = True
         finally:
+            for number in _STOP_SIGNALS:  # an impatient Ctrl-C must not abort the last save
+                signal.signal(number, signal.SIG_IGN)
             if finished or trainer.iteration > first:  # a failure must not cost the work before it
                 path = path or trainer.save(out)
                 reports.draw(title)
@@ -186,7 +190,7 @@ def _deferred_signals() -> Iterator[list[int]]:
         with contextlib.suppress(OSError):
             os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to save now.\n")
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
     try:
         yield received
     finally:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mpsampler import EnvSpec
 from mpsampler.train.adam import Adam
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config import COMMON_DEFAULTS, ConfigError
 from mpsampler.train.encoding import Array, Encoder
 from mpsampler.train.policies import Policy, Weights
 
@@ -111,8 +111,11 @@ def make_body(encoder: Encoder, model: Mapping[str, Any]) -> tuple[nn.Module, in
     if model["custom_model_config"] and (custom is None or is_module):
         raise ConfigError("The config key 'model.custom_model_config' needs a function to call.")
     if custom is not None:
-        if filters:
-            raise ConfigError("Give the config key 'model.custom_model' or 'model.conv_filters'.")
+        if filters or model["hidden_sizes"] not in ([], COMMON_DEFAULTS["model"]["hidden_sizes"]):
+            raise ConfigError(
+                "The config key 'model.custom_model' replaces 'model.hidden_sizes' and "
+                "'model.conv_filters'. Leave those out."
+            )
         body = copy.deepcopy(custom) if is_module else custom(shape, **model["custom_model_config"])
         if not isinstance(body, nn.Module):
             raise ConfigError(f"The config key 'model.custom_model' built {body!r}, not a module.")
