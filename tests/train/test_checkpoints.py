@@ -1,0 +1,154 @@
+"""Saving, restoring and loading."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpsampler import train
+from mpsampler.integrations.torch import record_activations
+from mpsampler.train import checkpoints, envs
+from tests.train.doubles import Counter, comparable, flat_weights
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def test_restore_brings_back_everything_without_unpickling(make, run, monkeypatch):
+    config = {"observation_filter": "MeanStdFilter", "callbacks": {"on_train_result": lambda _: 0}}
+    trainer, restored = make(run, **config), make(run, **config)
+    steps = trainer.train()["timesteps_total"]
+    path = trainer.save("out")
+    with monkeypatch.context() as patch:
+        for name in "load", "loads", "Unpickler":
+            patch.setattr(pickle, name, None)
+        restored.restore(path)
+        agent = train.load_agent("out")
+    assert (flat_weights(restored) == flat_weights(trainer)).all()
+    np.testing.assert_equal(restored.get_state(), trainer.get_state())
+    assert restored.get_state()["optimisers"]["default"]["square"].any()
+    assert agent.observation_filter.count == steps and agent.algorithm == run
+    observations = np.random.default_rng(0).normal(0, 0.1, (30, 4)).astype(np.float32)
+    actions, infos = pickle.loads(pickle.dumps(agent.policy)).get_actions(
+        agent.observation_filter(observations)
+    )
+    assert actions.tolist() == [trainer.compute_action(row) for row in observations]
+    assert list(infos) == ([] if run == "ES" else ["value"])
+
+    trainer.restore(path)
+    result = restored.train()
+    assert comparable(result) == comparable(trainer.train())
+    assert result["training_iteration"] == 2
+    assert result["timesteps_total"] == steps + result["timesteps_this_iter"]
+    assert train.load_agent(restored.save("out")).observation_filter.count > steps
+
+
+def test_loaded_agent_runs_in_a_sampler_with_its_layers_recorded(make, make_local):
+    agent = train.load_agent(make("PPO", horizon=6).save("out"))
+    policy = record_activations(agent.policy, ["network.body.1"])
+    batch = make_local(policy, agent.env, max_episode_length=agent.horizon).obtain_episodes(2)
+    assert batch.agent_infos["activations/network.body.1"].shape == (12, 64)
+
+
+def test_own_parts_are_listed_and_come_back_in_a_process_that_lacks_them(make):
+    train.register_env("counter", lambda env_config: Counter(env_config["lengths"]))
+    env_config = {"lengths": (3,), "$": {1: float("inf")}}
+    make("ES", "counter", env_config=env_config).save("out")
+    envs._creators.clear()
+    summary = json.loads(json.dumps(train.describe_checkpoint("out"), allow_nan=False))
+    assert summary["env"] == "counter" and summary["pickled"][0].endswith("<lambda>")
+    agent = train.load_agent("out")
+    assert agent.env().lengths == (3,) and agent.config["env_config"] == env_config
+    assert train.load_agent("out", config={"env_config": {"lengths": [5]}}).env().lengths == [5]
+
+
+def test_saving_twice_replaces_nothing_and_the_latest_is_found(make):
+    trainer = make("MockParameter")
+    paths = [trainer.save("out") for _ in range(11)]
+    assert len(set(paths)) == 11
+    assert os.path.samefile(train.describe_checkpoint("out")["path"], paths[-1])
+    assert train.is_checkpoint(paths[0]) and not train.is_checkpoint(".")
+
+
+KILLED_WHILE_SAVING = """
+import os, signal
+from mpsampler.train import ParameterTrainer
+trainer = ParameterTrainer()
+trainer.train()
+trainer.save("out")
+trainer.train()
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+trainer.save("out")
+"""
+
+
+def test_kill_during_a_save_leaves_the_previous_checkpoint(make):
+    assert subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING]).returncode == -signal.SIGKILL
+    trainer = make("MockParameter")
+    trainer.restore("out")
+    assert trainer.iteration == 1
+
+
+def edit(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda p: os.truncate(p / "arrays.npz", 300), "damaged: its files do not match"),
+        (lambda p: os.truncate(p / "checkpoint.json", 300), "damaged"),
+        (lambda p: (p / "checkpoint.json").write_text("[]"), "damaged"),
+        (lambda p: (p / "checkpoint.json").unlink(), "checkpoint.json: No such file"),
+        (lambda p: edit(p / "checkpoint.json", b"tanh", b"relu"), "damaged"),
+        (lambda p: edit(p / "checkpoint.json", b'version": 1', b'version": 2'), "Upgrade"),
+        (shutil.rmtree, "does not exist"),
+    ],
+)
+def test_damage_is_named(make, harm, message):
+    path = Path(make("ES").save("out"))
+    harm(path)
+    for use in train.load_agent, train.describe_checkpoint, make("ES").restore:
+        with pytest.raises(ValueError, match=rf"\A.*checkpoint_000000.*{message}.*\Z"):
+            use(path)
+
+
+@pytest.mark.parametrize(
+    ("run", "config", "message"),
+    [
+        ("PPO", {}, "algorithm ES"),
+        ("ES", {"env": "Acrobot-v1"}, r"observations Box\(4,\).*Box\(6,\)"),
+        ("ES", {"model": {"hidden_sizes": [5]}}, r"'w0' is \(4, 32\)"),
+        ("ES", {"model": {"activation": "relu"}}, "activation tanh"),
+        ("ES", {"observation_filter": "MeanStdFilter"}, "observation_filter"),
+    ],
+)
+def test_mismatch_is_named_and_changes_nothing(make, run, config, message):
+    path, trainer = make("ES", seed=1).save("out"), make(run, **config)
+    before = flat_weights(trainer)
+    with pytest.raises(ValueError, match=f"does not fit: .*{message}"):
+        trainer.restore(path)
+    assert (flat_weights(trainer) == before).all()
+
+
+def test_samples_of_format_1_open(make, run):
+    path = SAMPLES / f"checkpoint_v1_{run}"
+    summary = train.describe_checkpoint(path)
+    assert (summary["format_version"], summary["algorithm"], summary["pickled"]) == (1, run, [])
+    trainer = make(run, model={"hidden_sizes": [4]}, observation_filter="MeanStdFilter")
+    trainer.restore(path)
+    np.testing.assert_equal(trainer.get_weights(), checkpoints.read(path)[1]["weights"])
+    assert trainer.train()["training_iteration"] == 2
+
+
+def test_exported_sample_of_format_1_is_what_export_still_writes(make):
+    trainer = make("ES", model={"hidden_sizes": [4]}, observation_filter="MeanStdFilter")
+    trainer.restore(SAMPLES / "checkpoint_v1_ES")
+    with np.load(trainer.export_model(".")) as new, np.load(SAMPLES / "model_v1.npz") as old:
+        np.testing.assert_equal(dict(new), dict(old))

@@ -1,0 +1,131 @@
+"""``mpsampler train``."""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mpsampler.cli import main
+from mpsampler.train import ParameterTrainer, describe_checkpoint, register_trainer
+from mpsampler.train.reports import Reports
+
+
+def train(line, *more):
+    return CliRunner().invoke(main, ["train", *line.split(), *more], catch_exceptions=False)
+
+
+def column(name):
+    with open("out/progress.csv", newline="") as file:
+        return [row[name] for row in csv.DictReader(file)]
+
+
+@pytest.fixture
+def without_extras(monkeypatch):
+    for name in "tensorboardX", "matplotlib.figure":
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def test_run_writes_results_events_a_curve_and_checkpoints():
+    Path("a.yaml").write_bytes(b"\xef\xbb\xbfreward_per_iteration: 2e0\r\nevaluation_interval:\r\n")
+    result = train(
+        "--run MockParameter --out out --config a.yaml --stop-reward 9 --checkpoint-freq 2 --seed 7"
+    )
+    summary = describe_checkpoint(result.output.splitlines()[-1])
+    assert (result.exit_code, summary["training_iteration"], summary["config"]["seed"]) == (0, 5, 7)
+    assert sorted(p.name[-1] for p in Path("out").glob("checkpoint_*")) == ["2", "4", "5"]
+    assert column("episode_reward_mean") == ["2.0", "4.0", "6.0", "8.0", "10.0"]
+    events = EventAccumulator("out").Reload().Scalars("episode_reward_mean")
+    assert [(event.step, event.value) for event in events] == [(10 * i, 2 * i) for i in range(1, 6)]
+    assert Path("out/curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_restore_goes_on_with_the_saved_config_and_one_history(without_extras):
+    train("--run MockParameter --out out --stop-timesteps 20")
+    with open("out/progress.csv", "a") as file:
+        file.write("3,30,3,0.0")  # as a kill leaves it
+    config = '{"evaluation_interval": 2, "evaluation_num_episodes": 1}'
+    result = train("--restore out --out out --stop-timesteps 50 --config", config)
+    assert result.output.splitlines()[-1].endswith("checkpoint_000005")
+    assert column("training_iteration") == list("12345")
+    assert list(map(bool, column("evaluation/episode_reward_mean"))) == [0, 0, 0, 1, 0]
+    for line in "--run MockParameter", "--restore out/checkpoint_000002":
+        assert "already holds a run" in train(f"{line} --out out --stop-timesteps 1").output
+    assert "trained by MockParameter" in train("--run ES --restore out --out new").output
+
+
+def test_failure_saves_the_work_before_it(without_extras):
+    with pytest.raises(RuntimeError, match="iteration 3"):
+        train("--run MockFailing --out out --config", '{"fail_at": 3}')
+    assert describe_checkpoint("out")["training_iteration"] == 2
+
+
+def test_second_ctrl_c_ends_the_iteration_and_a_third_spares_the_save(without_extras):
+    class Impatient(ParameterTrainer):
+        def training_step(self):
+            for _ in range(2 * self.iteration):
+                signal.raise_signal(signal.SIGINT)
+            return super().training_step()
+
+        def get_state(self):
+            signal.raise_signal(signal.SIGINT)
+            return {}
+
+    register_trainer("impatient", Impatient)
+    result = train("--run impatient --out out --stop-timesteps 50")
+    assert result.exit_code == 130
+    assert describe_checkpoint(result.output.splitlines()[-1])["training_iteration"] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--run ES --env CartPole-v1 --config a.yaml", "a.yaml: Unknown config key 'gama'"),
+        ("--run ES --env CartPole-v1 --config b.json", "b.json: No such file"),
+        ("--run ES --env CartPole-v1 --config {lr:1}", "The inline config: line 1, column 2"),
+        ("--run ES --env Nope-v1", "Cannot make the env 'Nope-v1'"),
+        ("--run A3C --env CartPole-v1", "The known ones are PPO, DQN, ES"),
+        ("--restore nowhere", "nowhere does not exist"),
+    ],
+)
+def test_mistake_gets_one_line_and_leaves_nothing(line, message):
+    Path("a.yaml").write_text("gama: 1")
+    result = train(f"{line} --out out")
+    assert result.exit_code == 1 and message in result.output and result.output.count("\n") == 1
+    assert not os.path.exists("out")
+
+
+def test_headings_are_never_formulas(without_extras):
+    os.mkdir("out")
+    Reports(Path("out"), 0, 0).add({"training_iteration": 1, "=A1": 2, "x": {'b,"c"\n': 3}})
+    assert (column("'=A1"), column('x/b,"c"\n')) == (["2"], ["3"])
+
+
+BASE_INSTALL = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.modules.update(dict.fromkeys(["torch", "yaml", "matplotlib", "tensorboardX"]))
+from mpsampler.cli import main
+main()
+"""
+
+
+def test_es_on_the_base_install_saves_on_ctrl_c(without_extras):
+    command = [sys.executable, "-c", BASE_INSTALL, "train", "--env", "CartPole-v1", "--out", "out"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    assert 'pip install ".[train]"' in subprocess.run([*command, "--run", "PPO"], **pipes).stdout
+    with subprocess.Popen([*command, "--run", "ES"], **pipes) as process:
+        try:
+            assert "iteration" in process.stdout.readline() + process.stdout.readline()
+            assert "Another run" in train("--run MockParameter --out out --stop-reward 0").output
+            process.send_signal(signal.SIGINT)
+            lines = process.stdout.read().splitlines()
+            assert process.wait() == 130
+        finally:
+            process.kill()
+    assert describe_checkpoint(lines[-1])["training_iteration"] == len(column("timesteps_total"))
