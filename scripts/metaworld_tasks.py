@@ -3,8 +3,8 @@
 The workers take the tasks in turns. Each turn sends every worker another task, with Meta-World's
 scripted policy for it. Meta-World pins an old MuJoCo, so give it a virtual environment of its own:
 
-    python -m venv /tmp/metaworld && /tmp/metaworld/bin/pip install . metaworld
-    /tmp/metaworld/bin/python scripts/metaworld_tasks.py --workers 2
+    python -m venv .venv-metaworld && .venv-metaworld/bin/pip install . metaworld
+    .venv-metaworld/bin/python scripts/metaworld_tasks.py --workers 2
 """
 
 import warnings

@@ -1,5 +1,6 @@
 """Every way of giving envs, policies and updates, and the mistakes that callers make."""
 
+import functools
 import threading
 
 import gymnasium as gym
@@ -43,6 +44,38 @@ def test_factory_is_given_a_different_seed_for_each_env(make_local):
 
     seeds = [make_local(zero_policy, factory, n_envs=3).call("given") for _ in range(2)]
     assert seeds[0] == seeds[1] and len(set(seeds[0])) == 6
+    assert make_local(zero_policy, functools.partial(factory, seed=42)).call("given") == [42, 42]
+
+
+def test_env_may_keep_another_kind_of_generator(make_local):
+    class Legacy(CodedEnv):
+        def reset(self, **kwargs):
+            self.draw = self.np_random.randint(10**9)
+            self.t, self.length, self.tag = 0, 1, 0
+            return self.observe(0), {}
+
+    def factory():
+        env = Legacy()
+        env.np_random = np.random.RandomState(0)
+        return env
+
+    sampler = make_local(zero_policy, factory)
+    sampler.obtain_exact_episodes(1)
+    assert len(set(sampler.call("draw"))) == 2
+
+
+def test_torch_outputs_that_are_not_plain_actions(make_local):
+    weight = torch.ones(1, requires_grad=True)
+
+    class Nested:
+        def get_action(self, observation):
+            return 0, {"inner": {"value": 2 * weight}}
+
+    batch = make_local(Nested(), CodedEnv).obtain_samples(0, 1)
+    assert batch.agent_infos["inner"][0]["value"].tolist() == [2]
+    for result in (torch.zeros(1), torch.zeros(1)), torch.distributions.Normal(0, 1):
+        with pytest.raises(mps.WorkerError, match="must return just the actions"):
+            make_local(lambda obs, result=result: result, CodedEnv).obtain_samples(0, 1)
 
 
 class NamesTask(gym.Wrapper):

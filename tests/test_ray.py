@@ -119,7 +119,7 @@ def test_what_the_cluster_lacks_is_named(make_ray):
 def test_ray_that_a_sampler_started_ends_with_the_last_one():
     require_loopback_only()
     script = """
-import random, ray, mpsampler as mps
+import pytest, random, ray, mpsampler as mps
 from tests.doubles import *
 
 state = random.getstate()
@@ -129,5 +129,13 @@ first.close()
 check_coded(second.obtain_samples(0, 50, None))
 second.close()
 assert not ray.is_initialized() and random.getstate() == state
+
+orphan = mps.RaySampler(CodedPolicy(), CodedEnv, n_workers=1)
+ray.shutdown()
+ray.init("local", include_dashboard=False, num_gpus=0)
+with pytest.raises(mps.SamplerError, match="shut down"):
+    orphan.obtain_samples(0, 50, None)
+orphan.close()
+assert ray.is_initialized()
 """
     run_python("-c", script)

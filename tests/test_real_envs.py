@@ -141,3 +141,28 @@ def test_ales_modes_give_the_same_last_observations(make_local):
     assert (next_step.observations == same_step.observations).all()
     assert (next_step.last_observations == same_step.last_observations).all()
     assert (next_step.last_observations[0] != next_step.observations[0]).any()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_vector_wrappers_infos_stay_with_the_last_step(make_local, mode):
+    def factory():
+        env = SyncVectorEnv([CodedEnv] * 3, autoreset_mode=mode)
+        return gym.wrappers.vector.RecordEpisodeStatistics(env, stats_key="stats")
+
+    sampler = make_local(CodedPolicy(), factory)
+    batch = sampler.obtain_samples(0, 100, None, mps.SetTaskUpdate(CodedEnv, 4))
+    check_coded(batch, whole=True)
+    assert [info["l"] for info in batch.env_infos["stats"][batch.env_infos["_stats"]]] == list(
+        batch.lengths
+    )
+    assert sampler.call("task") == [4] * 6 and "stats" not in batch.episode_infos_by_episode
+
+
+def test_vector_env_whose_spec_understates_its_limit_is_not_cut(make_local):
+    def factory():
+        env = SyncVectorEnv([lambda: CodedEnv(9, 9)])
+        env.spec = gym.envs.registration.EnvSpec("Coded-v0", max_episode_steps=3)
+        return env
+
+    with pytest.raises(mps.WorkerError, match="cannot cut the episodes"):
+        make_local(CodedPolicy(), factory, max_episode_length=5).obtain_samples(0, 9)

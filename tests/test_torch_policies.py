@@ -175,3 +175,30 @@ def test_recording_in_a_game_and_its_mistakes(make_local):
     )
     with pytest.raises(mps.WorkerError, match='render_mode="rgb_array"'):
         sampler.obtain_samples(0, 1)
+
+
+def test_recurrent_policy_obeys_action_masks(make_local):
+    policy = recurrent(inputs=27, actions=9)
+    sampler = make_local(policy, games.tictactoe, n_envs=2)
+    own = check_replays(policy, sampler, 50, lambda batch: batch["default"])
+    assert own.observations["action_mask"][np.arange(len(own.actions)), own.actions].all()
+
+
+def test_mask_silences_the_channels_of_an_unbatched_convolution():
+    class Convolves:
+        conv = nn.Conv1d(1, 2, 1)
+
+        def get_action(self, observation):
+            return self.conv(torch.ones(1, 2)), {}
+
+    output, _ = mask_activations(Convolves(), {"conv": [0, 1]}).get_action(None)
+    assert (output != 0).tolist() == [[False, False], [True, True]]
+
+
+def test_frames_count_towards_max_batch_bytes(make_local):
+    options = {"worker_args": {"record_frames": True}, "worker_class": mps.FragmentWorker}
+    sampler = make_local(
+        zero_policy, "CartPole-v1", n_workers=1, max_batch_bytes=3 * 10**6, **options
+    )
+    with pytest.raises(mps.WorkerError, match="max_batch_bytes"):
+        sampler.obtain_samples(0, 10)

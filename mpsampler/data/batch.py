@@ -283,6 +283,8 @@ class EpisodeBatch:
         Raises:
             ValueError: If the envs took unequal steps, or an env's entries are not adjacent.
         """
+        if any(agent is not None for agent in self.agent_ids):
+            raise ValueError("time_major() has a column for each env, so it cannot hold agents.")
         owners = np.stack([self.worker_ids, self.env_ids], axis=1)
         is_last = np.append((owners[1:] != owners[:-1]).any(axis=1), True)
         steps = np.diff(np.cumsum(self.lengths)[is_last], prepend=0)
@@ -291,7 +293,8 @@ class EpisodeBatch:
         if (steps != steps[0]).any():
             raise ValueError(
                 f"time_major() needs equal steps from each env, but they took {steps.min()} to "
-                f"{steps.max()}. FragmentWorker with quota='fixed' gives equal steps."
+                f"{steps.max()}. FragmentWorker with quota='fixed' gives equal steps, unless a "
+                "vector env spends steps on its resets: make it with autoreset_mode SAME_STEP."
             )
 
         def fold(array: Array) -> Array:

@@ -119,8 +119,10 @@ def snapshot(value: Any) -> Any:
     """A copy of an info's value that the env cannot change later."""
     if type(value) in _IMMUTABLE:
         return value
-    if type(value) is dict and _IMMUTABLE.issuperset(map(type, value.values())):
-        return value.copy()
+    if type(value) is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(snapshot, value))
     value = to_numpy(value)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()

@@ -57,16 +57,15 @@ def log_multitask_performance(
 
 
 class _Progress(NamedTuple):
-    episode_id: int
     length: int
     total: float
 
 
 class EpisodeTracker:
-    """Adds up one sampler's fragments into whole episodes. It keeps three numbers per env."""
+    """Adds up one sampler's fragments into whole episodes. It keeps a few numbers per env."""
 
     def __init__(self) -> None:
-        self._running: dict[tuple[int, int], _Progress] = {}
+        self._running: dict[tuple[int, int], tuple[int, dict[Any, _Progress]]] = {}
 
     def update(self, batch: EpisodeBatch) -> tuple[Array, Array]:
         """The undiscounted returns and the lengths of the episodes that end in ``batch``.
@@ -77,19 +76,22 @@ class EpisodeTracker:
         _check_type(batch)
         finished = []
         labels = batch.worker_ids, batch.env_ids, batch.episode_ids, batch.start_steps
-        columns = (*labels, batch.lengths, batch.returns(), _has_ending(batch))
+        columns = (*labels, batch.lengths, batch.returns(), _has_ending(batch), batch.agent_ids)
         rows = zip(*(column.tolist() for column in columns), strict=True)
-        for worker, env, episode_id, start, length, total, ended in rows:
-            before = self._running.pop((worker, env), None)
+        for worker, env, episode_id, start, length, total, ended, agent in rows:
+            if self._running.get((worker, env), (None,))[0] != episode_id:
+                self._running[worker, env] = episode_id, {}
+            agents = self._running[worker, env][1]
+            before = agents.pop(agent, None)
             if start:
-                if before is None or (before.episode_id, before.length) != (episode_id, start):
+                if before is None or before.length != start:
                     continue
                 total += before.total
-            progress = _Progress(episode_id, start + length, total)
+            progress = _Progress(start + length, total)
             if ended:
                 finished.append(progress)
             else:
-                self._running[worker, env] = progress
+                agents[agent] = progress
         return (
             np.array([episode.total for episode in finished], np.float64),
             np.array([episode.length for episode in finished], np.int64),

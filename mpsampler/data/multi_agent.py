@@ -1,7 +1,7 @@
 """The batch of a multi-agent env."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,21 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         episode_ids: The env episodes, or fragments of them, in (worker, env, time) order. The
             entries of one episode's agents carry its id in their own ``episode_ids``.
         lengths: The env steps that each of those took in this batch.
+        idle_rewards: For each of those, a dict with the reward of any agent that left without
+            ever acting, and so has no entry.
     """
 
     def __init__(
-        self, batches: Mapping[Any, EpisodeBatch], episode_ids: ArrayLike, lengths: ArrayLike
+        self,
+        batches: Mapping[Any, EpisodeBatch],
+        episode_ids: ArrayLike,
+        lengths: ArrayLike,
+        idle_rewards: Sequence[dict[Any, float]] | None = None,
     ) -> None:
         self._batches: dict[Any, EpisodeBatch] = dict(batches)
         self.episode_ids = np.asarray(episode_ids, np.int64)
         self.lengths = np.asarray(lengths, np.int64)
+        self.idle_rewards = list(idle_rewards or [{} for _ in self.lengths])
 
     def __getitem__(self, policy_id: Any) -> EpisodeBatch:
         return self._batches[policy_id]
@@ -56,19 +63,20 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
             for policy_id in dict.fromkeys(policy_id for batch in batches for policy_id in batch)
         }
         ids = np.concatenate([batch.episode_ids for batch in batches])
-        return cls(joined, ids, np.concatenate([batch.lengths for batch in batches]))
+        idle = [rewards for batch in batches for rewards in batch.idle_rewards]
+        return cls(joined, ids, np.concatenate([batch.lengths for batch in batches]), idle)
 
     def __repr__(self) -> str:
         steps = {policy_id: len(batch.rewards) for policy_id, batch in self.items()}
         return f"<MultiAgentBatch of {self.env_steps} env steps; agent steps: {steps}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths
+        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, self.idle_rewards
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] > FORMAT_VERSION:
             raise ValueError(f"This batch has format version {state[0]}. Upgrade mpsampler.")
-        _, self._batches, self.episode_ids, self.lengths = state
+        _, self._batches, self.episode_ids, self.lengths, self.idle_rewards = state
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
@@ -99,11 +107,16 @@ def join_rounds(batches: list[Any]) -> Any:
         return in_env_order(joined)
     lengths: Counter[tuple[tuple[int, int], int]] = Counter()
     keys = zip(places_of(joined), joined.episode_ids.tolist(), strict=True)
-    for key, length in zip(keys, joined.lengths.tolist(), strict=True):
+    idle: dict[Any, dict[Any, float]] = {}
+    for key, length, rewards in zip(
+        keys, joined.lengths.tolist(), joined.idle_rewards, strict=True
+    ):
+        idle.setdefault(key, {}).update(rewards)
         lengths[key] += length
     order = sorted(lengths)
     return MultiAgentBatch(
         {policy_id: in_env_order(batch) for policy_id, batch in joined.items()},
         [episode for _, episode in order],
         [lengths[key] for key in order],
+        [idle[key] for key in order],
     )

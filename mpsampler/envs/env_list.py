@@ -12,7 +12,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
 from mpsampler.envs.recording import RecordedSteps, Recording
-from mpsampler.envs.seeding import derive
+from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import layers_of
 from mpsampler.ipc.board import ITEM
 
@@ -37,7 +37,8 @@ class EnvList(group.EnvGroup):
         env.action_space.seed(derive(seed, "actions"))
         env.observation_space.seed(derive(seed, "observations"))
         if isinstance(env, gymnasium.Env):
-            env.unwrapped.np_random = np.random.default_rng(seed)
+            # In place, because the env may have put another kind of generator there.
+            seed_generators([env.unwrapped.np_random], seed)
 
     def forget_episodes(self) -> None:
         self.observations = self.fields.observation.empty(self.n)

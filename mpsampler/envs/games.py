@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector.utils import create_empty_array
 
 from mpsampler.data.fields import DataError
+from mpsampler.data.nest import take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
 from mpsampler.envs.seeding import derive
@@ -144,12 +146,16 @@ class GameGroup(group.Envs):
             env.action_space(agent).seed(derive(seed, "actions", index=index))
 
 
+def has_mask(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Dict) and MASK in space.spaces
+
+
 def space_with_mask(space: Space[Any], info: Mapping[Any, Any]) -> Space[Any]:
     """The space that the policy sees: a mask from the info is moved into the observation."""
-    if MASK not in info or (isinstance(space, spaces.Dict) and MASK in space.spaces):
+    if MASK not in info or has_mask(space):
         return space
     parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
-    return spaces.Dict([*parts.items(), (MASK, spaces.Box(0, 1, np.shape(info[MASK]), np.int8))])
+    return spaces.Dict([*parts.items(), (MASK, _mask_space(info[MASK]))])
 
 
 def observation_with_mask(sight: Sight, raw_space: Space[Any], space: spaces.Dict) -> Any:
@@ -157,9 +163,15 @@ def observation_with_mask(sight: Sight, raw_space: Space[Any], space: spaces.Dic
     if mask is None:
         if not (sight.terminated or sight.truncated):
             raise DataError(f'the info of the agent {sight.agent!r} has lost its "{MASK}".')
-        mask = np.zeros(space[MASK].shape or (), np.int8)
+        mask = take(create_empty_array(space[MASK], 1), 0)
     is_dict = isinstance(raw_space, spaces.Dict)
     return {**(sight.observation if is_dict else {"observation": sight.observation}), MASK: mask}
+
+
+def _mask_space(mask: Any) -> Space[Any]:
+    if isinstance(mask, tuple) and any(map(np.ndim, mask)):  # gymnasium's form for MultiDiscrete
+        return spaces.Tuple(map(_mask_space, mask))
+    return spaces.Box(0, 1, np.shape(mask), np.int8)
 
 
 def _observation_of(observations: Mapping[Any, Any], agent: Any) -> Any:

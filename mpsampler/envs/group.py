@@ -20,6 +20,10 @@ from mpsampler.ipc.board import ITEM
 End = tuple[int, bool]
 
 OLD_GYM_ADVICE = "An env written for the old gym package must be ported or wrapped."
+CANNOT_CUT = (
+    "max_episode_length cannot cut the episodes of a vector env that resets itself. "
+    "Give the env that time limit instead, or autoreset_mode=AutoresetMode.DISABLED."
+)
 
 
 class Envs:
@@ -29,6 +33,8 @@ class Envs:
     lockstep = False
     #: Whether an env spends the step after an episode's end on its reset.
     resets_by_stepping = False
+    #: Whether an env can be reset before its episode has ended.
+    can_cut = True
 
     def __init__(self, envs: Sequence[Any], spec: EnvSpec) -> None:
         self.envs = list(envs)

@@ -9,7 +9,7 @@ from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.games import GameGroup, is_game
 from mpsampler.envs.group import Envs
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive, find_generators, seed_generators
+from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
 from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
 from mpsampler.ipc.board import BEAT, ITEM
 
@@ -27,7 +27,8 @@ class EnvOwner:
         self.group: Envs | None = None
         self._n_envs = n_envs
         self._max_episode_length = max_episode_length
-        self._copied_generators: dict[int, list[Any]] = {}
+        self._copied: dict[int, list[Any]] = {}
+        self._generators: dict[int, list[Any]] = {}
 
     def update(self, source: Any, seed: int, cells: Any) -> Envs:
         """Apply one source to every env, or a list with a source or None for each env."""
@@ -67,10 +68,13 @@ class EnvOwner:
             update = updates.with_rendering(update)
         if updates.replaces(update):
             self.envs[row] = None  # the update closes it, even if it then fails
-            self._copied_generators.pop(row, None)
+            self._copied.pop(row, None)
         env = self.envs[row] = updates.apply_update(update, old, seed)
         if isinstance(update, updates.ExistingEnvUpdate):
-            self._copied_generators[row] = find_generators(env)
+            self._copied[row] = find_generators(env)
+        # Searched at every update, because a class that is sent again brings new globals.
+        found = [*self._copied.get(row, ()), *generators_of_env(env)]
+        self._generators[row] = list({id(generator): generator for generator in found}.values())
         if is_envpool(env) and env is not old and not updates.takes_seed(update):
             raise ValueError(
                 "EnvPool ignores reset(seed=), so all workers would share its random streams. "
@@ -97,14 +101,14 @@ class EnvOwner:
         return EnvList(self.envs, self._max_episode_length, self._recording)
 
     def seed(self, seed: int) -> None:
-        for row in self._copied_generators:
-            self.seed_copied_generators(row, derive(seed, "copy", index=row))
+        for row in self._generators:
+            self.seed_own_generators(row, derive(seed, "copy", index=row))
         if self.group is not None:
             self.group.seed(seed)
 
-    def seed_copied_generators(self, row: int, seed: int) -> None:
-        """Seed the generators that an env brought along by being copied from an instance."""
-        seed_generators(self._copied_generators.get(row, ()), seed)
+    def seed_own_generators(self, row: int, seed: int) -> None:
+        """Seed the generators that an env has of its own, which ``reset(seed=)`` misses."""
+        seed_generators(self._generators.get(row, ()), seed)
 
     def close(self) -> None:
         self.group = None
@@ -112,7 +116,8 @@ class EnvOwner:
 
     def _close_from(self, first: int) -> None:
         while len(self.envs) > first:
-            self._copied_generators.pop(len(self.envs) - 1, None)
+            self._copied.pop(len(self.envs) - 1, None)
+            self._generators.pop(len(self.envs) - 1, None)
             try:
                 updates.close_env(self.envs.pop())
             except Exception:

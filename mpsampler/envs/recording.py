@@ -20,7 +20,8 @@ class Recording(NamedTuple):
     def capture(self, env: Any) -> dict[str, Any]:
         captured = {}
         if self.state is not None:
-            captured["state"] = snapshot(self.state(env))
+            # Our own commands record under another key, to leave "state" to the env.
+            captured[getattr(self.state, "_info_key", "state")] = snapshot(self.state(env))
         if self.frames:
             if getattr(env, "render_mode", "rgb_array") is None or (frame := env.render()) is None:
                 raise DataError('record_frames needs an env made with render_mode="rgb_array".')

@@ -1,5 +1,6 @@
 """The ways of giving an env, each turned into an update that a worker applies."""
 
+import functools
 import importlib
 import inspect
 import reprlib
@@ -76,6 +77,11 @@ class SetTaskUpdate(EnvUpdate):
     def __call__(self, old_env: Any = None) -> Any:
         layers = layers_of(old_env)
         env = next((layer for layer in layers if type(layer) is self.env_type), None)
+        if env is None and isinstance(old_env, gymnasium.vector.VectorEnv):
+            if self.wrapper_constructor is not None or not hasattr(layers[-1], "call"):
+                raise TypeError("SetTaskUpdate cannot reach into this vector env. Send a factory.")
+            layers[-1].call("set_task", self.task)
+            return old_env
         if env is None:
             close_env(old_env)
             env = self.env_type()
@@ -137,6 +143,9 @@ def apply_update(update: EnvUpdate, old_env: Any, seed: int) -> Any:
 def takes_seed(update: EnvUpdate) -> bool:
     if not isinstance(update, NewEnvUpdate) or type(update).__call__ is not NewEnvUpdate.__call__:
         return False
+    maker = update.env_constructor
+    if isinstance(maker, functools.partial) and "seed" in maker.keywords:
+        return False  # the user has chosen it
     try:
         parameter = inspect.signature(update.env_constructor).parameters.get("seed")
     except (TypeError, ValueError):  # a builtin with no signature
@@ -161,9 +170,16 @@ def close_env(env: Any) -> None:
 def layers_of(env: Any) -> list[Any]:
     """The env's wrappers from the outside in, then the env."""
     layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+    while _is_wrapper(layers[-1]):
         layers.append(layers[-1].env)
     return layers
+
+
+def _is_wrapper(env: Any) -> bool:
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        return True
+    modules = (cls.__module__ for cls in type(env).__mro__)
+    return any(module.startswith("pettingzoo.utils.wrappers") for module in modules)
 
 
 def attribute_of(env: Any, name: str) -> Any:
@@ -184,4 +200,6 @@ def _look_up(env_id: str) -> registration.EnvSpec:
             version = registration.find_highest_version(namespace, base)
         return gymnasium.spec(registration.get_env_id(namespace, base, version))
     except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"Unknown env id {env_id!r}: {error}") from None
+        raise ValueError(
+            f"Unknown env id {env_id!r}: {error} (PettingZoo envs need a factory.)"
+        ) from None

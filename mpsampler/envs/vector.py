@@ -17,6 +17,13 @@ _ENVPOOL_BOOKKEEPING = ("env_id", "players")
 _Unbatched = dict[Any, tuple[Array, Array | None]]
 
 
+class _KeptOptions(dict[str, Any]):
+    """gymnasium's vector envs pop the mask, before their wrappers look for it."""
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.get(key, *default)
+
+
 def is_vector(env: Any) -> bool:
     return isinstance(env, VectorEnv) or is_envpool(env)
 
@@ -41,18 +48,27 @@ class VectorGroup(group.EnvGroup):
             limit = limit if limit < 2**31 - 1 else None
         else:
             limit = getattr(env.spec, "max_episode_steps", None)
-        cuts = max_episode_length is not None and (limit is None or max_episode_length < limit)
-        if cuts and self._mode is not AutoresetMode.DISABLED:
-            raise ValueError(
-                "max_episode_length cannot cut the episodes of a vector env that resets itself. "
-                "Give the env that time limit instead, or autoreset_mode=AutoresetMode.DISABLED."
-            )
+            limit = getattr(env.spec, "kwargs", {}).get("max_episode_steps", limit)
+        limit = limit if limit is None or limit > 0 else None
+        self.can_cut = self._mode is AutoresetMode.DISABLED
+        if max_episode_length and not self.can_cut and (not limit or max_episode_length < limit):
+            raise ValueError(group.CANNOT_CUT)
         spaces = env.single_observation_space, env.single_action_space
         super().__init__([env], group.make_spec(*spaces, max_episode_length, limit))
         self.n = env.num_envs
         self._running = False
         self._latest_info: _Unbatched = {}
         self._first_observations: list[Array] = []
+        self._inner_keys: set[Any] | None = None
+        if self._mode is AutoresetMode.SAME_STEP and env is not inner:
+            inner.step = self._step_inner
+
+    def _step_inner(self, actions: Any) -> Any:
+        """Note the info's keys before wrappers add theirs, which are about the step that ended."""
+        inner = self.env.unwrapped
+        result = type(inner).step(inner, actions)
+        self._inner_keys = set(result[-1])
+        return result
 
     def seed_env(self, row: int, seed: int) -> None:
         if not self._envpool:  # it is seeded when it is made, and only then
@@ -85,7 +101,7 @@ class VectorGroup(group.EnvGroup):
     def _reset_rows(self, rows: Sequence[int]) -> None:
         mask = np.zeros(self.n, bool)
         mask[rows] = True
-        self._take_reset(self.env.reset(options={"reset_mask": mask.copy()}), mask)
+        self._take_reset(self.env.reset(options=_KeptOptions(reset_mask=mask.copy())), mask)
 
     def _take_reset(self, result: Any, mask: Array | None) -> None:
         observations, info = group.unpack_reset(result)
@@ -116,6 +132,9 @@ class VectorGroup(group.EnvGroup):
         self._latest_info = self._unbatch(info) if info else {}
         if ended and self._mode is AutoresetMode.SAME_STEP:
             self._restore_last_step(info, ended, infos, position)
+            if self._inner_keys is not None:
+                added = [key for key in self._latest_info if key not in self._inner_keys]
+                _log({key: self._latest_info.pop(key) for key in added}, infos, position, None)
             _log(self._latest_info, infos, position, ~done)
         elif info:
             _log(self._latest_info, infos, position, None)

@@ -63,7 +63,9 @@ def run(serve: Callable[[socket.socket], None], queues: int) -> None:
     signal.signal(signal.SIGTERM, _raise_stop)
     os.register_at_fork(after_in_child=_restore_sigterm)
     try:
-        serve(socket.socket(fileno=queues))
+        sock = socket.socket(fileno=queues)
+        sock.setblocking(True)  # whatever socket.setdefaulttimeout says
+        serve(sock)
     except Stop:
         flush_output()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

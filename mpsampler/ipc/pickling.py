@@ -3,6 +3,8 @@
 import contextlib
 import io
 import pickle
+import pkgutil
+import random
 import sys
 import types
 import weakref
@@ -18,6 +20,16 @@ _OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not throug
 _own_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 _received_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 
+#: The objects behind ``random.random`` and ``np.random.rand``. A script that imports those
+#: functions by name must get each process's own, not a copy of the parent's.
+GLOBAL_GENERATORS = {
+    id(getattr(function, "__self__")): name  # noqa: B009
+    for name, function in {
+        "random:random": random.random,
+        "numpy.random:rand": np.random.rand,
+    }.items()
+}
+
 
 class NotPicklableError(TypeError):
     """Names the part of an object that pickle refused."""
@@ -29,6 +41,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self.latest = obj
+        if id(obj) in GLOBAL_GENERATORS:
+            return pkgutil.resolve_name, (f"{GLOBAL_GENERATORS[id(obj)]}.__self__",)
         if isinstance(obj, type) and obj not in _received_classes:
             _own_classes.add(obj)
         elif self.fast_tensors and _is_plain_tensor(obj):
@@ -119,8 +133,11 @@ def load(frames: Sequence[Any]) -> Any:
     return _Unpickler(io.BytesIO(stream), buffers=buffers).load()
 
 
-def find_instances(obj: Any, kinds: tuple[type, ...]) -> list[Any]:
-    """The instances of ``kinds`` that a pickled copy of ``obj`` would hold, in a fixed order."""
+def find_instances(obj: Any, kinds: tuple[type, ...], *, in_own_classes: bool = False) -> list[Any]:
+    """The instances of ``kinds`` that a pickled copy of ``obj`` would hold, in a fixed order.
+
+    Classes defined in this process are not copied within it, so by default they are not searched.
+    """
     found: dict[int, Any] = {}
     refused: dict[int, Any] = {}
     bulky = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
@@ -131,9 +148,9 @@ def find_instances(obj: Any, kinds: tuple[type, ...]) -> list[Any]:
         def reducer_override(self, item: Any) -> Any:
             if item is tuple:
                 return NotImplemented
-            if isinstance(item, kinds):
+            if isinstance(item, kinds) and id(item) not in GLOBAL_GENERATORS:
                 found[id(item)] = item
-            own_class = isinstance(item, type) and item in _own_classes
+            own_class = isinstance(item, type) and item in _own_classes and not in_own_classes
             if own_class or isinstance(item, bulky + kinds) or id(item) in refused:
                 return tuple, ()
             self.latest = item

@@ -116,7 +116,7 @@ class SegmentPool:
         self.allocated = 0
         self._clock = 0
         self._free: list[tuple[Segment, int]] = []  # with the time of return, latest last
-        self._out: dict[int, tuple[weakref.ref[Any], Segment]] = {}
+        self._out: dict[int, tuple[weakref.ref[Any], Segment | None]] = {}
         # Leases end on any thread at any moment, and Python code run then would swallow Ctrl-C.
         # So ending one only appends its weak reference here; its id is the key in _out.
         self._returned: deque[weakref.ref[Any]] = deque()
@@ -134,7 +134,7 @@ class SegmentPool:
             self._clock += 1
             while self._returned:
                 entry = self._out.pop(id(self._returned.popleft()), None)
-                if entry is not None:
+                if entry is not None and entry[1] is not None:
                     self._free.append((entry[1], self._clock))
             if self._free and self._clock - self._free[0][1] > _STALE_AFTER:
                 del self._free[0]
@@ -155,8 +155,11 @@ class SegmentPool:
 
     def withdraw(self, lease: Lease) -> None:
         """Never reuse this lease's segment, because another process may still be using it."""
-        if self._out.get(lease.key, (None, None))[1] is lease.segment:
-            del self._out[lease.key]
+        self._forget(lease.key)
+
+    def _forget(self, key: int) -> None:
+        if entry := self._out.get(key):  # it still counts as out: its mapping holds a descriptor
+            self._out[key] = entry[0], None
 
     def clear(self) -> None:
         """Let go of every segment. Arrays that are still held keep their memory."""
@@ -168,7 +171,8 @@ def _before_fork() -> None:
     # The child gets the arrays that are held now, on the same pages. This process cannot see
     # when the child is done with them, so reuse would change a batch under its reader.
     for pool in list(_pools):
-        pool._out.clear()
+        for key in list(pool._out):
+            pool._forget(key)
 
 
 if hasattr(os, "register_at_fork"):

@@ -24,7 +24,8 @@ class Actor:
         self.n = n
         self.fields = fields
         self._stateless = bool(getattr(policy, "stateless", False))
-        self._act = protocol.batched(policy)
+        single = fields.action.single
+        self._act = protocol.batched(policy, nested=not single or single.dtype.hasobject)
         self._reset = protocol.resetter(policy, one_row=n == 1 or self._act is None)
         self._observe = getattr(policy, "observe", None)
         self._copies = [policy]

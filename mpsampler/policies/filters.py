@@ -154,6 +154,10 @@ def merged(old: MeanStdFilter, parts: Sequence[Statistics]) -> MeanStdFilter:
     return result
 
 
+def emptied(old: MeanStdFilter) -> MeanStdFilter:
+    return MeanStdFilter(clip=old._clip, epsilon=old._epsilon, keys=old._keys)
+
+
 def check_replacement(old: MeanStdFilter, new: Any) -> None:
     if not isinstance(new, MeanStdFilter):
         raise TypeError(f"An observation filter must be a MeanStdFilter, not {new!r}.")

@@ -1,5 +1,6 @@
 """Several policies for the agents of a multi-agent env."""
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -25,6 +26,15 @@ class PolicyMap:
             raise TypeError(f"mapping_fn must be callable, not {mapping_fn!r}.")
         self.policies = dict(policies)
         self.mapping_fn = mapping_fn
+
+
+def separate_policies(policy_map: PolicyMap) -> None:
+    """Copy a policy that stands under several ids, so that each can take its own updates."""
+    seen = set()
+    for policy_id, policy in policy_map.policies.items():
+        if id(policy) in seen:
+            policy_map.policies[policy_id] = copy.deepcopy(policy)
+        seen.add(id(policy))
 
 
 def choose_policy(policy_map: PolicyMap, agent_id: Any) -> Hashable:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import DataError
+from mpsampler.data.fields import DataError, to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
 from mpsampler.policies.policy_map import PolicyMap
 
@@ -66,20 +66,33 @@ def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
     return given
 
 
-def batched(policy: Any) -> Callable[[Nest], Any] | None:
-    """A function from observations to (actions, infos); None if it acts only one at a time."""
+def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None:
+    """A function from observations to (actions, infos); None if it acts only one at a time.
+
+    ``nested`` says whether the actions themselves may be a tuple.
+    """
     if hasattr(policy, "get_actions"):
         return policy.get_actions  # type: ignore[no-any-return]
     if hasattr(policy, "get_action"):
         return None
     if not _is_module(policy):
-        return lambda observations: (policy(observations), {})
+        return lambda observations: (_only_actions(policy(observations), nested), {})
 
     def act(observations: Nest) -> tuple[Any, dict[str, Any]]:
         with sys.modules["torch"].no_grad():
-            return policy(as_tensors(observations, policy)), {}
+            return _only_actions(policy(as_tensors(observations, policy)), nested), {}
 
     return act
+
+
+def _only_actions(result: Any, nested: bool) -> Any:
+    pair = isinstance(result, tuple) and not nested and any(np.ndim(to_numpy(r)) for r in result)
+    if pair or hasattr(result, "log_prob"):
+        raise DataError(
+            f"the policy returned a {type(result).__name__}, but a function or a module must "
+            "return just the actions. To sample or to report more, give it get_actions."
+        )
+    return result
 
 
 def as_tensors(arrays: Nest, module: Any) -> Nest:

@@ -45,13 +45,15 @@ def separate(batch: AnyBatch, first: int, limit: int | None) -> Iterator[AnyBatc
     for policy_id in sorted(batch, key=repr):
         for entry in batch[policy_id].split():
             found[int(entry.episode_ids[0])][policy_id].append(entry)
-    places = zip(batch.episode_ids.tolist(), batch.lengths.tolist(), strict=True)
-    for index, (episode, length) in enumerate(places, first):
+    places = zip(
+        batch.episode_ids.tolist(), batch.lengths.tolist(), batch.idle_rewards, strict=True
+    )
+    for index, (episode, length, idle) in enumerate(places, first):
         parts = {
             policy_id: _alone(EpisodeBatch.concatenate(*own), index, limit)
             for policy_id, own in found.pop(episode).items()
         }
-        yield MultiAgentBatch(parts, [index], [length])
+        yield MultiAgentBatch(parts, [index], [length], [idle])
 
 
 def _alone(part: EpisodeBatch, index: int, limit: int | None) -> EpisodeBatch:
@@ -98,7 +100,7 @@ def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch])
     if isinstance(episode, EpisodeBatch):
         return change(episode)
     parts = {policy_id: change(part) for policy_id, part in episode.items()}
-    return MultiAgentBatch(parts, episode.episode_ids, episode.lengths)
+    return MultiAgentBatch(parts, episode.episode_ids, episode.lengths, episode.idle_rewards)
 
 
 def without_infos(episode: AnyBatch) -> AnyBatch:

@@ -63,6 +63,8 @@ class Played(NamedTuple):
 class _Witness:
     """Called in a worker before each step, to number it and perhaps to film it."""
 
+    _info_key = "mpsampler_witness"
+
     def __init__(self, filming: bool) -> None:
         self._filming, self._calls = filming, 0
 
@@ -145,7 +147,7 @@ class Player:
 
     def _take_notes(self, episode: AnyBatch) -> list[Frame]:
         """Remove what the witness put among the infos. Returns the frames."""
-        notes = [(part, part.env_infos.pop("state")) for part in parts_of(episode)]
+        notes = [(part, part.env_infos.pop(_Witness._info_key)) for part in parts_of(episode)]
         by_call = {note["call"]: note for _, own in notes for note in own}
         if isinstance(episode, MultiAgentBatch):
             start = min(by_call)

@@ -87,7 +87,7 @@ def _read_episode(path: Path, index: int) -> AnyBatch:
         if "policies" not in record:
             return _from_record(record, index)
         parts = {key: _from_record(own, index) for key, own in record["policies"].items()}
-        return MultiAgentBatch(parts, [index], [record["env_steps"]])
+        return MultiAgentBatch(parts, [index], [record["env_steps"]], record.get("idle_rewards"))
     except FileNotFoundError:
         raise ValueError(f"{file} is missing. Resume the rollout to make it again.") from None
     except PermissionError:
@@ -121,6 +121,7 @@ def _pack(episode: AnyBatch) -> memoryview:
     else:
         record["policies"] = {key: _to_record(part) for key, part in episode.items()}
         record["env_steps"] = episode.env_steps
+        record["idle_rewards"] = episode.idle_rewards
     arrays: dict[str, Array] = {}
     header = json.dumps(encode(record, arrays, ""))
     # np.savez would seek back in the file for each array, and stamp it with the time.

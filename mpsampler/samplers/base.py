@@ -11,7 +11,7 @@ from mpsampler.data.arguments import whole_number
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.segments import SegmentPool
-from mpsampler.policies.filters import MeanStdFilter
+from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.samplers import saving
 from mpsampler.samplers.backend import Backend
 from mpsampler.samplers.coordinator import Coordinator
@@ -67,7 +67,7 @@ class Sampler:
         on_error: Literal["raise", "restart"] = "raise",
         step_timeout: float | None = None,
         quota: Literal["fixed", "balanced"] = "fixed",
-        observation_filter: MeanStdFilter | None = None,
+        observation_filter: MeanStdFilter | dict[Any, MeanStdFilter] | None = None,
         check_finite: bool = False,
         max_batch_bytes: int | None = None,
         threads_per_worker: int = 1,
@@ -94,10 +94,7 @@ class Sampler:
             start_method,
             progress,
         )
-        if not isinstance(observation_filter, MeanStdFilter | None):
-            raise TypeError(
-                f"observation_filter must be a MeanStdFilter, not {observation_filter!r}."
-            )
+        filters = _initial_filters(observation_filter)
         backend, pool = self._make_backend(options), SegmentPool()
         freezer = Freezer(factory, pool)
         changes = freezer.initial(
@@ -108,8 +105,7 @@ class Sampler:
         )
         ledger = Ledger((Recipe(),) * factory.n_workers).after(changes)._replace(version=0)
         self._assemble(factory, frozen, options, backend, pool, ledger, factory.seed)
-        if observation_filter is not None:
-            self._coordinator.set_filters(Filters(observation_filter, {}))
+        self._coordinator.set_filters(filters)
         self._start()
 
     @classmethod
@@ -332,6 +328,17 @@ def _choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFa
     if both := [name for name, value in arguments.items() if value is not None]:
         raise TypeError(f"Give {', '.join(both)} to the WorkerFactory, not to the sampler too.")
     return factory
+
+
+def _initial_filters(given: Any) -> Filters | None:
+    if given is None or isinstance(given, MeanStdFilter):
+        return None if given is None else Filters(given, {})
+    if not isinstance(given, dict) or not given:
+        raise TypeError(f"observation_filter must be a MeanStdFilter, not {given!r}.")
+    first = next(iter(given.values()))
+    for own in given.values():
+        check_replacement(first, own)
+    return Filters(emptied(first), dict(given))
 
 
 def _close(coordinator: Coordinator, turns: Turns) -> None:

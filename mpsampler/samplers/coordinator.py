@@ -212,6 +212,8 @@ class Coordinator:
         supervisor.check_open()
         supervisor.backend.meter = meter or Meter()
         before = supervisor.ledger
+        if before is not self._last_good and supervisor.workers_are_up_to_date():
+            self._last_good = before  # its call was interrupted, but every worker had taken it
         supervisor.ledger = ledger
         succeeded = False
         try:
@@ -243,6 +245,8 @@ class Coordinator:
         jobs = dict.fromkeys(self.supervisor.available(), Describe())
         descriptions = self.supervisor.exchange(jobs, may_retire=may_retire)
         gatherer = Gatherer(self.supervisor, self.pool, descriptions)
+        if self.filters and self.filters.by_policy and not gatherer.multi_agent:
+            raise TypeError("A dict of observation filters needs PettingZoo envs.")
         if self._gatherer is not None:
             gatherer.n_envs = {**self._gatherer.n_envs, **gatherer.n_envs}
             if gatherer.spec.max_episode_length != self._gatherer.spec.max_episode_length:

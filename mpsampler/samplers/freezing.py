@@ -19,6 +19,12 @@ from mpsampler.workers.factory import WorkerFactory
 
 T = TypeVar("T")
 
+_EFFECTS: dict[type, str] = {
+    updates.NewEnvUpdate: "replace",
+    updates.ExistingEnvUpdate: "replace",
+    updates.SetTaskUpdate: "task",
+    updates.EnvUpdate: "nothing",
+}
 _ADVICE = {
     "the env": "Pass a factory that builds it in the worker, or give it to the constructor with ",
     "the agent": "Have it build that part on first use, or give it to the constructor with ",
@@ -45,7 +51,7 @@ class Freezer:
         if changes.envs is None or None in changes.envs:
             raise TypeError("Every worker needs an env, but envs is or holds None.")
         if self.knows_agents and any(c and c.is_parameters for c in changes.agents or ()):
-            raise TypeError("agents must be a policy. A dict, tuple or array is only parameters.")
+            raise TypeError("agents must be a policy or a PolicyMap; a dict is only parameters.")
         return changes
 
     def changes(
@@ -141,10 +147,10 @@ class Freezer:
                 "factory that makes those changes.",
                 stacklevel=_callers_stack_level(),
             )
-        if all(map(updates.replaces, items)):
-            return EnvChange(payload, "replace", per_env)
-        is_task = all(type(item) is updates.SetTaskUpdate for item in items)
-        return EnvChange(payload, "task" if is_task else "other", per_env)
+        rows = frozenset(row for row, item in enumerate(items) if item is not None)
+        effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
+        effect = effects.pop() if len(effects) == 1 else "other"
+        return EnvChange(payload, effect, per_env, rows if len(rows) < len(items) else None)
 
 
 def _callers_stack_level() -> int:

@@ -20,11 +20,22 @@ class AgentChange(NamedTuple):
 
 
 class EnvChange(NamedTuple):
-    """``effect`` is "replace" if earlier changes no longer matter, "task", or "other"."""
+    """An env update, or a list of them with one for each of a worker's envs (``per_env``).
+
+    ``effect`` is "replace", "task", "nothing" or "other". ``rows`` are the envs that it changes,
+    if not all.
+    """
 
     payload: Payload
     effect: str
     per_env: bool
+    rows: frozenset[int] | None = None
+
+    def supersedes(self, earlier: "EnvChange") -> bool:
+        """Whether a replay that includes this change has no need of an earlier one."""
+        covers = self.rows is None or (earlier.rows is not None and earlier.rows <= self.rows)
+        same_task = self.effect == earlier.effect == "task"
+        return earlier.effect == "nothing" or (covers and (self.effect == "replace" or same_task))
 
 
 class Changes(NamedTuple):
@@ -53,18 +64,23 @@ class Recipe(NamedTuple):
         # A dict may name only some policies or layers, and then earlier ones still count.
         kept, covered = [change], change.keys
         for earlier in reversed(self.params):
-            if covered is not None and earlier.keys is not None and not earlier.keys <= covered:
+            if covered is not None and (earlier.keys is None or not earlier.keys <= covered):
                 kept.insert(0, earlier)
-                covered |= earlier.keys
+                covered = None if earlier.keys is None else covered | earlier.keys
         return Recipe(self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before)
 
     def with_envs(self, change: EnvChange | None) -> "Recipe":
         if change is None:
             return self
-        kept = () if change.effect == "replace" else self.envs
-        if kept and change.effect == kept[-1].effect == "task":
-            kept = kept[:-1]  # or a task set at every iteration would pile up for weeks
-        return self._replace(envs=(*kept, change), envs_before=_latest(self.envs))
+        # Without this, a task that is set at every iteration would pile up for weeks.
+        kept, settled = [change], False
+        for earlier in reversed(self.envs):
+            if settled or not change.supersedes(earlier):
+                kept.insert(0, earlier)
+                settled |= earlier.effect == "other"  # it may depend on all that came before it
+        if self.envs and kept[0].rows is not None:  # something must make all the envs first
+            kept.insert(0, self.envs[0])
+        return self._replace(envs=tuple(kept), envs_before=_latest(self.envs))
 
     def updates_for(self, held: Holdings) -> Updates | None:
         """What to send to a worker that holds ``held``."""

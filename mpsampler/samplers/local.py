@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from mpsampler.envs.seeding import GlobalRandomState
+from mpsampler.envs.seeding import GlobalRandomState, lending
 from mpsampler.samplers.backend import Backend
 from mpsampler.samplers.base import Sampler
 from mpsampler.samplers.options import Options
@@ -35,6 +36,7 @@ class LocalBackend(Backend):
         self._threads = threads
         self._hosts: dict[int, Host] = {}
         self._random_states: dict[int, GlobalRandomState] = {}
+        self._borrowed: dict[int, Any] = {}  # the caller's generators that workers draw from
         self._commands: dict[int, Command] = {}
 
     def start(self, worker: int) -> None:
@@ -74,16 +76,23 @@ class LocalBackend(Backend):
     @contextlib.contextmanager
     def _as_worker(self, worker: int) -> Iterator[None]:
         """Give a worker the global generators and thread count that its own process would have."""
-        callers = GlobalRandomState()
-        threads = None
+        callers = GlobalRandomState(self._borrowed.values())
+        threads, outer = None, lending.borrow
+
+        def borrow(generator: Any) -> None:
+            self._borrowed[id(generator)] = generator
+            callers.add(generator)
+
         try:
+            lending.borrow = borrow
             threads = limit_torch_threads(self._threads)
             if worker in self._random_states:
                 self._random_states[worker].restore()
             yield
         finally:
             try:
-                self._random_states[worker] = GlobalRandomState()
+                lending.borrow = outer
+                self._random_states[worker] = GlobalRandomState(self._borrowed.values())
             finally:
                 callers.restore()
                 limit_torch_threads(threads)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from mpsampler.errors import SamplerError
 from mpsampler.ipc.board import BEAT, BYTES, CANCEL, DONE, PHASE
 from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.resources import usable_cpus
 from mpsampler.samplers.backend import Backend
 from mpsampler.samplers.options import Options
 from mpsampler.samplers.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
@@ -27,7 +29,7 @@ _BALANCED_SECONDS = 0.01  # how stale a worker's view of the others' progress ma
 _Actor: Any = ray.remote(concurrency_groups={"watch": 1})(RayHost)  # type: ignore[call-overload]
 
 _connection_lock = threading.RLock()
-_users_of_our_ray: set[int] = set()
+_users_of_our_ray: Counter[tuple[str, str] | None] = Counter()
 
 
 @contextlib.contextmanager
@@ -41,9 +43,18 @@ def _sparing_random_state() -> Iterator[None]:
 
 
 def workers_that_fit(cpus_each: float) -> int | None:
-    if not ray.is_initialized() or not cpus_each:
+    if not cpus_each:
         return None
-    return max(1, int(ray.cluster_resources().get("CPU", 0) // cpus_each))
+    cpus = ray.cluster_resources().get("CPU", 0) if ray.is_initialized() else usable_cpus()
+    return max(1, int(cpus // cpus_each))
+
+
+def _connection() -> tuple[str, str] | None:
+    """What tells one connection to Ray from the next."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
 
 
 @dataclass
@@ -74,11 +85,15 @@ class RayBackend(Backend):
         self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._links: dict[int, Link] = {}
         self._stored: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
-        self._connected = False
+        self._connection: tuple[str, str] | None = None
+
+    @property
+    def _connected(self) -> bool:
+        return self._connection is not None and self._connection == _connection()
 
     def _connect(self) -> None:
-        if self._connected:
-            if not ray.is_initialized():  # any use of Ray now would silently start a new one
+        if self._connection is not None:
+            if not self._connected:  # any use of Ray now might silently start a new one
                 raise SamplerError("Ray has been shut down under this sampler.")
             return
         with _connection_lock:
@@ -89,11 +104,10 @@ class RayBackend(Backend):
                     else:  # without "local", Ray would join any cluster on this machine
                         gpus = None if self._actor_options.get("num_gpus") else 0
                         ray.init("local", include_dashboard=False, num_gpus=gpus)
-                _users_of_our_ray.clear()
-                _users_of_our_ray.add(id(self))
-            elif _users_of_our_ray:
-                _users_of_our_ray.add(id(self))
-            self._connected = True
+                _users_of_our_ray[_connection()] = 1
+            elif _connection() in _users_of_our_ray:
+                _users_of_our_ray[_connection()] += 1
+            self._connection = _connection()
 
     def start(self, worker: int) -> None:
         self._connect()
@@ -199,7 +213,8 @@ class RayBackend(Backend):
         return (
             f"Ray has not placed {len(waiting)} of {len(self.board.rows)} workers within "
             f"{self._placement_timeout:g} s. They need {'; '.join(lines) or 'no resources'}. Ask "
-            "for fewer workers or resources, or raise placement_timeout if the cluster can grow."
+            "for fewer workers or resources, or raise placement_timeout if the cluster can grow. "
+            'Samplers that take turns can share CPUs with actor_options={"num_cpus": 0}.'
         )
 
     def stop(self, worker: int, *, stuck: bool = False) -> None:
@@ -207,15 +222,14 @@ class RayBackend(Backend):
             self._stop([self._links.pop(worker)], gently=not stuck)
 
     def _stop(self, links: list[Link], *, gently: bool) -> None:
-        if not ray.is_initialized():
+        if not self._connected:
             return
         placed = [link for link in links if link.placed]
         if gently and placed:
             calls = [link.actor.shutdown.remote() for link in placed]
             ray.wait(calls, num_returns=len(calls), timeout=GRACE_SECONDS)
         for link in links:
-            with contextlib.suppress(ValueError):  # a handle from an earlier connection
-                ray.kill(link.actor)
+            ray.kill(link.actor)
 
     def is_intact(self, worker: int) -> bool:
         return worker in self._links
@@ -228,7 +242,7 @@ class RayBackend(Backend):
 
     def cancel(self) -> None:
         for worker, link in list(self._links.items()):
-            if link.working is not None and ray.is_initialized():
+            if link.working is not None and self._connected:
                 link.actor.watch.remote(0, self._news(worker))
 
     def close(self) -> None:
@@ -236,8 +250,8 @@ class RayBackend(Backend):
         self._stop(links, gently=True)
         self._stored.clear()
         with _connection_lock:
-            if id(self) in _users_of_our_ray:
-                _users_of_our_ray.remove(id(self))
-                if not _users_of_our_ray:
+            if self._connected and self._connection in _users_of_our_ray:
+                _users_of_our_ray[self._connection] -= 1
+                if not _users_of_our_ray[self._connection]:
                     with _sparing_random_state():
                         ray.shutdown()

@@ -30,7 +30,7 @@ def save(coordinator: Coordinator, factory: Payload, options: Options) -> dict[s
         {
             "agent": recipe.agent and (index(recipe.agent.payload), *recipe.agent[1:]),
             "params": [(index(change.payload), *change[1:]) for change in recipe.params],
-            "envs": [(index(c.payload), c.effect, c.per_env) for c in recipe.envs],
+            "envs": [(index(change.payload), *change[1:]) for change in recipe.envs],
         }
         for recipe in supervisor.ledger.recipes
     ]

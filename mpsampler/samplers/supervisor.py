@@ -146,7 +146,8 @@ class Supervisor:
                     _log.warning("Worker %d%s. %s. Its stack:\n%s", worker, what, advice, stack)
                 else:
                     self.backend.stop(worker, stuck=True)
-                    summary = f"{what} and was killed (step_timeout={self._options.step_timeout})."
+                    cause = "step_timeout" if self._options.step_timeout else "in a cancelled call"
+                    summary = f"{what} ({cause}) and was killed."
                     outcomes.append((worker, Failure(summary, stack, died=True)))
         for worker, outcome in outcomes:
             post = self.posts[worker]
@@ -247,6 +248,11 @@ class Supervisor:
             self._settle()
         for cells in self.board.rows:
             cells[DONE] = cells[BYTES] = 0
+
+    def workers_are_up_to_date(self) -> bool:
+        self.prepare()
+        recipes = self.ledger.recipes
+        return not any(recipes[w].updates_for(self.posts[w].holdings) for w in self.available())
 
     def clear_progress(self, worker: int) -> None:
         cells = self.board.rows[worker]

@@ -47,6 +47,8 @@ class Turns:
     def run(self, work: Callable[[], T]) -> T:
         """Do ``work`` on this thread, after all that was submitted."""
         for _, future in self._queue.copy():
+            if not future.done() and threading.current_thread() is self._thread:
+                raise SamplerError("A future's callback cannot wait for later calls. Use submit.")
             future.exception()
         with self._running:
             return work()

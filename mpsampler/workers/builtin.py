@@ -96,7 +96,8 @@ class SteppingWorker(Worker):
 
     def collect_episode(self) -> Any:
         """The steps since ``start_episode``, as an ``EpisodeBatch`` or a ``MultiAgentBatch``."""
-        return self._engine.stepper.collect(self._worker_number)
+        batch = self._engine.collected = self._engine.stepper.collect(self._worker_number)
+        return batch
 
     def rollout(self) -> Any:
         """One episode from each env that has work, or one fragment from each env."""

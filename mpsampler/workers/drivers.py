@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import (
     AnyBatch,
     MultiAgentBatch,
@@ -13,6 +14,7 @@ from mpsampler.data.multi_agent import (
     parts_of,
     places_of,
 )
+from mpsampler.data.nest import leaves
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.owner import EnvOwner
 from mpsampler.envs.recording import Recording
@@ -72,6 +74,9 @@ class Driver:
     def statistics(self) -> dict[Any, Any]:
         return {}
 
+    def abandon_episodes(self) -> None:
+        pass
+
     def place(self, target: Target) -> None:
         raise NotImplementedError
 
@@ -98,7 +103,13 @@ class Driver:
                 remaining *= steps < sum(share.amounts)
             else:
                 used = batch.lengths if share.unit == "steps" else 1
-                np.subtract.at(remaining, [env for _, env in places_of(batch)], used)
+                envs = [env for _, env in places_of(batch)]
+                if (remaining[envs] <= 0).any():
+                    raise ValueError(
+                        "rollout() returned entries whose env_ids name envs that were not asked "
+                        "to run. Pass env_ids on when you rebuild a batch."
+                    )
+                np.subtract.at(remaining, envs, used)
             if (remaining > 0).any():
                 self._surroundings.check_size(nbytes, fragment=share.unit == "fragment")
         if share.unit == "episodes" and remaining.any():
@@ -115,6 +126,8 @@ class Driver:
         batch = batch.concatenate(batch)  # type: ignore[arg-type]  # the worker may reuse its arrays
         new_ids = first_id + ids.stride * np.arange(len(batch.lengths))
         for part in parts_of(batch):
+            if self._surroundings.check_finite:
+                _check_finite(part)
             part.worker_ids[:] = self._number
             if len(share.amounts) == 1:
                 part.env_ids[:] = 0
@@ -125,6 +138,13 @@ class Driver:
             batch.episode_ids = new_ids
             ids.next = max(ids.next, first_id + ids.stride * len(new_ids))
         return batch
+
+
+def _check_finite(batch: EpisodeBatch) -> None:
+    for name in "observations", "last_observations", "actions", "rewards":
+        for array in leaves(getattr(batch, name)):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise DataError(f"the {name} from rollout() are not finite (check_finite=True).")
 
 
 def _next_round(share: Share, remaining: Any) -> Share:
@@ -169,25 +189,30 @@ class SubclassDriver(Driver):
         return self.worker._engine.stepper.statistics()
 
     def collect(self, job: Collect) -> Part | AnyBatch:
-        self._prepare(job)
+        self.worker._engine.stepper.forget_statistics()
         return super().collect(job)
 
-    def _prepare(self, job: Collect) -> None:
-        stepper = self.worker._engine.stepper
-        stepper.forget_statistics()  # of a call that failed
-        if job.fresh:
-            stepper.abandon_episodes()
+    def abandon_episodes(self) -> None:
+        self.worker._engine.stepper.abandon_episodes()
 
     def _rollout(self, share: Share) -> Any:
-        self.worker._engine.share = share
-        return self.worker.rollout()
+        engine = self.worker._engine
+        engine.assign(share)
+        batch, original = self.worker.rollout(), engine.collected
+        rebuilt = isinstance(batch, EpisodeBatch) and isinstance(original, EpisodeBatch)
+        if rebuilt and batch is not original and np.array_equal(batch.lengths, original.lengths):
+            # The constructor's positional arguments leave out where each entry came from.
+            for name in "episode_ids", "start_steps", "env_ids":
+                setattr(batch, name, getattr(original, name))
+            batch.initial_states = batch.initial_states or original.initial_states
+        return batch
 
 
 class DirectDriver(SubclassDriver):
     """For a built-in worker: runs its loop straight into shared memory."""
 
     def collect(self, job: Collect) -> Part | AnyBatch:
-        self._prepare(job)
+        self.worker._engine.stepper.forget_statistics()
         engine, targets = self.worker._engine, [self._columns(job.target)] if job.target else []
         engine.begin(job.share, *targets)
         stepper = engine.stepper

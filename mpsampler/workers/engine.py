@@ -7,10 +7,11 @@ from mpsampler.envs.games import GameGroup
 from mpsampler.envs.group import EnvGroup
 from mpsampler.envs.owner import EnvOwner
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive, seed_generators
+from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.ipc.board import ITEM
 from mpsampler.policies.actor import Actor
 from mpsampler.policies.crews import Cast
+from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.protocol import set_parameters
 from mpsampler.workers.game_stepper import GameStepper
 from mpsampler.workers.share import Share
@@ -30,11 +31,14 @@ class Engine:
         self.agent: Any = None
         #: What the next rollout collects, when a sampler has said.
         self.share: Share | None = None
+        #: The latest batch that ``collect_episode`` made.
+        self.collected: Any = None
         self._seed = seed
         self._seeds_used = 0
         self._max_episode_length = max_episode_length
         self._stepper: Stepper | GameStepper | None = None
         self._actor: Actor | Cast | None = None
+        self._generators: list[Any] = []
         self._prescribed = False
 
     @property
@@ -53,11 +57,16 @@ class Engine:
                 self._actor = Cast(self.agent)
             else:
                 self._actor = Actor(self.agent, self.stepper.fields, self.stepper.envs.n)
-            seed_generators(self._actor.generators, self._next_seed())
+            self._generators = self._actor.generators  # it may have made copies of the policy
+            seed_generators(self._generators, self._next_seed())
         return self._actor
 
     def replace_agent(self, agent: Any) -> None:
+        if isinstance(agent, PolicyMap):
+            separate_policies(agent)
         self.agent, self._actor = agent, None
+        self._generators = find_generators(agent)
+        seed_generators(self._generators, self._next_seed())
 
     def set_parameters(self, params: Any) -> None:
         if self._actor is not None:
@@ -77,14 +86,30 @@ class Engine:
             limit = self._max_episode_length
             self._stepper = Stepper(envs, limit, self.surroundings, self._seed_episode)
 
+    def assign(self, share: Share) -> None:
+        """Set the next rollout's share. A subclass may run it without the loop, so seed it now."""
+        self._leave_prescribed_streams(share)
+        for row, seeds in enumerate(share.seeds or ()):
+            if seeds:
+                self.stepper.envs.seed_env(row, seeds[0])
+                self._seed_episode(row, seeds[0])
+        self.share, self.collected = share, None
+
     def begin(self, share: Share, *target: Any) -> None:
         actor = self.actor
-        if share.seeds is None and self._prescribed:
-            # Or each evaluation with one seed would be followed by the same training episodes.
-            self.owner.seed(self._next_seed())
-            self._seed_policy(actor, self._next_seed())
-        self._prescribed = share.seeds is not None
+        self._leave_prescribed_streams(share)
+        if share is self.share and share.seeds is not None:
+            # A subclass that starts another rollout must not get the same episodes again.
+            again = tuple(tuple(derive(seed, "again") for seed in own) for own in share.seeds)
+            self.share = share._replace(seeds=again)
         self.stepper.begin(share, actor, *target)
+
+    def _leave_prescribed_streams(self, share: Share) -> None:
+        """Or each evaluation with one seed would be followed by the same training episodes."""
+        if share.seeds is None and self._prescribed:
+            self.owner.seed(self._next_seed())
+            self._seed_policy(self._next_seed())
+        self._prescribed = share.seeds is not None
 
     def locate(self, error: BaseException) -> str:
         row = error.row if isinstance(error, DataError) else None
@@ -96,12 +121,12 @@ class Engine:
         self.owner.close()
 
     def _seed_episode(self, row: int, seed: int) -> None:
-        self.owner.seed_copied_generators(row, seed)
-        self._seed_policy(self.actor, derive(seed, "policy"))
+        self.owner.seed_own_generators(row, seed)
+        self._seed_policy(derive(seed, "policy"))
 
-    def _seed_policy(self, actor: Actor | Cast, seed: int) -> None:
+    def _seed_policy(self, seed: int) -> None:
         self.surroundings.seed_globals(seed)
-        seed_generators(actor.generators, seed)
+        seed_generators(self._generators, seed)
 
     def _next_seed(self) -> int:
         self._seeds_used += 1

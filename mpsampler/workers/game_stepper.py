@@ -6,10 +6,12 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from mpsampler.data.fields import REWARD, DataError, StepFields, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.multi_agent import MultiAgentBatch
+from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import games
 from mpsampler.envs.games import GameGroup, Sight
 from mpsampler.envs.group import make_spec
@@ -34,6 +36,13 @@ class Match:
         self.policy_ids: dict[Any, Any] = {}
         self.tracks: dict[Any, Track] = {}
         self.acting: list[Track] = []
+        self.idle_rewards: dict[Any, float] = {}
+
+    def take_piece(self, row: int) -> tuple[int, int, int, dict[Any, float]]:
+        """Its env, episode, steps and idle rewards since this was last asked."""
+        piece = row, self.episode, self.steps - self.steps_before, self.idle_rewards
+        self.steps_before, self.idle_rewards = self.steps, {}
+        return piece
 
 
 class GameStepper:
@@ -69,19 +78,21 @@ class GameStepper:
         self._share, self._fragment = share, share.unit == "fragment"
         self._remaining = list(share.amounts)
         self._rows = [row for row, amount in enumerate(share.amounts) if amount]
-        tracks = [track for match in self._matches.values() for track in match.tracks.values()]
-        if cast is not self._cast:  # a new agent remembers nothing, and may lack an old policy
-            for track in tracks:
-                track.has_memory = False
-            self._resumable &= all(cast.has_policy(track.log.policy_id) for track in tracks)
         if not (self._fragment and self._resumable):
-            for track in tracks:
-                self._release(track)
+            for match in self._matches.values():
+                for track in match.tracks.values():
+                    self._release(track)
             self._matches.clear()
-            if cast is not self._cast:
-                self._logs.clear()
+        if cast is not self._cast:  # a new agent remembers nothing, and may lack an old policy
+            for row, match in list(self._matches.items()):
+                for track in match.tracks.values():
+                    track.has_memory = False
+                if not all(map(cast.has_policy, match.policy_ids.values())):
+                    del self._matches[row]
+        in_use = {track.log for match in self._matches.values() for track in match.tracks.values()}
+        self._logs = {policy_id: log for policy_id, log in self._logs.items() if log in in_use}
         self._cast, self._resumable, self.finished = cast, False, False
-        self._pieces: list[tuple[int, int, int]] = []  # env, episode, steps
+        self._pieces: list[tuple[int, int, int, dict[Any, float]]] = []
         self._tick = self._steps = 0
         for log in self._logs.values():
             self._prepare(log)
@@ -147,7 +158,7 @@ class GameStepper:
                 )
             if self._tick % 16 == 0 and not self.finished:
                 nbytes = sum(log.nbytes for log in self._logs.values())
-                surroundings.check_size(nbytes, fragment=self._fragment)
+                surroundings.check_size(nbytes, fragment=self._fragment or self.envs.turn_based)
 
     def _act(self, cast: Cast) -> dict[int, dict[Any, Any]]:
         self._activity = "in the policy"
@@ -206,10 +217,11 @@ class GameStepper:
         match.acting = []
         for sight in sights:
             track, done = match.tracks.get(sight.agent), sight.terminated or sight.truncated
-            if track is None and done:
-                continue  # it never acted
             try:
                 reward = as_reward(sight.reward)
+                if track is None and done:  # it never acted
+                    match.idle_rewards[sight.agent] = reward
+                    continue
                 track = track or self._new_track(row, sight, reward)
                 self._see(track, sight, reward)
             except DataError as error:
@@ -228,6 +240,8 @@ class GameStepper:
         if track.space_without_mask is not None:
             space: Any = log.raw_spec.observation_space
             observation = games.observation_with_mask(sight, track.space_without_mask, space)
+        elif games.MASK in sight.info and not games.has_mask(log.raw_spec.observation_space):
+            raise DataError(f'the info has an "{games.MASK}", so its first info needs one too.')
         track.observation = fields.empty(1)
         fields.write(track.observation, 0, observation)
         if self._surroundings.check_finite:
@@ -252,10 +266,11 @@ class GameStepper:
             self._logs[policy_id] = AgentLog(policy_id, spec, filters and filters.common)
             self._prepare(self._logs[policy_id])
         log = self._logs[policy_id]
-        if (fields := StepFields(spec)).columns != log.raw_fields.columns:
+        ours, theirs = _outline(spec), _outline(log.raw_spec)
+        if ours != theirs:
             raise DataError(
-                f"the spaces are {fields.describe()}, but other agents of the policy "
-                f"{policy_id!r} have {log.raw_fields.describe()}. Map it to a policy of its own."
+                f"the spaces are {ours}, but other running agents of the policy {policy_id!r} "
+                f"have {theirs}. Map it to a policy of its own."
             )
         info = {key: snapshot(value) for key, value in sight.info.items()}
         if reward:  # there is no action to credit it to
@@ -289,7 +304,7 @@ class GameStepper:
 
     def _end_match(self, row: int) -> None:
         match = self._matches.pop(row)
-        self._pieces.append((row, match.episode, match.steps - match.steps_before))
+        self._pieces.append(match.take_piece(row))
         if not self._fragment and not self._share.wants_another(
             self._remaining, row, match.steps, self._surroundings.steps_of_all_workers
         ):
@@ -300,8 +315,7 @@ class GameStepper:
         self._activity = ""
         for row, match in self._matches.items():
             if match.steps > match.steps_before:
-                self._pieces.append((row, match.episode, match.steps - match.steps_before))
-            match.steps_before = match.steps
+                self._pieces.append(match.take_piece(row))
             for track in list(match.tracks.values()):
                 if track.waiting is not None:  # an override ended a turn-based rollout early
                     self._take(row, [self.envs.games[row].look(track.agent)], [])
@@ -309,12 +323,13 @@ class GameStepper:
         batches = {policy_id: log.batch(worker) for policy_id, log in self._logs.items()}
         for log in self._logs.values():
             log.clear()
-        self._pieces.sort()
+        self._pieces.sort(key=lambda piece: piece[:2])
         self._resumable, self.finished = self._fragment, True
         return MultiAgentBatch(
             {policy_id: batch for policy_id, batch in batches.items() if batch is not None},
-            [episode for _, episode, _ in self._pieces],
-            [steps for _, _, steps in self._pieces],
+            [piece[1] for piece in self._pieces],
+            [piece[2] for piece in self._pieces],
+            [piece[3] for piece in self._pieces],
         )
 
     def locate(self, row: int) -> str:
@@ -324,3 +339,10 @@ class GameStepper:
                 words.append(f"episode {match.episode}, step {match.steps}")
             words.append(self._activity)
         return ", ".join(filter(None, words))
+
+
+def _outline(spec: EnvSpec) -> str:
+    """What a network's shape depends on."""
+    actions = spec.action_space
+    choices = f" of {actions.n} choices" if isinstance(actions, Discrete) else ""
+    return StepFields(spec).describe() + choices

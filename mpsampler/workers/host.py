@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -79,6 +80,8 @@ class Host:
         driver = self._driver
         assert driver is not None
         if isinstance(job, protocol.Collect):
+            if job.fresh:  # even if it has nothing to collect this time
+                driver.abandon_episodes()
             if not any(job.share.amounts):
                 return None
             return protocol.Collected(driver.collect(job), driver.statistics())
@@ -93,7 +96,7 @@ class Host:
         if self._driver is None:
             self._updating = "while building the worker"
             factory = reseeded(self._load(self._setup.factory), self._setup.seed)
-            self._seed_globals()
+            self._seed_globals(seeding.find_generators(factory))
             worker = factory(self._setup.worker)
             self._driver = make_driver(worker, self._setup.worker, self._seed, self._surroundings)
         driver = self._driver
@@ -118,7 +121,7 @@ class Host:
                 self.pulse.enter(protocol.UPDATING)
                 driver.close_envs()
             update = self._load(payload)
-            self._seed_globals()
+            self._seed_globals(seeding.find_generators(update))
             driver.update_envs(update)
             self._seed_globals()  # an env may have seeded them the same in every worker
             envs = payload.serial
@@ -130,8 +133,10 @@ class Host:
         self.pulse.enter(protocol.UPDATING)
         return obj
 
-    def _seed_globals(self) -> None:
+    def _seed_globals(self, arrivals: Sequence[Any] = ()) -> None:
+        """Seed the global generators, and those that have just come in the same copy to all."""
         self._times_seeded += 1
+        seeding.seed_generators(arrivals, seeding.derive(self._seed, "sent", self._times_seeded))
         seeding.seed_globals(seeding.derive(self._seed, "globals", self._times_seeded))
         self._torch_generators = len(seeding.torch_generators())
         limit_torch_threads(self._setup.threads)

@@ -11,7 +11,7 @@ from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.group import End, EnvGroup
+from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
 from mpsampler.policies.actor import Actor
 from mpsampler.policies.filters import FilterRun, Statistics, filtered_space
 from mpsampler.workers.episodes import Episodes
@@ -52,7 +52,6 @@ class Stepper:
         self._seed_episode = seed_episode
         self._store = StepStore(self.fields.columns, envs.n)
         self._episodes = Episodes(envs.n, envs.fields.observation, surroundings.ids)
-        self._check_every = max(1, min(_CHECK_STEPS, _CHECK_BYTES // self.fields.nbytes) // envs.n)
         self._resumable = False
         self._tick = 0
         self._due: list[int] = []  # envs to reset before the next tick
@@ -88,7 +87,7 @@ class Stepper:
         self._episodes.begin_call(self._tick)
         self._store.begin(self._rows, target)
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
-        self._tick = self._steps = 0
+        self._tick = self._steps = self._packed = self._next_check = 0
         self._next_cut = NEVER if self._limit == NEVER else 0
         self._balanced = self._fragment and share.total
         self._enough = sum(share.amounts) if self._fragment and not share.total else NEVER
@@ -165,7 +164,7 @@ class Stepper:
                 self.finished = True
             elif self._balanced and tick % self._share.amounts[0] == 0:
                 self.finished = surroundings.steps_of_all_workers() >= self._share.total
-            if tick % self._check_every == 0 and not self.finished:
+            if tick >= self._next_check and not self.finished:
                 self._check_size()
 
     def _filtered(self, run: FilterRun) -> list[Array]:
@@ -228,6 +227,8 @@ class Stepper:
         began, oldest = self._episodes.began, self._tick - self._limit
         ended = {row for row, _ in ends}
         cuts = [(row, False) for row, tick in began.items() if tick <= oldest and row not in ended]
+        if cuts and not self.envs.can_cut:  # its own limit was not what it said
+            raise DataError(CANNOT_CUT)
         still_running = [tick for tick in began.values() if tick > oldest]
         self._next_cut = min(still_running, default=self._tick) + self._limit
         return sorted(ends + cuts) if cuts else ends
@@ -258,10 +259,13 @@ class Stepper:
     def _check_size(self) -> None:
         self._activity = ""
         nbytes = self._steps * self.fields.nbytes
-        for infos in self._env_infos, self._agent_infos:
-            if self._tick * self.envs.n % _CHECK_STEPS < self._check_every * self.envs.n:
-                infos.pack()
-            nbytes += infos.nbytes
+        if self._steps - self._packed >= _CHECK_STEPS:
+            self._packed = self._steps
+            self._env_infos.pack()
+            self._agent_infos.pack()
+        nbytes += self._env_infos.nbytes + self._agent_infos.nbytes
+        ticks = min(_CHECK_STEPS // self.envs.n, _CHECK_BYTES * self._tick // (nbytes + 1))
+        self._next_check = self._tick + max(1, ticks)
         self._surroundings.check_size(nbytes, fragment=self._fragment)
 
     def collect(self, worker: int) -> EpisodeBatch:

@@ -49,11 +49,9 @@ class Surroundings:
     def check_size(self, nbytes: int, *, fragment: bool) -> None:
         self.pulse.cells[BYTES] = nbytes
         if self.pulse.board.total(BYTES) > self.max_bytes:
-            endless = (
-                "If this env's episodes never end, use worker_class=FragmentWorker or set "
-                "max_episode_length. "
-            )
+            fragments = "" if fragment else ", or use worker_class=FragmentWorker"
             raise BatchTooLargeError(
                 f"the batch has grown past max_batch_bytes ({self.max_bytes:,}). "
-                f"{'' if fragment else endless}Ask for fewer steps, or raise max_batch_bytes."
+                "Ask for fewer steps, or raise it. If whole episodes never end, set "
+                f"max_episode_length{fragments}."
             )

@@ -137,3 +137,45 @@ def test_workers_run_without_a_sampler():
     with mps.LocalSampler.from_worker_factory(factory, CodedPolicy(), CodedEnv) as sampler:
         assert len(sampler.obtain_samples(num_samples=13).rewards) == 24
         assert sampler.seed == factory.seed
+
+
+def test_subclass_that_steps_by_hand_is_seeded_and_checked(make_local):
+    class ByHand(mps.DefaultWorker):
+        bonus, episodes = 0, 1
+        rollout, episode = HandWritten.rollout, HandWritten.episode
+
+    sampler = make_local(CodedPolicy(), CodedEnv, worker_class=ByHand, check_finite=True)
+    first, second = sampler.obtain_exact_episodes(1).split()
+    assert first.actions[0] != second.actions[0]
+    once, again = (sampler.obtain_episodes(4, seed=1) for _ in range(2))
+    assert once.actions.tolist() == again.actions.tolist()
+    ByHand.bonus = np.nan
+    with pytest.raises(mps.WorkerError, match="rewards from rollout"):
+        sampler.obtain_samples(0, 1)
+
+
+def test_rebuilt_batch_keeps_its_labels(make_local, layout):
+    class Rebuilds(overriding(layout, "rollout")["worker_class"]):
+        def collect_episode(self):
+            b = super().collect_episode()
+            per_step = b.actions, b.rewards, b.env_infos, b.agent_infos, b.step_types
+            infos = b.episode_infos_by_episode
+            return mps.EpisodeBatch(
+                b.env_spec, infos, b.observations, b.last_observations, *per_step, b.lengths
+            )
+
+    sampler = make_local(CodedPolicy(), CodedEnv, **{**layout, "worker_class": Rebuilds})
+    for _ in range(3):
+        check_coded(sampler.obtain_samples(0, 40))
+
+
+def test_repeated_rollouts_get_new_episodes(make_local):
+    class Retries(mps.DefaultWorker):
+        def rollout(self):
+            tries = [super(Retries, self).rollout() for _ in range(3)]
+            assert len({batch.actions[0] for batch in tries}) == 3
+            return tries[-1]
+
+    sampler = make_local(CodedPolicy(), CodedEnv, worker_class=Retries)
+    once, again = (sampler.obtain_episodes(2, seed=1) for _ in range(2))
+    assert once.actions.tolist() == again.actions.tolist()

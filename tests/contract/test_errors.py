@@ -152,3 +152,29 @@ def test_endless_episode_stops_at_max_batch_bytes(make_any):
         sampler.obtain_samples(0, 10, None)
     assert sampler.restarts == 0
     check_coded(sampler.obtain_samples(0, 10, None, CodedEnv))
+
+
+def test_idle_worker_also_abandons_the_episodes_of_a_failed_call(make_local):
+    sampler = make_local(CodedPolicy(), lambda: CodedEnv(99, 99), worker_class=mps.FragmentWorker)
+    sampler.obtain_samples(0, 10, None)
+    sampler._coordinator.gatherer._join = lambda *args: 1 / 0  # fails once both have stepped
+    with pytest.raises(ZeroDivisionError):
+        sampler.obtain_samples(0, 10, None)
+    del sampler._coordinator.gatherer._join
+    sampler.obtain_episodes(1, None)  # worker 1 has no share in this
+    assert sampler.obtain_samples(0, 10, None).start_steps.tolist() == [0, 0]
+
+
+def test_bad_update_does_not_undo_an_interrupted_good_one(make_local):
+    class Interrupts(CodedPolicy):
+        def get_actions(self, observations):
+            if not hasattr(self, "interrupted"):
+                raise KeyboardInterrupt
+            return super().get_actions(observations)
+
+    sampler = make_local(CodedPolicy(), CodedEnv, n_workers=1)
+    with pytest.raises(KeyboardInterrupt):
+        sampler.obtain_samples(0, 9, Interrupts(), mps.SetTaskUpdate(CodedEnv, 1))
+    with pytest.raises(mps.WorkerError, match="KeyError"):
+        sampler.obtain_samples(0, 9, {"typo": 1})
+    assert sampler.agent_version == 1 and sampler.call("task") == [1]

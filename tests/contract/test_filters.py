@@ -113,7 +113,8 @@ def test_each_policy_has_its_own_filter(make_local):
     assert (batch["ant"].observations == frozen["ant"](raw["ant"].observations)).all()
     bees = mps.MultiAgentBatch.concatenate(*raws)["bee"].observations["observation"]
     np.testing.assert_allclose(filtered.observation_filter["bee"].std["observation"], bees.std(0))
-    assert filtered.observation_filter["bee"].count == len(bees)
+    resumed = make_local(insects(), ComeAndGo, observation_filter=filtered.observation_filter)
+    assert resumed.observation_filter["bee"].count == len(bees)
 
 
 def test_non_finite_statistics_are_refused(make_local):

@@ -189,3 +189,76 @@ def test_subclass_and_retirement_keep_entries_whole(make_local):
 def test_mistakes_are_named(make_local, agents, env, message):
     with pytest.raises(mps.WorkerError, match=message):
         make_local(agents, env).obtain_samples(0, 9)
+
+
+def test_one_object_under_two_ids_takes_separate_updates(make_local):
+    shared = Legal(9)
+    agents = mps.PolicyMap({"player_1": shared, "player_2": shared})
+    batch = make_local(agents, games.tictactoe).obtain_episodes(2, {"player_1": {"value": 7}})
+    assert [set(batch[agent].agent_infos["value"]) for agent in agents.policies] == [{7}, {0}]
+
+
+def test_tracker_keeps_agents_apart(make_local):
+    sampler, tracker = make_local(Legal(5), games.simple_spread, **FRAGMENTS), mps.EpisodeTracker()
+    batches = [sampler.obtain_samples(0, 12, None) for _ in range(3)]
+    returns = np.concatenate([tracker.update(batch["default"])[0] for batch in batches])
+    firsts = [episodes[min(episodes)] for episodes in games.recorded_steps(batches).values()]
+    expected = [sum(step[2] for step in steps) for agents in firsts for steps in agents.values()]
+    np.testing.assert_allclose(returns, expected)
+    with pytest.raises(ValueError, match="cannot hold agents"):
+        batches[0]["default"].time_major()
+
+
+def test_reward_of_an_agent_that_never_acts_is_kept(make_local):
+    class Folds:
+        def get_actions(self, observations):
+            return [0], {}
+
+    def factory():
+        env = games.tictactoe()
+        step = env.step
+
+        def fold(action):
+            step(action)
+            if action is not None:
+                env.unwrapped.terminations = dict.fromkeys(env.agents, True)
+                env.unwrapped._cumulative_rewards = {"player_1": -1, "player_2": 1}
+
+        env.step = fold
+        return env
+
+    batch = make_local(Folds(), factory).obtain_episodes(2)
+    assert batch["default"].returns().tolist() == [-1, -1]
+    assert batch.idle_rewards == [{"player_2": 1}] * 2
+
+
+def test_new_map_abandons_only_episodes_that_need_a_lost_policy(make_local):
+    def league(*ids):
+        return mps.PolicyMap({key: Legal(5) for key in ids}, lambda _: random.choice(ids))
+
+    sampler = make_local(league(*"abcd"), games.simple_spread, **{**FRAGMENTS, "n_envs": 8})
+    first = sampler.obtain_samples(0, 16, None)
+    second = sampler.obtain_samples(0, 16, league(*"abce"))
+    kept = set(first.episode_ids) - set(first["d"].episode_ids)
+    assert kept and set(second.episode_ids) & set(first.episode_ids) == kept
+
+
+def test_mask_that_comes_late_is_an_error(make_local):
+    class Late(ComeAndGo):
+        def reset(self, seed=None, options=None):
+            observations, infos = super().reset(seed)
+            self.masks = {agent: np.ones(5) for agent in self.masks}
+            return observations, {agent: {} for agent in infos}
+
+    with pytest.raises(mps.WorkerError, match="its first info needs one too"):
+        make_local(insects(), Late).obtain_episodes(1)
+
+
+def test_set_task_keeps_a_games_wrappers(make_local):
+    class Tasked(ComeAndGo):
+        def set_task(self, task):
+            self.task = task
+
+    sampler = make_local(insects(), games.keeping_seeds(Tasked), n_workers=1)
+    sampler.obtain_episodes(1, None, mps.SetTaskUpdate(Tasked, 3))
+    assert sampler.call("task") == [3] and len(sampler.call("seeds")[0]) == 1

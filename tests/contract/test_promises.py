@@ -20,6 +20,7 @@ from tests.doubles import (
     check_no_step_lost,
     contents,
 )
+from tests.failures.helpers import run_python
 
 
 def is_whole(layout):
@@ -261,3 +262,35 @@ def test_balanced_quota_drops_nothing(make_sampler, layout):
         check_coded(batch, whole=is_whole(layout))
     check_no_step_lost(batches)
     assert sampler.total_env_steps == sum(sampler.call("steps_taken"))
+
+
+SCRIPT_WITH_GENERATORS = """
+from random import uniform
+import numpy as np, mpsampler as mps
+from tests.doubles import *
+
+RNG, closed_over = np.random.default_rng(0), np.random.default_rng(0)
+
+class Env(CodedEnv):
+    def __init__(self, given=None):
+        super().__init__()
+        self.given, self.own = given or np.random.default_rng(0), np.random.RandomState(0)
+
+    def reset(self, **kwargs):
+        draws = [RNG.random(), uniform(0, 1), self.given.random(), self.own.rand()]
+        return super().reset(**kwargs)[0], {"draws": draws}
+
+runs = []
+for cls in mps.LocalSampler, mps.MultiprocessingSampler:
+    sampler = cls(zero_policy, lambda: Env(closed_over), n_workers=2, n_envs=2, seed=0)
+    updates = [None] + [mps.SetTaskUpdate(Env, 1)] * 2
+    batches = [sampler.obtain_exact_episodes(2, None, update) for update in updates]
+    runs.append(np.ravel([batch.episode_infos_by_episode["draws"] for batch in batches]).tolist())
+    assert len(set(runs[-1])) == 48
+assert runs[0] == runs[1]
+assert RNG.random() == np.random.default_rng(0).random()
+"""
+
+
+def test_a_scripts_generators_are_neither_shared_replayed_nor_touched():
+    run_python("-c", SCRIPT_WITH_GENERATORS)

@@ -191,6 +191,23 @@ def test_close_fails_what_was_submitted(make_processes, tmp_path):
             future.result(timeout=30)
 
 
+def test_callback_that_would_deadlock_is_refused(make_processes, tmp_path):
+    def policy(observations):
+        wait_until((tmp_path / "go").exists)
+        return [0]
+
+    def callback(future):
+        with pytest.raises(mps.SamplerError, match="callback") as caught:
+            sampler.call("task")
+        errors.append(caught.value)
+
+    sampler, errors = make_processes(policy, CodedEnv, n_workers=1), []
+    first, second = sampler.submit(9), sampler.submit(9)
+    first.add_done_callback(callback)
+    (tmp_path / "go").touch()
+    assert second.result(timeout=20) and len(errors) == 1
+
+
 def test_idle_workers_are_never_woken(make_processes):
     sampler = make_processes(CodedPolicy(), CodedEnv)
     sampler.obtain_samples(0, 100, None)

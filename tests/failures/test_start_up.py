@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -98,6 +99,17 @@ def test_fork_passes_on_what_cannot_be_pickled(make_processes):
         sampler.obtain_samples(0, 5, policy)
 
 
+def test_default_socket_timeout_does_not_end_an_idle_worker(make_processes):
+    socket.setdefaulttimeout(0.05)
+    try:
+        sampler = make_processes(CodedPolicy(), CodedEnv, start_method="fork")
+    finally:
+        socket.setdefaulttimeout(None)
+    threading.Event().wait(0.3)
+    sampler.obtain_samples(0, 50, None)
+    assert sampler.restarts == 0
+
+
 def test_unsupported_platform_gets_a_plain_message(monkeypatch):
     monkeypatch.delattr(os, "fork")
     with pytest.raises(mps.SamplerError, match=r"does not support this platform.*LocalSampler"):
@@ -139,7 +151,7 @@ assert any("memfd" in m.path for m in psutil.Process().memory_maps()) == {memfd}
 
 def test_five_thousand_batches_under_a_low_descriptor_limit():
     script = """
-import resource
+import os, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 import mpsampler as mps
 from tests.doubles import *
@@ -148,7 +160,11 @@ sampler = mps.MultiprocessingSampler(
     CodedPolicy(), CodedEnv, n_workers=2, worker_class=mps.FragmentWorker
 )
 small = [sampler.obtain_samples(0, 2, None) for _ in range(5000)]
-large = [sampler.obtain_samples(0, 34, None, None if i else WideEnv) for i in range(200)]
+large = []
+for i in range(260):
+    large.append(sampler.obtain_samples(0, 34, None, None if i else WideEnv))
+    if i % 10 == 0:  # as a DataLoader does
+        os.waitpid(os.fork() or os._exit(0), 0)
 check_no_step_lost(small)
 check_no_step_lost(large)
 """

@@ -45,6 +45,8 @@ class _Sampler(Sampler):  # type: ignore[misc]
         """
         if is_tf_worker:
             raise ValueError("is_tf_worker=True is not supported. Use a torch or numpy policy.")
+        if "observation_filter" in options:
+            raise TypeError("observation_filter is not supported. Use garage's normalize wrapper.")
         if "n_envs" in options:
             raise TypeError('As in garage, give n_envs as worker_args={"n_envs": ...}.')
         factory, self._kind = factories.to_core(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from mpsampler.data.nest import Nest
 from mpsampler.policies import protocol
@@ -112,6 +113,8 @@ def _layer_names(policy: Any) -> list[str]:
 def _recorder(seen: list[Tensor]) -> Callable[..., None]:
     def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
         values = output[0] if isinstance(output, tuple) else output
+        if not isinstance(values, Tensor):
+            raise TypeError(f"{layer} gives a {type(values).__name__}, which cannot be recorded.")
         if isinstance(layer, nn.RNNBase) and values.ndim == 3:
             values = values.select(1 if layer.batch_first else 0, -1)
         seen.append(values.detach().clone())  # a later layer may work in place
@@ -138,7 +141,9 @@ def _silencer(name: str, silenced: Tensor, ran: set[str]) -> Callable[..., Any]:
             hidden = torch.cat([hidden[:-1], silence(hidden[-1:], -1)])
             return silence(values, -1), (hidden, state[1]) if isinstance(state, tuple) else hidden
         values = output[0] if isinstance(output, tuple) else output
-        values = silence(values, min(1, values.ndim - 1))
+        # A layer may be given a single sample, with no axis for rows.
+        unit_axes = 1 + len(layer.kernel_size) if isinstance(layer, _ConvNd) else 1
+        values = silence(values, min(1, values.ndim - unit_axes))
         return (values, *output[1:]) if isinstance(output, tuple) else values
 
     return hook

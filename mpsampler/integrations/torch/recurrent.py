@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Categorical, Distribution
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
@@ -72,7 +72,7 @@ class RecurrentPolicy(nn.Module):
             inputs = torch.cat([inputs, self._state["feedback"][:, 0]], dim=1)
         outputs, state = self._run(inputs[:, None], self._state)
         self._state.update(state)
-        distribution = self.head(outputs[:, 0])
+        distribution = self._distribution(outputs[:, 0], observations)
         actions = distribution.sample()
         log_prob = _log_prob(distribution, actions)
         return actions.numpy(force=True), {"log_prob": log_prob.numpy(force=True)}
@@ -101,11 +101,24 @@ class RecurrentPolicy(nn.Module):
         is_step = torch.arange(int(lengths.max()), device=inputs.device) < lengths[:, None]
         padded = inputs.new_zeros(*is_step.shape, inputs.shape[1])
         padded[is_step] = inputs
-        return self.head(self._run(padded, state)[0][is_step])
+        return self._distribution(self._run(padded, state)[0][is_step], batch.observations)
 
     def log_probs(self, batch: EpisodeBatch) -> Tensor:
         """The log-probability of each of the batch's actions, under the current parameters."""
-        return _log_prob(self.replay(batch), as_tensors(batch.actions, self.rnn))
+        binary = isinstance(batch.env_spec.action_space, spaces.MultiBinary)
+        actions = batch.actions.astype(float) if binary else batch.actions
+        return _log_prob(self.replay(batch), as_tensors(actions, self.rnn))
+
+    def _distribution(self, features: Tensor, observations: Nest) -> Distribution:
+        distribution = self.head(features)
+        if not isinstance(observations, dict) or "action_mask" not in observations:
+            return distribution
+        if not isinstance(distribution, Categorical):
+            raise TypeError("An action_mask needs a head that gives a Categorical.")
+        illegal = as_tensors(observations["action_mask"], self.rnn) == 0
+        logits = distribution.logits
+        masked = logits.masked_fill(illegal, torch.finfo(logits.dtype).min)
+        return Categorical(logits=masked)
 
     def _encode(self, observations: Nest) -> Tensor:
         tensors = as_tensors(observations, self.rnn)
