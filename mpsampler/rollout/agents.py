@@ -17,7 +17,7 @@ from mpsampler.envs.games import is_game
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.protocol import check_agent
 from mpsampler.rollout.files import PathLike
-from mpsampler.rollout.names import import_object, is_import_path, resolve_env
+from mpsampler.rollout.names import import_object, is_import_path
 from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train.envs import prepare_env
 from mpsampler.train.saved import load_agent
@@ -67,7 +67,6 @@ def open_agent(
     """
     name, config = os.fspath(source), dict(config or {})
     with as_value_error(f"Cannot load {name}"):
-        env = resolve_env(env)
         if isinstance(source, str) and source == "random":
             return _open_random(run, env, config)
         if isinstance(source, str) and is_import_path(source) and not os.path.exists(source):
@@ -229,7 +228,10 @@ def _env_and_horizon(env: Any, config: dict[str, Any], *more_keys: str) -> tuple
     if env is None:
         raise ValueError("it does not say which env it is for. Give one.")
     horizon = optional_limit("horizon", config.get("horizon"))
-    return prepare_env(env, dict(config.get("env_config") or {})).source, horizon
+    env_config = config.get("env_config")
+    if not isinstance(env_config, Mapping | None):
+        raise ValueError(f"the config key 'env_config' must be a dict, not {env_config!r}.")
+    return prepare_env(env, dict(env_config or {})).source, horizon
 
 
 @contextlib.contextmanager

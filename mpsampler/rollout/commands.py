@@ -123,6 +123,8 @@ def _reporting() -> Iterator[None]:
             # Schedulers stop a job with SIGTERM, and a .pkl file is written only on the way out.
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, previous)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, _hang_up))
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         try:
             yield
@@ -135,6 +137,11 @@ def _reporting() -> Iterator[None]:
                 text = f"{error.filename}: " * bool(error.filename) + f"{error.strerror}."
             notes = getattr(error, "__notes__", ())
             raise click.ClickException(" ".join([text, *notes])) from error
+
+
+def _hang_up(number: int, _: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # both the shell and the terminal may send one
+    raise KeyboardInterrupt
 
 
 def _text(summary: RolloutSummary) -> str:

@@ -21,6 +21,7 @@ __all__ = [
     "ENV_STEP",
     "cut_to",
     "each_part",
+    "episode_return",
     "info_rows",
     "is_cut",
     "policy_returns",
@@ -154,6 +155,12 @@ def is_cut(episode: AnyBatch) -> bool:
         (part.terminations | part.truncations)[entries.last_rows(part.lengths)].all()
         for part in parts_of(episode)
     )
+
+
+def episode_return(episode: AnyBatch) -> float:
+    """Summed over all agents, including those that never acted and so have no policy."""
+    idle = [] if isinstance(episode, EpisodeBatch) else episode.idle_rewards
+    return sum(policy_returns(episode).values()) + sum(sum(own.values()) for own in idle)
 
 
 def policy_returns(episode: AnyBatch) -> dict[Any, float]:

@@ -2,24 +2,20 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
-import os
 import pkgutil
 import re
-import sys
 from typing import Any
 
-import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from mpsampler.train.envs import NamedEnv, is_registered
+from mpsampler.train.envs import NamedEnv
+from mpsampler.train.modules import import_named
 
 __all__ = [
     "import_object",
     "is_import_path",
     "name_of_env",
-    "resolve_env",
     "spec_as_json",
     "with_render_mode",
 ]
@@ -30,19 +26,8 @@ def is_import_path(text: str) -> bool:
 
 
 def import_object(name: str) -> Any:
-    _search_working_directory()
+    import_named(name.partition(":")[0])
     return pkgutil.resolve_name(name)
-
-
-def resolve_env(env: Any) -> Any:
-    """The function that ``module:factory`` names. Ids, also after a module, stay as they are."""
-    if not isinstance(env, str) or ":" not in env:
-        return env
-    _search_working_directory()
-    module, _, name = env.rpartition(":")
-    factory = getattr(importlib.import_module(module), name, None)
-    registered = is_registered(name) or name in gymnasium.registry
-    return factory if callable(factory) and not registered else env
 
 
 def with_render_mode(source: Any, mode: str) -> Any:
@@ -74,9 +59,3 @@ def spec_as_json(source: Any) -> str | None:
         return source.to_json() if isinstance(source, EnvSpec) else None
     except (TypeError, ValueError):
         return None
-
-
-def _search_working_directory() -> None:
-    # A console script, unlike "python -m", leaves it off the path.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())

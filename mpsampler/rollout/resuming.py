@@ -1,16 +1,12 @@
 """Telling whether a store's episodes are the start of the rollout that is asked for."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from mpsampler.data.fields import to_numpy
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
-from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.agents import Agent
+from mpsampler.rollout.digests import digest_of_agent
 from mpsampler.rollout.episodes import is_cut
 from mpsampler.rollout.names import name_of_env
 from mpsampler.rollout.playing import Budget
@@ -21,34 +17,16 @@ __all__ = ["check_same", "count_kept", "settings_of"]
 
 def settings_of(agent: Agent, **options: Any) -> dict[str, Any]:
     """All that decides what a store holds, but the seed and the budget."""
-    digest = hashlib.sha256()
-    _digest((agent.policy, agent.observation_filter), digest)
     settings: dict[str, Any] = as_json(
         {
             "algorithm": agent.algorithm,
             "env": name_of_env(agent.config["env"]),
             **options,
             "config": {key: value for key, value in agent.config.items() if key != "env"},
-            "weights": digest.hexdigest(),
+            "weights": digest_of_agent(agent),
         }
     )
     return settings
-
-
-def _digest(value: Any, digest: Any) -> None:
-    """By weights and not by path, because checkpoints get moved, and replaced by later ones."""
-    value = to_numpy(value)
-    if isinstance(value, PolicyMap):
-        _digest(value.policies, digest)
-    elif getter := getattr(value, "get_param_values", None) or getattr(value, "state_dict", None):
-        _digest(getter(), digest)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            _digest(item, digest)
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        digest.update(value.tobytes())
-    elif isinstance(value, int | float | str):
-        digest.update(repr(value).encode())
 
 
 def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], prefix: str = "") -> None:
@@ -58,7 +36,7 @@ def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], prefix: str 
             check_same(then, now, f"{prefix}{key}.")
         elif then != now:
             change = f"{prefix}{key} {json.dumps(then)}, not {json.dumps(now)}"
-            change = "other weights" if key == "weights" else change
+            change = "other weights or policy code" if key == "weights" else change
             raise ValueError(f"Cannot resume: the store was made with {change}.")
 
 

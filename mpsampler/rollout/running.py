@@ -131,10 +131,13 @@ def run_rollout(
             )
 
         videos = Monitor(path, overlay, may_replace=overwrite or bool(resumed)) if monitor else None
-        if film and not (resume and film.is_file()):
+        if film and not (resumed and film.is_file()):
+            if film.is_file() and not overwrite:
+                advice = "Choose" if resume else "Use --overwrite, or"
+                raise ValueError(f"{film} exists. {advice} another name.")
+            if store and path and film.resolve().is_relative_to(path.resolve()):
+                store.mark()
             check_writable(film)
-            if film.exists() and not overwrite:
-                raise ValueError(f"{film} exists. Use --overwrite, or another name.")
             film_one_episode(
                 film, filmed, seed, overlay=overlay, min_frames=min_frames, most_steps=budget.steps
             )

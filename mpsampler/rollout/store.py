@@ -183,6 +183,11 @@ class StoreWriter:
         """Say what the manifest holds. Nothing is written before the first episode."""
         self._manifest = {"format": _FORMAT, "format_version": FORMAT_VERSION, **manifest}
 
+    def mark(self) -> None:
+        """Make a new folder a store now, as one that holds only other files would be refused."""
+        if self._old is None:
+            self._write_manifest(self._manifest, None)
+
     def add(self, episode: AnyBatch) -> None:
         index, content = int(episode.episode_ids[0]), _pack(episode)
         if self._next is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
-from mpsampler.rollout.episodes import is_cut, policy_returns
+from mpsampler.rollout.episodes import episode_return, is_cut, policy_returns
 from mpsampler.rollout.intervals import mean_interval
 
 __all__ = ["RolloutSummary", "Tally", "as_json"]
@@ -55,7 +55,7 @@ class Tally:
         if not is_cut(episode):
             self._whole_steps += env_steps_of(episode)
             returns = policy_returns(episode)
-            self._returns.append(sum(returns.values()))
+            self._returns.append(episode_return(episode))
             for policy_id in returns.keys() - {None}:
                 self._by_policy[policy_id].append(returns[policy_id])
 

@@ -19,6 +19,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from mpsampler.train.modules import search_working_directory
+
 FORMAT_VERSION = 1
 
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.npz"
@@ -37,6 +39,7 @@ class Pickled:
     def load(self) -> Any:
         if not self.data:
             raise ValueError(f"{self.name} could not be pickled when it was saved. Pass it again.")
+        search_working_directory()
         try:
             return pickle.loads(self.data)
         except Exception as error:

@@ -99,6 +99,7 @@ class Collector:
             max_episode_length=config["horizon"],
             seed=derive_seed(self._seed, purpose),
             observation_filter=None if team.filters is None else mps.MeanStdFilter(),
+            check_finite=config["check_finite"],
             progress=False,
         )
 

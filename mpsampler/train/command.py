@@ -15,8 +15,9 @@ from mpsampler import SamplerError
 from mpsampler.train import checkpoints
 from mpsampler.train.config import ConfigError
 from mpsampler.train.config_files import read_config, source_name
+from mpsampler.train.episodes import summarise
 from mpsampler.train.registry import get_trainer_class
-from mpsampler.train.reports import RESULTS, Reports
+from mpsampler.train.reports import CURVE, RESULTS, Reports
 from mpsampler.train.saved import load_trainer
 from mpsampler.train.trainer import Trainer
 
@@ -24,12 +25,12 @@ __all__ = ["train"]
 
 Result = Mapping[str, Any]
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 @click.command()
 @click.option("--run", metavar="NAME", help="The algorithm: PPO, DQN or ES.")
-@click.option("--env", metavar="ID", help="A gymnasium id. MODULE:ID imports MODULE first.")
+@click.option("--env", metavar="ID", help="A gymnasium id, MODULE:ID or MODULE:FACTORY.")
 @click.option(
     "--out",
     required=True,
@@ -84,9 +85,20 @@ def train(
                     or result["timesteps_total"] >= (stop_timesteps or math.inf)
                 )
 
+            latest = checkpoints.find(out)  # if there is one, it has just been restored
+            if latest and is_done(trainer._counters | summarise(trainer._recent)):
+                click.echo(latest.absolute())
+                return
             status = _run(trainer, out, is_done, checkpoint_freq)
     except (ValueError, ImportError, FloatingPointError, SamplerError, OSError) as error:
         raise click.ClickException(str(error)) from None
+    except click.ClickException:
+        raise
+    except Exception as error:  # users' envs, models and trainers can raise anything
+        text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+        if isinstance(error, MemoryError) or "allocate memory" in text:
+            text = f"Out of memory. Try a smaller 'model.hidden_sizes' or batch. {text}"
+        raise click.ClickException(text) from None
     click.get_current_context().exit(status)
 
 
@@ -136,8 +148,9 @@ def _claim(out: Path, restore: str | None) -> Iterator[None]:
                 f"{out} already holds a run, up to {latest.name}. Continue it with "
                 f"--restore {out}, or choose another --out."
             )
-        if latest is None and (out / RESULTS).exists():
-            raise ValueError(f"{out} already holds a {RESULTS}. Choose another --out.")
+        for name in RESULTS, CURVE:
+            if latest is None and (out / name).exists():
+                raise ValueError(f"{out} already holds a {name}. Choose another --out.")
         yield
 
 
@@ -179,7 +192,7 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
 
 @contextlib.contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """The first Ctrl-C or SIGTERM lets the iteration finish, and the second does not."""
+    """The first stop signal lets the iteration finish, and the second does not."""
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:
@@ -190,7 +203,11 @@ def _deferred_signals() -> Iterator[list[int]]:
         with contextlib.suppress(OSError):
             os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to save now.\n")
 
-    before = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
+    before = {
+        number: signal.signal(number, handle)
+        for number in _STOP_SIGNALS
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # under nohup
+    }
     try:
         yield received
     finally:

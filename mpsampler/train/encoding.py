@@ -38,7 +38,7 @@ class Encoder:
     """
 
     def __init__(self, space: Space[Any], *, filtered: bool) -> None:
-        self._space = space
+        self.space = space
         self._parts: list[_Part] = []
         column = 0
         for path, leaf in _leaves(space, ()):
@@ -62,7 +62,7 @@ class Encoder:
             mask = np.asarray(observations[MASK], bool)
             # An episode's last observation may allow nothing, but still needs a value.
             mask = mask | ~mask.any(axis=-1, keepdims=True)
-            if not isinstance(self._space, spaces.Dict):  # the sampler moved it from the info
+            if not isinstance(self.space, spaces.Dict):  # the sampler moved it from the info
                 observations = observations["observation"]
         if self._lone_box:
             part = self._parts[0]
@@ -81,13 +81,15 @@ class Encoder:
     def _was_wrapped(self, observation_filter: MeanStdFilter) -> bool:
         """Whether the filter saw observations that the sampler had put in a dict with a mask."""
         mean = observation_filter.mean
-        is_dict = isinstance(self._space, spaces.Dict)
+        is_dict = isinstance(self.space, spaces.Dict)
         return not is_dict and isinstance(mean, dict) and "observation" in mean
 
     def describe(self) -> str:
         """Equal for two spaces if a network that was trained on one can read the other."""
         return ", ".join(
-            "".join(f"{key}: " for key in part.path) + describe_space(part.space)
+            "".join(f"{key}: " for key in part.path)
+            + describe_space(part.space)
+            + " of pixels" * part.pixels
             for part in self._parts
         )
 
@@ -114,6 +116,18 @@ class Encoder:
 
 def describe_space(space: Any) -> str:
     return f"Box{space.shape}" if isinstance(space, spaces.Box) else " ".join(str(space).split())
+
+
+def describe_actions(space: Any) -> str:
+    """With a Box's bounds, since a network's outputs are in their units."""
+    if not isinstance(space, spaces.Box):
+        return describe_space(space)
+
+    def bound(values: Array) -> str:
+        texts = [f"{value + 0.0:.7g}" for value in values.astype(np.float32).ravel().tolist()]
+        return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
+
+    return f"{describe_space(space)} from {bound(space.low)} to {bound(space.high)}"
 
 
 def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

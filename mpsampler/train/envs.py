@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ import gymnasium
 from gymnasium.envs import registration
 
 from mpsampler import EnvSpec
+from mpsampler.train.config import ConfigError
+from mpsampler.train.modules import import_named
 
 Creator = Callable[[dict[str, Any]], Any]
 
@@ -76,7 +77,8 @@ def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
     except Exception as error:
         settings = f" with env_config {env_config}" if env_config else ""
         cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ValueError(f"Cannot make the env {given!r}{settings}. {cause}") from error
+        kind = ConfigError if env_config else ValueError
+        raise kind(f"Cannot make the env {given!r}{settings}. {cause}") from error
     if not hasattr(env, "step"):
         raise ValueError(f"The env {given!r} was built as {env!r}, which is not an env.")
     try:
@@ -94,7 +96,9 @@ def _factory(given: Any, creator: Creator | None, env_config: dict[str, Any]) ->
     if creator is None and isinstance(given, str):
         module, _, name = given.rpartition(":")
         if module or name.startswith("ALE/"):
-            importlib.import_module(module or "ale_py")
+            found = getattr(import_named(module or "ale_py"), name, None)
+            if callable(found) and name not in _creators and name not in gymnasium.registry:
+                given = found
         creator = _creators.get(name)
     if creator is None and not callable(given):
         return functools.partial(gymnasium.make, given, **copy.deepcopy(env_config))

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from mpsampler import EnvSpec
 from mpsampler.train.config import ConfigError
-from mpsampler.train.encoding import Array, Encoder, Inputs, describe_space
+from mpsampler.train.encoding import Array, Encoder, Inputs, describe_actions
 
 Weights = dict[str, Array]
 
@@ -79,7 +79,7 @@ class Policy:
         """What must match, besides their shapes, for weights to mean the same elsewhere."""
         return {
             "observations": self.encoder.describe(),
-            "actions": describe_space(self.action_space),
+            "actions": describe_actions(self.action_space),
             "activation": self.model["activation"],
             "conv_filters": self.model["conv_filters"],
         }

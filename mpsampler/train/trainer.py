@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from gymnasium import spaces
 
 from mpsampler import EpisodeBatch, MeanStdFilter
 from mpsampler.train import checkpoints, registry
@@ -146,7 +147,8 @@ class Trainer:
     ) -> Any:
         """The action for one observation, as the env gave it."""
         policy_id = self._network_id(policy_id)
-        policy, batch = self._team.networks[policy_id], _as_batch(observation)
+        policy = self._team.networks[policy_id]
+        batch = _as_batch(observation, policy.encoder.space)
         if observation_filter := (self._team.filters or {}).get(policy_id):
             batch = policy.encoder.filtered(batch, observation_filter)
         before, policy.explore = policy.explore, explore
@@ -284,9 +286,13 @@ class Trainer:
                 raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")
 
 
-def _as_batch(observation: Any) -> Any:
+def _as_batch(observation: Any, space: Any) -> Any:
     if isinstance(observation, Mapping):
-        return {key: _as_batch(item) for key, item in observation.items()}
-    if isinstance(observation, tuple):
-        return tuple(map(_as_batch, observation))
+        # An observation of any other space may come in a dict with its action mask.
+        inner = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+        return {key: _as_batch(item, inner.get(key)) for key, item in observation.items()}
+    if isinstance(space, spaces.Tuple):
+        if len(observation) != len(space):
+            raise ValueError(f"observation has {len(observation)} parts, not {len(space)}.")
+        return tuple(map(_as_batch, observation, space.spaces))
     return np.asarray(observation)[None]

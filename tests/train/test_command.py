@@ -60,8 +60,8 @@ def test_restore_goes_on_with_the_saved_config_and_one_history(without_extras):
 
 
 def test_failure_saves_the_work_before_it(without_extras):
-    with pytest.raises(RuntimeError, match="iteration 3"):
-        train("--run MockFailing --out out --config", '{"fail_at": 3}')
+    result = train("--run MockFailing --out out --config", '{"fail_at": 3}')
+    assert "as asked" in result.output.splitlines()[-1]
     assert describe_checkpoint("out")["training_iteration"] == 2
 
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.envs.updates import as_update
+from mpsampler.rollout import digests
 from mpsampler.rollout.agents import Agent, one_line, open_agent
-from mpsampler.rollout.compare import clips, digests, folders
+from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
 from mpsampler.rollout.compare.layers import with_all_layers
 from mpsampler.rollout.compare.pool import Stage
 from mpsampler.rollout.compare.results import Result, Settings
-from mpsampler.rollout.episodes import policy_returns, separate, without_infos
+from mpsampler.rollout.episodes import episode_return, separate, without_infos
 from mpsampler.rollout.names import name_of_env, with_render_mode
 from mpsampler.rollout.policies import with_filter
 from mpsampler.rollout.store import StoreWriter, read_store
@@ -92,7 +93,7 @@ class Trial:
             "agent": entry.source if isinstance(entry.source, str) else "checkpoint",
             "env": result.env,
             "files": files,
-            "code": digests.digest_of_code(entry.source, result.env, agent.policy),
+            "code": digests.digest_of_agent(agent, result.env),
             **{name: getattr(self._settings, name) for name in _SAMPLING_SETTINGS},
         }
         return agent
@@ -156,7 +157,7 @@ class Trial:
         total = FingerprintSum(settings.length, settings.normalize)
         returns, lengths, has_layers = [], [], False
         for index, episode in enumerate(episodes):
-            returns.append(sum(policy_returns(episode).values()))
+            returns.append(episode_return(episode))
             lengths.append(env_steps_of(episode))
             try:
                 total.add(episode)

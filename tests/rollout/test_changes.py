@@ -1,0 +1,91 @@
+"""Noticing that an agent has changed, and other guards of a rollout."""
+
+import signal
+import sys
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+
+from mpsampler import MultiAgentBatch
+from mpsampler.rollout import commands, load_episodes, running
+from mpsampler.rollout.compare import compare_agents
+from mpsampler.rollout.summary import Tally
+
+MODULE = """
+import time, types, numpy as np
+RNG, STARTED = np.random.default_rng(), time.time()
+W = np.load("w.npy")
+HELD = {}
+del W
+def act(seen): return np.zeros(len(seen), int)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _forget_module():
+    yield
+    sys.modules.pop("own_policy", None)
+
+
+@pytest.mark.parametrize("held", ["W", "[{'a': W.tolist()}]", "types.SimpleNamespace(w=W, r=RNG)"])
+def test_resume_notices_global_weights(roll, held):
+    Path("own_policy.py").write_text(MODULE.format(held))
+
+    def run(weight, episodes):
+        np.save("w.npy", [weight])
+        sys.modules.pop("own_policy", None)
+        return roll("own_policy:act", env="CartPole-v1", out="s", episodes=episodes, resume=True)
+
+    run(1, 1)
+    assert run(1, 2).episodes == 2
+    with pytest.raises(ValueError, match="other weights"):
+        run(2, 3)
+
+
+def test_compare_refuses_an_edited_module():
+    np.save("w.npy", [1])
+    agents, errors = [{"name": "a", "path": "own_policy:act", "env_name": "CartPole-v1"}], []
+    for held in "W", "[W]":
+        Path("own_policy.py").write_text(MODULE.format(held))
+        errors.append(compare_agents(agents, "out", episodes=1, workers=1, video=False)[0]["error"])
+    assert errors == [None, "own_policy.py has changed since it was imported. Restart Python."]
+
+
+def test_resume_without_a_store_does_not_skip_the_video(roll):
+    Path("keep.gif").touch()
+    with pytest.raises(ValueError, match="gif exists"):
+        roll(out="s", resume=True, video="keep.gif", episodes=1)
+
+
+def test_a_video_inside_the_store_can_be_resumed(roll, monkeypatch):
+    def film(path, *_, **__):
+        path.touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(running, "film_one_episode", film)
+    with pytest.raises(KeyboardInterrupt):
+        roll(out="s", video="s/a.gif", episodes=1)
+    assert roll(out="s", video="s/a.gif", resume=True).episodes == 1
+
+
+def test_a_hangup_interrupts():
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    try:
+        with pytest.raises(click.exceptions.Exit), commands._reporting():
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_bad_env_config_is_named(roll):
+    with pytest.raises(ValueError, match="'env_config' must be a dict"):
+        roll(config={"env_config": 5})
+
+
+def test_idle_rewards_count_towards_the_return(roll):
+    alone = roll(out="s", episodes=1).mean_return
+    part = load_episodes("s")
+    game = MultiAgentBatch({"p": part}, [0], part.lengths, [{"idle": 7.0}])
+    assert Tally([game]).summary(0).mean_return == pytest.approx(alone + 7)
