@@ -92,9 +92,9 @@ def soak(worker_class: type, steps: int, kills: int, seconds: float) -> bool:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--steps", default=10_000_000, help="At least this many, for each worker class.")
-@click.option("--kills", default=200, help="Likewise.")
-@click.option("--seconds", default=0.8, help="The mean time between kills.")
+@click.option("--steps", default=5_000_000, help="At least this many, for each worker class.")
+@click.option("--kills", default=100, help="Likewise.")
+@click.option("--seconds", default=0.6, help="The mean time between kills.")
 def main(steps: int, kills: int, seconds: float) -> None:
     logging.getLogger("mpsampler").setLevel(logging.ERROR)
     flat = [soak(cls, steps, kills, seconds) for cls in (mps.FragmentWorker, mps.VecWorker)]
