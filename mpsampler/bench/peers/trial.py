@@ -1,5 +1,6 @@
 """Finding a peer's best configuration by a short trial."""
 
+import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from mpsampler.bench.task import Task
 __all__ = ["fastest"]
 
 _WINDOW_SECONDS = 0.1
+_PAIRS = 5
 # Some peers import torch whatever the policy; only building a torch policy imports this.
 _TORCH_POLICY = "mpsampler.bench.torch_policy"
 
@@ -25,15 +27,13 @@ def _window(runner: PeerRunner, torch_threads: int | None = None) -> Window:
 
 def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:
     """Alternate the two, because the machine drifts by more than most settings matter."""
-    rival_rate = holder_rate = 0.0
-    for _ in range(3):
-        # Noise only ever slows a window, and the first is cold, so the best one counts.
+    ratios = []
+    for _ in range(_PAIRS):
         window = rival()
-        rival_rate = max(rival_rate, window.rate)
-        holder_rate = max(holder_rate, holder().rate)
-        if window.seconds > 1 and rival_rate < holder_rate / 2:
-            break  # too long and too far behind for either to explain
-    return rival_rate > holder_rate
+        ratios.append(window.rate / holder().rate)
+        if window.seconds > 1 and max(ratios) < 0.5:
+            break  # too long and too far behind for noise, or a cold first window, to explain
+    return statistics.median(ratios) > 1
 
 
 def fastest(peer: type[PeerRunner], task: Task, fixed: Mapping[str, Any]) -> PeerRunner:

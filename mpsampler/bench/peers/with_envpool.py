@@ -18,7 +18,7 @@ class EnvPool(PeerRunner):
     @staticmethod
     def choices(task: Task) -> dict[str, list[Any]]:
         return {
-            "groups": [1] if task.total_envs % 2 else [1, 2],
+            "groups": [1] if task.total_envs % 2 else [2, 1],
             "pool_threads": [task.workers, max(1, task.workers - 1), max(1, task.workers // 2)],
         }
 
