@@ -61,6 +61,17 @@ def test_stuck_actor_is_replaced(make_ray, tmp_path, caplog):
     assert sampler.restarts == 1 and "in obey" in caplog.text
 
 
+def test_slow_steps_within_the_timeout_are_not_a_stall(make_ray):
+    class Slow(CodedEnv):
+        def step(self, action):
+            time.sleep(0.4)
+            return super().step(action)
+
+    sampler = make_ray(CodedPolicy(), Slow, n_workers=1, step_timeout=1.5, **FRAGMENTS)
+    check_coded(sampler.obtain_samples(0, 6, None))
+    assert sampler.restarts == 0
+
+
 def test_removed_nodes_workers_move(make_ray, ray_cluster):
     class Slow(OnNode):
         def step(self, action):

@@ -1,6 +1,7 @@
 """Workers as Ray actors."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -24,7 +25,9 @@ from mpsampler.samplers.options import Options
 from mpsampler.samplers.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
 from mpsampler.workers.protocol import RUNNING, Command, Failure, Reply
 
-_BALANCED_SECONDS = 0.01  # how stale a worker's view of the others' progress may be
+# Between looks at a busy worker's progress. A look costs the parent about as much as a command.
+_LOOK_SECONDS = 1.0
+_BALANCED_LOOK_SECONDS = 0.01  # balanced workers learn from the looks when to stop
 
 _Actor: Any = ray.remote(concurrency_groups={"watch": 1})(RayHost)  # type: ignore[call-overload]
 
@@ -57,6 +60,14 @@ def _connection() -> tuple[str, str] | None:
     return context.get_node_id(), context.get_job_id()
 
 
+def _finished(calls: list[Any], timeout: float) -> list[Any]:
+    """Wait for one call, but take all that are done: each wait costs time for every call."""
+    done, rest = ray.wait(calls, timeout=timeout)
+    if done and len(rest) > 1:
+        done += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
+    return done
+
+
 @dataclass
 class Link:
     """One actor, and the calls to it that have not returned."""
@@ -81,7 +92,9 @@ class RayBackend(Backend):
             **actor_options,
         }
         self._placement_timeout = timeout
-        self._balanced = options.quota == "balanced"
+        look = _BALANCED_LOOK_SECONDS if options.quota == "balanced" else _LOOK_SECONDS
+        # Progress that is seen late makes a step seem longer than it was.
+        self._look_seconds = min(look, (options.step_timeout or math.inf) / 20)
         self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._links: dict[int, Link] = {}
         self._stored: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
@@ -143,14 +156,16 @@ class RayBackend(Backend):
         self, workers: Collection[int], number: int, timeout: float, pulse: Callable[[], None]
     ) -> list[tuple[int, Reply | Failure]]:
         self._connect()
-        timeout = min(timeout, _BALANCED_SECONDS) if self._balanced else timeout
         calls = {}
         for worker in workers:
-            link = self._look_after(worker, timeout)
-            calls.update({call: worker for call in (link.working, link.watching) if call})
+            own = self._look_after(worker)
+            calls.update({call: worker for call in (own.working, own.watching) if call})
         outcomes: list[tuple[int, Reply | Failure]] = []
-        for call in ray.wait(list(calls), timeout=timeout)[0]:
+        for call in _finished(list(calls), min(timeout, self._look_seconds)):
             worker = calls[call]
+            link = self._links.get(worker)
+            if link is None or call not in (link.working, link.watching):
+                continue  # a look that the worker's reply or loss has overtaken
             try:
                 reply = self._take(worker, call)
             except ray.exceptions.ActorUnschedulableError as error:
@@ -161,7 +176,6 @@ class RayBackend(Backend):
                 summary = f" was lost with its Ray actor ({type(error).__name__})."
                 outcomes.append((worker, Failure(summary, str(error), died=True)))
                 continue
-            link = self._links[worker]
             if reply is not None and link.number == number:
                 outcomes.append((worker, reply))
             if link.working is None and link.queued is not None:
@@ -169,13 +183,13 @@ class RayBackend(Backend):
                 self.send(worker, *queued)
         return outcomes
 
-    def _look_after(self, worker: int, interval: float) -> Link:
+    def _look_after(self, worker: int) -> Link:
         link, now = self._links[worker], time.monotonic()
         if not link.placed:
             self.board.rows[worker][BEAT] += 1  # waiting for room is not a stall
             if now - link.since > self._placement_timeout:
                 raise SamplerError(self._what_is_missing())
-        elif link.watching is None and now - link.since >= interval:
+        elif link.watching is None and now - link.since >= self._look_seconds:
             link.watching, link.since = (
                 link.actor.watch.remote(link.number, self._news(worker)),
                 now,

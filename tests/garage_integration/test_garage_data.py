@@ -22,6 +22,7 @@ from mpsampler.integrations.garage import (
     FragmentWorker,
     MultiprocessingSampler,
     NewEnvUpdate,
+    RaySampler,
     SetTaskUpdate,
     VecWorker,
 )
@@ -64,6 +65,18 @@ def test_episodes_are_true_and_follow_the_parameters(make_garage_sampler, worker
         assert len(batch.rewards) >= 100
         check_episodes(batch, 5, offset=offset)
     assert sampler.total_env_steps == sum(len(b.rewards) for b in (first, second, third))
+
+
+def test_ray_sampler_gives_the_local_samplers_episodes(ray_cluster, make_garage_sampler):
+    local, remote = (
+        make_garage_sampler(
+            OffsetPolicy(), CountingEnv(), worker_class=VecWorker, **options
+        ).obtain_samples(0, 100, {"offset": 3.0})
+        for options in ({}, {"cls": RaySampler})
+    )
+    assert type(remote) is garage.EpisodeBatch
+    check_episodes(remote, 5, offset=3)
+    np.testing.assert_array_equal(remote.observations, local.observations)
 
 
 @pytest.mark.parametrize("worker", WHOLE)
