@@ -18,6 +18,7 @@ from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, parts_of
 from mpsampler.data.nest import Array, take
 
 __all__ = [
+    "EARLY_REWARD",
     "ENV_STEP",
     "cut_to",
     "each_part",
@@ -25,13 +26,14 @@ __all__ = [
     "info_rows",
     "is_cut",
     "policy_returns",
+    "rewards_without_action",
     "separate",
     "without_infos",
 ]
 
 #: In a multi-agent episode's ``env_infos``: the step of the env at which the agent acted.
 ENV_STEP = "env_step"
-_EARLY_REWARD = "reward_before_first_action"
+EARLY_REWARD = "reward_before_first_action"
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 _INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
 
@@ -106,7 +108,7 @@ def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch])
 
 def without_infos(episode: AnyBatch) -> AnyBatch:
     """Drop what the env reported, but not what mpsampler itself noted among it."""
-    ours = () if isinstance(episode, EpisodeBatch) else (ENV_STEP, _EARLY_REWARD)
+    ours = () if isinstance(episode, EpisodeBatch) else (ENV_STEP, EARLY_REWARD)
 
     def keep(infos: Infos) -> Infos:
         return {k: v for k, v in infos.items() if k in ours or k in map(mask_key, ours)}
@@ -168,9 +170,23 @@ def policy_returns(episode: AnyBatch) -> dict[Any, float]:
     if isinstance(episode, EpisodeBatch):
         return {None: float(episode.rewards.sum())}
     return {
-        key: float(part.rewards.sum() + np.sum(part.episode_infos_by_episode.get(_EARLY_REWARD, 0)))
+        key: float(part.rewards.sum() + np.sum(part.episode_infos_by_episode.get(EARLY_REWARD, 0)))
         for key, part in episode.items()
     }
+
+
+def rewards_without_action(episode: AnyBatch) -> Iterator[tuple[int, Any, float]]:
+    """The rewards that no entry's steps hold, each with its agent and the env step to show it at.
+
+    That is the step before the agent's first action, or the last if it never acted.
+    """
+    if isinstance(episode, EpisodeBatch):
+        return
+    for entry in (entry for part in episode.values() for entry in part.split()):
+        if early := float(np.sum(entry.episode_infos_by_episode.get(EARLY_REWARD, 0))):
+            yield max(int(entry.env_infos[ENV_STEP][0]) - 1, 0), entry.agent_ids[0], early
+    for agent, reward in episode.idle_rewards[0].items():
+        yield episode.env_steps - 1, agent, float(reward)
 
 
 def _changed(part: EpisodeBatch, **fields: Any) -> EpisodeBatch:

@@ -12,7 +12,7 @@ from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.rollout.agents import Agent, as_value_error, built
-from mpsampler.rollout.episodes import ENV_STEP
+from mpsampler.rollout.episodes import ENV_STEP, rewards_without_action
 from mpsampler.rollout.files import check_writable
 from mpsampler.rollout.names import with_render_mode
 from mpsampler.rollout.playing import Played, Player
@@ -105,6 +105,8 @@ def captions(episode: AnyBatch, overlay: Sequence[str]) -> list[list[str]]:
         return np.bincount(steps, np.concatenate(values), n)
 
     earned = np.append(0, by_step([part.rewards for part in parts]).cumsum())
+    for step, _, reward in rewards_without_action(episode):
+        earned[step + 1 :] += reward
     texts = {"step": list(map(str, range(n))), "return": [f"{value:.2f}" for value in earned]}
     if "value" in overlay:
         values = [part.agent_infos.get("value", np.empty(0)).ravel() for part in parts]

@@ -16,7 +16,13 @@ from mpsampler.data.infos import InfoLog, column
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Nest, take
 from mpsampler.data.spec import EnvSpec
-from mpsampler.rollout.episodes import ENV_STEP, info_rows, is_cut
+from mpsampler.rollout.episodes import (
+    EARLY_REWARD,
+    ENV_STEP,
+    info_rows,
+    is_cut,
+    rewards_without_action,
+)
 
 __all__ = ["from_steps", "to_steps"]
 
@@ -36,6 +42,8 @@ def to_steps(episode: AnyBatch, *, save_info: bool) -> list[Step]:
             step = steps[own[5].pop(ENV_STEP)]
             for place in {*range(width)} - {4}:
                 step[place][entry.agent_ids[0]] = own[place]
+    for t, agent, reward in rewards_without_action(episode):
+        steps[t][3][agent] = steps[t][3].get(agent, 0.0) + reward
     steps[-1][4] = not is_cut(episode)
     return steps
 
@@ -63,8 +71,9 @@ def from_steps(steps: Sequence[Step], index: int) -> AnyBatch:
     if not all(isinstance(step, list | tuple) and len(step) in (5, 6) for step in steps):
         raise ValueError("a step is not [obs, action, next_obs, reward, done] with or without info")
     if not isinstance(steps[0][3], Mapping):
-        return _entry(steps, index, None)
+        return _entry(steps, index, None, None)
     tracks: dict[Any, list[Step]] = defaultdict(list)
+    early: dict[Any, float] = {}
     for t, (observations, actions, following, rewards, _, *infos) in enumerate(steps):
         for agent, action in actions.items():
             seen = observations[agent]
@@ -74,13 +83,17 @@ def from_steps(steps: Sequence[Step], index: int) -> AnyBatch:
             track[-1][2] = following.get(agent, track[-1][2])
             track[-1][3] += rewards.get(agent, 0.0)
             track[-1][5].update(infos[0].get(agent, {}) if infos else {})
+        for agent, reward in rewards.items():
+            if reward and agent not in tracks:
+                early[agent] = early.get(agent, 0.0) + float(reward)
     for track in tracks.values():
         track[-1][4] = bool(steps[-1][4])
-    parts = {agent: _entry(track, index, agent) for agent, track in tracks.items()}
-    return MultiAgentBatch(parts, [index], [len(steps)])
+    parts = {agent: _entry(own, index, agent, early.get(agent)) for agent, own in tracks.items()}
+    idle = {agent: reward for agent, reward in early.items() if agent not in tracks}
+    return MultiAgentBatch(parts, [index], [len(steps)], [idle])
 
 
-def _entry(steps: Sequence[Step], index: int, agent: Any) -> EpisodeBatch:
+def _entry(steps: Sequence[Step], index: int, agent: Any, early: float | None) -> EpisodeBatch:
     n, infos = len(steps), InfoLog()
     for t, step in enumerate(steps):
         if len(step) == 6 and step[5]:
@@ -91,7 +104,7 @@ def _entry(steps: Sequence[Step], index: int, agent: Any) -> EpisodeBatch:
     actions = _stack([step[1] for step in steps])
     return EpisodeBatch(
         EnvSpec(_space_of(seen), _space_of(actions)),
-        {},
+        {} if early is None else {EARLY_REWARD: np.array([early])},
         take(seen, slice(n)),
         take(seen, [n]),
         actions,

@@ -15,7 +15,7 @@ _EARLY_REWARD = "reward_before_first_action"
 
 
 class Episode(TypedDict):
-    """``reward`` is summed over agents; ``policy_rewards`` has each agent's, by policy id."""
+    """``reward`` is summed over agents; ``policy_rewards`` has those that acted, by policy id."""
 
     reward: float
     length: int
@@ -26,6 +26,7 @@ class Episode(TypedDict):
 class _Game:
     episode_id: int
     length: int = 0
+    idle_reward: float = 0.0
     rewards: dict[tuple[str, Any], float] = field(default_factory=dict)
     playing: set[Any] = field(default_factory=set)
 
@@ -33,7 +34,7 @@ class _Game:
         by_policy = defaultdict(list)
         for (policy_id, _), reward in self.rewards.items():
             by_policy[policy_id].append(reward)
-        total = sum(self.rewards.values())
+        total = sum(self.rewards.values()) + self.idle_reward
         return Episode(reward=total, length=self.length, policy_rewards=dict(by_policy))
 
 
@@ -68,12 +69,14 @@ class EpisodeLog:
         # A newcomer can carry on a game whose agents have all left, so among fragments only the
         # env's next game shows that one is over.
         over = []
-        for episode_id, length in zip(batch.episode_ids.tolist(), batch.lengths, strict=True):
+        games = zip(batch.episode_ids.tolist(), batch.lengths, batch.idle_rewards, strict=True)
+        for episode_id, length, idle in games:
             place = entries[episode_id][0][0]
             if place in self._games and self._games[place].episode_id != episode_id:
                 over.append(self._games.pop(place))
             game = self._games.setdefault(place, _Game(episode_id))
             game.length += int(length)
+            game.idle_reward += float(sum(idle.values()))
             for _, policy_id, agent, reward, left in entries[episode_id]:
                 key = policy_id, agent
                 game.rewards[key] = game.rewards.get(key, 0.0) + float(reward)

@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpsampler.rollout import iter_episodes, load_episodes
+from mpsampler.rollout import describe, iter_episodes, load_episodes
+from mpsampler.rollout.filming import captions
 from tests import games
 from tests.rollout.doubles import Walk, check_against_env, same, seed_of
+from tests.train.doubles import Duel
 
 
 def read(name):
@@ -49,6 +51,16 @@ def test_multi_agent_steps_are_dicts_by_agent(roll):
         observations = following
     loaded = load_episodes("old.pkl", allow_pickle=True)
     assert loaded["agent_1"].rewards.tolist() == [step[3]["agent_1"] for step in steps]
+
+
+def test_rewards_of_agents_that_have_not_acted_are_kept(roll):
+    assert roll(env=Duel, episodes=2, out="old.pkl").mean_return == 112
+    assert [step[3] for step in read("old.pkl")[0]] == [{"a": 2, "b": 5}, {"b": 5, "c": 100}]
+    facts = describe("old.pkl", allow_pickle=True)
+    assert (facts["mean_return"], facts["policy_returns"]["b"][0]) == (112, 10)
+    assert load_episodes("old.pkl", allow_pickle=True).idle_rewards == [{"c": 100}] * 2
+    episode = next(iter_episodes("old.pkl", allow_pickle=True))
+    assert captions(episode, ["return"]) == [["return 0.00"], ["return 7.00"]]
 
 
 def test_files_of_the_old_command_load():

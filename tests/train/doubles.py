@@ -84,6 +84,39 @@ class Chain(gymnasium.Env):
         return self.sight(self.t), (0.0, 1.0, 5.0)[action], self.t == 2, False, {}
 
 
+class Duel(pettingzoo.AECEnv):
+    """Agents "a" and "b" move once each, and "c" never. Each move pays them 1, 5 and 50."""
+
+    possible_agents = ("a", "b", "c")
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return np.zeros(1, np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection = list(self.possible_agents), "a"
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, value) for value in (0.0, 0.0, False, False)
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent]:
+            self._was_dead_step(action)
+            return
+        self._cumulative_rewards[agent] = 0.0
+        self.rewards = {"a": 1.0, "b": 5.0, "c": 50.0}
+        self.terminations = dict.fromkeys(self.agents, agent == "b")
+        self.agent_selection = "b" if agent == "a" else "a"
+        self._accumulate_rewards()
+
+
 class Relay(pettingzoo.ParallelEnv):
     """Agent "a" earns 1 for three steps and leaves as "b" joins, who earns 10 for two."""
 

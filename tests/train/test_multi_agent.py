@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import mpsampler as mps
 from mpsampler import train
-from tests.train.doubles import Relay
+from tests.train.doubles import Duel, Relay
 
 BOTH = {"policies": {"a": None, "b": None}}
 
@@ -28,6 +28,12 @@ def test_episode_is_counted_once_even_when_a_fragment_ends_at_a_handover(make, f
     result = [trainer.train() for _ in range(21 // fragment)][-1]
     assert episodes == [{"reward": 23, "length": 5, "policy_rewards": {"a": [3], "b": [20]}}] * 4
     assert (result["timesteps_total"], result["policy_reward_mean"]) == (21, {"a": 3, "b": 20})
+
+
+def test_reward_includes_agents_that_have_not_acted(make):
+    result = make("ES", Duel, evaluation_interval=1).train()
+    for own in result, result["evaluation"]:
+        assert (own["episode_reward_mean"], own["policy_reward_mean"]) == (112, {"default": 6})
 
 
 def test_only_the_chosen_policies_change_and_all_are_saved(make, make_local, run):
