@@ -20,6 +20,7 @@ import numpy as np
 
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.agents import Agent
+from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train import checkpoints
 from mpsampler.train.modules import digest_of_file, digest_of_module
 
@@ -30,7 +31,7 @@ _PLAIN = (int, float, complex, str, bytes, np.generic)
 _SKIPPED = (
     *(types.ModuleType, type, type(os.environ), io.IOBase, threading.Thread, gymnasium.Env),
     *(logging.Filterer, random.Random, np.random.Generator, np.random.RandomState),
-    *(np.random.BitGenerator, np.random.SeedSequence),
+    *(np.random.BitGenerator, np.random.SeedSequence, RandomPolicy),
 )
 
 
@@ -46,7 +47,7 @@ def digest_of_files(source: str | Path) -> str:
 
 
 def digest_of_agent(agent: Agent, env: str = "") -> str:
-    """Of the weights, and of the modules that the agent's name and ``env`` name.
+    """Of the weights, what shapes their use, and the modules that the agent and ``env`` name.
 
     No path counts, because checkpoints get moved, and replaced by later ones.
 
@@ -70,6 +71,7 @@ def _contents(agent: Agent, module: types.ModuleType | None) -> Iterator[bytes]:
     """
     seen: dict[int, Any] = {}  # keeps temporary objects alive, so that no id is used twice
     todo = [(item, False) for item in _attributes(module, False)] if module else []
+    todo += [(item, True) for item in _unnamed_settings(agent)]
     todo += [(agent.observation_filter, True), (agent.policy, True)]
     torch = sys.modules.get("torch")
     while todo:
@@ -92,6 +94,15 @@ def _contents(agent: Agent, module: types.ModuleType | None) -> Iterator[bytes]:
             todo += [(item, in_policy) for item in _inside(value, module, in_policy)]
 
 
+def _unnamed_settings(agent: Agent) -> Iterator[Any]:
+    """What decides the episodes, but is no weight and has only a name in the config's JSON."""
+    yield getattr(agent.policy, "_scaling", None)  # an SB3 model's VecNormalize
+    mapping = agent.config.get("multiagent", {}).get("policy_mapping_fn")
+    yield from (
+        own for own in (agent.config.get("env"), mapping) if not isinstance(own, str | dict)
+    )
+
+
 def _inside(value: Any, module: types.ModuleType | None, in_policy: bool) -> list[Any]:
     if isinstance(value, Mapping):
         return [item for pair in value.items() for item in pair]
@@ -101,8 +112,10 @@ def _inside(value: Any, module: types.ModuleType | None, in_policy: bool) -> lis
         return list(value.flat)
     if isinstance(value, set | frozenset):
         return sorted(repr(item) for item in value if isinstance(item, _PLAIN))
+    if isinstance(value, os.PathLike):
+        return [os.fspath(value)]
     if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
+        return [value.func, getattr(value.func, "__qualname__", None), value.args, value.keywords]
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.FunctionType):
@@ -114,9 +127,9 @@ def _inside(value: Any, module: types.ModuleType | None, in_policy: bool) -> lis
         if hasattr(type(value), name):
             with contextlib.suppress(Exception):  # its attributes then stand in for it
                 found.append(getattr(value, name)())
-    if module is None:  # a loaded file is its weights
+    if module is None and found:  # a loaded network is its weights
         return found
-    if type(value).__module__ == module.__name__:
+    if module and type(value).__module__ == module.__name__:
         found += _attributes(type(value), False)
     if hasattr(value, "__dict__"):
         return found + _attributes(value, in_policy)
@@ -135,6 +148,8 @@ def _attributes(holder: Any, with_plain: bool) -> list[Any]:
 
 def _captured(function: types.FunctionType, module: types.ModuleType | None) -> list[Any]:
     found = [function.__qualname__, function.__defaults__, function.__kwdefaults__]
+    if function.__name__ == "<lambda>":  # its name does not tell it from another
+        found += [function.__code__.co_names, function.__code__.co_consts]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is empty
             found.append(cell.cell_contents)

@@ -36,7 +36,8 @@ def check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], prefix: str 
             check_same(then, now, f"{prefix}{key}.")
         elif then != now:
             change = f"{prefix}{key} {json.dumps(then)}, not {json.dumps(now)}"
-            change = "other weights or policy code" if key == "weights" else change
+            if key == "weights":
+                change = "other weights, normalisation, policy code or env arguments"
             raise ValueError(f"Cannot resume: the store was made with {change}.")
 
 

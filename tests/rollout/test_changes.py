@@ -2,9 +2,11 @@
 
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
+import gymnasium
 import numpy as np
 import pytest
 
@@ -12,6 +14,9 @@ from mpsampler import MultiAgentBatch
 from mpsampler.rollout import commands, load_episodes, running
 from mpsampler.rollout.compare import compare_agents
 from mpsampler.rollout.summary import Tally
+from mpsampler.train import ESTrainer
+from tests.rollout.doubles import Walk
+from tests.train.doubles import Duel
 
 MODULE = """
 import time, types, numpy as np
@@ -42,6 +47,66 @@ def test_resume_notices_global_weights(roll, held):
     assert run(1, 2).episodes == 2
     with pytest.raises(ValueError, match="other weights"):
         run(2, 3)
+
+
+def check_resume_notices(roll, options):
+    """``options(n)`` gives new objects each time, which are alike for the same ``n``."""
+    for episodes in 1, 2:
+        assert roll(**options(1), out="s", episodes=episodes, resume=True).episodes == episodes
+    with pytest.raises(ValueError, match="other weights"):
+        roll(**options(0), out="s", episodes=3, resume=True)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda n: partial(Walk, longest=5 + n),
+        lambda n: lambda: Walk(longest=5 + n),
+        lambda n: (lambda: Walk(longest=5)) if n else (lambda: Walk(longest=6)),
+        lambda n: gymnasium.make("Pendulum-v1", g=5 + n, max_episode_steps=2).spec,
+    ],
+)
+def test_resume_notices_an_envs_arguments(roll, env):
+    check_resume_notices(roll, lambda n: {"env": env(n)})
+
+
+class Constant:
+    def __init__(self, action):
+        self.action = action
+
+    def get_action(self, observation):
+        return self.action, {}
+
+
+@pytest.mark.parametrize(
+    "multiagent",
+    [
+        lambda n: {"policies": {"fixed": Constant(n)}},
+        lambda n: {"policy_mapping_fn": lambda agent: "fixed" if agent == "ab"[n] else "own"},
+    ],
+)
+def test_resume_notices_other_opponents(roll, multiagent):
+    policies = {"own": None, "fixed": Constant(0)}
+    team = {"policies": policies, "policy_mapping_fn": {"a": "own", "b": "fixed", "c": "own"}}
+    ESTrainer({"multiagent": team}, Duel).save("run")
+    check_resume_notices(
+        partial(roll, "run", env=None), lambda n: {"config": {"multiagent": multiagent(n)}}
+    )
+
+
+def test_resume_notices_other_sb3_normalisation(roll):
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    env = VecNormalize(DummyVecEnv([Walk]))
+    PPO("MlpPolicy", env, device="cpu").save("model")
+
+    def options(n):
+        env.obs_rms.mean[:] = n
+        env.save("scaling.pkl")
+        return {"config": {"vec_normalize": "scaling.pkl"}}
+
+    check_resume_notices(partial(roll, "model.zip"), options)
 
 
 def test_compare_refuses_an_edited_module():
