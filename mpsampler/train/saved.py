@@ -1,7 +1,7 @@
 """Using a checkpoint without training: what it holds, and its agent."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +53,7 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
     ``policies``, ``config``, and ``pickled``: the names of what loading would unpickle.
     """
     folder, contents = checkpoints.read(path)
-    pickled: list[str] = []
-    config = _plain(contents["config"], pickled)
-    _plain([contents["trainer_class"], contents["env_creator"]], pickled)
+    config = _plain(contents["config"])
     rewards = [episode["reward"] for episode in contents["recent_episodes"]]
     return {
         "path": str(folder),
@@ -63,10 +61,10 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
         "algorithm": contents["algorithm"],
         "env": config["env"],
         **contents["counters"],
-        "episode_reward_mean": _plain(float(np.mean(rewards)), []) if rewards else None,
-        "policies": _plain(contents["policies"], []),
+        "episode_reward_mean": _plain(float(np.mean(rewards))) if rewards else None,
+        "policies": _plain(contents["policies"]),
         "config": config,
-        "pickled": pickled,
+        "pickled": list(_pickled_names(contents)),
     }
 
 
@@ -125,16 +123,23 @@ def load_trainer(
     return trainer
 
 
-def _plain(value: Any, pickled: list[str]) -> Any:
+def _pickled_names(value: Any) -> Iterator[str]:
     if isinstance(value, Pickled):
-        pickled.append(value.name)
+        yield value.name
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _pickled_names(item)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Pickled):
         return f"<{value.name}>"
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(_plain(key, pickled)): _plain(item, pickled) for key, item in value.items()}
+        return {str(_plain(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, pickled) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int | str | None) else repr(value)

@@ -68,6 +68,12 @@ def test_own_parts_are_listed_and_come_back_in_a_process_that_lacks_them(make):
     assert train.load_agent("out", config={"env_config": {"lengths": [5]}}).env().lengths == [5]
 
 
+def test_pickled_state_of_a_learner_is_listed(make):
+    trainer = make("ES")
+    trainer.get_state = lambda: {"seen": [{1, 2}]}
+    assert train.describe_checkpoint(trainer.save("out"))["pickled"] == ["set"]
+
+
 def test_saving_twice_replaces_nothing_and_the_latest_is_found(make):
     trainer = make("MockParameter")
     paths = [trainer.save("out") for _ in range(11)]
