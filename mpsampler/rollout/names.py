@@ -53,9 +53,12 @@ def name_of_env(env: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def spec_as_json(source: Any) -> str | None:
+def spec_as_json(source: Any, horizon: int | None) -> str | None:
     """gymnasium's record of how to make the env, if it has one that JSON can hold."""
+    if not isinstance(source, EnvSpec):
+        return None
+    limit = min(filter(None, (source.max_episode_steps, horizon)), default=None)
     try:
-        return source.to_json() if isinstance(source, EnvSpec) else None
+        return dataclasses.replace(source, max_episode_steps=limit).to_json()
     except (TypeError, ValueError):
         return None

@@ -113,6 +113,7 @@ class Player:
             n_workers=workers,
             max_episode_length=min(filter(None, limits), default=None),
             worker_args={"record_state": _Witness(self._filming)} if self._witnessed else None,
+            check_finite=agent.config.get("check_finite", False),
             progress=False,
         )
 

@@ -127,7 +127,7 @@ def run_rollout(
                 seed=seed,
                 budget=budget._asdict(),
                 settings=settings,
-                env_spec=spec_as_json(agent.env),
+                env_spec=spec_as_json(agent.env, agent.horizon),
             )
 
         videos = Monitor(path, overlay, may_replace=overwrite or bool(resumed)) if monitor else None

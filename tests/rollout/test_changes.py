@@ -10,13 +10,14 @@ import gymnasium
 import numpy as np
 import pytest
 
-from mpsampler import MultiAgentBatch
+from mpsampler import MultiAgentBatch, SamplerError
 from mpsampler.rollout import commands, load_episodes, running
 from mpsampler.rollout.compare import compare_agents
 from mpsampler.rollout.summary import Tally
 from mpsampler.train import ESTrainer
 from tests.rollout.doubles import Walk
 from tests.train.doubles import Duel
+from tests.train.test_guards import Dial
 
 MODULE = """
 import time, types, numpy as np
@@ -142,6 +143,13 @@ def test_a_hangup_interrupts():
             signal.raise_signal(signal.SIGHUP)
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_a_checkpoints_check_finite_is_obeyed(roll):
+    ESTrainer({"env_config": {"value": np.nan}}, Dial).save("run")
+    assert roll("run", env=None, episodes=1).episodes == 1
+    with pytest.raises(SamplerError, match="expects finite"):
+        roll("run", env=None, episodes=1, config={"check_finite": True})
 
 
 def test_a_bad_env_config_is_named(roll):

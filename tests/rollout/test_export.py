@@ -15,8 +15,9 @@ def root(tmp_path, monkeypatch):
     return tmp_path / "datasets"
 
 
-def test_dataset_replays_in_the_env_that_minari_recovers(roll):
-    roll(env="CartPole-v1", steps=70, out="store")
+@pytest.mark.parametrize("horizon", [None, 8])
+def test_dataset_replays_in_the_env_that_minari_recovers(roll, horizon):
+    roll(env="CartPole-v1", steps=70, out="store", config={"horizon": horizon})
     assert cli("export", "store", "--minari", "me/pole-v0").exit_code == 0
     dataset = minari.load_dataset("me/pole-v0")
     assert list(minari.list_local_datasets()) == ["me/pole-v0"]
