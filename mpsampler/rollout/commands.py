@@ -1,6 +1,7 @@
 """The commands ``rollout``, ``inspect`` and ``export``."""
 
 import contextlib
+import ctypes.util
 import dataclasses
 import json
 import math
@@ -68,9 +69,9 @@ def rollout(config: str | None, overlay: str | None, print_json: bool, **options
     CHECKPOINT is a checkpoint of mpsampler train, a Stable-Baselines3 zip, module:callable, or
     the word random. Loading one can run any code, so use only those that you trust.
     """
-    if (options["monitor"] or options["video"]) and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo's default needs a display
-    with _reporting():
+    if options["monitor"] or options["video"]:
+        let_mujoco_film()
+    with reporting():
         summary = run_rollout(
             config=None if config is None else read_config(config),
             overlay=[item.strip() for item in overlay.split(",")] if overlay else (),
@@ -86,7 +87,7 @@ def rollout(config: str | None, overlay: str | None, print_json: bool, **options
 @_json
 def inspect(path: str, allow_pickle: bool, print_json: bool) -> None:
     """Summarise saved episodes or a checkpoint."""
-    with _reporting():
+    with reporting():
         facts = describe(path, allow_pickle=allow_pickle)
     if print_json:
         click.echo(json.dumps(facts))
@@ -107,7 +108,7 @@ def export(path: str, dataset_id: str, allow_pickle: bool) -> None:
 
     It goes where Minari keeps its datasets, which MINARI_DATASETS_PATH sets.
     """
-    with _reporting():
+    with reporting():
         dataset = export_minari(path, dataset_id, allow_pickle=allow_pickle)
     click.echo(
         f"Wrote {dataset.total_episodes:,} episodes ({dataset.total_steps:,} steps) to "
@@ -115,8 +116,14 @@ def export(path: str, dataset_id: str, allow_pickle: bool) -> None:
     )
 
 
+def let_mujoco_film() -> None:
+    """Its default needs a display. Told to use an EGL that is missing, it cannot be imported."""
+    if not os.environ.get("DISPLAY") and ctypes.util.find_library("EGL"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+
+
 @contextlib.contextmanager
-def _reporting() -> Iterator[None]:
+def reporting() -> Iterator[None]:
     """Turn failures into one line, and keep what envs print here out of the result."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

@@ -2,6 +2,8 @@ import base64
 import csv
 import fcntl
 import json
+import os
+import signal
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from mpsampler.cli import main
+from mpsampler.rollout.compare import command
 from mpsampler.rollout.compare.listing import Entry, read_listing
 from tests.compare.doubles import entry
 
@@ -132,3 +135,22 @@ def test_yaml_saved_on_windows_is_read_relative_to_its_folder():
     Path("lab/list.yaml").write_bytes(text.encode("utf-16"))
     entries, _ = read_listing("lab/list.yaml")
     assert entries == [Entry("é", Path("lab/runs/a").absolute(), None, "PPO")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_has_another_status_than_a_failed_agent(monkeypatch, number):
+    monkeypatch.setattr(command, "compare_agents", lambda *_, **__: signal.raise_signal(number))
+    handler = signal.default_int_handler if number == signal.SIGINT else signal.SIG_IGN
+    before = signal.signal(number, handler)
+    try:
+        assert run([], "--no-video").exit_code == 130
+    finally:
+        signal.signal(number, before)
+
+
+@pytest.mark.parametrize(("library", "expected"), [("libEGL.so.1", "egl"), (None, None)])
+def test_mujoco_films_through_egl_if_there_is_one_and_no_display(monkeypatch, library, expected):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("ctypes.util.find_library", lambda _: library)
+    run([])
+    assert os.environ.get("MUJOCO_GL") == expected

@@ -139,7 +139,7 @@ def test_a_video_inside_the_store_can_be_resumed(roll, monkeypatch):
 def test_a_hangup_interrupts():
     before = signal.signal(signal.SIGHUP, lambda *_: None)
     try:
-        with pytest.raises(click.exceptions.Exit), commands._reporting():
+        with pytest.raises(click.exceptions.Exit), commands.reporting():
             signal.raise_signal(signal.SIGHUP)
     finally:
         signal.signal(signal.SIGHUP, before)

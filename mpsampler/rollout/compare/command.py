@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mpsampler.rollout.agents import one_line
+from mpsampler.rollout.commands import let_mujoco_film, reporting
 from mpsampler.rollout.compare.comparison import compare_agents
 from mpsampler.rollout.compare.results import format_number
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS
@@ -41,10 +41,10 @@ def compare(agents: str, out: str, **options: Any) -> None:
 
     An agent that fails does not stop the others, but makes the exit status 1.
     """
-    try:
+    if options["video"]:
+        let_mujoco_film()
+    with reporting():
         rows = compare_agents(agents, out, **options)
-    except (ValueError, OSError) as error:
-        raise click.ClickException(one_line(error)) from None
     width = min(max(len(row["name"]) for row in rows), 40)
     for row in rows:
         _say(f"{row['name']:{width}}  {_outcome(row)}")
