@@ -98,6 +98,7 @@ class Player:
     ) -> None:
         with built(agent.env) as env:
             game = is_game(env)
+            self._turn_based = game and hasattr(env, "agent_iter")
             self.fps: float = getattr(env, "metadata", {}).get("render_fps") or 30
             self._limit = agent.horizon
             if not game:
@@ -132,7 +133,12 @@ class Player:
                 nbytes += episode.nbytes + sum(len(frame.compressed) for frame in frames)
                 room = math.inf if budget.steps is None else budget.steps - steps
                 if env_steps_of(episode) > room:
+                    at_own_limit = env_steps_of(episode) > budget.total
                     episode, frames = cut_to(episode, int(room)), frames[: int(room)]
+                    if at_own_limit and self._turn_based:
+                        # That limit also truncated the players who were waiting for their turn.
+                        for part in parts_of(episode):
+                            part.truncations[:] = False
                 yield Played(episode, frames)
                 episodes, steps = episodes + 1, steps + env_steps_of(episode)
                 if steps == budget.steps:

@@ -95,6 +95,7 @@ def test_cut_game_keeps_the_moves_before_the_cut(roll, steps):
         turns = list(range(first, steps, 2))
         assert cut[player].env_infos["env_step"].tolist() == turns
         assert (cut[player].actions == whole[player].actions[: len(turns)]).all()
+        assert (cut[player].step_types < mps.StepType.TERMINAL).all()
 
 
 def test_every_kind_of_space_and_plain_info_survives(roll):
