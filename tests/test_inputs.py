@@ -10,6 +10,7 @@ import torch
 
 import mpsampler as mps
 from tests.doubles import STEP, CodedEnv, CodedPolicy, check_coded, contents, zero_policy
+from tests.failures.helpers import run_python
 
 
 @pytest.mark.parametrize(
@@ -288,3 +289,41 @@ def test_ezpickle_instance_warns(make_local):
     with pytest.warns(UserWarning, match="HalfCheetahEnv uses EzPickle.*are lost") as caught:
         make_local(None, gym.make("HalfCheetah-v5"), n_workers=1)
     assert next(w.filename for w in caught if "EzPickle" in str(w.message)).endswith("conftest.py")
+
+
+def test_set_task_knows_a_scripts_class_in_a_later_run():
+    script = """
+import pathlib, pickle, mpsampler as mps
+from tests.doubles import *
+
+class Env(CodedEnv):
+    pass
+
+saved = pathlib.Path("sampler.pkl")
+if saved.exists():
+    with pickle.loads(saved.read_bytes()) as sampler:
+        sampler.obtain_samples(0, 1, None, mps.SetTaskUpdate(Env, 3))
+        print(sampler.call("task"), sampler.call("longest"))
+else:
+    with mps.LocalSampler(zero_policy, lambda: Env(longest=4), n_workers=1) as sampler:
+        saved.write_bytes(pickle.dumps(sampler))
+"""
+    assert [run_python("-c", script).stdout for _ in range(2)] == ["", "[3] [4]\n"]
+
+
+def test_refused_request_takes_its_env_update_back(make_local):
+    sampler = make_local(zero_policy, CodedEnv, max_batch_bytes=10**6)
+    sampler.call("set_task", 1)
+    with pytest.raises(ValueError, match=r"(?s)max_batch_bytes.*what call\(\) changed"):
+        sampler.obtain_samples(0, 10**8, None, "Pendulum-v1")
+    assert sampler.env_spec.observation_space.shape == (5,)
+
+
+def test_what_call_returns_is_not_changed_by_later_calls(make_local):
+    class Logs(CodedEnv):
+        def set_task(self, task):
+            vars(self).setdefault("tasks", []).append(task)
+            return self.tasks
+
+    sampler = make_local(zero_policy, Logs, n_workers=1)
+    assert [sampler.call("set_task", task) for task in (1, 2)] == [[[1]], [[1, 2]]]

@@ -166,3 +166,48 @@ def test_vector_env_whose_spec_understates_its_limit_is_not_cut(make_local):
 
     with pytest.raises(mps.WorkerError, match="cannot cut the episodes"):
         make_local(CodedPolicy(), factory, max_episode_length=5).obtain_samples(0, 9)
+
+
+class ReusesItsArray(CodedEnv):
+    def observe(self, action):
+        kept = vars(self).setdefault("kept", np.zeros(5))
+        kept[:] = super().observe(action)
+        return kept
+
+
+def test_same_step_mode_with_envs_that_reuse_their_array(make_local, caplog):
+    def collect(cls, env):
+        sampler = make_local(
+            CodedPolicy(),
+            lambda: cls([env] * 2, autoreset_mode=AutoresetMode.SAME_STEP),
+            n_workers=1,
+        )
+        return sampler.obtain_exact_episodes(6)
+
+    check_coded(collect(SyncVectorEnv, ReusesItsArray))
+    check_coded(collect(AsyncVectorEnv, CodedEnv))
+    assert not caplog.records
+    collect(AsyncVectorEnv, ReusesItsArray)
+    assert caplog.text.count("reuse their observation arrays") == 1
+
+
+def test_set_task_on_a_vector_env_checks_the_type(make_local):
+    sampler = make_local(CodedPolicy(), lambda: SyncVectorEnv([CodedEnv] * 2), n_workers=1)
+    sampler.obtain_exact_episodes(2, None, mps.SetTaskUpdate(CodedEnv, 3))
+    with pytest.raises(mps.WorkerError, match="into ReusesItsArray"):
+        sampler.obtain_exact_episodes(2, None, mps.SetTaskUpdate(ReusesItsArray, 4))
+    assert sampler.call("task") == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_async_vector_env_is_rebuilt_after_an_error(make_processes):
+    class RaisesOnTask(CodedEnv):
+        def step(self, action):
+            assert not self.task, "as asked"
+            return super().step(action)
+
+    sampler = make_processes(CodedPolicy(), lambda: AsyncVectorEnv([RaisesOnTask] * 2), n_workers=1)
+    sampler.call("set_task", 1)
+    with pytest.raises(mps.WorkerError, match="as asked"):
+        sampler.obtain_exact_episodes(2)
+    check_coded(sampler.obtain_exact_episodes(2))

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpsampler.data import entries
 from mpsampler.data.nest import Array, leaves, map_nest, take
+from mpsampler.data.spec import StepType
 
 _COPIED = ("observations", "actions", "rewards", "env_infos", "agent_infos")
 
@@ -53,6 +54,12 @@ def read_episode(path: Mapping[str, Any], number: int, labels: Sequence[str]) ->
 
     if "step_types" in path:
         fields["step_types"] = path["step_types"]
+        for name, kind in ("terminations", StepType.TERMINAL), ("truncations", StepType.TIMEOUT):
+            if name in path and not np.array_equal(path[name], np.equal(path["step_types"], kind)):
+                raise ValueError(
+                    f"Episode {number} has {name!r} that disagree with its 'step_types'. After "
+                    "changing one, delete the other."
+                )
     elif "terminations" in path and "truncations" in path:
         fields.update(terminations=path["terminations"], truncations=path["truncations"])
     elif "dones" in path:

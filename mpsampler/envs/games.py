@@ -43,10 +43,11 @@ class ParallelGame:
     def __init__(self, env: Any) -> None:
         self.env = env
         self._finished: set[Any] = set()
+        self._known: set[Any] = set()
 
     def reset(self, seed: int | None) -> Iterator[Sight]:
         observations, infos = group.unpack_reset(self.env.reset(seed=seed))
-        self._finished = set()
+        self._finished, self._known = set(), set(self.env.agents)
         for agent in list(self.env.agents):
             observation = _observation_of(observations, agent)
             yield Sight(agent, observation, 0.0, False, False, infos.get(agent) or {})
@@ -75,6 +76,13 @@ class ParallelGame:
                 raise DataError(f"the agent {agent!r} left, but was not terminated or truncated.")
             observation, info = _observation_of(observations, agent), infos.get(agent) or {}
             yield Sight(agent, observation, rewards.get(agent, 0.0), terminated, truncated, info)
+        self._known.update(live)
+        if not self._known.issuperset(rewards):
+            for agent in [agent for agent in rewards if agent not in self._known]:
+                flags = bool(terminations.get(agent)), bool(truncations.get(agent))
+                if any(flags) and np.any(rewards[agent]):  # it came and went within this step
+                    self._known.add(agent)
+                    yield Sight(agent, None, rewards[agent], *flags, {})
 
     def look(self, agent: Any) -> Sight:
         raise NotImplementedError("No agent of a parallel env waits for its turn.")

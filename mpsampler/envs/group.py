@@ -44,6 +44,11 @@ class Envs:
         self.cells: Any = [0] * 8
         self._seeds: dict[int, int] = {}  # for each env's next reset
 
+    @property
+    def broken(self) -> bool:
+        """Whether an error has left the envs unusable, so that they must be built again."""
+        return False
+
     def seed(self, seed: int) -> None:
         """Have the next reset of each env start a random stream of its own."""
         for row in range(len(self.envs)):

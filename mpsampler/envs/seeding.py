@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import random
 import sys
 import threading
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from mpsampler.envs.updates import layers_of
+from mpsampler.envs.updates import layers_of, sub_envs_of
 from mpsampler.ipc.pickling import GLOBAL_GENERATORS, find_instances
 
 _NUMPY_AND_PYTHON = (np.random.Generator, np.random.RandomState, random.Random)
+# The search of an env goes this many attributes or items deep, and this wide at each depth.
+_DEPTH, _WIDTH = 4, 1000
 
 
 class _Lending(threading.local):
@@ -38,6 +41,8 @@ def derive(*key: int | str, index: int = 0) -> int:
 
 def find_generators(obj: Any) -> list[Any]:
     """The random generators and spaces inside ``obj``, which all its copies start out sharing."""
+    if _only_arrays(obj):  # as most parameters are
+        return []
     kinds = (*_generator_types(), Space)
     found = find_instances(obj, kinds)
     if lending.borrow is None:
@@ -50,24 +55,46 @@ def find_generators(obj: Any) -> list[Any]:
     return found
 
 
+def _only_arrays(obj: Any) -> bool:
+    if isinstance(obj, dict | tuple):
+        return all(map(_only_arrays, obj.values() if isinstance(obj, dict) else obj))
+    return obj is None or isinstance(obj, int | float | str) or hasattr(type(obj), "__array__")
+
+
+def generators_in_globals(obj: Any) -> list[Any]:
+    """Those that came along with a script's classes and functions in ``obj``."""
+    found = find_generators(obj)
+    shared = set(map(id, find_generators(copy.deepcopy(obj)))) if found else ()
+    return [generator for generator in found if id(generator) in shared]
+
+
 def generators_of_env(env: Any) -> list[Any]:
     """Those that an env keeps beside gymnasium's own: in its attributes, and in a script's globals.
 
     It only reads attributes, because pickling a running simulator can do anything.
     """
-    layers = layers_of(env)
-    found = {id(item): item for item in find_generators([type(layer) for layer in layers])}
-    holders, kinds = list(layers), _generator_types()
-    for _ in range(3):
-        values = [
-            value
-            for holder in holders[:1000]
-            for name, value in getattr(holder, "__dict__", {}).items()
-            if name != "_np_random" and not callable(value) and type(value) is not type(sys)
-        ]
-        found.update({id(value): value for value in values if isinstance(value, kinds)})
-        holders = values
-    return [generator for generator in found.values() if id(generator) not in GLOBAL_GENERATORS]
+    layers = [layer for each in (env, *sub_envs_of(env)) for layer in layers_of(each)]
+    found = find_generators(list(dict.fromkeys(map(type, layers))))
+    holders, kinds = layers, (*_generator_types(), Space)
+    seen = {*GLOBAL_GENERATORS, *map(id, layers + found)}
+    for _ in range(_DEPTH):
+        new = {id(v): v for holder in holders for v in _contents(holder) if id(v) not in seen}
+        seen.update(new)
+        found += [value for value in new.values() if isinstance(value, kinds)]
+        others = [value for value in new.values() if not isinstance(value, kinds)]
+        holders = others[: _WIDTH * len(layers)]
+    return found
+
+
+def _contents(holder: Any) -> list[Any]:
+    """Its attributes or items, without those that can hold no generator of the env's own."""
+    if type(holder) in (list, tuple, dict):
+        values: Any = itertools.islice(holder.values() if type(holder) is dict else holder, _WIDTH)
+    else:
+        attributes = getattr(holder, "__dict__", {})
+        values = (value for name, value in attributes.items() if name != "_np_random")
+    plain = (int, float, str, np.ndarray, np.generic, type(sys))
+    return [value for value in values if not isinstance(value, plain) and not callable(value)]
 
 
 def seed_generators(generators: Iterable[Any], seed: int) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+_PETTINGZOO_WRAPPERS = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
+
 
 class EnvUpdate:
     """Called in a worker with an env (None if there is none yet); returns the env to use next.
@@ -56,7 +58,8 @@ class SetTaskUpdate(EnvUpdate):
     """Calls ``set_task(task)`` on the env, first building an ``env_type()`` if it is not one.
 
     Args:
-        env_type: The env's class.
+        env_type: The env's class. One of the same module and name counts as the same, unless
+            it is defined in a function.
         task: What ``set_task`` takes.
         wrapper_constructor: Called as ``(env, task)`` on the unwrapped env at every update, so
             that no wrapper keeps an earlier task. Without it the env keeps its wrappers.
@@ -76,10 +79,15 @@ class SetTaskUpdate(EnvUpdate):
 
     def __call__(self, old_env: Any = None) -> Any:
         layers = layers_of(old_env)
-        env = next((layer for layer in layers if type(layer) is self.env_type), None)
+        env = self._among(layers)
         if env is None and isinstance(old_env, gymnasium.vector.VectorEnv):
             if self.wrapper_constructor is not None or not hasattr(layers[-1], "call"):
                 raise TypeError("SetTaskUpdate cannot reach into this vector env. Send a factory.")
+            if any(self._among(layers_of(sub)) is None for sub in sub_envs_of(old_env)):
+                raise TypeError(
+                    f"SetTaskUpdate cannot turn a vector env's envs into {self.env_type.__name__}. "
+                    "Send a factory."
+                )
             layers[-1].call("set_task", self.task)
             return old_env
         if env is None:
@@ -91,6 +99,18 @@ class SetTaskUpdate(EnvUpdate):
         if self.wrapper_constructor is None:
             return env
         return self.wrapper_constructor(env, self.task)
+
+    def _among(self, layers: list[Any]) -> Any:
+        # A script's class is another object in a pickled sampler, or after a fork, so go by its
+        # name. But each call of a function makes a different class under the same name.
+        name = type_name(self.env_type)
+        if "<locals>" in name:
+            return next((layer for layer in layers if type(layer) is self.env_type), None)
+        return next((layer for layer in layers if type_name(type(layer)) == name), None)
+
+
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 class MakeFromSpec:
@@ -170,16 +190,22 @@ def close_env(env: Any) -> None:
 def layers_of(env: Any) -> list[Any]:
     """The env's wrappers from the outside in, then the env."""
     layers = [env]
-    while _is_wrapper(layers[-1]):
-        layers.append(layers[-1].env)
+    while _is_wrapper(layer := layers[-1]):
+        layers.append(layer.aec_env if "aec_env" in vars(layer) else layer.env)
     return layers
+
+
+def sub_envs_of(env: Any) -> list[Any]:
+    """The envs inside a vector env, if they are objects in this process."""
+    inner = layers_of(env)[-1]
+    return inner.envs if isinstance(inner, gymnasium.vector.SyncVectorEnv) else []
 
 
 def _is_wrapper(env: Any) -> bool:
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         return True
     modules = (cls.__module__ for cls in type(env).__mro__)
-    return any(module.startswith("pettingzoo.utils.wrappers") for module in modules)
+    return any(module.startswith(_PETTINGZOO_WRAPPERS) for module in modules)
 
 
 def attribute_of(env: Any, name: str) -> Any:

@@ -1,15 +1,21 @@
 """A gymnasium vector env or an EnvPool env, stepped in one call."""
 
+import copy
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium import Wrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from mpsampler.data.fields import REWARD, DataError
 from mpsampler.data.infos import InfoLog, snapshot, unbatch
 from mpsampler.data.nest import Array, take
 from mpsampler.envs import group
+from mpsampler.envs.updates import sub_envs_of
+
+_log = logging.getLogger("mpsampler")
 
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 _ENVPOOL_BOOKKEEPING = ("env_id", "players")
@@ -22,6 +28,16 @@ class _KeptOptions(dict[str, Any]):
 
     def pop(self, key: str, *default: Any) -> Any:
         return self.get(key, *default)
+
+
+class _KeepsLastObservation(Wrapper[Any, Any, Any, Any]):
+    """gymnasium keeps ``final_obs`` without a copy, across a reset that may overwrite it."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
+        return observation, reward, terminated, truncated, info
 
 
 def is_vector(env: Any) -> bool:
@@ -60,8 +76,18 @@ class VectorGroup(group.EnvGroup):
         self._latest_info: _Unbatched = {}
         self._first_observations: list[Array] = []
         self._inner_keys: set[Any] | None = None
-        if self._mode is AutoresetMode.SAME_STEP and env is not inner:
-            inner.step = self._step_inner
+        self._doubts_final_obs = isinstance(inner, AsyncVectorEnv)
+        if self._mode is AutoresetMode.SAME_STEP:
+            if env is not inner:
+                inner.step = self._step_inner
+            for row, sub_env in enumerate(sub_envs_of(env)):
+                if not isinstance(sub_env, _KeepsLastObservation):
+                    inner.envs[row] = _KeepsLastObservation(sub_env)
+
+    @property
+    def broken(self) -> bool:
+        # AsyncVectorEnv ends the process of an env that has raised.
+        return None in getattr(self.env.unwrapped, "parent_pipes", ())
 
     def _step_inner(self, actions: Any) -> Any:
         """Note the info's keys before wrappers add theirs, which are about the step that ended."""
@@ -134,10 +160,10 @@ class VectorGroup(group.EnvGroup):
             self._restore_last_step(info, ended, infos, position)
             if self._inner_keys is not None:
                 added = [key for key in self._latest_info if key not in self._inner_keys]
-                _log({key: self._latest_info.pop(key) for key in added}, infos, position, None)
-            _log(self._latest_info, infos, position, ~done)
+                _record({key: self._latest_info.pop(key) for key in added}, infos, position, None)
+            _record(self._latest_info, infos, position, ~done)
         elif info:
-            _log(self._latest_info, infos, position, None)
+            _record(self._latest_info, infos, position, None)
         ends = [(row, bool(terminated[row])) for row in ended]
         if ended and len(rows) < n:
             ends = self._without_idle(ends, rows)
@@ -166,10 +192,23 @@ class VectorGroup(group.EnvGroup):
         self.observations = [array.copy() for array in self.observations]
         for row in ended:
             self.fields.observation.write(self.observations, row, take(info["final_obs"], row))
+        if self._doubts_final_obs:
+            self._doubts_final_obs = False
+            self._warn_of_reused_arrays(ended)
         # ALE gives no final_info. Its last steps then have no info, rather than the reset's.
         done = np.zeros(self.n, bool)
         done[ended] = True
-        _log(unbatch("final_info", info.get("final_info", {}), self.n), infos, position, done)
+        _record(unbatch("final_info", info.get("final_info", {}), self.n), infos, position, done)
+
+    def _warn_of_reused_arrays(self, ended: list[int]) -> None:
+        pairs = zip(self.observations, self._first_observations, strict=True)
+        same = [np.array_equal(last[ended], first[ended]) for last, first in pairs if last.ndim > 1]
+        if same and all(same):
+            _log.warning(
+                "A last observation from AsyncVectorEnv equals the next episode's first. If the "
+                "envs reuse their observation arrays, its SAME_STEP mode loses the true ones: "
+                "return copies, or use another autoreset_mode."
+            )
 
     def _unbatch(self, info: dict[Any, Any]) -> _Unbatched:
         left_out = _ENVPOOL_BOOKKEEPING if self._envpool else _FINAL_KEYS
@@ -195,7 +234,7 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _log(info: _Unbatched, infos: InfoLog, position: int, wanted: Array | None) -> None:
+def _record(info: _Unbatched, infos: InfoLog, position: int, wanted: Array | None) -> None:
     for key, (values, mask) in info.items():
         if wanted is not None:
             mask = wanted if mask is None else mask & wanted

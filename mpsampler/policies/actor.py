@@ -34,10 +34,17 @@ class Actor:
         self.observes = self._observe is not None
         self.reports_states = hasattr(policy, "get_row_states")
         self.follows_episodes = self._reset is not None or self.reports_states
-        self.generators = find_generators(self._copies)
+        self._generators: list[Any] | None = None
         self._started = False
 
+    @property
+    def generators(self) -> list[Any]:
+        if self._generators is None:
+            self._generators = find_generators(self._copies)
+        return self._generators
+
     def set_parameters(self, params: Any) -> None:
+        self._generators = None  # parameters may bring new ones
         for policy in self._copies[1:]:
             protocol.set_parameters(policy, copy.deepcopy(params))
         protocol.set_parameters(self.policy, params)

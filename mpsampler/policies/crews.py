@@ -140,7 +140,10 @@ class Cast:
             agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
         self._map: PolicyMap = agent
         self._crews: dict[Any, Crew] = {}
-        self.generators = find_generators(agent)
+
+    @property
+    def generators(self) -> list[Any]:
+        return find_generators(self._map)
 
     def has_policy(self, policy_id: Any) -> bool:
         return policy_id in self._map.policies

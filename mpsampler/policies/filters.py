@@ -46,7 +46,8 @@ class MeanStdFilter:
     """Turns each Box of an observation into ``(x - mean) / (std + epsilon)``.
 
     A filter never changes: a sampler replaces its own with a new one after each call. Until it
-    has seen data, a filter only converts to floats (float64 stays, the rest become float32).
+    has seen data, a filter changes no value. Workers always store its Boxes as floats: float64
+    stays, and the rest become float32.
 
     Args:
         clip: Normalised values are limited to plus or minus this. None for no limit.

@@ -211,7 +211,7 @@ class Coordinator:
         supervisor = self.supervisor
         supervisor.check_open()
         supervisor.backend.meter = meter or Meter()
-        before = supervisor.ledger
+        before, gatherer = supervisor.ledger, self._gatherer
         if before is not self._last_good and supervisor.workers_are_up_to_date():
             self._last_good = before  # its call was interrupted, but every worker had taken it
         supervisor.ledger = ledger
@@ -222,23 +222,26 @@ class Coordinator:
             result = run()
             succeeded = True
         except WorkerError as error:
-            if supervisor.update_failed and self._undo(self._last_good):
-                error.add_note("The update was undone: the sampler is as it was before it.")
+            if supervisor.update_failed and self._last_good != supervisor.ledger:
+                error.add_note("The update was undone in every worker.")
+                self._undo(self._last_good, gatherer, error)
             self._last_good = supervisor.ledger
             raise
-        except (ValueError, TypeError):
-            self._undo(self._last_good if self._envs_changed else before)
+        except (ValueError, TypeError) as error:
+            self._undo(self._last_good if self._envs_changed else before, gatherer, error)
             raise
         finally:
             supervisor.end_call(succeeded=succeeded)
         self._last_good = supervisor.ledger
         return result
 
-    def _undo(self, ledger: Ledger) -> bool:
+    def _undo(self, ledger: Ledger, gatherer: Gatherer | None, error: Exception) -> None:
         current, self.supervisor.ledger = self.supervisor.ledger, ledger
         pairs = zip(current.recipes, ledger.recipes, strict=True)
-        self._envs_changed |= any(now.envs != then.envs for now, then in pairs)
-        return current != ledger
+        if any(now.envs != then.envs for now, then in pairs):
+            self._envs_changed, self._gatherer = True, gatherer
+            if any(post.was_called for post in self.supervisor.posts):
+                error.add_note("The envs are built again, so what call() changed in them is lost.")
 
     def _describe(self, may_retire: bool) -> None:
         """New envs may have new spaces, and the batch cannot be laid out before those are known."""

@@ -107,10 +107,8 @@ class Freezer:
 
     def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
         if protocol.is_parameters(update):
-            keys = None
-            if isinstance(update, Mapping):
-                keys = frozenset([key for key, value in update.items() if value is not None])
-            return AgentChange(self.payload(update, "the parameters"), True, False, keys)
+            named = _keys_and_paths(update) if isinstance(update, Mapping) else (None, None)
+            return AgentChange(self.payload(update, "the parameters"), True, False, *named)
         if self.knows_agents:
             protocol.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
@@ -150,7 +148,24 @@ class Freezer:
         rows = frozenset(row for row, item in enumerate(items) if item is not None)
         effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
         effect = effects.pop() if len(effects) == 1 else "other"
-        return EnvChange(payload, effect, per_env, rows if len(rows) < len(items) else None)
+        tasks = frozenset(
+            (row, updates.type_name(item.env_type), item.wrapper_constructor is not None)
+            for row, item in enumerate(items if per_env else items * n_envs)
+            if effect == "task" and isinstance(item, updates.SetTaskUpdate)
+        )
+        return EnvChange(payload, effect, per_env, rows if len(rows) < len(items) else None, tasks)
+
+
+def _keys_and_paths(params: Mapping[Any, Any]) -> tuple[frozenset[Any], frozenset[Any]]:
+    """What a dict of parameters sets. A value of None sets nothing."""
+    keys = [key for key, value in params.items() if value is not None]
+    paths: list[tuple[Any, ...]] = []
+    for key in keys:
+        if isinstance(own := params[key], Mapping):
+            paths += [(key, inner) for inner, value in own.items() if value is not None]
+        else:
+            paths.append((key,))
+    return frozenset(keys), frozenset(paths)
 
 
 def _callers_stack_level() -> int:

@@ -11,31 +11,35 @@ class AgentChange(NamedTuple):
     """A whole agent, or parameters.
 
     ``keys`` are the keys that a dict of parameters sets, or the ids of a PolicyMap's policies.
+    ``paths`` go one level deeper, for a PolicyMap, each of whose policies takes a dict of its own.
     """
 
     payload: Payload
     is_parameters: bool
     takes_parameters: bool
     keys: frozenset[Any] | None
+    paths: frozenset[tuple[Any, ...]] | None = None
 
 
 class EnvChange(NamedTuple):
     """An env update, or a list of them with one for each of a worker's envs (``per_env``).
 
     ``effect`` is "replace", "task", "nothing" or "other". ``rows`` are the envs that it changes,
-    if not all.
+    if not all. ``tasks`` has, for each env that a "task" change sets, its row, its type and
+    whether it is wrapped anew: a change of type or wrapper outlasts later tasks.
     """
 
     payload: Payload
     effect: str
     per_env: bool
     rows: frozenset[int] | None = None
+    tasks: frozenset[tuple[int, str, bool]] = frozenset()
 
-    def supersedes(self, earlier: "EnvChange") -> bool:
-        """Whether a replay that includes this change has no need of an earlier one."""
+    def supersedes(self, earlier: "EnvChange", later_tasks: frozenset[Any]) -> bool:
+        """Whether a replay that includes this change, and those tasks, can skip an earlier one."""
         covers = self.rows is None or (earlier.rows is not None and earlier.rows <= self.rows)
-        same_task = self.effect == earlier.effect == "task"
-        return earlier.effect == "nothing" or (covers and (self.effect == "replace" or same_task))
+        repeated = earlier.effect == "task" and earlier.tasks <= later_tasks
+        return earlier.effect == "nothing" or repeated or (covers and self.effect == "replace")
 
 
 class Changes(NamedTuple):
@@ -62,21 +66,24 @@ class Recipe(NamedTuple):
         if not change.is_parameters:
             return Recipe(change, (), self.envs, 0, self.envs_before)
         # A dict may name only some policies or layers, and then earlier ones still count.
-        kept, covered = [change], change.keys
+        by_policy = self.agent is not None and self.agent.keys is not None
+        kept, covered = [change], change.paths if by_policy else change.keys
         for earlier in reversed(self.params):
-            if covered is not None and (earlier.keys is None or not earlier.keys <= covered):
+            named = earlier.paths if by_policy else earlier.keys
+            if covered is not None and (named is None or not named <= covered):
                 kept.insert(0, earlier)
-                covered = None if earlier.keys is None else covered | earlier.keys
+                covered = None if named is None else covered | named
         return Recipe(self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before)
 
     def with_envs(self, change: EnvChange | None) -> "Recipe":
         if change is None:
             return self
         # Without this, a task that is set at every iteration would pile up for weeks.
-        kept, settled = [change], False
+        kept, tasks, settled = [change], change.tasks, False
         for earlier in reversed(self.envs):
-            if settled or not change.supersedes(earlier):
+            if settled or not change.supersedes(earlier, tasks):
                 kept.insert(0, earlier)
+                tasks |= earlier.tasks
                 settled |= earlier.effect == "other"  # it may depend on all that came before it
         if self.envs and kept[0].rows is not None:  # something must make all the envs first
             kept.insert(0, self.envs[0])

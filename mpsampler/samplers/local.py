@@ -1,6 +1,7 @@
 """Workers in the caller's process."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from mpsampler.samplers.backend import Backend
 from mpsampler.samplers.base import Sampler
 from mpsampler.samplers.options import Options
 from mpsampler.workers.host import Host, limit_torch_threads
-from mpsampler.workers.protocol import Command, Failure, Reply
+from mpsampler.workers.protocol import Call, Command, Failure, Reply
 
 
 class LocalSampler(Sampler):
@@ -55,7 +56,11 @@ class LocalBackend(Backend):
         host.pulse.listener = pulse
         try:
             with self._as_worker(worker):
-                return [(worker, host.handle(number, self._commands.pop(worker)))]
+                command = self._commands.pop(worker)
+                reply = host.handle(number, command)
+            if isinstance(command.job, Call) and reply.failure is None:
+                reply = reply._replace(result=list(map(_detached, reply.result)))
+            return [(worker, reply)]
         finally:
             host.pulse.listener = None
 
@@ -96,3 +101,11 @@ class LocalBackend(Backend):
             finally:
                 callers.restore()
                 limit_torch_threads(threads)
+
+
+def _detached(result: Any) -> Any:
+    """A copy, as from a process, so that later steps do not change it; else the object itself."""
+    try:
+        return copy.deepcopy(result)
+    except Exception:
+        return result

@@ -165,7 +165,14 @@ class Supervisor:
         self.board.rows[worker][PHASE] = protocol.LOADING
 
     def _send(self, worker: int, job: Job) -> None:
-        post, setup = self.posts[worker], None
+        post, recipe, setup = self.posts[worker], self.ledger.recipes[worker], None
+        updates = recipe.updates_for(post.holdings)
+        if updates and post.running and self.backend.parallel and updates.has_inherited():
+            # The worker has changed its only copy, and a new one comes only with a fork.
+            post.running = False
+            self.backend.stop(worker)
+            self._start(worker)
+            updates = recipe.updates_for(post.holdings)
         if not post.running:
             # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
             seed = (
@@ -183,7 +190,6 @@ class Supervisor:
                 self._options.check_finite,
                 self._options.threads_per_worker,
             )
-        updates = self.ledger.recipes[worker].updates_for(post.holdings)
         self.backend.send(worker, self._number, Command(setup, updates, job, self.filters))
         post.running = True
         if isinstance(job, protocol.Call):

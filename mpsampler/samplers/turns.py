@@ -34,7 +34,7 @@ class Turns:
             )
         if not self._caller.acquire(blocking=False):
             raise SamplerError(
-                "Another thread is in a call of this sampler. Use one thread, a lock, or submit()."
+                "Another thread is in a call of this sampler. Use one thread, or a lock."
             )
 
     def __exit__(self, *_: object) -> None:
@@ -46,6 +46,8 @@ class Turns:
 
     def run(self, work: Callable[[], T]) -> T:
         """Do ``work`` on this thread, after all that was submitted."""
+        if self._queue:  # an interrupt may have come between queueing work and starting on it
+            self._keep_draining()
         for _, future in self._queue.copy():
             if not future.done() and threading.current_thread() is self._thread:
                 raise SamplerError("A future's callback cannot wait for later calls. Use submit.")
@@ -60,15 +62,22 @@ class Turns:
         if not background:
             self._complete(work, future, Exception)
             return future
+        self._queue.append((work, future))
+        self._keep_draining()
+        return future
+
+    def _keep_draining(self) -> None:
         with self._queue_lock:
-            self._queue.append((work, future))
-            if self._thread is None or not self._thread.is_alive():
+            if self._queue and (self._thread is None or not self._thread.is_alive()):
                 # A daemon that ends with its queue: it delays no exit and keeps no sampler alive.
                 self._thread = threading.Thread(target=self._drain, name="mpsampler", daemon=True)
                 self._thread.start()
-        return future
 
     def _drain(self) -> None:
+        with self._queue_lock:
+            # A thread whose start was interrupted may have been given up for dead, and replaced.
+            if threading.current_thread() is not self._thread:
+                return
         while True:
             self._complete(*self._queue[0], BaseException)
             with self._queue_lock:

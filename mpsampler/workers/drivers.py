@@ -244,6 +244,7 @@ class ForeignDriver(Driver):
         super().__init__(worker, number, seed, surroundings)
         self._owner = EnvOwner(None, getattr(worker, "_max_episode_length", None), Recording())
         self._generators: list[Any] = []
+        self._in_parameters: list[Any] = []
         self._seeds_used = 0
         self._prescribed = False
 
@@ -259,9 +260,13 @@ class ForeignDriver(Driver):
         return Description(self.envs.spec, 1, 0, False, self.envs.lockstep, True, multi_agent)
 
     def update_agent(self, update: Any) -> None:
+        found = find_generators(update)
         if not is_parameters(update):
-            self._generators = find_generators(update)
-            seed_generators(self._generators, self._next_seed())
+            self._generators, self._in_parameters = found, []
+        else:
+            self._in_parameters = found or self._in_parameters
+        if found:
+            seed_generators(found, self._next_seed())
         super().update_agent(update)
 
     def update_envs(self, update: Any) -> None:
@@ -277,7 +282,7 @@ class ForeignDriver(Driver):
             seed = self._next_seed() if share.seeds is None else share.seeds[0][0]
             self._seed_env(seed)
             self._surroundings.seed_globals(derive(seed, "policy"))
-            seed_generators(self._generators, derive(seed, "policy"))
+            seed_generators(self._generators + self._in_parameters, derive(seed, "policy"))
         self._prescribed = share.seeds is not None
         return self.worker.rollout()
 

@@ -73,6 +73,11 @@ class Engine:
             self._actor.set_parameters(params)
         else:
             set_parameters(self.agent, params)
+        if find_generators(params):  # the same in every worker, and in every call
+            self._generators = (
+                self._actor.generators if self._actor else find_generators(self.agent)
+            )
+            seed_generators(self._generators, self._next_seed())
 
     def update_envs(self, source: Any) -> None:
         self._stepper = self._actor = None

@@ -25,6 +25,8 @@ from mpsampler.workers.part import CUT, TERMINATED, TRUNCATED
 from mpsampler.workers.share import Share
 from mpsampler.workers.surroundings import NEVER, Surroundings
 
+_EARLY_REWARD = "reward_before_first_action"
+
 
 class Match:
     """The episode that one env is in."""
@@ -274,7 +276,7 @@ class GameStepper:
             )
         info = {key: snapshot(value) for key, value in sight.info.items()}
         if reward:  # there is no action to credit it to
-            info["reward_before_first_action"] = reward
+            info[_EARLY_REWARD] = reward
         track = Track(
             agent, log, row, match.episode, None if space is own_space else own_space, info
         )
@@ -293,6 +295,8 @@ class GameStepper:
                     cast.crew(log.policy_id, log.fields).observe(memories, actions, rewards)
 
     def _end_track(self, match: Match, track: Track, ending: int) -> None:
+        if not (track.positions or track.steps_before) and _EARLY_REWARD in track.first_info:
+            match.idle_rewards[track.agent] = track.first_info[_EARLY_REWARD]
         track.log.close_entry(track, ending)
         del match.tracks[track.agent]
         self._release(track)

@@ -42,7 +42,7 @@ class Host:
         )
         self._driver: Driver | None = None
         self._holdings = Holdings()
-        self._times_seeded = 0
+        self._times_seeded = self._calls = 0
         self._torch_generators = -1
         self._updating = ""
 
@@ -68,6 +68,8 @@ class Host:
             failure = Failure(" was cancelled.")
         except USER_ERRORS as error:
             failure = self.failure(error)
+            if not self._updating and self._driver is not None and self._driver.envs.broken:
+                self._holdings = self._holdings._replace(envs=0)
         seconds = (
             surroundings.env_seconds,
             surroundings.policy_seconds,
@@ -88,7 +90,13 @@ class Host:
         if isinstance(job, protocol.Place):
             return driver.place(job.target)
         if isinstance(job, protocol.Call):
-            return driver.envs.call(*job.request.load())
+            request = job.request.load()
+            # Loading a script's class puts its globals back as they are in the parent. A
+            # generator that the caller passes on purpose, as in a saved state, is left alone.
+            self._calls += 1
+            seed = seeding.derive(self._seed, "call", self._calls)
+            seeding.seed_generators(seeding.generators_in_globals(request), seed)
+            return driver.envs.call(*request)
         return driver.describe()
 
     def _update(self, updates: Updates) -> None:

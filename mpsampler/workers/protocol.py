@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpsampler.data.spec import EnvSpec
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import Segment
 from mpsampler.workers.share import Share
 
@@ -43,6 +43,9 @@ class Updates(NamedTuple):
     params: tuple[Payload, ...]
     envs: tuple[Payload, ...]
     rebuild: bool
+
+    def has_inherited(self) -> bool:
+        return Inherited in map(type, (self.agent, *self.envs))
 
 
 class Target(NamedTuple):

@@ -7,10 +7,13 @@ import signal
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
+from pettingzoo import ParallelEnv
+from pettingzoo.utils import parallel_to_aec
 
 import mpsampler as mps
 from tests import games
-from tests.doubles import contents
+from tests.doubles import contents, zero_policy
 from tests.games import ComeAndGo, Legal
 
 
@@ -262,3 +265,47 @@ def test_set_task_keeps_a_games_wrappers(make_local):
     sampler = make_local(insects(), games.keeping_seeds(Tasked), n_workers=1)
     sampler.obtain_episodes(1, None, mps.SetTaskUpdate(Tasked, 3))
     assert sampler.call("task") == [3] and len(sampler.call("seeds")[0]) == 1
+
+
+class Visited(ParallelEnv):
+    """A guest comes with a reward of 100 in the second step, and may leave in the same one."""
+
+    metadata, render_mode, possible_agents = {}, None, ("host", "guest")
+
+    def __init__(self, stays=True):
+        self.stays = stays
+
+    def observation_space(self, agent):
+        return Discrete(9)
+
+    action_space = observation_space
+
+    def set_task(self, task):
+        self.task = task
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["host"]
+        return {"host": 0}, {"host": {}}
+
+    def step(self, actions):
+        self.t += 1
+        here = self.agents + ["guest"] * (self.t == 2)
+        done = {agent: self.t == 3 or (agent == "guest" and not self.stays) for agent in here}
+        rewards = {agent: 100.0 * (agent not in self.agents) for agent in here}
+        self.agents = [agent for agent in here if not done[agent]]
+        flags = dict.fromkeys(here, False)
+        return dict.fromkeys(here, self.t), rewards, done, flags, {agent: {} for agent in here}
+
+
+@pytest.mark.parametrize(("stays", "limit"), [(True, 2), (False, None)])
+def test_reward_of_an_agent_that_joins_too_late_to_act_is_kept(make_local, stays, limit):
+    sampler = make_local(zero_policy, lambda: Visited(stays), max_episode_length=limit)
+    batch = sampler.obtain_episodes(1)
+    assert batch["default"].agent_ids.tolist() == ["host"]
+    assert batch.idle_rewards == [{"guest": 100}]
+
+
+def test_set_task_and_call_reach_through_a_conversion(make_local):
+    sampler = make_local(zero_policy, lambda: parallel_to_aec(Visited("long")), n_workers=1)
+    sampler.obtain_episodes(1, None, mps.SetTaskUpdate(Visited, 3))
+    assert sampler.call("task") == [3] and sampler.call("stays") == ["long"]

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -216,3 +217,23 @@ def test_idle_workers_are_never_woken(make_processes):
     before = [worker.num_ctx_switches() for worker in workers]
     time.sleep(0.6)
     assert [worker.num_ctx_switches() for worker in workers] == before
+
+
+@pytest.mark.parametrize("starts_anyway", [False, True])
+def test_interrupt_while_submit_starts_its_thread(make_processes, monkeypatch, starts_anyway):
+    sampler, held, start = make_processes(CodedPolicy(), CodedEnv), [], threading.Thread.start
+
+    def interrupted(thread):
+        held.append(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        sampler.submit(2000, {"value": 1})
+    if starts_anyway:
+        future = sampler.submit(10, {"value": 2})
+        start(held[0])
+        assert set(future.result().policy_versions) == {2}
+        held[0].join()
+    batch = sampler.obtain_samples(0, 10, None)
+    assert set(batch.agent_infos["value"]) == set(batch.policy_versions) == {1 + starts_anyway}

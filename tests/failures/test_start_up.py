@@ -169,3 +169,12 @@ check_no_step_lost(small)
 check_no_step_lost(large)
 """
     run_python("-c", script)
+
+
+def test_failed_update_is_undone_in_an_agent_that_came_through_a_fork(make_processes):
+    policy = CodedPolicy(1)
+    policy.lock = threading.Lock()
+    sampler = make_processes(policy, CodedEnv, start_method="fork")
+    with pytest.raises(mps.WorkerError, match="undone"):
+        sampler.obtain_samples(0, 10, [{"value": 7}, {"typo": 7}])
+    assert set(sampler.obtain_exact_episodes(1).agent_infos["value"]) == {1}

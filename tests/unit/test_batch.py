@@ -174,3 +174,10 @@ def test_advantages_check_their_arguments():
         batch.advantages([0, 0], [0, 0], 0.9, 0.9)
     with pytest.raises(ValueError, match="discount must be between 0 and 1"):
         batch.advantages([0, 0], [0], 99, 0.9)
+
+
+def test_from_list_refuses_endings_that_disagree():
+    [path] = EpisodeBatch.from_list(SPEC, [GOOD]).to_list()
+    path["terminations"] = ~path["terminations"]
+    with pytest.raises(ValueError, match="'terminations' that disagree with its 'step_types'"):
+        EpisodeBatch.from_list(SPEC, [path])

@@ -2,16 +2,28 @@
 
 import pickle
 
+import gymnasium as gym
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mpsampler as mps
 from tests.doubles import CodedEnv, zero_policy
+from tests.games import tictactoe
+
+
+class OtherEnv(CodedEnv):
+    pass
+
+
+def wrap(env, task):
+    wrapper = gym.Wrapper(env)
+    wrapper.shortest = -task
+    return wrapper
 
 
 class AddsTask(mps.EnvUpdate):
     def __call__(self, old_env=None):
-        old_env.longest += old_env.task
+        old_env.unwrapped.longest += old_env.unwrapped.task
         return old_env
 
 
@@ -27,8 +39,13 @@ class Remembers:
 
 
 one = st.one_of(
-    st.integers(1, 9).map(lambda task: mps.SetTaskUpdate(CodedEnv, task)),
-    st.sampled_from([CodedEnv, AddsTask(), mps.EnvUpdate()]),
+    st.builds(
+        mps.SetTaskUpdate,
+        st.sampled_from([CodedEnv, OtherEnv]),
+        st.integers(1, 9),
+        st.sampled_from([None, wrap]),
+    ),
+    st.sampled_from([lambda: CodedEnv(2, 5), AddsTask(), mps.EnvUpdate()]),
 )
 env_updates = one | st.lists(st.none() | one, min_size=2, max_size=2)
 params = (
@@ -40,7 +57,7 @@ params = (
 def test_copy_equals_the_original_after_any_updates(history):
     def state(sampler):
         held = sampler.obtain_samples(0, 1).agent_infos["held"][0]
-        return held, sampler.call("task"), sampler.call("longest")
+        return held, [sampler.call(name) for name in ("task", "shortest", "longest", "__str__")]
 
     with mps.LocalSampler(
         Remembers(), mps.SetTaskUpdate(CodedEnv, 0), n_workers=1, n_envs=2
@@ -51,11 +68,37 @@ def test_copy_equals_the_original_after_any_updates(history):
             assert state(copy) == state(sampler)
 
 
+@given(st.lists(st.dictionaries(st.sampled_from(["player_1", "player_2"]), params), max_size=5))
+def test_each_policy_of_a_map_keeps_its_partial_parameters(history):
+    class Player(Remembers):
+        def get_actions(self, observations):
+            return observations["action_mask"].argmax(1), {"held": [self.held]}
+
+    def state(sampler):
+        batch = sampler.obtain_exact_episodes(1)
+        return [own.agent_infos["held"][0] for own in batch.values()]
+
+    agents = mps.PolicyMap({"player_1": Player(), "player_2": Player()})
+    with mps.LocalSampler(agents, tictactoe, n_workers=1) as sampler:
+        for update in history:
+            sampler.obtain_exact_episodes(1, update)
+        with pickle.loads(pickle.dumps(sampler)) as copy:
+            assert state(copy) == state(sampler)
+
+
+def test_change_of_type_or_wrapper_outlasts_later_tasks(make_local, closing):
+    sampler = make_local(zero_policy, lambda: CodedEnv(2, 5), n_workers=1)
+    for update in (OtherEnv, 1), (CodedEnv, 2, wrap), (CodedEnv, 3):
+        sampler.obtain_samples(0, 1, None, mps.SetTaskUpdate(*update))
+    copy = closing(pickle.loads(pickle.dumps(sampler)))
+    assert [copy.call(name) for name in ("task", "shortest", "longest")] == [[3], [-2], [9]]
+
+
 def test_repeated_updates_do_not_pile_up(make_local):
     sampler, sizes = make_local(Remembers(), CodedEnv, n_workers=1, n_envs=2), []
-    task = mps.SetTaskUpdate(CodedEnv, 1)
+    task, other = mps.SetTaskUpdate(CodedEnv, 1), mps.SetTaskUpdate(OtherEnv, 1, wrap)
     for _ in range(3):
-        for update in [task, None], [None, task], mps.EnvUpdate(), [CodedEnv, None], task:
+        for update in [task, None], [other, task], mps.EnvUpdate(), [CodedEnv, None], other, task:
             sampler.obtain_samples(0, 1, {"a": 1}, [update])
         sizes.append(len(sampler.__getstate__()["payloads"]))
     assert sizes[1] == sizes[2]
