@@ -19,8 +19,8 @@ from mpsampler.bench.usage import cpu_seconds, memory_bytes
 __all__ = ["WINDOW_SECONDS", "Contender", "measure"]
 
 WINDOW_SECONDS = 0.5
-# OpenMP and EnvPool threads spin for some milliseconds after their last job.
-_SETTLE_SECONDS = 0.03
+_QUIET_SECONDS = 0.03
+_MOST_WINDOWS_TO_SETTLE = 4
 _MEMORY_CALLS = 5
 
 
@@ -74,9 +74,20 @@ class _Live:
         # One start for all the processes: one that is scheduled late has been slow, not absent.
         return self._ask(methodcaller("window", time.monotonic(), seconds))
 
-    def _pause(self) -> None:
-        time.sleep(_SETTLE_SECONDS)
-        self._paused = time.monotonic(), cpu_seconds(self._processes)
+    def _pause(self, seconds: float) -> None:
+        """Wait for work that outlasts the window, which would slow the next contender.
+
+        OpenMP and EnvPool threads spin after their last job, and garage's workers finish rollouts
+        that nobody will read.
+        """
+        deadline = time.monotonic() + _MOST_WINDOWS_TO_SETTLE * seconds
+        cpu = cpu_seconds(self._processes)
+        while True:
+            time.sleep(_QUIET_SECONDS)
+            before, cpu = cpu, cpu_seconds(self._processes)
+            if cpu <= before or time.monotonic() >= deadline:
+                break
+        self._paused = time.monotonic(), cpu
 
     def _peak_memory(self) -> int:
         """The most memory above idle that the first calls take."""
@@ -102,7 +113,7 @@ class _Live:
             # Two calls at least, because a learner's loop has two batches alive.
             self._window(seconds / 4)
             self._window(seconds / 4)
-            self._pause()
+            self._pause(seconds)
 
     def run(self, seconds: float) -> None:
         if self.failure is not None:
@@ -114,7 +125,7 @@ class _Live:
             windows = self._window(seconds)
             self.rates.append(sum(window.rate for window in windows))
             self._windows.append(windows[0])
-            self._pause()
+            self._pause(seconds)
 
     def row(self, reference: "_Live | None") -> Row:
         contender, windows = self.contender, self._windows

@@ -29,7 +29,7 @@ class Runner(ABC):
 
     @abstractmethod
     def collect(self) -> int:
-        """Make one call and return its real steps. No work may go on after it returns."""
+        """Make one call and return its real steps."""
 
     def prepare(self) -> None:  # noqa: B027
         """Runs before each window, off the clock."""

@@ -83,6 +83,25 @@ class Spinner(Runner):
         return 1
 
 
+class Straggler(Journal):
+    """Works on for a second after its last call, and then writes "rested"."""
+
+    _thread = None
+
+    def collect(self):
+        self._until = time.monotonic() + 1
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._work, daemon=True)
+            self._thread.start()
+        return super().collect()
+
+    def _work(self):
+        while time.monotonic() < self._until:
+            pass
+        with open(self._path, "a") as file:
+            print("rested", os.getpid(), file=file)
+
+
 class Crasher(Runner):
     def collect(self):
         os.write(2, b"out of luck\n")

@@ -17,7 +17,7 @@ from mpsampler.bench.task import Task
 from mpsampler.bench.text import describe_result
 from mpsampler.bench.usage import memory_bytes
 
-from .doubles import Crasher, Journal, LoggingEnv, Spinner, VersionPolicy, report
+from .doubles import Crasher, Journal, LoggingEnv, Spinner, Straggler, VersionPolicy, report
 
 
 def test_contenders_stay_alive_and_alternate_around_the_reference(tmp_path):
@@ -57,6 +57,18 @@ def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp
     assert "not run: its process ended" in before
     assert "WARNING" not in before
     assert "WARNING" in after
+
+
+def test_next_window_waits_for_work_that_outlasts_a_call(tmp_path, monkeypatch):
+    # Long enough that a busy machine gives the straggler some CPU in every wait.
+    monkeypatch.setattr("mpsampler.bench.rounds._QUIET_SECONDS", 0.4)
+    path = tmp_path / "journal"
+    contenders = [
+        Contender("R", [partial(Journal, path, "R")]),
+        Contender("S", [partial(Straggler, path, "S")], versus="R"),
+    ]
+    measure(contenders, rounds=1, seconds=0.6)
+    assert path.read_text().split()[::2][-3:] == ["S", "rested", "R"]
 
 
 def test_crash_of_a_required_contender_ends_the_workload():

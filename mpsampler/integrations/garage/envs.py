@@ -12,6 +12,7 @@ from mpsampler.envs.seeding import seed_generators
 from mpsampler.integrations.garage.seeding import find_seedables
 
 _TERMINAL, _TIMEOUT = garage.StepType.TERMINAL, garage.StepType.TIMEOUT
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class AdaptedEnv:
@@ -40,7 +41,8 @@ class AdaptedEnv:
         # The core sends this space to the parent whenever envs change, and the spec rides along.
         vars(self.observation_space)["garage_spec"] = spec
         self._shape = self.observation_space.shape or ()
-        self._single_precision = self.observation_space.dtype == np.float32
+        self._has_axes = len(self._shape) > 1
+        self._single_precision = self.observation_space.dtype == _FLOAT32
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[Any, Any]]:
         if seed is not None:
@@ -60,9 +62,9 @@ class AdaptedEnv:
         if type(observation) is np.ndarray:
             # GymEnv declares every Box float32, so for most envs this happens at every step, and
             # the core's checked cast would cost as much as a small env's step.
-            if self._single_precision and observation.dtype == np.float64:
-                observation = observation.astype(np.float32)
-            if len(self._shape) > 1 and observation.ndim == 1:  # as normalize() returns them
+            if self._single_precision and observation.dtype == _FLOAT64:
+                observation = observation.astype(_FLOAT32)
+            if self._has_axes and observation.ndim == 1:  # as normalize() returns them
                 observation = observation.reshape(self._shape)
         return observation
 
