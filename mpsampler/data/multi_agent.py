@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from mpsampler.data.batch import EpisodeBatch, in_env_order
 
 FORMAT_VERSION = 1
+#: In an entry's episode infos: what its agent earned before there was an action to credit.
+EARLY_REWARD = "reward_before_first_action"
 
 
 class MultiAgentBatch(Mapping[Any, EpisodeBatch]):

@@ -31,6 +31,10 @@ def is_game(env: Any) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
+def is_turn_based(game: Any) -> bool:
+    return hasattr(game, "agent_iter")
+
+
 class ParallelGame:
     """Every live agent acts in each step.
 
@@ -128,9 +132,7 @@ class GameGroup(group.Envs):
     """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
 
     def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
-        self.games = [
-            (TurnBasedGame if hasattr(e, "agent_iter") else ParallelGame)(e) for e in envs
-        ]
+        self.games = [(TurnBasedGame if is_turn_based(e) else ParallelGame)(e) for e in envs]
         self.turn_based = any(game.turn_based for game in self.games)
         first, agents = envs[0], getattr(envs[0], "possible_agents", ())
         super().__init__(

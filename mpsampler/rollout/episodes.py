@@ -14,11 +14,10 @@ import numpy as np
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.infos import Infos, column, mask_key
-from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, parts_of
+from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, parts_of
 from mpsampler.data.nest import Array, take
 
 __all__ = [
-    "EARLY_REWARD",
     "ENV_STEP",
     "cut_to",
     "each_part",
@@ -33,7 +32,6 @@ __all__ = [
 
 #: In a multi-agent episode's ``env_infos``: the step of the env at which the agent acted.
 ENV_STEP = "env_step"
-EARLY_REWARD = "reward_before_first_action"
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 _INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
 

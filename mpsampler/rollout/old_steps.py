@@ -13,11 +13,10 @@ from gymnasium import Space, spaces
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.infos import InfoLog, column
-from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
+from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Nest, take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.rollout.episodes import (
-    EARLY_REWARD,
     ENV_STEP,
     info_rows,
     is_cut,

@@ -11,7 +11,7 @@ import numpy as np
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.env_list import EnvList
-from mpsampler.envs.games import is_game
+from mpsampler.envs.games import is_game, is_turn_based
 from mpsampler.envs.recording import Recording
 from mpsampler.rollout.agents import Agent, built
 from mpsampler.rollout.episodes import ENV_STEP, cut_to, separate
@@ -98,7 +98,7 @@ class Player:
     ) -> None:
         with built(agent.env) as env:
             game = is_game(env)
-            self._turn_based = game and hasattr(env, "agent_iter")
+            self._turn_based = game and is_turn_based(env)
             self.fps: float = getattr(env, "metadata", {}).get("render_fps") or 30
             self._limit = agent.horizon
             if not game:

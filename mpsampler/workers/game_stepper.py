@@ -10,7 +10,7 @@ from gymnasium.spaces import Discrete
 
 from mpsampler.data.fields import REWARD, DataError, StepFields, as_reward
 from mpsampler.data.infos import snapshot
-from mpsampler.data.multi_agent import MultiAgentBatch
+from mpsampler.data.multi_agent import EARLY_REWARD, MultiAgentBatch
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import games
 from mpsampler.envs.games import GameGroup, Sight
@@ -24,8 +24,6 @@ from mpsampler.workers.agent_log import AgentLog, Track
 from mpsampler.workers.part import CUT, TERMINATED, TRUNCATED
 from mpsampler.workers.share import Share
 from mpsampler.workers.surroundings import NEVER, Surroundings
-
-_EARLY_REWARD = "reward_before_first_action"
 
 
 class Match:
@@ -276,7 +274,7 @@ class GameStepper:
             )
         info = {key: snapshot(value) for key, value in sight.info.items()}
         if reward:  # there is no action to credit it to
-            info[_EARLY_REWARD] = reward
+            info[EARLY_REWARD] = reward
         track = Track(
             agent, log, row, match.episode, None if space is own_space else own_space, info
         )
@@ -295,8 +293,8 @@ class GameStepper:
                     cast.crew(log.policy_id, log.fields).observe(memories, actions, rewards)
 
     def _end_track(self, match: Match, track: Track, ending: int) -> None:
-        if not (track.positions or track.steps_before) and _EARLY_REWARD in track.first_info:
-            match.idle_rewards[track.agent] = track.first_info[_EARLY_REWARD]
+        if not (track.positions or track.steps_before) and EARLY_REWARD in track.first_info:
+            match.idle_rewards[track.agent] = track.first_info[EARLY_REWARD]
         track.log.close_entry(track, ending)
         del match.tracks[track.agent]
         self._release(track)

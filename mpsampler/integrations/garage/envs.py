@@ -41,7 +41,6 @@ class AdaptedEnv:
         # The core sends this space to the parent whenever envs change, and the spec rides along.
         vars(self.observation_space)["garage_spec"] = spec
         self._shape = self.observation_space.shape or ()
-        self._has_axes = len(self._shape) > 1
         self._single_precision = self.observation_space.dtype == _FLOAT32
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[Any, Any]]:
@@ -64,7 +63,7 @@ class AdaptedEnv:
             # the core's checked cast would cost as much as a small env's step.
             if self._single_precision and observation.dtype == _FLOAT64:
                 observation = observation.astype(_FLOAT32)
-            if self._has_axes and observation.ndim == 1:  # as normalize() returns them
+            if len(self._shape) > 1 and observation.ndim == 1:  # as normalize() returns them
                 observation = observation.reshape(self._shape)
         return observation
 
