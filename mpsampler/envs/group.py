@@ -14,7 +14,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.seeding import derive
 from mpsampler.envs.updates import attribute_of
-from mpsampler.ipc.board import ITEM
+from mpsampler.ipc.progress_counters import ITEM
 
 #: The row of an env whose episode ended, and whether it terminated rather than was truncated.
 End = tuple[int, bool]

@@ -43,7 +43,7 @@ Statistics = dict[Path, Moments]
 
 
 class MeanStdFilter:
-    """Turns each Box of an observation into ``(x - mean) / (std + epsilon)``.
+    """CallQueue each Box of an observation into ``(x - mean) / (std + epsilon)``.
 
     A filter never changes: a sampler replaces its own with a new one after each call. Until it
     has seen data, a filter changes no value. Workers always store its Boxes as floats: float64

@@ -11,7 +11,7 @@ import numpy as np
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.env_list import EnvList
-from mpsampler.envs.games import is_game, is_turn_based
+from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.recording import Recording
 from mpsampler.rollout.agents import Agent, built
 from mpsampler.rollout.episodes import ENV_STEP, cut_to, separate

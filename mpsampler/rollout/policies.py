@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from mpsampler.data.nest import Nest
-from mpsampler.envs.games import MASK
-from mpsampler.policies import protocol
+from mpsampler.envs.pettingzoo import MASK
+from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap
 
@@ -60,7 +60,7 @@ class _Filtered:
             raise AttributeError(name)
         if name not in ("get_action", "get_actions"):
             return getattr(self._policy, name)
-        act = protocol.batched(self._policy) if name == "get_actions" else self._policy.get_action
+        act = interface.batched(self._policy) if name == "get_actions" else self._policy.get_action
         if act is None:
             raise AttributeError(name)
         return lambda observations: act(self._filter(observations))

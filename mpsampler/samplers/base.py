@@ -12,17 +12,17 @@ from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.segments import SegmentPool
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState
+from mpsampler.pool.options import Options
+from mpsampler.pool.stats import Meter, SamplerStats
+from mpsampler.pool.worker_pool import Supervisor
 from mpsampler.samplers import saving
-from mpsampler.samplers.backend import Backend
+from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.coordinator import Coordinator
 from mpsampler.samplers.freezing import Freezer
-from mpsampler.samplers.ledger import Changes, Ledger, Recipe
-from mpsampler.samplers.options import Options
-from mpsampler.samplers.stats import Meter, SamplerStats
-from mpsampler.samplers.supervisor import Supervisor
-from mpsampler.samplers.turns import Turns
+from mpsampler.workers.context import Filters
 from mpsampler.workers.factory import WorkerFactory
-from mpsampler.workers.surroundings import Filters
 
 
 class Sampler:
@@ -103,7 +103,9 @@ class Sampler:
         frozen = freezer.payload(
             factory, "the worker class or its arguments", inherit=backend.inherits
         )
-        ledger = Ledger((Recipe(),) * factory.n_workers).after(changes)._replace(version=0)
+        ledger = (
+            DesiredState((WorkerState(),) * factory.n_workers).after(changes)._replace(version=0)
+        )
         self._assemble(factory, frozen, options, backend, pool, ledger, factory.seed)
         self._coordinator.set_filters(filters)
         self._start()
@@ -123,7 +125,7 @@ class Sampler:
         options: Options,
         backend: Backend,
         pool: SegmentPool,
-        ledger: Ledger,
+        ledger: DesiredState,
         stream_seed: int,
     ) -> None:
         self._seed = factory.seed
@@ -134,7 +136,7 @@ class Sampler:
         self._coordinator = Coordinator(
             self._supervisor, pool, options, knows_agents=self._freezer.knows_agents
         )
-        self._turns = Turns()
+        self._turns = CallQueue()
         self._submitted_version = 0
         self._finalizer = weakref.finalize(self, _close, self._coordinator, self._turns)
 
@@ -341,7 +343,7 @@ def _initial_filters(given: Any) -> Filters | None:
     return Filters(emptied(first), dict(given))
 
 
-def _close(coordinator: Coordinator, turns: Turns) -> None:
+def _close(coordinator: Coordinator, turns: CallQueue) -> None:
     if os.getpid() != turns.pid:  # a forked child's exit must not stop its parent's workers
         return
     supervisor = coordinator.supervisor

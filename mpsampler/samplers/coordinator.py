@@ -9,19 +9,19 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc import pickling
-from mpsampler.ipc.board import DONE
 from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import DONE
 from mpsampler.ipc.segments import SegmentPool
 from mpsampler.policies.filters import check_replacement, merged
+from mpsampler.pool.desired_state import Changes, DesiredState
+from mpsampler.pool.options import Options
+from mpsampler.pool.stats import Meter
+from mpsampler.pool.worker_pool import Supervisor
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import Gatherer
-from mpsampler.samplers.ledger import Changes, Ledger
-from mpsampler.samplers.options import Options
 from mpsampler.samplers.progress import Progress
-from mpsampler.samplers.stats import Meter
-from mpsampler.samplers.supervisor import Supervisor
-from mpsampler.workers.protocol import Call, Describe
-from mpsampler.workers.surroundings import Filters
+from mpsampler.workers.context import Filters
+from mpsampler.workers.messages import Call, Describe
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Coordinator:
         self._fresh = self._collected = False
         self._statistics: list[dict[Any, Any]] = []
         self.filters: Filters | None = None
-        self._last_good: Ledger = supervisor.ledger
+        self._last_good: DesiredState = supervisor.ledger
 
     @property
     def gatherer(self) -> Gatherer:
@@ -201,7 +201,7 @@ class Coordinator:
 
     def _transact(
         self,
-        ledger: Ledger,
+        ledger: DesiredState,
         run: Callable[[], T],
         meter: Meter | None = None,
         *,
@@ -235,7 +235,7 @@ class Coordinator:
         self._last_good = supervisor.ledger
         return result
 
-    def _undo(self, ledger: Ledger, gatherer: Gatherer | None, error: Exception) -> None:
+    def _undo(self, ledger: DesiredState, gatherer: Gatherer | None, error: Exception) -> None:
         current, self.supervisor.ledger = self.supervisor.ledger, ledger
         pairs = zip(current.recipes, ledger.recipes, strict=True)
         if any(now.envs != then.envs for now, then in pairs):

@@ -11,9 +11,9 @@ from mpsampler.envs import updates
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import SegmentPool
-from mpsampler.policies import protocol
+from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.samplers.ledger import AgentChange, Changes, EnvChange
+from mpsampler.pool.desired_state import AgentChange, Changes, EnvChange
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.factory import WorkerFactory
 
@@ -33,7 +33,7 @@ _ADVICE = {
 
 
 class Freezer:
-    """Turns arguments into payloads, each serialised once however many workers get it."""
+    """CallQueue arguments into payloads, each serialised once however many workers get it."""
 
     def __init__(self, factory: WorkerFactory, pool: SegmentPool) -> None:
         self._factory = factory
@@ -106,15 +106,15 @@ class Freezer:
         return [frozen.get(id(item)) for item in given] if frozen else None
 
     def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
-        if protocol.is_parameters(update):
+        if interface.is_parameters(update):
             named = _keys_and_paths(update) if isinstance(update, Mapping) else (None, None)
             return AgentChange(self.payload(update, "the parameters"), True, False, *named)
         if self.knows_agents:
-            protocol.check_agent(update)
+            interface.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
         if isinstance(update, PolicyMap):
             return AgentChange(payload, False, True, frozenset(update.policies))
-        return AgentChange(payload, False, protocol.takes_parameters(update), None)
+        return AgentChange(payload, False, interface.takes_parameters(update), None)
 
     def _envs(self, source: Any, inherit: bool, shared: bool) -> EnvChange:
         per_env = isinstance(source, list)

@@ -11,11 +11,11 @@ from mpsampler.data.multi_agent import AnyBatch, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
 from mpsampler.ipc.segments import Lease, SegmentPool
+from mpsampler.pool.worker_pool import Supervisor
 from mpsampler.samplers.planning import Plan
-from mpsampler.samplers.supervisor import Supervisor
 from mpsampler.workers.layout import Layout
+from mpsampler.workers.messages import Collect, Description, Place, Target
 from mpsampler.workers.part import Part, join_parts
-from mpsampler.workers.protocol import Collect, Description, Place, Target
 
 # A batch that views a segment pins two descriptors. So small batches, which are cheap to copy
 # and are kept by the thousand, get memory of their own, and so does any batch past this many.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mpsampler.envs.seeding import GlobalRandomState, lending
-from mpsampler.samplers.backend import Backend
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.options import Options
 from mpsampler.samplers.base import Sampler
-from mpsampler.samplers.options import Options
-from mpsampler.workers.host import Host, limit_torch_threads
-from mpsampler.workers.protocol import Call, Command, Failure, Reply
+from mpsampler.workers.command_handler import CommandHandler, limit_torch_threads
+from mpsampler.workers.messages import Call, Command, Failure, Reply
 
 
 class LocalSampler(Sampler):
@@ -35,7 +35,7 @@ class LocalBackend(Backend):
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._hosts: dict[int, Host] = {}
+        self._hosts: dict[int, CommandHandler] = {}
         self._random_states: dict[int, GlobalRandomState] = {}
         self._borrowed: dict[int, Any] = {}  # the caller's generators that workers draw from
         self._commands: dict[int, Command] = {}
@@ -45,7 +45,7 @@ class LocalBackend(Backend):
 
     def send(self, worker: int, number: int, command: Command) -> None:
         if command.setup is not None:
-            self._hosts[worker] = Host(command.setup)
+            self._hosts[worker] = CommandHandler(command.setup)
         self._commands[worker] = command
 
     def receive(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mpsampler.data.nest import Array
 from mpsampler.envs.seeding import derive
-from mpsampler.workers.share import Share
+from mpsampler.workers.share import Quota
 
 #: For each worker that can work, its number of envs.
 Team = Mapping[int, int]
@@ -15,18 +15,18 @@ Team = Mapping[int, int]
 class Plan(NamedTuple):
     """Shares by worker, and how many steps each active env will take if that can be foreseen."""
 
-    shares: dict[int, Share]
+    shares: dict[int, Quota]
     steps_per_env: int | None
     least_steps: int
 
 
 def plan_fragments(team: Team, num_samples: int, multiple: int, *, balanced: bool) -> Plan:
     if balanced:
-        shares = {w: Share("fragment", (multiple,) * n, num_samples) for w, n in team.items()}
+        shares = {w: Quota("fragment", (multiple,) * n, num_samples) for w, n in team.items()}
         return Plan(shares, None, num_samples)
     total = sum(team.values())
     steps = _ceil_div(num_samples, total * multiple) * multiple
-    return Plan({w: Share("fragment", (steps,) * n) for w, n in team.items()}, steps, steps * total)
+    return Plan({w: Quota("fragment", (steps,) * n) for w, n in team.items()}, steps, steps * total)
 
 
 def plan_episodes(team: Team, n_episodes: int, seed: int, first: int = 0) -> Plan:
@@ -37,7 +37,7 @@ def plan_episodes(team: Team, n_episodes: int, seed: int, first: int = 0) -> Pla
         for amount in amounts:
             seeds.append(tuple(derive(seed, "episode", index=first + k) for k in range(amount)))
             first += amount
-        shares[worker] = Share("episodes", amounts, 0, tuple(seeds))
+        shares[worker] = Quota("episodes", amounts, 0, tuple(seeds))
     return Plan(shares, None, n_episodes)
 
 
@@ -75,7 +75,7 @@ class WholeEpisodePlanner:
         active = min(active, total if use_all else num_samples)
         share = _ceil_div(num_samples, active)
         shares = {
-            worker: Share("steps", tuple(share * on for on in flags), num_samples * balanced)
+            worker: Quota("steps", tuple(share * on for on in flags), num_samples * balanced)
             for worker, flags in self._take_turns(team, active).items()
         }
         length = None if balanced else self._constant_length
@@ -86,7 +86,7 @@ class WholeEpisodePlanner:
         shares = {}
         for worker, n in team.items():
             amounts, shift = _spread(n_per_worker, n), self.turn // len(team) % n
-            shares[worker] = Share("episodes", amounts[n - shift :] + amounts[: n - shift])
+            shares[worker] = Quota("episodes", amounts[n - shift :] + amounts[: n - shift])
         self.turn += n_per_worker * len(team)
         return Plan(shares, None, n_per_worker * len(team))
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.process import Launcher, Process
-from mpsampler.samplers.backend import Backend
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.options import Options
 from mpsampler.samplers.base import Sampler
-from mpsampler.samplers.options import Options
-from mpsampler.workers.protocol import Command, Failure, Reply
+from mpsampler.workers.messages import Command, Failure, Reply
 from mpsampler.workers.serve import read_reply, serve
 from mpsampler.workers.wire import encode_command
 

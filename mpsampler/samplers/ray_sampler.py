@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mpsampler.samplers.backend import Backend
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.options import Options
 from mpsampler.samplers.base import Sampler
-from mpsampler.samplers.options import Options
 
 _OURS = {"name", "lifetime", "get_if_exists", "max_restarts", "max_task_retries", "max_concurrency"}
 
@@ -58,7 +58,7 @@ class RaySampler(Sampler):
 
 def _ray_backend() -> Any:
     try:
-        from mpsampler.samplers import ray_backend
+        from mpsampler.pool.backends import ray as ray_backend
     except ModuleNotFoundError as error:
         if error.name != "ray":
             raise

@@ -10,11 +10,11 @@ from typing import Any
 from mpsampler.envs.seeding import derive
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.segments import SegmentPool
+from mpsampler.pool.desired_state import AgentChange, DesiredState, EnvChange, WorkerState
+from mpsampler.pool.options import Options
 from mpsampler.samplers.coordinator import Coordinator
-from mpsampler.samplers.ledger import AgentChange, EnvChange, Ledger, Recipe
-from mpsampler.samplers.options import Options
 from mpsampler.samplers.planning import WholeEpisodePlanner
-from mpsampler.workers.surroundings import Filters
+from mpsampler.workers.context import Filters
 
 FORMAT_VERSION = 1
 
@@ -52,21 +52,21 @@ def save(coordinator: Coordinator, factory: Payload, options: Options) -> dict[s
     }
 
 
-def read(state: dict[str, Any], pool: SegmentPool) -> tuple[Payload, Options, Ledger]:
+def read(state: dict[str, Any], pool: SegmentPool) -> tuple[Payload, Options, DesiredState]:
     if state["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"This sampler has format version {state['format_version']}. Upgrade mpsampler."
         )
     payloads = [Payload(frames, pool) for frames in state["payloads"]]
     recipes = tuple(
-        Recipe(
+        WorkerState(
             saved["agent"] and AgentChange(payloads[saved["agent"][0]], *saved["agent"][1:]),
             tuple(AgentChange(payloads[index], *rest) for index, *rest in saved["params"]),
             tuple(EnvChange(payloads[index], *rest) for index, *rest in saved["envs"]),
         )
         for saved in state["recipes"]
     )
-    ledger = Ledger(recipes, state["agent_version"])
+    ledger = DesiredState(recipes, state["agent_version"])
     return payloads[state["factory"]], Options(**state["options"]), ledger
 
 

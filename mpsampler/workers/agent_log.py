@@ -18,7 +18,7 @@ from mpsampler.workers.part import TERMINATED, TRUNCATED
 
 
 @dataclass(eq=False)
-class Track:
+class Trajectory:
     """One agent in one episode."""
 
     agent: Any
@@ -59,24 +59,24 @@ class AgentLog:
         self._blocks: list[list[Array]] = []
         self.rewards: list[float] = []
         self.env_infos, self.agent_infos = InfoLog(), InfoLog()
-        self._entries: list[tuple[Track, list[int], int, int, list[Array]]] = []
+        self._entries: list[tuple[Trajectory, list[int], int, int, list[Array]]] = []
 
     @property
     def nbytes(self) -> int:
         steps = len(self.rewards) * self.fields.nbytes
         return steps + self.env_infos.nbytes + self.agent_infos.nbytes
 
-    def add_observations(self, tracks: list[Track]) -> list[Array]:
-        """Begin a step for each track. Returns what the policy should see, in arrays of its own."""
-        rows = zip(*[track.observation for track in tracks], strict=True)
+    def add_observations(self, trajectories: list[Trajectory]) -> list[Array]:
+        """Begin a step for each trajectory. Returns what the policy should see, in new arrays."""
+        rows = zip(*[trajectory.observation for trajectory in trajectories], strict=True)
         arrays = [np.concatenate(arrays) for arrays in rows]
         if self.filter is not None:
             self.filter.note(arrays)
             arrays = self.filter.apply(arrays)
         self._blocks.append([duplicate(array) for array in arrays])
-        for position, track in enumerate(tracks, len(self.rewards)):
-            track.positions.append(position)
-        self.rewards += [0.0] * len(tracks)
+        for position, trajectory in enumerate(trajectories, len(self.rewards)):
+            trajectory.positions.append(position)
+        self.rewards += [0.0] * len(trajectories)
         return arrays
 
     def add_actions(self, actions: list[Array]) -> list[Array]:
@@ -85,18 +85,24 @@ class AgentLog:
         self._blocks[-1] += stored
         return stored
 
-    def close_entry(self, track: Track, ending: int) -> None:
-        if track.positions:
-            entry = track, track.positions, track.steps_before, ending, track.observation
+    def close_entry(self, trajectory: Trajectory, ending: int) -> None:
+        if trajectory.positions:
+            entry = (
+                trajectory,
+                trajectory.positions,
+                trajectory.steps_before,
+                ending,
+                trajectory.observation,
+            )
             self._entries.append(entry)
-            track.steps_before += len(track.positions)
-            track.positions = []
+            trajectory.steps_before += len(trajectory.positions)
+            trajectory.positions = []
 
     def batch(self, worker: int) -> EpisodeBatch | None:
         if not self._entries:
             return None
         self._entries.sort(key=lambda entry: (entry[0].env, entry[0].episode, entry[1][0]))
-        tracks, positions, start_steps, endings, last = zip(*self._entries, strict=True)
+        trajectories, positions, start_steps, endings, last = zip(*self._entries, strict=True)
         order = np.fromiter(itertools.chain.from_iterable(positions), np.int64)
         places, lengths = order.argsort(), np.array([len(own) for own in positions])
         columns = [np.concatenate(arrays)[order] for arrays in zip(*self._blocks, strict=True)]
@@ -106,13 +112,13 @@ class AgentLog:
         ending = np.zeros(len(order), np.int8)
         ending[last_rows(lengths)] = endings
         first_infos, first_states = InfoLog(), InfoLog()
-        for index, track in enumerate(tracks):
-            first_infos.add(index, track.first_info)
-            first_states.add(index, track.first_state)
+        for index, trajectory in enumerate(trajectories):
+            first_infos.add(index, trajectory.first_info)
+            first_states.add(index, trajectory.first_state)
         split = len(self.fields.observation.flat)
         return EpisodeBatch(
             self.spec,
-            first_infos.arrays(len(tracks)),
+            first_infos.arrays(len(trajectories)),
             self.fields.observation.nest(columns[:split]),
             self.fields.observation.nest(last_observations),
             self.fields.action.nest(columns[split:]),
@@ -122,10 +128,12 @@ class AgentLog:
             lengths=lengths,
             terminations=ending == TERMINATED,
             truncations=ending == TRUNCATED,
-            episode_ids=[track.episode for track in tracks],
+            episode_ids=[trajectory.episode for trajectory in trajectories],
             start_steps=start_steps,
-            worker_ids=np.full(len(tracks), worker),
-            env_ids=[track.env for track in tracks],
-            agent_ids=np.fromiter((track.agent for track in tracks), object, len(tracks)),
-            initial_states=first_states.arrays(len(tracks)),
+            worker_ids=np.full(len(trajectories), worker),
+            env_ids=[trajectory.env for trajectory in trajectories],
+            agent_ids=np.fromiter(
+                (trajectory.agent for trajectory in trajectories), object, len(trajectories)
+            ),
+            initial_states=first_states.arrays(len(trajectories)),
         )

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
-from mpsampler.envs.games import GameGroup
+from mpsampler.envs.pettingzoo import PettingZooEnvs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate
-from mpsampler.policies.protocol import check_agent, is_parameters
+from mpsampler.policies.interface import check_agent, is_parameters
 from mpsampler.workers.engine import Engine
-from mpsampler.workers.share import Share
+from mpsampler.workers.share import Quota
 from mpsampler.workers.worker import Worker
 
 
@@ -54,16 +54,16 @@ class SteppingWorker(Worker):
     @property
     def envs(self) -> tuple[Any, ...]:
         """The worker's envs, or its one vector env."""
-        return tuple(self._engine.owner.envs)
+        return tuple(self._engine.builder.envs)
 
     @property
     def env(self) -> Any:
         """The first of ``envs``. Assigning to it does not close the env that it replaces."""
-        return next(iter(self._engine.owner.envs), None)
+        return next(iter(self._engine.builder.envs), None)
 
     @env.setter
     def env(self, env: Any) -> None:
-        others = [None] * (len(self._engine.owner.envs) - 1)
+        others = [None] * (len(self._engine.builder.envs) - 1)
         self._engine.update_envs([_Swap(env), *others] if others else _Swap(env))
 
     def update_agent(self, agent_update: Any) -> None:
@@ -86,12 +86,12 @@ class SteppingWorker(Worker):
         """Begin a rollout, and reset the envs that need it."""
         engine = self._engine
         engine.begin(engine.share or self._own_share())
-        engine.stepper.reset_due_envs(engine.actor)
+        engine.stepper.reset_due_envs(engine.runner)
 
     def step_episode(self) -> bool:
         """Step each running env once. Returns True when the rollout is complete."""
         stepper = self._engine.stepper
-        stepper.run(self._engine.actor, ticks=1)
+        stepper.run(self._engine.runner, ticks=1)
         return stepper.finished
 
     def collect_episode(self) -> Any:
@@ -114,12 +114,14 @@ class SteppingWorker(Worker):
         """0 for whole episodes. A turn-based game has no moment when every step is complete."""
         envs = self._engine.stepper.envs
         return (
-            0 if isinstance(envs, GameGroup) and envs.turn_based else self.timesteps_per_call or 0
+            0
+            if isinstance(envs, PettingZooEnvs) and envs.turn_based
+            else self.timesteps_per_call or 0
         )
 
-    def _own_share(self) -> Share:
+    def _own_share(self) -> Quota:
         n, multiple = self._engine.stepper.envs.n, self._fragment_multiple()
-        return Share("fragment", (multiple,) * n) if multiple else Share("episodes", (1,) * n)
+        return Quota("fragment", (multiple,) * n) if multiple else Quota("episodes", (1,) * n)
 
 
 class _Swap(EnvUpdate):
@@ -183,5 +185,5 @@ class MultiAgentWorker(SteppingWorker):
 
     def update_env(self, env_update: Any) -> None:
         super().update_env(env_update)
-        if env_update is not None and not isinstance(self._engine.stepper.envs, GameGroup):
+        if env_update is not None and not isinstance(self._engine.stepper.envs, PettingZooEnvs):
             raise TypeError(f"MultiAgentWorker needs a PettingZoo env, not {self.env}.")

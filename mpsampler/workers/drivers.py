@@ -15,42 +15,42 @@ from mpsampler.data.multi_agent import (
     places_of,
 )
 from mpsampler.data.nest import leaves
+from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.group import EnvGroup, Envs
-from mpsampler.envs.owner import EnvOwner
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
-from mpsampler.policies.protocol import is_parameters
+from mpsampler.policies.interface import is_parameters
 from mpsampler.workers.builtin import SteppingWorker
+from mpsampler.workers.context import NEVER, WorkerContext
+from mpsampler.workers.messages import COPYING, Collect, Description, Target
 from mpsampler.workers.part import Part
-from mpsampler.workers.protocol import COPYING, Collect, Description, Target
-from mpsampler.workers.share import Share
+from mpsampler.workers.share import Quota
 from mpsampler.workers.stepper import Stepper
-from mpsampler.workers.surroundings import NEVER, Surroundings
 
 _STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
 _MOST_INLINE = 1 << 20  # up to here, copying twice is quicker than a second command
 _MOST_EMPTY_ROLLOUTS = 1000
 
 
-def make_driver(worker: Any, number: int, seed: int, surroundings: Surroundings) -> "Driver":
+def make_driver(worker: Any, number: int, seed: int, context: WorkerContext) -> "Driver":
     if not isinstance(worker, SteppingWorker):
-        return ForeignDriver(worker, number, seed, surroundings)
-    worker._engine.surroundings = surroundings
+        return ForeignDriver(worker, number, seed, context)
+    worker._engine.context = context
     inherited = all(
         getattr(getattr(worker, name), "__func__", None) is getattr(SteppingWorker, name)
         for name in _STEPPING_METHODS
     )
-    return (DirectDriver if inherited else SubclassDriver)(worker, number, seed, surroundings)
+    return (DirectDriver if inherited else SubclassDriver)(worker, number, seed, context)
 
 
 class Driver:
     """Meets a share by calling the worker's ``rollout`` again and again."""
 
-    def __init__(self, worker: Any, number: int, seed: int, surroundings: Surroundings) -> None:
+    def __init__(self, worker: Any, number: int, seed: int, context: WorkerContext) -> None:
         self.worker = worker
         self._number = number
         self._seed = seed
-        self._surroundings = surroundings
+        self._context = context
 
     @property
     def envs(self) -> Envs:
@@ -80,11 +80,11 @@ class Driver:
     def place(self, target: Target) -> None:
         raise NotImplementedError
 
-    def _rollout(self, share: Share) -> Any:
+    def _rollout(self, share: Quota) -> Any:
         raise NotImplementedError
 
     def collect(self, job: Collect) -> Part | AnyBatch:
-        share, pulse = job.share, self._surroundings.pulse
+        share, pulse = job.share, self._context.pulse
         remaining = np.array(share.amounts)
         batches: list[AnyBatch] = []
         steps = nbytes = empty = 0
@@ -98,7 +98,7 @@ class Driver:
             nbytes += batch.nbytes
             pulse.beat(steps)
             if share.total:
-                remaining *= self._surroundings.steps_of_all_workers() < share.total
+                remaining *= self._context.steps_of_all_workers() < share.total
             elif share.unit == "fragment":
                 remaining *= steps < sum(share.amounts)
             else:
@@ -111,14 +111,14 @@ class Driver:
                     )
                 np.subtract.at(remaining, envs, used)
             if (remaining > 0).any():
-                self._surroundings.check_size(nbytes, fragment=share.unit == "fragment")
+                self._context.check_size(nbytes, fragment=share.unit == "fragment")
         if share.unit == "episodes" and remaining.any():
             raise ValueError("rollout() returned more episodes than the exact number asked for.")
         pulse.enter(COPYING)
         return join_rounds(batches)  # type: ignore[no-any-return]
 
-    def _checked_rollout(self, share: Share) -> AnyBatch:
-        ids = self._surroundings.ids
+    def _checked_rollout(self, share: Quota) -> AnyBatch:
+        ids = self._context.ids
         first_id = ids.next
         batch = self._rollout(share)
         if not isinstance(batch, EpisodeBatch | MultiAgentBatch):
@@ -126,7 +126,7 @@ class Driver:
         batch = batch.concatenate(batch)  # type: ignore[arg-type]  # the worker may reuse its arrays
         new_ids = first_id + ids.stride * np.arange(len(batch.lengths))
         for part in parts_of(batch):
-            if self._surroundings.check_finite:
+            if self._context.check_finite:
                 _check_finite(part)
             part.worker_ids[:] = self._number
             if len(share.amounts) == 1:
@@ -147,14 +147,14 @@ def _check_finite(batch: EpisodeBatch) -> None:
                 raise DataError(f"the {name} from rollout() are not finite (check_finite=True).")
 
 
-def _next_round(share: Share, remaining: Any) -> Share:
+def _next_round(share: Quota, remaining: Any) -> Quota:
     """One episode for each env that has work left, or else one fragment."""
     if share.unit == "fragment":
-        return Share("fragment", share.amounts)
+        return Quota("fragment", share.amounts)
     seeds = share.seeds and tuple(
         (own[-left],) if left > 0 else () for own, left in zip(share.seeds, remaining, strict=True)
     )
-    return Share("episodes", tuple(int(left > 0) for left in remaining), 0, seeds)
+    return Quota("episodes", tuple(int(left > 0) for left in remaining), 0, seeds)
 
 
 class SubclassDriver(Driver):
@@ -195,7 +195,7 @@ class SubclassDriver(Driver):
     def abandon_episodes(self) -> None:
         self.worker._engine.stepper.abandon_episodes()
 
-    def _rollout(self, share: Share) -> Any:
+    def _rollout(self, share: Quota) -> Any:
         engine = self.worker._engine
         engine.assign(share)
         batch, original = self.worker.rollout(), engine.collected
@@ -216,14 +216,14 @@ class DirectDriver(SubclassDriver):
         engine, targets = self.worker._engine, [self._columns(job.target)] if job.target else []
         engine.begin(job.share, *targets)
         stepper = engine.stepper
-        stepper.run(engine.actor)
-        self._surroundings.pulse.enter(COPYING)
+        stepper.run(engine.runner)
+        self._context.pulse.enter(COPYING)
         if isinstance(stepper, Stepper):
             return stepper.finish(self._number, _MOST_INLINE if job.shared else NEVER)
         return stepper.collect(self._number)
 
     def place(self, target: Target) -> None:
-        self._surroundings.pulse.enter(COPYING)
+        self._context.pulse.enter(COPYING)
         self._stepper.write(self._columns(target))
 
     @property
@@ -240,9 +240,9 @@ class DirectDriver(SubclassDriver):
 class ForeignDriver(Driver):
     """For any other class. Its env is built and seeded here, and handed to it ready for use."""
 
-    def __init__(self, worker: Any, number: int, seed: int, surroundings: Surroundings) -> None:
-        super().__init__(worker, number, seed, surroundings)
-        self._owner = EnvOwner(None, getattr(worker, "_max_episode_length", None), Recording())
+    def __init__(self, worker: Any, number: int, seed: int, context: WorkerContext) -> None:
+        super().__init__(worker, number, seed, context)
+        self._builder = EnvBuilder(None, getattr(worker, "_max_episode_length", None), Recording())
         self._generators: list[Any] = []
         self._in_parameters: list[Any] = []
         self._seeds_used = 0
@@ -250,11 +250,11 @@ class ForeignDriver(Driver):
 
     @property
     def envs(self) -> Envs:
-        assert self._owner.group is not None
-        return self._owner.group
+        assert self._builder.group is not None
+        return self._builder.group
 
     def describe(self) -> Description:
-        if self._surroundings.filters is not None:
+        if self._context.filters is not None:
             raise TypeError("observation_filter needs a built-in worker, or a subclass of one.")
         multi_agent = not isinstance(self.envs, EnvGroup)
         return Description(self.envs.spec, 1, 0, False, self.envs.lockstep, True, multi_agent)
@@ -270,25 +270,25 @@ class ForeignDriver(Driver):
         super().update_agent(update)
 
     def update_envs(self, update: Any) -> None:
-        self._owner.update(update, self._next_seed(), self._surroundings.pulse.cells)
+        self._builder.update(update, self._next_seed(), self._context.pulse.cells)
         self._seed_env(self._next_seed())
-        super().update_envs(self._owner.envs[0])
+        super().update_envs(self._builder.envs[0])
 
     def close_envs(self) -> None:
-        self._owner.close()
+        self._builder.close()
 
-    def _rollout(self, share: Share) -> Any:
+    def _rollout(self, share: Quota) -> Any:
         if share.seeds is not None or self._prescribed:
             seed = self._next_seed() if share.seeds is None else share.seeds[0][0]
             self._seed_env(seed)
-            self._surroundings.seed_globals(derive(seed, "policy"))
+            self._context.seed_globals(derive(seed, "policy"))
             seed_generators(self._generators + self._in_parameters, derive(seed, "policy"))
         self._prescribed = share.seeds is not None
         return self.worker.rollout()
 
     def _seed_env(self, seed: int) -> None:
         """A seeded reset, so that the worker's own unseeded ones follow from the seed."""
-        self._owner.seed(seed)
+        self._builder.seed(seed)
         self.envs.envs[0].reset(seed=derive(seed, "reset"))
 
     def _next_seed(self) -> int:

@@ -9,8 +9,8 @@ from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import End
+from mpsampler.workers.context import EpisodeIds
 from mpsampler.workers.part import CUT, ENV, FIRST_TICK, LENGTH, TERMINATED, TRUNCATED
-from mpsampler.workers.surroundings import EpisodeIds
 
 _COLUMNS = FIRST_TICK + 1
 

@@ -9,8 +9,8 @@ from mpsampler.ipc.channel import Channel
 from mpsampler.ipc.payload import read_frames, write_frames
 from mpsampler.ipc.segments import Lease, SegmentPool, attached
 from mpsampler.workers import wire
-from mpsampler.workers.host import USER_ERRORS, Host
-from mpsampler.workers.protocol import Reply
+from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
+from mpsampler.workers.messages import Reply
 
 
 def serve(sock: socket.socket) -> None:
@@ -21,7 +21,7 @@ def serve(sock: socket.socket) -> None:
             for number, body, _ in channel.receive():
                 command = wire.decode_command(body)
                 if command.setup is not None:
-                    host = Host(command.setup)
+                    host = CommandHandler(command.setup)
                 assert host is not None
                 reply = host.handle(number, command)
                 if os.getpid() != pid:  # user code forked, and its child has come back here
@@ -38,7 +38,9 @@ def serve(sock: socket.socket) -> None:
             host.shutdown()
 
 
-def _send(channel: Channel, number: int, reply: Reply, host: Host, outboxes: SegmentPool) -> None:
+def _send(
+    channel: Channel, number: int, reply: Reply, host: CommandHandler, outboxes: SegmentPool
+) -> None:
     """The parent reads a reply before its next command, so the outbox is free again by then."""
     try:
         outbox, body = write_reply(reply, outboxes)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 
-class Share(NamedTuple):
+class Quota(NamedTuple):
     """What each of a worker's envs must collect.
 
     Attributes:

@@ -12,14 +12,14 @@ from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
-from mpsampler.policies.actor import Actor
 from mpsampler.policies.filters import FilterRun, Statistics, filtered_space
+from mpsampler.policies.runner import PolicyRunner
+from mpsampler.workers.context import NEVER, WorkerContext
 from mpsampler.workers.episodes import Episodes
 from mpsampler.workers.layout import Layout
 from mpsampler.workers.part import Part, join_parts
-from mpsampler.workers.share import Share
-from mpsampler.workers.store import StepStore
-from mpsampler.workers.surroundings import NEVER, Surroundings
+from mpsampler.workers.share import Quota
+from mpsampler.workers.step_buffer import StepStore
 
 _CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
 _CHECK_STEPS = 2048
@@ -35,23 +35,23 @@ class Stepper:
         self,
         envs: EnvGroup,
         max_episode_length: int | None,
-        surroundings: Surroundings,
+        context: WorkerContext,
         seed_episode: Callable[[int, int], None],
     ) -> None:
         self.envs = envs
         self.spec = spec = envs.spec
-        if surroundings.filters is not None:
-            space = filtered_space(surroundings.filters.common, spec.observation_space)
+        if context.filters is not None:
+            space = filtered_space(context.filters.common, spec.observation_space)
             self.spec = EnvSpec(space, spec.action_space, spec.max_episode_length)
         #: Of what is stored, which differs from the envs' own if there is a filter.
         self.fields = StepFields(self.spec)
         self._filter: FilterRun | None = None
         self.layout = Layout(self.fields.columns)
         self._limit = max_episode_length or NEVER
-        self._surroundings = surroundings
+        self._context = context
         self._seed_episode = seed_episode
         self._store = StepStore(self.fields.columns, envs.n)
-        self._episodes = Episodes(envs.n, envs.fields.observation, surroundings.ids)
+        self._episodes = Episodes(envs.n, envs.fields.observation, context.ids)
         self._resumable = False
         self._tick = 0
         self._due: list[int] = []  # envs to reset before the next tick
@@ -69,10 +69,10 @@ class Stepper:
         """What the filter has seen since ``forget_statistics``, under the key None."""
         return {} if self._filter is None else {None: self._filter.statistics()}
 
-    def begin(self, share: Share, actor: Actor, target: list[Array] | None = None) -> None:
+    def begin(self, share: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
         """Start on a share. ``target`` is where its steps go if each env takes equally many."""
         self._share = share
-        if (filters := self._surroundings.filters) and self._filter is None:
+        if (filters := self._context.filters) and self._filter is None:
             space = self.envs.spec.observation_space
             self._filter = FilterRun(filters.common, space, self.envs.fields.observation)
         self._fragment = share.unit == "fragment"
@@ -92,29 +92,29 @@ class Stepper:
         self._balanced = self._fragment and share.total
         self._enough = sum(share.amounts) if self._fragment and not share.total else NEVER
         self.finished = False
-        if actor.follows_episodes and not self._due:
+        if runner.follows_episodes and not self._due:
             self._activity = "in the policy"
-            actor.start_episodes([], everywhere=False)  # in case the agent is new
-            if actor.reports_states:
-                self._episodes.note_states(actor.row_states(), 0)
+            runner.start_episodes([], everywhere=False)  # in case the agent is new
+            if runner.reports_states:
+                self._episodes.note_states(runner.row_states(), 0)
 
     def _set_rows(self, rows: list[int]) -> None:
         self._rows = rows
         self._active = None if len(rows) == self.envs.n else np.array(rows, np.intp)
 
-    def run(self, actor: Actor, ticks: int = -1) -> None:
+    def run(self, runner: PolicyRunner, ticks: int = -1) -> None:
         """Step until the share is met, or for ``ticks`` ticks if that comes first."""
-        envs, surroundings = self.envs, self._surroundings
-        n, lockstep, beat = envs.n, envs.lockstep, surroundings.pulse.beat
+        envs, context = self.envs, self._context
+        n, lockstep, beat = envs.n, envs.lockstep, context.pulse.beat
         advance, env_infos, agent_infos = self._store.advance, self._env_infos, self._agent_infos
         first_action = len(self.fields.observation.flat)
         # One array of numbers each way, with nothing to check, can be stored by assignment.
         plain = first_action == 1 and len(self.fields.columns) == 3 and self.layout.shareable
-        plain = plain and not surroundings.check_finite
+        plain = plain and not context.check_finite
         while not self.finished and ticks:
             ticks -= 1
             if self._due:
-                self.reset_due_envs(actor)
+                self.reset_due_envs(runner)
             active, position = self._active, self._tick * n
             assign = plain and active is None
             columns, index = advance()
@@ -129,27 +129,27 @@ class Stepper:
             self._activity = "in the policy"
             started = perf_counter()
             if active is None or lockstep:
-                actions = actor.act_on(observations, n, agent_infos, position)
+                actions = runner.act_on(observations, n, agent_infos, position)
             else:
-                actions = actor.act_for(observations, active, agent_infos, position)
+                actions = runner.act_for(observations, active, agent_infos, position)
             acted = perf_counter()
             del observations  # so that the envs can reuse their memory
             if assign:
                 columns[1][index] = actions[0]
             else:
                 self._store_carefully(actions, columns, index, first_action)
-            taken = actor.copy_of(actions) if actor.observes else None
+            taken = runner.copy_of(actions) if runner.observes else None
             self._activity = "in step"
             rewards, ends = envs.step(actions, self._rows, env_infos, position)
-            surroundings.policy_seconds += acted - started
-            surroundings.env_seconds += perf_counter() - acted
+            context.policy_seconds += acted - started
+            context.env_seconds += perf_counter() - acted
             if assign:
                 columns[2][index] = rewards
             else:
                 self._store_rewards_carefully(rewards, columns, index)
-            if actor.observes:
+            if runner.observes:
                 self._activity = "in the policy"
-                actor.observe(taken, rewards)
+                runner.observe(taken, rewards)
 
             self._tick = tick = self._tick + 1
             self._steps += len(self._rows) - len(self._resting)
@@ -163,7 +163,7 @@ class Stepper:
             if self._steps >= self._enough:
                 self.finished = True
             elif self._balanced and tick % self._share.amounts[0] == 0:
-                self.finished = surroundings.steps_of_all_workers() >= self._share.total
+                self.finished = context.steps_of_all_workers() >= self._share.total
             if tick >= self._next_check and not self.finished:
                 self._check_size()
 
@@ -182,13 +182,13 @@ class Stepper:
         for column, array in enumerate(arrays, first):
             if self._active is not None:
                 array = array.take(self._active, 0)
-            if self._surroundings.check_finite:
+            if self._context.check_finite:
                 self._check_finite(column, array)
             columns[column][index] = duplicate(array) if array.dtype.hasobject else array
 
     def _store_rewards_carefully(self, rewards: Any, columns: list[Array], index: Any) -> None:
         self._store_carefully([np.asarray(rewards)], columns, index, -1)
-        if self._surroundings.check_finite:  # a last observation is never stored as a step's
+        if self._context.check_finite:  # a last observation is never stored as a step's
             for column, array in enumerate(self.envs.observations):
                 self._check_finite(column, array[self._rows])
 
@@ -199,7 +199,7 @@ class Stepper:
             error.row = self._rows[error.row or 0]
             raise
 
-    def reset_due_envs(self, actor: Actor) -> None:
+    def reset_due_envs(self, runner: PolicyRunner) -> None:
         rows, self._due = self._due, []
         if not rows:
             return
@@ -212,14 +212,14 @@ class Stepper:
         self._episodes.announce(rows, self._tick)
         started = perf_counter()
         infos = self.envs.reset(rows, seeds)
-        self._surroundings.env_seconds += perf_counter() - started
+        self._context.env_seconds += perf_counter() - started
         if any(infos):
             self._episodes.note_reset_infos(rows, infos)
-        if actor.follows_episodes:
+        if runner.follows_episodes:
             self._activity = "in the policy"
-            actor.start_episodes(rows, everywhere=self._fresh)
-            if actor.reports_states:
-                self._episodes.note_states(actor.row_states(), self._tick)
+            runner.start_episodes(rows, everywhere=self._fresh)
+            if runner.reports_states:
+                self._episodes.note_states(runner.row_states(), self._tick)
         self._fresh = False
 
     def _with_cuts(self, ends: list[End]) -> list[End]:
@@ -253,7 +253,7 @@ class Stepper:
 
     def _wants_another(self, row: int) -> bool:
         length = self._tick - self._episodes.began[row]
-        all_steps = self._surroundings.steps_of_all_workers
+        all_steps = self._context.steps_of_all_workers
         return self._share.wants_another(self._remaining, row, length, all_steps)
 
     def _check_size(self) -> None:
@@ -266,7 +266,7 @@ class Stepper:
         nbytes += self._env_infos.nbytes + self._agent_infos.nbytes
         ticks = min(_CHECK_STEPS // self.envs.n, _CHECK_BYTES * self._tick // (nbytes + 1))
         self._next_check = self._tick + max(1, ticks)
-        self._surroundings.check_size(nbytes, fragment=self._fragment)
+        self._context.check_size(nbytes, fragment=self._fragment)
 
     def collect(self, worker: int) -> EpisodeBatch:
         """End the call, with a batch of its own."""

@@ -14,9 +14,9 @@ from mpsampler.data.nest import Array
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import received
 from mpsampler.ipc.segments import attached
+from mpsampler.workers.messages import Collect, Collected, Command, Holdings, Reply, Target, Updates
 from mpsampler.workers.part import Part
-from mpsampler.workers.protocol import Collect, Collected, Command, Holdings, Reply, Target, Updates
-from mpsampler.workers.share import Share
+from mpsampler.workers.share import Quota
 
 
 def encode_command(command: Command) -> bytes:
@@ -35,7 +35,7 @@ def decode_command(body: bytes) -> Command:
     params, share, target, fresh, shared, filters = message
     updates = Updates(None, tuple([received(*p) for p in params]), (), False) if params else None
     target = target and Target(attached(target[0]), *target[1:])
-    return Command(None, updates, Collect(Share(*share), target, fresh, shared), filters)
+    return Command(None, updates, Collect(Quota(*share), target, fresh, shared), filters)
 
 
 def encode_reply(reply: Reply) -> list[Any]:

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 import mpsampler as mps
-from mpsampler.samplers import supervisor, watchdog
-from mpsampler.workers.protocol import Place
+from mpsampler.pool import watchdog
+from mpsampler.pool import worker_pool as supervisor
+from mpsampler.workers.messages import Place
 from tests.doubles import TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
 from tests.failures.helpers import Cued, alive, cue, wait_until
 

@@ -9,7 +9,7 @@ import mpsampler as mps
 from mpsampler.integrations.garage import factories, updates
 from mpsampler.integrations.garage.batches import to_garage
 from mpsampler.integrations.garage.policies import BatchedPolicy, SinglePolicy
-from mpsampler.policies.protocol import is_parameters
+from mpsampler.policies.interface import is_parameters
 
 FORMAT_VERSION = 1
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from mpsampler.data.nest import Nest
-from mpsampler.policies import protocol
+from mpsampler.policies import interface
 
 # What a wrapper must pass on for the sampler to treat it as it would the policy.
 _FORWARDED = ("stateless", "reset", "observe", "get_row_states", "set_row_states")
@@ -46,7 +46,7 @@ class _Hooked:
     """Hooks are in place only during a step, so the wrapped policy is never changed."""
 
     def __init__(self, policy: Any, recorded: list[str], silenced: dict[str, Tensor]) -> None:
-        protocol.check_agent(policy)
+        interface.check_agent(policy)
         self.policy = policy
         self._recorded = recorded
         self._silenced = silenced
@@ -56,10 +56,10 @@ class _Hooked:
     def __getattr__(self, name: str) -> Any:
         policy = vars(self).get("policy")  # absent while unpickling
         if policy is not None:
-            if name == ("get_action" if protocol.batched(policy) is None else "get_actions"):
+            if name == ("get_action" if interface.batched(policy) is None else "get_actions"):
                 return functools.partial(self._act, name)
-            if name == "set_param_values" and protocol.takes_parameters(policy):
-                return functools.partial(protocol.set_parameters, policy)
+            if name == "set_param_values" and interface.takes_parameters(policy):
+                return functools.partial(interface.set_parameters, policy)
             if name in (*_FORWARDED, "get_param_values", "state_dict"):
                 return getattr(policy, name)
         raise AttributeError(name)
@@ -67,8 +67,8 @@ class _Hooked:
     def _act(self, method: str, observations: Nest) -> tuple[Any, dict[Any, Any]]:
         outputs: dict[str, list[Tensor]] = {name: [] for name in self._recorded}
         with self._hooks(outputs):
-            act = protocol.batched(self.policy) or self.policy.get_action
-            actions, infos = protocol.unpack_pair(method, act(observations))
+            act = interface.batched(self.policy) or self.policy.get_action
+            actions, infos = interface.unpack_pair(method, act(observations))
         recorded = {}
         for name, seen in outputs.items():
             if len(seen) != 1:

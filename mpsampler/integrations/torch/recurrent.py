@@ -12,7 +12,7 @@ from torch.distributions import Categorical, Distribution
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.nest import Array, Nest, leaves
-from mpsampler.policies.protocol import as_tensors
+from mpsampler.policies.interface import as_tensors
 
 
 class RecurrentPolicy(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpsampler.data.nest import Nest
 from mpsampler.envs.seeding import GlobalRandomState
-from mpsampler.policies import protocol
+from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 
 
@@ -30,7 +30,7 @@ class _AllLayers:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle and copy ask before there is a policy
             raise AttributeError(name)
-        if name == ("get_action" if protocol.batched(self._policy) is None else "get_actions"):
+        if name == ("get_action" if interface.batched(self._policy) is None else "get_actions"):
             return functools.partial(self._act, name)
         return getattr(self._policy, name)
 
@@ -54,7 +54,7 @@ def _layers_that_run_once(policy: Any, observations: Nest) -> list[str]:
 
     for name, layer in _innermost_layers(trial).items():
         layer.register_forward_hook(functools.partial(count, name))
-    (protocol.batched(trial) or trial.get_action)(copy.deepcopy(observations))
+    (interface.batched(trial) or trial.get_action)(copy.deepcopy(observations))
     state.restore()
     return [name for name, times in runs.items() if times == 1]
 

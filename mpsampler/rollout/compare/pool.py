@@ -36,7 +36,7 @@ class _StageWorker(DefaultWorker):
         stage, old = env_update.env_constructor, self._engine
         old.close()
         self._engine = Engine(stage.env_seed, None, stage.horizon, Recording(state=stage.camera))
-        self._engine.surroundings, self._engine.agent = old.surroundings, old.agent
+        self._engine.context, self._engine.agent = old.context, old.agent
         super().update_env(env_update)
 
 

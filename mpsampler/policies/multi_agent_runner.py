@@ -10,19 +10,19 @@ from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.envs.seeding import find_generators, seed_generators
-from mpsampler.policies import protocol
-from mpsampler.policies.actor import Actor
+from mpsampler.policies import interface
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, choose_policy
+from mpsampler.policies.runner import PolicyRunner
 
 
-class Crew:
+class AgentRunner:
     """One policy and the agents that it plays. This base class serves a policy with no state.
 
     Each agent has a *memory*, which ``join`` makes and only the crew looks into.
     """
 
     def __init__(self, policy: Any, fields: StepFields) -> None:
-        self._actor = Actor(policy, fields, 1)
+        self._runner = PolicyRunner(policy, fields, 1)
         self.observes = False
 
     def join(self, seed: int) -> Any:
@@ -37,23 +37,23 @@ class Crew:
     def act(
         self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
     ) -> list[Array]:
-        return self._actor.act_on(observations, len(memories), infos, position)
+        return self._runner.act_on(observations, len(memories), infos, position)
 
     def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
         pass
 
     def set_parameters(self, params: Any) -> None:
-        self._actor.set_parameters(params)
+        self._runner.set_parameters(params)
 
 
-class SwappingCrew(Crew):
+class SwappedStateRunner(AgentRunner):
     """Loads the acting agents' states into the policy's rows, so that they act in one batch."""
 
     def __init__(self, policy: Any, fields: StepFields) -> None:
         super().__init__(policy, fields)
         self._policy = policy
-        self._reset = protocol.resetter(policy, one_row=True)
-        self.observes = self._actor.observes
+        self._reset = interface.resetter(policy, one_row=True)
+        self.observes = self._runner.observes
 
     def join(self, seed: int) -> Any:
         if self._reset is not None:
@@ -75,35 +75,37 @@ class SwappingCrew(Crew):
 
     def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
         self._load(memories)
-        self._actor.observe(self._actor.copy_of(actions), rewards)
+        self._runner.observe(self._runner.copy_of(actions), rewards)
         self._save(memories)
 
     def _load(self, memories: Sequence[Any]) -> None:
         self._policy.set_row_states({k: np.stack([m[k] for m in memories]) for k in memories[0]})
 
     def _save(self, memories: Sequence[Any]) -> None:
-        for key, values in self._actor.row_states(len(memories)).items():
+        for key, values in self._runner.row_states(len(memories)).items():
             for memory, value in zip(memories, values, strict=True):
                 memory[key] = value
 
 
-class CopyingCrew(Crew):
+class CopyPerAgentRunner(AgentRunner):
     """Gives each agent a copy of a policy whose state cannot be swapped. Slow, but right."""
 
     def __init__(self, policy: Any, fields: StepFields) -> None:
         super().__init__(policy, fields)
-        self.observes = self._actor.observes
-        self._copies: list[Actor] = []
-        self._free: list[Actor] = []
+        self.observes = self._runner.observes
+        self._copies: list[PolicyRunner] = []
+        self._free: list[PolicyRunner] = []
 
     def join(self, seed: int) -> Any:
         if not self._free:
-            self._copies.append(Actor(copy.deepcopy(self._actor.policy), self._actor.fields, 1))
+            self._copies.append(
+                PolicyRunner(copy.deepcopy(self._runner.policy), self._runner.fields, 1)
+            )
             self._free.append(self._copies[-1])
-        actor = self._free.pop()
-        seed_generators(actor.generators, seed)
-        actor.start_episodes([0], everywhere=True)
-        return actor
+        runner = self._free.pop()
+        seed_generators(runner.generators, seed)
+        runner.start_episodes([0], everywhere=True)
+        return runner
 
     def leave(self, memory: Any) -> None:
         self._free.append(memory)
@@ -116,30 +118,32 @@ class CopyingCrew(Crew):
         self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
     ) -> list[Array]:
         actions = [
-            actor.act_on([array[row : row + 1] for array in observations], 1, infos, position + row)
-            for row, actor in enumerate(memories)
+            runner.act_on(
+                [array[row : row + 1] for array in observations], 1, infos, position + row
+            )
+            for row, runner in enumerate(memories)
         ]
         return [np.concatenate(arrays) for arrays in zip(*actions, strict=True)]
 
     def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
-        for row, actor in enumerate(memories):
-            actor.observe(actor.copy_of([a[row : row + 1] for a in actions]), [rewards[row]])
+        for row, runner in enumerate(memories):
+            runner.observe(runner.copy_of([a[row : row + 1] for a in actions]), [rewards[row]])
 
     def set_parameters(self, params: Any) -> None:
-        for actor in self._copies:
-            actor.set_parameters(copy.deepcopy(params))
+        for runner in self._copies:
+            runner.set_parameters(copy.deepcopy(params))
         super().set_parameters(params)
 
 
-class Cast:
-    """A worker's agent, as one crew for each policy. The counterpart of ``Actor``."""
+class MultiAgentRunner:
+    """A worker's agent, as one crew for each policy. The counterpart of ``PolicyRunner``."""
 
     def __init__(self, agent: Any) -> None:
         self._single = not isinstance(agent, PolicyMap)
         if self._single:
             agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
         self._map: PolicyMap = agent
-        self._crews: dict[Any, Crew] = {}
+        self._crews: dict[Any, AgentRunner] = {}
 
     @property
     def generators(self) -> list[Any]:
@@ -151,19 +155,19 @@ class Cast:
     def choose_policy(self, agent_id: Any) -> Any:
         return choose_policy(self._map, agent_id)
 
-    def crew(self, policy_id: Any, fields: StepFields) -> Crew:
+    def crew(self, policy_id: Any, fields: StepFields) -> AgentRunner:
         if policy_id not in self._crews:
-            policy, kind = self._map.policies[policy_id], Crew
-            if protocol.is_stateful(policy):
-                swaps = hasattr(policy, "set_row_states") and protocol.batched(policy) is not None
-                kind = SwappingCrew if swaps else CopyingCrew
+            policy, kind = self._map.policies[policy_id], AgentRunner
+            if interface.is_stateful(policy):
+                swaps = hasattr(policy, "set_row_states") and interface.batched(policy) is not None
+                kind = SwappedStateRunner if swaps else CopyPerAgentRunner
             self._crews[policy_id] = kind(policy, fields)
         return self._crews[policy_id]
 
     def set_parameters(self, params: Any) -> None:
         given = {DEFAULT_POLICY_ID: params} if self._single else params
-        for policy_id, own in protocol.parameters_by_policy(self._map, given).items():
+        for policy_id, own in interface.parameters_by_policy(self._map, given).items():
             if policy_id in self._crews:
                 self._crews[policy_id].set_parameters(own)
             else:
-                protocol.set_parameters(self._map.policies[policy_id], own)
+                interface.set_parameters(self._map.policies[policy_id], own)

@@ -16,7 +16,7 @@ from mpsampler.envs.seeding import derive
 MASK = "action_mask"
 
 
-class Sight(NamedTuple):
+class AgentStep(NamedTuple):
     """What the env has just told one agent. Valid only until the env is called again."""
 
     agent: Any
@@ -35,10 +35,10 @@ def is_turn_based(game: Any) -> bool:
     return hasattr(game, "agent_iter")
 
 
-class ParallelGame:
+class ParallelAdapter:
     """Every live agent acts in each step.
 
-    ``reset`` and ``step`` yield a sight for each agent whose step is now complete, or who has
+    ``reset`` and ``step`` yield an ``AgentStep`` for each agent whose step is complete, or who has
     joined. Those that are neither terminated nor truncated act next; if none do, it is over.
     """
 
@@ -49,14 +49,14 @@ class ParallelGame:
         self._finished: set[Any] = set()
         self._known: set[Any] = set()
 
-    def reset(self, seed: int | None) -> Iterator[Sight]:
+    def reset(self, seed: int | None) -> Iterator[AgentStep]:
         observations, infos = group.unpack_reset(self.env.reset(seed=seed))
         self._finished, self._known = set(), set(self.env.agents)
         for agent in list(self.env.agents):
             observation = _observation_of(observations, agent)
-            yield Sight(agent, observation, 0.0, False, False, infos.get(agent) or {})
+            yield AgentStep(agent, observation, 0.0, False, False, infos.get(agent) or {})
 
-    def step(self, actions: dict[Any, Any]) -> Iterator[Sight]:
+    def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
         acted = list(actions)
         result = self.env.step(actions)
         try:
@@ -79,60 +79,64 @@ class ParallelGame:
             elif agent not in live:
                 raise DataError(f"the agent {agent!r} left, but was not terminated or truncated.")
             observation, info = _observation_of(observations, agent), infos.get(agent) or {}
-            yield Sight(agent, observation, rewards.get(agent, 0.0), terminated, truncated, info)
+            yield AgentStep(
+                agent, observation, rewards.get(agent, 0.0), terminated, truncated, info
+            )
         self._known.update(live)
         if not self._known.issuperset(rewards):
             for agent in [agent for agent in rewards if agent not in self._known]:
                 flags = bool(terminations.get(agent)), bool(truncations.get(agent))
                 if any(flags) and np.any(rewards[agent]):  # it came and went within this step
                     self._known.add(agent)
-                    yield Sight(agent, None, rewards[agent], *flags, {})
+                    yield AgentStep(agent, None, rewards[agent], *flags, {})
 
-    def look(self, agent: Any) -> Sight:
+    def look(self, agent: Any) -> AgentStep:
         raise NotImplementedError("No agent of a parallel env waits for its turn.")
 
 
-class TurnBasedGame(ParallelGame):
+class AECAdapter(ParallelAdapter):
     """One agent acts in each step. Its step is complete at its next turn."""
 
     turn_based = True
 
-    def reset(self, seed: int | None) -> Iterator[Sight]:
+    def reset(self, seed: int | None) -> Iterator[AgentStep]:
         self.env.reset(seed=seed)
         return self._until_someone_acts()
 
-    def step(self, actions: dict[Any, Any]) -> Iterator[Sight]:
+    def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
         self.env.step(*actions.values())
         return self._until_someone_acts()
 
-    def look(self, agent: Any) -> Sight:
+    def look(self, agent: Any) -> AgentStep:
         """What ``last`` would say if it were this agent's turn."""
         env = self.env
         if agent not in env.agents:
             raise DataError(f"the agent {agent!r} left without a last turn.")
         flags = bool(env.terminations[agent]), bool(env.truncations[agent])
         reward = env._cumulative_rewards[agent]  # part of the interface, despite its name
-        return Sight(agent, env.observe(agent), reward, *flags, env.infos[agent] or {})
+        return AgentStep(agent, env.observe(agent), reward, *flags, env.infos[agent] or {})
 
-    def _until_someone_acts(self) -> Iterator[Sight]:
+    def _until_someone_acts(self) -> Iterator[AgentStep]:
         env, finished = self.env, set()
         while env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
             if agent in finished and (terminated or truncated):
                 raise DataError(f"the finished agent {agent!r} was not removed by step(None).")
-            yield Sight(agent, observation, reward, bool(terminated), bool(truncated), info or {})
+            yield AgentStep(
+                agent, observation, reward, bool(terminated), bool(truncated), info or {}
+            )
             if not (terminated or truncated):
                 return
             finished.add(agent)
             env.step(None)
 
 
-class GameGroup(group.Envs):
+class PettingZooEnvs(group.Envs):
     """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
 
     def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
-        self.games = [(TurnBasedGame if is_turn_based(e) else ParallelGame)(e) for e in envs]
+        self.games = [(AECAdapter if is_turn_based(e) else ParallelAdapter)(e) for e in envs]
         self.turn_based = any(game.turn_based for game in self.games)
         first, agents = envs[0], getattr(envs[0], "possible_agents", ())
         super().__init__(
@@ -144,7 +148,7 @@ class GameGroup(group.Envs):
             ),
         )
 
-    def reset(self, row: int, seed: int | None) -> Iterator[Sight]:
+    def reset(self, row: int, seed: int | None) -> Iterator[AgentStep]:
         if seed is not None:
             self.seed_env(row, seed)
         return self.games[row].reset(self._seeds.pop(row, None))
@@ -168,14 +172,14 @@ def space_with_mask(space: Space[Any], info: Mapping[Any, Any]) -> Space[Any]:
     return spaces.Dict([*parts.items(), (MASK, _mask_space(info[MASK]))])
 
 
-def observation_with_mask(sight: Sight, raw_space: Space[Any], space: spaces.Dict) -> Any:
-    mask = sight.info.get(MASK)
+def observation_with_mask(step: AgentStep, raw_space: Space[Any], space: spaces.Dict) -> Any:
+    mask = step.info.get(MASK)
     if mask is None:
-        if not (sight.terminated or sight.truncated):
-            raise DataError(f'the info of the agent {sight.agent!r} has lost its "{MASK}".')
+        if not (step.terminated or step.truncated):
+            raise DataError(f'the info of the agent {step.agent!r} has lost its "{MASK}".')
         mask = take(create_empty_array(space[MASK], 1), 0)
     is_dict = isinstance(raw_space, spaces.Dict)
-    return {**(sight.observation if is_dict else {"observation": sight.observation}), MASK: mask}
+    return {**(step.observation if is_dict else {"observation": step.observation}), MASK: mask}
 
 
 def _mask_space(mask: Any) -> Space[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpsampler.ipc.payload import Payload
-from mpsampler.workers.protocol import Holdings, Updates
+from mpsampler.workers.messages import Holdings, Updates
 
 
 class AgentChange(NamedTuple):
@@ -49,7 +49,7 @@ class Changes(NamedTuple):
     envs: Sequence[EnvChange | None] | None
 
 
-class Recipe(NamedTuple):
+class WorkerState(NamedTuple):
     """The last whole agent, the parameters in force, and the env changes since a replacement."""
 
     agent: AgentChange | None = None
@@ -60,11 +60,11 @@ class Recipe(NamedTuple):
     params_before: int = 0
     envs_before: int = 0
 
-    def with_agent(self, change: AgentChange | None) -> "Recipe":
+    def with_agent(self, change: AgentChange | None) -> "WorkerState":
         if change is None:
             return self
         if not change.is_parameters:
-            return Recipe(change, (), self.envs, 0, self.envs_before)
+            return WorkerState(change, (), self.envs, 0, self.envs_before)
         # A dict may name only some policies or layers, and then earlier ones still count.
         by_policy = self.agent is not None and self.agent.keys is not None
         kept, covered = [change], change.paths if by_policy else change.keys
@@ -73,9 +73,11 @@ class Recipe(NamedTuple):
             if covered is not None and (named is None or not named <= covered):
                 kept.insert(0, earlier)
                 covered = None if named is None else covered | named
-        return Recipe(self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before)
+        return WorkerState(
+            self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before
+        )
 
-    def with_envs(self, change: EnvChange | None) -> "Recipe":
+    def with_envs(self, change: EnvChange | None) -> "WorkerState":
         if change is None:
             return self
         # Without this, a task that is set at every iteration would pile up for weeks.
@@ -115,20 +117,20 @@ def _latest(changes: Sequence[AgentChange | EnvChange]) -> int:
     return changes[-1].payload.serial if changes else 0
 
 
-class Ledger(NamedTuple):
+class DesiredState(NamedTuple):
     """Every worker's recipe. It never changes, so undoing an update is keeping the old one."""
 
-    recipes: tuple[Recipe, ...]
+    recipes: tuple[WorkerState, ...]
     version: int = 0
 
-    def after(self, changes: Changes) -> "Ledger":
+    def after(self, changes: Changes) -> "DesiredState":
         recipes, version = self
         if changes.agents is not None:
-            recipes = tuple(map(Recipe.with_agent, recipes, changes.agents))
+            recipes = tuple(map(WorkerState.with_agent, recipes, changes.agents))
             version += 1
         if changes.envs is not None:
-            recipes = tuple(map(Recipe.with_envs, recipes, changes.envs))
-        return Ledger(recipes, version)
+            recipes = tuple(map(WorkerState.with_envs, recipes, changes.envs))
+        return DesiredState(recipes, version)
 
     def check_agents(self) -> None:
         """For workers that need an agent, and pass parameters on to it."""

@@ -10,11 +10,11 @@ from mpsampler.data.fields import StepFields, duplicate
 from mpsampler.data.infos import InfoLog, block
 from mpsampler.data.nest import Array, Nest, take
 from mpsampler.envs.seeding import find_generators
-from mpsampler.policies import protocol
+from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 
 
-class Actor:
+class PolicyRunner:
     """Runs a policy on the rows of one worker, and checks and copies what it returns."""
 
     def __init__(self, policy: Any, fields: StepFields, n: int) -> None:
@@ -25,11 +25,11 @@ class Actor:
         self.fields = fields
         self._stateless = bool(getattr(policy, "stateless", False))
         single = fields.action.single
-        self._act = protocol.batched(policy, nested=not single or single.dtype.hasobject)
-        self._reset = protocol.resetter(policy, one_row=n == 1 or self._act is None)
+        self._act = interface.batched(policy, nested=not single or single.dtype.hasobject)
+        self._reset = interface.resetter(policy, one_row=n == 1 or self._act is None)
         self._observe = getattr(policy, "observe", None)
         self._copies = [policy]
-        if self._act is None and n > 1 and protocol.is_stateful(policy):
+        if self._act is None and n > 1 and interface.is_stateful(policy):
             self._copy_for_each_row()
         self.observes = self._observe is not None
         self.reports_states = hasattr(policy, "get_row_states")
@@ -46,8 +46,8 @@ class Actor:
     def set_parameters(self, params: Any) -> None:
         self._generators = None  # parameters may bring new ones
         for policy in self._copies[1:]:
-            protocol.set_parameters(policy, copy.deepcopy(params))
-        protocol.set_parameters(self.policy, params)
+            interface.set_parameters(policy, copy.deepcopy(params))
+        interface.set_parameters(self.policy, params)
 
     def start_episodes(self, rows: list[int], *, everywhere: bool) -> None:
         """Tell the policy which rows begin an episode. A new policy has no state for any row."""
@@ -95,7 +95,7 @@ class Actor:
             return self._act_row_by_row(observations, every, infos, position)
         result = self._act(observations)
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
-            result = protocol.unpack_pair("get_actions", result)
+            result = interface.unpack_pair("get_actions", result)
         actions = self.fields.action.many(result[0], n)
         for key, values in result[1].items():
             if rows is None:
@@ -117,7 +117,7 @@ class Actor:
         actions = self.fields.action.empty(len(rows))
         for index, row in enumerate(rows):
             result = self._copies[row % len(self._copies)].get_action(take(observations, index))
-            action, info = protocol.unpack_pair("get_action", result)
+            action, info = interface.unpack_pair("get_action", result)
             self.fields.action.write(actions, index, action)
             if info:
                 infos.add(position + row, info)
@@ -126,7 +126,7 @@ class Actor:
     def _copy_for_each_row(self) -> None:
         """A policy that acts on one observation cannot tell rows apart, so each gets its own."""
         self._copies += [copy.deepcopy(self.policy) for _ in range(self.n - 1)]
-        resets = [protocol.resetter(policy, one_row=True) for policy in self._copies]
+        resets = [interface.resetter(policy, one_row=True) for policy in self._copies]
 
         def reset(do_resets: Array) -> None:
             for row in np.flatnonzero(do_resets).tolist():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpsampler.ipc.board import BYTES, DONE, Pulse
+from mpsampler.ipc.progress_counters import BYTES, DONE, Heartbeat
 from mpsampler.policies.filters import MeanStdFilter
 
 NEVER = sys.maxsize
@@ -31,10 +31,10 @@ class Filters(NamedTuple):
 
 
 @dataclass
-class Surroundings:
+class WorkerContext:
     """The defaults serve a worker that stands alone."""
 
-    pulse: Pulse = field(default_factory=Pulse)
+    pulse: Heartbeat = field(default_factory=Heartbeat)
     ids: EpisodeIds = field(default_factory=EpisodeIds)
     max_bytes: int = NEVER
     check_finite: bool = False

@@ -14,7 +14,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS = 5.0
 
 
-class Turns:
+class CallQueue:
     """A context manager that admits one caller, and a queue of work that has been submitted."""
 
     def __init__(self) -> None:

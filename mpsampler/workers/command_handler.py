@@ -10,13 +10,19 @@ from typing import Any
 
 from mpsampler.data.fields import DataError
 from mpsampler.envs import seeding
-from mpsampler.ipc.board import ITEM, Board, CancelledError, Pulse, board_size
 from mpsampler.ipc.payload import Payload
-from mpsampler.workers import protocol
+from mpsampler.ipc.progress_counters import (
+    ITEM,
+    CancelledError,
+    Heartbeat,
+    ProgressCounters,
+    counters_size,
+)
+from mpsampler.workers import messages
+from mpsampler.workers.context import BatchTooLargeError, EpisodeIds, WorkerContext
 from mpsampler.workers.drivers import Driver, make_driver
 from mpsampler.workers.factory import reseeded
-from mpsampler.workers.protocol import Command, Failure, Holdings, Reply, Setup, Updates
-from mpsampler.workers.surroundings import BatchTooLargeError, EpisodeIds, Surroundings
+from mpsampler.workers.messages import Command, Failure, Holdings, Reply, Setup, Updates
 
 _log = logging.getLogger("mpsampler")
 
@@ -24,16 +30,16 @@ _log = logging.getLogger("mpsampler")
 USER_ERRORS = (Exception, SystemExit)
 
 
-class Host:
-    """Turns each command into a reply. What the user's code raises becomes a ``Failure``."""
+class CommandHandler:
+    """CallQueue each command into a reply. What the user's code raises becomes a ``Failure``."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._seed = seeding.derive(setup.seed, "host", index=setup.worker)
         self._pid = os.getpid()
-        memory = setup.board.memory if setup.board else bytearray(board_size(setup.n_workers))
-        self.pulse = Pulse(Board(memory, setup.n_workers), setup.worker)
-        self._surroundings = Surroundings(
+        memory = setup.board.memory if setup.board else bytearray(counters_size(setup.n_workers))
+        self.pulse = Heartbeat(ProgressCounters(memory, setup.n_workers), setup.worker)
+        self._context = WorkerContext(
             self.pulse,
             EpisodeIds(setup.first_episode_id, setup.n_workers),
             setup.max_batch_bytes,
@@ -47,22 +53,22 @@ class Host:
         self._updating = ""
 
     def handle(self, number: int, command: Command) -> Reply:
-        surroundings = self._surroundings
-        surroundings.env_seconds = surroundings.policy_seconds = 0.0
+        context = self._context
+        context.env_seconds = context.policy_seconds = 0.0
         self.pulse.command = number
         self.pulse.cells[ITEM] = -1
         result = failure = None
         updated = started = perf_counter()
         try:
             if command.filters is not None:
-                surroundings.filters = command.filters.load()
+                context.filters = command.filters.load()
             if command.updates is not None:
                 self._update(command.updates)
                 updated = perf_counter()
             self._updating = ""
             if command.job is not None:
                 self._notice_torch()
-                self.pulse.enter(protocol.RUNNING)
+                self.pulse.enter(messages.RUNNING)
                 result = self._run(command.job)
         except CancelledError:
             failure = Failure(" was cancelled.")
@@ -71,25 +77,25 @@ class Host:
             if not self._updating and self._driver is not None and self._driver.envs.broken:
                 self._holdings = self._holdings._replace(envs=0)
         seconds = (
-            surroundings.env_seconds,
-            surroundings.policy_seconds,
+            context.env_seconds,
+            context.policy_seconds,
             updated - started,
             perf_counter() - started,
         )
-        return Reply(self._pid, self._holdings, surroundings.ids.next, result, failure, seconds)
+        return Reply(self._pid, self._holdings, context.ids.next, result, failure, seconds)
 
-    def _run(self, job: protocol.Job) -> Any:
+    def _run(self, job: messages.Job) -> Any:
         driver = self._driver
         assert driver is not None
-        if isinstance(job, protocol.Collect):
+        if isinstance(job, messages.Collect):
             if job.fresh:  # even if it has nothing to collect this time
                 driver.abandon_episodes()
             if not any(job.share.amounts):
                 return None
-            return protocol.Collected(driver.collect(job), driver.statistics())
-        if isinstance(job, protocol.Place):
+            return messages.Collected(driver.collect(job), driver.statistics())
+        if isinstance(job, messages.Place):
             return driver.place(job.target)
-        if isinstance(job, protocol.Call):
+        if isinstance(job, messages.Call):
             request = job.request.load()
             # Loading a script's class puts its globals back as they are in the parent. A
             # generator that the caller passes on purpose, as in a saved state, is left alone.
@@ -106,7 +112,7 @@ class Host:
             factory = reseeded(self._load(self._setup.factory), self._setup.seed)
             self._seed_globals(seeding.find_generators(factory))
             worker = factory(self._setup.worker)
-            self._driver = make_driver(worker, self._setup.worker, self._seed, self._surroundings)
+            self._driver = make_driver(worker, self._setup.worker, self._seed, self._context)
         driver = self._driver
         agent, params, envs = self._holdings
         # The agent is loaded first, so that torch is imported and seeded before envs are built.
@@ -126,7 +132,7 @@ class Host:
             self._updating = "while building or updating the envs"
             self._holdings = Holdings(agent, params, 0)
             if updates.rebuild and index == 0:
-                self.pulse.enter(protocol.UPDATING)
+                self.pulse.enter(messages.UPDATING)
                 driver.close_envs()
             update = self._load(payload)
             self._seed_globals(seeding.find_generators(update))
@@ -136,9 +142,9 @@ class Host:
         self._holdings = Holdings(agent, params, envs)
 
     def _load(self, payload: Payload) -> Any:
-        self.pulse.enter(protocol.LOADING)
+        self.pulse.enter(messages.LOADING)
         obj = payload.load()
-        self.pulse.enter(protocol.UPDATING)
+        self.pulse.enter(messages.UPDATING)
         return obj
 
     def _seed_globals(self, arrivals: Sequence[Any] = ()) -> None:

@@ -6,17 +6,17 @@ from typing import Any
 
 from mpsampler.envs import updates
 from mpsampler.envs.env_list import EnvList
-from mpsampler.envs.games import GameGroup, is_game
 from mpsampler.envs.group import Envs
+from mpsampler.envs.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
 from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
-from mpsampler.ipc.board import BEAT, ITEM
+from mpsampler.ipc.progress_counters import BEAT, ITEM
 
 _log = logging.getLogger("mpsampler")
 
 
-class EnvOwner:
+class EnvBuilder:
     """Holds ``n_envs`` envs (one if that is None), or a single vector env."""
 
     def __init__(
@@ -97,7 +97,7 @@ class EnvOwner:
                 "The env factory returned the same env twice. Make a new one each time."
             )
         if is_game(first):
-            return GameGroup(self.envs, self._max_episode_length)
+            return PettingZooEnvs(self.envs, self._max_episode_length)
         return EnvList(self.envs, self._max_episode_length, self._recording)
 
     def seed(self, seed: int) -> None:

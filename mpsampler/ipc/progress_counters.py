@@ -14,15 +14,15 @@ class CancelledError(Exception):
     """The parent no longer wants the result of this command."""
 
 
-def board_size(n_workers: int) -> int:
+def counters_size(n_workers: int) -> int:
     return 8 * _CELLS * n_workers
 
 
-class Board:
-    """All workers' cells, in any writable buffer of at least ``board_size`` bytes."""
+class ProgressCounters:
+    """All workers' cells, in any writable buffer of at least ``counters_size`` bytes."""
 
     def __init__(self, buffer: Any, n_workers: int) -> None:
-        cells = memoryview(buffer)[: board_size(n_workers)].cast("q")
+        cells = memoryview(buffer)[: counters_size(n_workers)].cast("q")
         self.rows = [cells[w * _CELLS : (w + 1) * _CELLS] for w in range(n_workers)]
         self._columns = [cells[cell::_CELLS] for cell in range(_CELLS)]
 
@@ -30,11 +30,11 @@ class Board:
         return sum(self._columns[cell])
 
 
-class Pulse:
+class Heartbeat:
     """One worker's view of the board. Without arguments, a view of a private one."""
 
-    def __init__(self, board: Board | None = None, worker: int = 0) -> None:
-        self.board = board or Board(bytearray(board_size(1)), 1)
+    def __init__(self, board: ProgressCounters | None = None, worker: int = 0) -> None:
+        self.board = board or ProgressCounters(bytearray(counters_size(1)), 1)
         self.cells = self.board.rows[worker]
         self.command = 1
         #: Called at each beat, for a worker that shares its thread with the parent.

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable
 
-from mpsampler.ipc.board import BEAT, ITEM, PHASE, Board
-from mpsampler.workers.protocol import UNTIMED_PHASES
+from mpsampler.ipc.progress_counters import BEAT, ITEM, PHASE, ProgressCounters
+from mpsampler.workers.messages import UNTIMED_PHASES
 
 #: Without a timeout, this long without progress earns a warning. It is also the least time
 #: allowed for starting an interpreter, importing and unpickling.
@@ -14,7 +14,7 @@ STALL_SECONDS = 60.0
 class Watchdog:
     """Watches the board during one exchange. Its clocks start at its first look."""
 
-    def __init__(self, board: Board, timeout: float | None) -> None:
+    def __init__(self, board: ProgressCounters, timeout: float | None) -> None:
         self._board = board
         self._timeout = timeout
         self._seen: dict[int, tuple[tuple[int, int], float]] = {}

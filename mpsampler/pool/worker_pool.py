@@ -7,16 +7,23 @@ from typing import Any
 
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
-from mpsampler.ipc.board import BYTES, CANCEL, DONE, PHASE, Board, board_size
 from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import (
+    BYTES,
+    CANCEL,
+    DONE,
+    PHASE,
+    ProgressCounters,
+    counters_size,
+)
 from mpsampler.ipc.resources import available_memory
 from mpsampler.ipc.segments import Segment
-from mpsampler.samplers.backend import Backend
-from mpsampler.samplers.ledger import Ledger
-from mpsampler.samplers.options import Options
-from mpsampler.samplers.watchdog import Watchdog
-from mpsampler.workers import protocol
-from mpsampler.workers.protocol import Command, Failure, Holdings, Job, Reply, Setup
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.desired_state import DesiredState
+from mpsampler.pool.options import Options
+from mpsampler.pool.watchdog import Watchdog
+from mpsampler.workers import messages
+from mpsampler.workers.messages import Command, Failure, Holdings, Job, Reply, Setup
 
 _log = logging.getLogger("mpsampler")
 
@@ -46,7 +53,7 @@ class Supervisor:
     """
 
     def __init__(
-        self, backend: Backend, options: Options, factory: Payload, ledger: Ledger, seed: int
+        self, backend: Backend, options: Options, factory: Payload, ledger: DesiredState, seed: int
     ) -> None:
         self.backend = backend
         self.ledger = ledger
@@ -60,8 +67,8 @@ class Supervisor:
         self.update_failed = False
         self._options = options
         self._factory = factory
-        self._board_segment = Segment.create(board_size(len(self.posts)))
-        self.board = Board(self._board_segment.memory, len(self.posts))
+        self._board_segment = Segment.create(counters_size(len(self.posts)))
+        self.board = ProgressCounters(self._board_segment.memory, len(self.posts))
         backend.board = self.board
         self._number = 0
         self._unsettled = False
@@ -116,7 +123,7 @@ class Supervisor:
                     outcome = outcome.failure
                 job = jobs[worker] if worker in waiting else None
                 self._recover(worker, outcome, job, may_retire)
-                if worker in self._retiring or isinstance(job, protocol.Place) or job is None:
+                if worker in self._retiring or isinstance(job, messages.Place) or job is None:
                     waiting.discard(worker)
                 else:
                     watchdog.forget(worker)
@@ -162,7 +169,7 @@ class Supervisor:
         post = self.posts[worker]
         post.holdings, post.pid = Holdings(), None
         self.backend.start(worker)
-        self.board.rows[worker][PHASE] = protocol.LOADING
+        self.board.rows[worker][PHASE] = messages.LOADING
 
     def _send(self, worker: int, job: Job) -> None:
         post, recipe, setup = self.posts[worker], self.ledger.recipes[worker], None
@@ -192,16 +199,16 @@ class Supervisor:
             )
         self.backend.send(worker, self._number, Command(setup, updates, job, self.filters))
         post.running = True
-        if isinstance(job, protocol.Call):
+        if isinstance(job, messages.Call):
             post.was_called = True
 
     def _recover(self, worker: int, failure: Failure, job: Job, may_retire: bool) -> None:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
         post, options = self.posts[worker], self._options
-        updating = self.board.rows[worker][PHASE] in (protocol.LOADING, protocol.UPDATING)
+        updating = self.board.rows[worker][PHASE] in (messages.LOADING, messages.UPDATING)
         restartable = options.on_error == "restart" and failure.restart_may_help
         if not failure.died and (
-            not restartable or (isinstance(job, protocol.Call) and not updating)
+            not restartable or (isinstance(job, messages.Call) and not updating)
         ):
             raise self._error(worker, failure, updating)
         post.running, post.pid = False, None

@@ -3,9 +3,9 @@
 import abc
 from collections.abc import Callable, Collection
 
-from mpsampler.ipc.board import Board
-from mpsampler.samplers.stats import Meter
-from mpsampler.workers.protocol import Command, Failure, Reply
+from mpsampler.ipc.progress_counters import ProgressCounters
+from mpsampler.pool.stats import Meter
+from mpsampler.workers.messages import Command, Failure, Reply
 
 
 class Backend(abc.ABC):
@@ -17,7 +17,7 @@ class Backend(abc.ABC):
     inherits = False
     #: Whether workers can map the parent's segments. If not, the back end mirrors the board.
     shares_memory = True
-    board: Board
+    board: ProgressCounters
 
     #: Counts the messages of the current call.
     meter = Meter()

@@ -16,14 +16,14 @@ import ray
 
 from mpsampler.envs.seeding import GlobalRandomState
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.board import BEAT, BYTES, CANCEL, DONE, PHASE
 from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import BEAT, BYTES, CANCEL, DONE, PHASE
 from mpsampler.ipc.resources import usable_cpus
-from mpsampler.samplers.backend import Backend
-from mpsampler.samplers.options import Options
-from mpsampler.samplers.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
-from mpsampler.workers.protocol import RUNNING, Command, Failure, Reply
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.backends.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
+from mpsampler.pool.options import Options
+from mpsampler.workers.messages import RUNNING, Command, Failure, Reply
 
 # Between looks at a busy worker's progress. A look costs the parent about as much as a command.
 _LOOK_SECONDS = 1.0

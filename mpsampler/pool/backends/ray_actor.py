@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import ray
 
-from mpsampler.ipc.board import BYTES, CANCEL, DONE
 from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE
 from mpsampler.workers import wire
-from mpsampler.workers.host import USER_ERRORS, Host
-from mpsampler.workers.protocol import Command, Reply
+from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
+from mpsampler.workers.messages import Command, Reply
 
 #: The other workers' steps and bytes so far, and the latest command that was cancelled.
 News = tuple[int, int, int]
@@ -40,17 +40,17 @@ def as_arrays(frames: list[Any]) -> list[Any]:
 
 
 class RayHost:
-    """A ``Host`` with a private board, which a second thread keeps in step with the parent's."""
+    """A ``CommandHandler`` with its own counters, which a second thread keeps up to date."""
 
     def __init__(self, path: list[str]) -> None:
         # On the parent's machine, or a shared file system, this finds the user's own modules.
         sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
-        self._host: Host | None = None
+        self._host: CommandHandler | None = None
         self._worker = self._number = self._thread = 0
 
     def handle(self, number: int, command: Command, news: News) -> tuple[Any, ...]:
         if command.setup is not None:
-            self._host, self._worker = Host(command.setup), command.setup.worker
+            self._host, self._worker = CommandHandler(command.setup), command.setup.worker
         host = self._host
         assert host is not None
         host.pulse.cells[DONE] = host.pulse.cells[BYTES] = 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import Segment
-from mpsampler.workers.share import Share
+from mpsampler.workers.share import Quota
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
 LOADING, UPDATING, RUNNING, COPYING = range(4)
@@ -65,7 +65,7 @@ class Collect(NamedTuple):
         shared: Whether the worker shares memory with the parent, and so can ``Place`` its steps.
     """
 
-    share: Share
+    share: Quota
     target: Target | None
     fresh: bool
     shared: bool
