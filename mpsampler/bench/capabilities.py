@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from mpsampler.bench import envs
-from mpsampler.bench.limit import BareGameLoop
+from mpsampler.bench.limit import BareMultiAgentLoop
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.policies import LargePolicy, numpy_mlp
 from mpsampler.bench.results import Figure, Row
@@ -100,8 +100,12 @@ def _many_workers(task: Task) -> list[Contender]:
 
 def _many_workers_figures(rows: _Rows) -> list[Figure]:
     percent = 100 * rows["all workers"].details["parent_cpu"]
+    # Workers that spin while they wait for each other show here, even when the rate holds up.
+    ours, bare = (rows[name].details["cpu_per_step"] for name in ("all workers", "bare loops"))
     return [
         Figure.of("parent's CPU", [percent], unit="% of a core", at_most=5),
+        Figure.of("CPU of all processes", [1e6 * ours], unit="us a step"),
+        Figure.of("CPU of the bare loops", [1e6 * bare], unit="us a step"),
         *(
             Figure.of(f"start-up of {name}", [row.details["startup_seconds"]], unit="s")
             for name, row in rows.items()
@@ -112,7 +116,7 @@ def _many_workers_figures(rows: _Rows) -> list[Figure]:
 
 def _multi_agent(task: Task) -> list[Contender]:
     ours = [sampler(kind, task, target=0.75, fragments=each) for kind, each in _KINDS.items()]
-    return [limit(task, BareGameLoop), *ours]
+    return [limit(task, BareMultiAgentLoop), *ours]
 
 
 def _memory(task: Task) -> list[Contender]:
@@ -128,7 +132,8 @@ def _memory_figures(rows: _Rows) -> list[Figure]:
             f"{name}: peak above idle",
             [row.details["peak_bytes"] / row.details["batch_bytes"]],
             unit="batches",
-            at_most=3,
+            # The caller holds two batches. The twentieth is for the interpreter's own growth.
+            at_most=2.05 if _KINDS[name] else 3,
             better="lower",
         )
         for name, row in rows.items()

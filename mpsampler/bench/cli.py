@@ -19,7 +19,15 @@ __all__ = ["main"]
 _WORSE, _FAILED = 1, 2
 _COUNT = click.IntRange(min=1)
 _PATH = click.Path(readable=False, path_type=Path)
-_EPILOG = "\b\nWorkloads:\n" + "\n".join(f"  {w.name:<16}{w.summary}" for w in WORKLOADS.values())
+_EPILOG = """\b
+Examples:
+  python -m mpsampler.bench --env Acrobot-v1 --tune
+  python -m mpsampler.bench --workload cartpole --peers --json results.json
+  python -m mpsampler.bench --workload 'stream-*' --rounds 5
+
+\b
+Workloads:
+""" + "\n".join(f"  {each.name:<21}{each.summary}" for each in WORKLOADS.values())
 
 
 class _Outputs:
@@ -100,19 +108,34 @@ def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> in
     "--workload",
     "names",
     multiple=True,
-    type=click.Choice([*WORKLOADS, "all"]),
     metavar="NAME",
-    help="A workload from the list below, or 'all'. May be repeated.",
+    help="A workload from the list below, a pattern with *, or 'all'. May be repeated.  "
+    "[default: 'default', unless --env or --compare is given]",
 )
 @click.option("--env", "env_id", metavar="ID", help="Measure this gymnasium env.")
-@click.option("--workers", type=_COUNT, metavar="N", help="Instead of the workload's own count.")
-@click.option("--envs-per-worker", type=_COUNT, metavar="N", help="Likewise.")
 @click.option(
-    "--rounds", type=_COUNT, default=9, metavar="N", help="Windows for each contender (default 9)."
+    "--workers",
+    type=_COUNT,
+    metavar="N",
+    help="Worker processes.  [default: 2 in most workloads; for --env, one for each usable CPU]",
+)
+@click.option(
+    "--envs-per-worker",
+    type=_COUNT,
+    metavar="N",
+    help="Envs in each worker.  [default: 16 in most workloads]",
+)
+@click.option(
+    "--rounds",
+    type=_COUNT,
+    default=9,
+    show_default=True,
+    metavar="N",
+    help="How many times each contender is timed.",
 )
 @click.option("--peers", is_flag=True, help="Also measure the other libraries that are installed.")
 @click.option("--tune", "tuning", is_flag=True, help="Print the fastest layout for --env.")
-@click.option("--json", "json_path", type=_PATH, metavar="FILE", help="Write the results.")
+@click.option("--json", "json_path", type=_PATH, metavar="FILE", help="Save the results here.")
 @click.option("--plot", "plot_path", type=_PATH, metavar="FILE", help="Draw them: png, svg, pdf.")
 @click.option(
     "--compare",

@@ -11,8 +11,8 @@ import numpy as np
 
 from mpsampler.bench import envs
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.host import Host
 from mpsampler.bench.policies import numpy_mlp
+from mpsampler.bench.process import BenchProcess
 from mpsampler.bench.standard import numpy_task
 from mpsampler.bench.workload import Workload, limit, sampler
 
@@ -79,10 +79,10 @@ def _probe(env_id: str) -> Probe:
 def probe(env_id: str) -> Probe:
     """Build the env once, in a process of its own."""
     try:
-        with Host(partial(_probe, env_id)) as host:
-            host.receive()
-            host.send(lambda found: found)
-            found: Probe = host.receive()
+        with BenchProcess(partial(_probe, env_id)) as process:
+            process.receive()
+            process.send(lambda found: found)
+            found: Probe = process.receive()
     except BenchError as error:
         raise BenchError(f"--env {env_id}: {error}") from None
     return found

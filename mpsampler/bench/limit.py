@@ -7,7 +7,7 @@ import numpy as np
 from mpsampler.bench.runner import Runner
 from mpsampler.bench.task import Task
 
-__all__ = ["BareGameLoop", "BareLoop"]
+__all__ = ["BareLoop", "BareMultiAgentLoop"]
 
 
 class BareLoop(Runner):
@@ -32,7 +32,7 @@ class BareLoop(Runner):
         return len(observations)
 
 
-class BareGameLoop(Runner):
+class BareMultiAgentLoop(Runner):
     """The same for parallel PettingZoo envs whose agents all play whole episodes."""
 
     def __init__(self, task: Task, worker: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.host import Host
+from mpsampler.bench.process import BenchProcess
 from mpsampler.bench.results import Figure, Row
 from mpsampler.bench.runner import Runner, Window
 from mpsampler.bench.usage import cpu_seconds, memory_bytes
@@ -39,19 +39,20 @@ class Contender:
     watch_memory: bool = False
 
 
-class _Live:
+class _Running:
     """A contender's processes, and the windows that they have run."""
 
     def __init__(self, contender: Contender) -> None:
         self.contender = contender
         self.failure: str | None = None
         self.rates: list[float] = []
-        self._hosts: list[Host] = []
+        self._drivers: list[BenchProcess] = []
         self._processes: list[psutil.Process] = []
         self._windows: list[Window] = []
         self._details: dict[str, float] = {}
         self._configuration = ""
-        self._idle_cpu = self._idle_seconds = 0.0
+        self._idle_cpu = self._idle_seconds = self._busy_cpu = 0.0
+        self._steps = 0
         self._paused = (0.0, 0.0)
 
     @contextlib.contextmanager
@@ -65,9 +66,9 @@ class _Live:
             self.close()
 
     def _ask(self, request: Callable[[Runner], Any]) -> list[Any]:
-        for host in self._hosts:
-            host.send(request)
-        return [host.receive() for host in self._hosts]
+        for driver in self._drivers:
+            driver.send(request)
+        return [driver.receive() for driver in self._drivers]
 
     def _window(self, seconds: float) -> list[Window]:
         self._ask(methodcaller("prepare"))
@@ -91,22 +92,24 @@ class _Live:
 
     def _peak_memory(self) -> int:
         """The most memory above idle that the first calls take."""
-        (host,) = self._hosts
+        (driver,) = self._drivers
         peak = idle = memory_bytes(self._processes)
         for _ in range(_MEMORY_CALLS):
-            host.send(methodcaller("collect"))
-            while not host.ready(0.002):
+            driver.send(methodcaller("collect"))
+            while not driver.ready(0.002):
                 peak = max(peak, memory_bytes(self._processes))
-            host.receive()
+            driver.receive()
             peak = max(peak, memory_bytes(self._processes))
         return peak - idle
 
     def start(self, seconds: float) -> None:
         with self._noting_failure():
-            self._hosts.extend(Host(build) for build in self.contender.builds)
-            for host in self._hosts:
-                host.receive()
-            self._processes = [process for host in self._hosts for process in host.processes()]
+            self._drivers.extend(BenchProcess(build) for build in self.contender.builds)
+            for driver in self._drivers:
+                driver.receive()
+            self._processes = [
+                process for driver in self._drivers for process in driver.processes()
+            ]
             self._configuration = self._ask(attrgetter("configuration"))[0]
             if self.contender.watch_memory:
                 self._details["peak_bytes"] = self._peak_memory()
@@ -121,13 +124,16 @@ class _Live:
         with self._noting_failure():
             paused_at, cpu = self._paused
             self._idle_seconds += time.monotonic() - paused_at
-            self._idle_cpu += cpu_seconds(self._processes) - cpu
+            cpu_at_start = cpu_seconds(self._processes)
+            self._idle_cpu += cpu_at_start - cpu
             windows = self._window(seconds)
             self.rates.append(sum(window.rate for window in windows))
             self._windows.append(windows[0])
             self._pause(seconds)
+            self._busy_cpu += self._paused[1] - cpu_at_start
+            self._steps += sum(window.steps for window in windows)
 
-    def row(self, reference: "_Live | None") -> Row:
+    def row(self, reference: "_Running | None") -> Row:
         contender, windows = self.contender, self._windows
         if self.failure is not None:
             return Row(contender.name, contender.peer, not_run=self.failure)
@@ -149,6 +155,7 @@ class _Live:
             "parent_cpu": statistics.median(w.cpu_seconds / w.seconds for w in windows),
             # CPU time comes in ticks of 10 ms, which a very short wait would magnify.
             "idle_cpu": self._idle_cpu / max(self._idle_seconds, 1.0),
+            "cpu_per_step": self._busy_cpu / max(self._steps, 1),
             **last.details,
             **self._details,
         }
@@ -157,26 +164,26 @@ class _Live:
         )
 
     def close(self) -> None:
-        while self._hosts:
-            self._hosts.pop().close()
+        while self._drivers:
+            self._drivers.pop().close()
 
 
 def measure(
     contenders: Sequence[Contender], rounds: int, seconds: float = WINDOW_SECONDS
 ) -> list[Row]:
     """One row for each contender. Put the reference first and the two that matter most next."""
-    lives = {contender.name: _Live(contender) for contender in contenders}
+    running = {contender.name: _Running(contender) for contender in contenders}
     with contextlib.ExitStack() as stack:
         # One at a time, because start-up times and the peers' trials are measurements too.
-        for live in lives.values():
-            stack.callback(live.close)
-            live.start(seconds)
+        for each in running.values():
+            stack.callback(each.close)
+            each.start(seconds)
         # The reference runs between the next two, and every other round runs backwards, so that
         # a drift in the machine's speed favours nobody.
-        order = list(lives.values())
+        order = list(running.values())
         order.insert(1, order.pop(0))
         for _ in range(rounds):
-            for live in order:
-                live.run(seconds)
+            for each in order:
+                each.run(seconds)
             order.reverse()
-    return [live.row(lives.get(live.contender.versus or "")) for live in lives.values()]
+    return [each.row(running.get(each.contender.versus or "")) for each in running.values()]

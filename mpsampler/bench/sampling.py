@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import mpsampler as mps
-from mpsampler.bench.runner import Runner
+from mpsampler.bench.runner import Runner, Window
 from mpsampler.bench.task import Task
 from mpsampler.data.multi_agent import env_steps_of
 
-__all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates"]
+__all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates", "Streaming"]
 
 _PHASES = ("env", "policy", "update", "transport", "idle")
 
@@ -27,7 +27,7 @@ class Sampling(Runner):
         sampler_class: type[mps.Sampler] = mps.MultiprocessingSampler,
         **options: Any,
     ) -> None:
-        self._steps = task.steps
+        self._steps, self._workers = task.steps, task.workers
         self._policy = task.make_policy()
         envs: Any = vector_env
         if vector_env is None:
@@ -89,6 +89,32 @@ class CountedSampling(Sampling):
         details = super().details()
         details["steps_dropped"] = sum(self._sampler.call("steps_taken")) - self._received
         return details
+
+
+class Streaming(Sampling):
+    """Reads a stream, and sends new parameters after each batch."""
+
+    def window(self, start: float, seconds: float) -> Window:
+        """Add up the workers' rates, as for the limit, each until its first batch past the end.
+
+        The stream opens on the clock, so no batch was collected ahead of the window.
+        """
+        steps, elapsed = [0] * self._workers, [0.0] * self._workers
+        batches, cpu = 0, time.process_time()
+        with self._sampler.stream(self._steps, self._policy.get_param_values()) as stream:
+            for batch in stream:
+                stream.update(self._policy.get_param_values())
+                worker = batch.worker_ids[0]
+                if elapsed[worker] < seconds:
+                    steps[worker] += env_steps_of(batch)
+                    elapsed[worker] = time.monotonic() - start
+                    batches += 1
+                if min(elapsed) >= seconds:
+                    break
+            cpu = time.process_time() - cpu
+            stream.drain()
+        rate = sum(count / taken for count, taken in zip(steps, elapsed, strict=True))
+        return Window(sum(steps), batches, sum(steps) / rate, cpu)
 
 
 class Learning(Sampling):

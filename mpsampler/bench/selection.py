@@ -1,5 +1,6 @@
 """Which workloads a command line asks for."""
 
+import fnmatch
 from collections.abc import Sequence
 
 from mpsampler.bench.capabilities import capability_workloads
@@ -12,6 +13,13 @@ from mpsampler.bench.workload import Workload
 __all__ = ["WORKLOADS", "select"]
 
 WORKLOADS = {each.name: each for each in [*standard_workloads(), *capability_workloads()]}
+
+
+def _matching(pattern: str) -> list[str]:
+    names = fnmatch.filter(WORKLOADS, "*" if pattern == "all" else pattern)
+    if not names:
+        raise BenchError(f"there is no workload {pattern!r}; choose from {', '.join(WORKLOADS)}")
+    return names
 
 
 def select(
@@ -33,9 +41,8 @@ def select(
         old = earlier[name]
         return workers or max(1, old.workers), envs_per_worker or max(1, old.envs_per_worker)
 
-    if "all" in names:
-        names = list(WORKLOADS)
-    elif not names and env_id is None:
+    names = [name for pattern in names for name in _matching(pattern)]
+    if not names and env_id is None:
         names = [name for name in earlier if name in WORKLOADS] if baseline else ["default"]
     workloads = [WORKLOADS[name].laid_out(*layout(name)) for name in dict.fromkeys(names)]
     for workload in workloads:

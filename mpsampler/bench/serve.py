@@ -1,4 +1,4 @@
-"""The program that a host process runs: build one object, then call its methods on request."""
+"""What a contender's process runs: build one object, then call its methods on request."""
 
 import os
 import pickle

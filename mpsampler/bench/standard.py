@@ -1,16 +1,19 @@
 """The workloads that set plain sampling against the limit, and against the peers."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 import mpsampler as mps
 from mpsampler.bench import envs
 from mpsampler.bench.policies import numpy_mlp, torch_policy
+from mpsampler.bench.results import Figure, Row
 from mpsampler.bench.rounds import Contender
+from mpsampler.bench.sampling import Streaming
 from mpsampler.bench.task import Task
 from mpsampler.bench.workload import Workload, limit, sampler
 
-__all__ = ["CARTPOLE", "CHEETAH", "PIXELS", "numpy_task", "standard_workloads"]
+__all__ = ["CARTPOLE", "CHEETAH", "PIXELS", "PONG", "numpy_task", "standard_workloads"]
 
 
 def _gymnasium_task(env_id: str) -> Task:
@@ -20,7 +23,7 @@ def _gymnasium_task(env_id: str) -> Task:
 CARTPOLE = _gymnasium_task("CartPole-v1")
 CHEETAH = _gymnasium_task("HalfCheetah-v5")
 PIXELS = Task(envs.PixelsEnv, partial(torch_policy, "corner"))
-_PONG = Task(
+PONG = Task(
     envs.make_pong,
     partial(torch_policy, "cnn"),
     steps=1024,
@@ -58,6 +61,51 @@ def _pong(task: Task) -> list[Contender]:
     ]
 
 
+def _fragments(target: float, task: Task) -> list[Contender]:
+    return [limit(task), sampler("fragments", task, target=target)]
+
+
+def _stream(target: float, task: Task) -> list[Contender]:
+    return [limit(task), sampler("stream", task, target=target, runner=Streaming)]
+
+
+def _idle_figures(rows: Mapping[str, Row]) -> list[Figure]:
+    percent = 100 * rows["fragments"].details["idle_cpu"]
+    return [Figure.of("CPU while idle", [percent], unit="% of a core", at_most=0)]
+
+
+def _ways_of_calling(
+    name: str, task: Task, *, one_worker: float, small_calls: float, stream: float
+) -> list[Workload]:
+    """The workload called ``name`` in three more forms, each with its target."""
+    workload = partial(Workload, needs=("torch", "mujoco") if task is CHEETAH else ("torch",))
+    return [
+        workload(
+            f"one-worker-{name}",
+            f"{name} with one worker, beside one bare loop",
+            replace(task, workers=1),
+            partial(_fragments, one_worker),
+            steps_per_env=256,
+        ),
+        workload(
+            # Stored baselines know the first of these by its short name.
+            "small-calls" if task is CARTPOLE else f"small-calls-{name}",
+            f"{name} with one step of each env a call",
+            task,
+            partial(_fragments, small_calls),
+            _idle_figures,
+            has_peers=task is CARTPOLE,
+            steps_per_env=1,
+        ),
+        workload(
+            f"stream-{name}",
+            f"{name} as a stream, with new parameters after each batch",
+            replace(task, steps=2048),
+            partial(_stream, stream),
+        ),
+    ]
+
+
 def standard_workloads() -> list[Workload]:
     with_peers = partial(Workload, has_peers=True)
     return [
@@ -92,16 +140,11 @@ def standard_workloads() -> list[Workload]:
         with_peers(
             "pong",
             "ALE/Pong-v5 with the usual preprocessing, torch CNN",
-            _PONG,
+            PONG,
             _pong,
             needs=("torch", "ale_py", "cv2"),
         ),
-        with_peers(
-            "small-calls",
-            "CartPole-v1, torch MLP, one step of each env a call",
-            CARTPOLE,
-            lambda task: [limit(task), sampler("fragments", task, target=0.40)],
-            needs=("torch",),
-            steps_per_env=1,
-        ),
+        *_ways_of_calling("cartpole", CARTPOLE, one_worker=0.88, small_calls=0.40, stream=0.85),
+        *_ways_of_calling("cheetah", CHEETAH, one_worker=0.95, small_calls=0.65, stream=0.93),
+        *_ways_of_calling("pixels", PIXELS, one_worker=0.80, small_calls=0.25, stream=0.75),
     ]

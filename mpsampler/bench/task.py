@@ -50,11 +50,12 @@ class Task:
     def spaces(self) -> tuple[Space, Space]:
         """The observation space and the action space of one env."""
         with closing(self.env()) as env:
-            seen, done = env.observation_space, env.action_space
-            if callable(seen) and callable(done):  # PettingZoo; all agents are taken to be alike
+            observations, actions = env.observation_space, env.action_space
+            # PettingZoo's are functions of the agent. All agents are taken to be alike.
+            if callable(observations) and callable(actions):
                 agent = getattr(env, "possible_agents")[0]  # noqa: B009
-                return seen(agent), done(agent)
-            return seen, done
+                return observations(agent), actions(agent)
+            return observations, actions
 
     def make_policy(self) -> Policy:
         return self.policy(*self.spaces())

@@ -13,6 +13,7 @@ import mpsampler as mps
 from mpsampler.bench import storage
 from mpsampler.bench.cli import main
 from mpsampler.bench.custom import probe
+from mpsampler.bench.selection import select
 from mpsampler.bench.tune import tune
 
 from .doubles import SAMPLE, report
@@ -87,6 +88,15 @@ def test_env_from_the_users_folder_can_read_its_files(tmp_path, monkeypatch):
 
 def test_unknown_env_is_one_line():
     assert "--env NoSuchEnv-v0: NameNotFound" in refusal("--env", "NoSuchEnv-v0")
+
+
+def test_unknown_workload_is_one_line_that_lists_the_known_ones():
+    assert "no workload 'steam-*'; choose from default, " in refusal("--workload", "steam-*")
+
+
+def test_pattern_selects_each_workload_once():
+    chosen = select(["stream-*", "stream-pixels"], None, None, None, None)
+    assert [each.name for each in chosen] == ["stream-cartpole", "stream-cheetah", "stream-pixels"]
 
 
 def test_tune_prints_a_call_that_works():

@@ -10,11 +10,11 @@ import pytest
 
 from mpsampler.bench import peers
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.host import Host
 from mpsampler.bench.limit import BareLoop
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.peers.base import PeerRunner
 from mpsampler.bench.peers.trial import fastest
+from mpsampler.bench.process import BenchProcess
 from mpsampler.bench.runner import Window
 from mpsampler.bench.selection import WORKLOADS
 from mpsampler.bench.task import Task
@@ -24,17 +24,17 @@ from .doubles import LoggingEnv, VersionPolicy
 
 @pytest.fixture(scope="module")
 def remotely():
-    """Peers fork and change global settings, so they run in a host; in one, to import once."""
+    """Peers fork and change global settings, so they run in one other process."""
     with pytest.MonkeyPatch.context() as patch:
         # Tianshou would spend ten seconds compiling.
         patch.setenv("NUMBA_DISABLE_JIT", "1")
-        host = Host(object)
-    with host:
-        host.receive()
+        process = BenchProcess(object)
+    with process:
+        process.receive()
 
         def run(function, *args):
-            host.send(lambda _: function(*args))
-            return host.receive()
+            process.send(lambda _: function(*args))
+            return process.receive()
 
         yield run
 

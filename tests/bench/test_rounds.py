@@ -91,16 +91,16 @@ def test_memory_counts_a_reserved_segment_once():
         assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
 
 
-def test_host_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):
+def test_process_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):
     script = (
-        "import os; from mpsampler.bench.host import Host\n"
-        "host = Host(object); host.receive()\n"
-        "print(host.processes()[0].pid, flush=True); os.kill(os.getpid(), 9)"
+        "import os; from mpsampler.bench.process import BenchProcess\n"
+        "process = BenchProcess(object); process.receive()\n"
+        "print(process.processes()[0].pid, flush=True); os.kill(os.getpid(), 9)"
     )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     with contextlib.suppress(psutil.NoSuchProcess):
-        host = psutil.Process(int(run.stdout))
-        while host.status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(int(run.stdout))
+        while process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
     assert list(tmp_path.iterdir()) == []

@@ -49,7 +49,7 @@ def test_many_workers_are_set_against_as_many_times_one():
     rows, figures = run("many-workers", workers=3, steps=12)
     one, many, _ = rows.values()
     assert many.ratio.median == pytest.approx(many.rates[0] / (3 * one.rates[0]))
-    assert set(figures) == {"parent's CPU", "start-up of one worker", "start-up of all workers"}
+    assert {"parent's CPU", "CPU of all processes", "start-up of all workers"} < set(figures)
 
 
 def test_memory_sees_the_two_batches_that_a_loop_holds():

@@ -21,7 +21,7 @@ import psutil
 
 from mpsampler.bench.errors import BenchError
 
-__all__ = ["Host"]
+__all__ = ["BenchProcess"]
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _PATIENCE_SECONDS = 900
@@ -42,7 +42,7 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-class Host:
+class BenchProcess:
     """Starts a process that calls ``build()``. The first ``receive`` waits for that to finish."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
@@ -99,7 +99,7 @@ class Host:
         raise BenchError(": ".join([ending, *last_words]))
 
     def processes(self) -> list[psutil.Process]:
-        """The host and all its descendants."""
+        """This process and all its descendants."""
         if self._process.poll() is not None:
             return []
         root = psutil.Process(self._process.pid)
