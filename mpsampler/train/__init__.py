@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from mpsampler.train.envs import register_env
 from mpsampler.train.es import ESTrainer
+from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
-from mpsampler.train.registry import built_in_class, get_trainer_class, register_trainer
+from mpsampler.train.registry import built_in_class, register_model
 from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
-from mpsampler.train.trainer import Trainer
+from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:
     from mpsampler.train.dqn import DQNTrainer
@@ -17,6 +18,8 @@ __all__ = [
     "DQNTrainer",
     "ESTrainer",
     "FailingTrainer",
+    "IOContext",
+    "InputReader",
     "PPOTrainer",
     "ParameterTrainer",
     "SaturatingTrainer",
@@ -27,6 +30,7 @@ __all__ = [
     "is_checkpoint",
     "load_agent",
     "register_env",
+    "register_model",
     "register_trainer",
 ]
 

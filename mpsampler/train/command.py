@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import math
 import os
+import pkgutil
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,10 +17,10 @@ from mpsampler.train import checkpoints
 from mpsampler.train.config import ConfigError
 from mpsampler.train.config_files import read_config, source_name
 from mpsampler.train.episodes import summarise
-from mpsampler.train.registry import get_trainer_class
+from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.reports import CURVE, RESULTS, Reports
 from mpsampler.train.saved import load_trainer
-from mpsampler.train.trainer import Trainer
+from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["train"]
 
@@ -55,6 +56,12 @@ _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     metavar="PATH",
     help="Go on from a checkpoint, or a folder's latest, with its algorithm, env and config.",
 )
+@click.option(
+    "--listen",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    help="Learn from clients that connect to this port of 127.0.0.1. --env gives the spaces.",
+)
 @click.option("--seed", type=click.IntRange(0), help="Overrides the config's.")
 def train(
     run: str | None,
@@ -65,6 +72,7 @@ def train(
     stop_timesteps: int | None,
     checkpoint_freq: int,
     restore: str | None,
+    listen: int | None,
     seed: int | None,
 ) -> None:
     """Train an agent until a --stop option is met, or until Ctrl-C.
@@ -73,8 +81,9 @@ def train(
     """
     if stop_reward is not None and math.isnan(stop_reward):
         raise click.BadParameter("it must be a number.", param_hint="--stop-reward")
+    overrides = {"seed": seed, "input": None if listen is None else _listener(listen)}
     try:
-        with _build(run, env, config, restore, seed) as trainer, _claim(out, restore):
+        with _build(run, env, config, restore, overrides) as trainer, _claim(out, restore):
             evaluates = trainer.config["evaluation_interval"] is not None
 
             def is_done(result: Result) -> bool:
@@ -102,12 +111,16 @@ def train(
     click.get_current_context().exit(status)
 
 
+def _listener(port: int) -> Callable[[IOContext], InputReader]:
+    server = pkgutil.resolve_name("mpsampler.external:PolicyServerInput")
+    return lambda ioctx: server(ioctx, "127.0.0.1", port)
+
+
 def _build(
-    run: str | None, env: str | None, config: str | None, restore: str | None, seed: int | None
+    run: str | None, env: str | None, config: str | None, restore: str | None, overrides: Result
 ) -> Trainer:
     settings = {} if config is None else read_config(config)
-    if seed is not None:
-        settings["seed"] = seed
+    settings |= {key: value for key, value in overrides.items() if value is not None}
     try:
         if restore is not None:
             trainer = load_trainer(restore, env=env, config=settings)
@@ -164,6 +177,8 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
         _deferred_signals() as received,
     ):
         click.echo(f"{title}, seed {config['seed']}. Ctrl-C saves and stops.")
+        if url := getattr(trainer._collector.reader, "url", None):
+            click.echo(f"Listening at {url}")
         path, finished = None, False
         try:
             while not (received or is_done(result)):

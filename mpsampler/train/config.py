@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from gymnasium import Space
+
 from mpsampler.train.config_files import merge
 
 
@@ -65,11 +67,17 @@ NOT_NEGATIVE = number("a number, 0 or more", lambda x: x >= 0)
 FRACTION = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 FUNCTION = Rule("a function", callable)
+_SPACE = Rule("a gymnasium space", lambda value: isinstance(value, Space))
 _NAMES = list_of(Rule("", lambda value: isinstance(value, str)), "a list of policy ids (strings)")
 
 COMMON_DEFAULTS: dict[str, Any] = {
     "env": None,
     "env_config": {},
+    "input": "sampler",
+    "observation_space": None,
+    "action_space": None,
+    "preset": None,
+    "device": "cpu",
     "num_workers": 0,
     "num_envs_per_worker": 1,
     "backend": "multiprocessing",
@@ -96,6 +104,9 @@ COMMON_DEFAULTS: dict[str, Any] = {
 }
 COMMON_OPEN_KEYS = ("env_config", "model.custom_model_config", "multiagent.policies")
 COMMON_RULES = {
+    "observation_space": optional(_SPACE),
+    "action_space": optional(_SPACE),
+    "device": Rule("'cpu', or a torch device such as 'cuda'", lambda value: isinstance(value, str)),
     "num_workers": whole(0),
     "num_envs_per_worker": whole(1),
     "backend": one_of("multiprocessing", "local", "ray"),

@@ -139,7 +139,7 @@ class DQNTrainer(Trainer):
         if self.config["learning_starts"] > self.config["buffer_size"]:
             raise ConfigError("The config key 'learning_starts' cannot exceed 'buffer_size'.")
         self._learners = {
-            key: QLearner(self.get_policy(key), self.config) for key in self._team.trained
+            key: QLearner(self.get_policy(key), self.config) for key in self._policies.trained
         }
         self._optimisers = {key: learner.optimiser for key, learner in self._learners.items()}
 

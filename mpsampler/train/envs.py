@@ -45,8 +45,9 @@ class TrainingEnv:
     Attributes:
         given: What the config calls it.
         creator: The function behind a name, if the name alone would not find it elsewhere.
-        source: For a sampler's ``envs``.
+        source: For a sampler's ``envs``. None if there is no env that a sampler could step.
         specs: The spaces of each agent. A gymnasium env has one agent, None.
+        external: An env that runs on its own. Its ``as_input(ioctx)`` gives a reader.
     """
 
     given: Any
@@ -54,6 +55,7 @@ class TrainingEnv:
     source: Any
     specs: dict[Any, EnvSpec]
     turn_based: bool
+    external: Any = None
 
     @property
     def multi_agent(self) -> bool:
@@ -67,6 +69,8 @@ def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
         given, creator = given.name, given.creator
     elif isinstance(given, str):
         creator = _creators.get(given)
+    elif _is_external(given):
+        return TrainingEnv(None, None, None, _specs(given), turn_based=False, external=given)
     elif not callable(given) and not isinstance(given, registration.EnvSpec):
         raise ValueError(
             f"env must be an id, a class or a name given to register_env, not {given!r}."
@@ -79,6 +83,8 @@ def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         kind = ConfigError if env_config else ValueError
         raise kind(f"Cannot make the env {given!r}{settings}. {cause}") from error
+    if _is_external(env):
+        return TrainingEnv(given, creator, None, _specs(env), turn_based=False, external=env)
     if not hasattr(env, "step"):
         raise ValueError(f"The env {given!r} was built as {env!r}, which is not an env.")
     try:
@@ -90,6 +96,10 @@ def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
     finally:
         if hasattr(env, "close"):
             env.close()
+
+
+def _is_external(env: Any) -> bool:
+    return hasattr(env, "as_input") and not isinstance(env, type)
 
 
 def _factory(given: Any, creator: Creator | None, env_config: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from mpsampler import EpisodeBatch, EpisodeTracker, MultiAgentBatch
-from mpsampler.train.team import DEFAULT_POLICY_ID
+from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 
 _EARLY_REWARD = "reward_before_first_action"
 

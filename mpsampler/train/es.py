@@ -38,7 +38,7 @@ class ESTrainer(Trainer):
     def setup(self) -> None:
         self._optimisers = {
             policy_id: adam.Adam(_flatten(policy.get_param_values()).size, self.config["lr"])
-            for policy_id, policy in self._team.trained.items()
+            for policy_id, policy in self._policies.trained.items()
         }
 
     def training_step(self) -> dict[str, Any]:

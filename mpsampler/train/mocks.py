@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from mpsampler.train.config import FLAG, NUMBER, POSITIVE, Rule, optional, whole
 from mpsampler.train.episodes import Episode
-from mpsampler.train.team import DEFAULT_POLICY_ID
+from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.trainer import Trainer
 
 

@@ -107,7 +107,7 @@ class PPOTrainer(Trainer):
             policy_id: networks.Optimiser(
                 self.get_policy(policy_id).network, self.config["lr"], 1e-5
             )
-            for policy_id in self._team.trained
+            for policy_id in self._policies.trained
         }
 
     def training_step(self) -> dict[str, Any]:

@@ -1,10 +1,8 @@
-"""Trainer classes by name."""
+"""Trainer classes and custom models by name. Built-in trainers are imported on first use."""
 
 import pkgutil
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from mpsampler.train.trainer import Trainer
+from collections.abc import Callable
+from typing import Any
 
 _BUILT_IN = {
     "PPO": "mpsampler.train.ppo:PPOTrainer",
@@ -14,38 +12,33 @@ _BUILT_IN = {
     "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",
 }
-_registered: dict[str, "type[Trainer]"] = {}
+_RLLIB_NAMES = {
+    "__fake": "MockFailing",
+    "__sigmoid_fake_data": "MockSaturating",
+    "__parameter_tuning": "MockParameter",
+}
+_registered: dict[str, type] = {}
+_models: dict[str, Callable[..., Any]] = {}
 
 
-def register_trainer(name: str, trainer_class: "type[Trainer]") -> None:
-    """Make ``get_trainer_class(name)`` return this subclass of ``Trainer``."""
-    if not isinstance(name, str):
-        raise TypeError(f"A trainer's name must be a string, not {name!r}.")
-    if not (isinstance(trainer_class, type) and hasattr(trainer_class, "training_step")):
-        raise TypeError(f"trainer_class must be a subclass of Trainer, not {trainer_class!r}.")
+def add_trainer(name: str, trainer_class: type) -> None:
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in trainer, which checkpoints refer to by name.")
     _registered[name] = trainer_class
 
 
-def get_trainer_class(name: str) -> "type[Trainer]":
-    """The built-in or registered trainer of that name.
-
-    Raises:
-        ValueError: If there is none. It lists the known names.
-        ImportError: If the trainer needs torch, and that is not installed.
-    """
+def find_trainer(name: str) -> type:
     if name in _registered:
         return _registered[name]
-    if name not in _BUILT_IN:
+    if name not in _BUILT_IN and name not in _RLLIB_NAMES:
         known = ", ".join([*_BUILT_IN, *_registered])
         raise ValueError(f"Unknown trainer {name!r}. The known ones are {known}.")
-    return built_in_class(name)
+    return built_in_class(_RLLIB_NAMES.get(name, name))
 
 
-def built_in_class(name: str) -> "type[Trainer]":
+def built_in_class(name: str) -> type:
     try:
-        found: type[Trainer] = pkgutil.resolve_name(_BUILT_IN[name])
+        found: type = pkgutil.resolve_name(_BUILT_IN[name])
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
@@ -57,3 +50,17 @@ def built_in_class(name: str) -> "type[Trainer]":
 
 def is_built_in(trainer_class: type) -> bool:
     return f"{trainer_class.__module__}:{trainer_class.__qualname__}" in _BUILT_IN.values()
+
+
+def register_model(name: str, model: Callable[..., Any]) -> None:
+    """Let ``name`` stand for ``model`` as the config key ``model.custom_model``."""
+    if not isinstance(name, str) or not callable(model):
+        raise TypeError(f"register_model takes a name and a model, not {name!r} and {model!r}.")
+    _models[name] = model
+
+
+def find_model(name: str) -> Callable[..., Any]:
+    if name not in _models:
+        known = f"The registered ones are {', '.join(_models)}." if _models else "None is."
+        raise ValueError(f"No model is registered as {name!r} with register_model. {known}")
+    return _models[name]

@@ -11,8 +11,7 @@ from mpsampler.train import checkpoints
 from mpsampler.train.checkpoints import PathLike, Pickled
 from mpsampler.train.config_files import merge
 from mpsampler.train.envs import NamedEnv, is_registered
-from mpsampler.train.registry import get_trainer_class
-from mpsampler.train.trainer import Trainer
+from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]
 
@@ -86,15 +85,16 @@ def load_agent(
         ValueError: With one line, if the checkpoint is missing, damaged, newer or mismatched.
     """
     try:
-        trainer = load_trainer(path, env=env, config=config)
+        # With no input, no server is opened and no stored data is read.
+        trainer = load_trainer(path, env=env, config=config, input=None)
     except ImportError as error:
         raise ValueError(str(error)) from None
     with trainer:
-        team = trainer._team
+        policies = trainer._policies
         return SavedAgent(
-            policy=team.agent(explore=explore, reports_value=True),
-            env=team.env.source,
-            observation_filter=team.sampler_filter,
+            policy=policies.agent(explore=explore, reports_value=True),
+            env=policies.env.source,
+            observation_filter=policies.sampler_filter,
             config=trainer.config,
             algorithm=trainer.name,
             horizon=trainer.config["horizon"],
@@ -102,13 +102,15 @@ def load_agent(
 
 
 def load_trainer(
-    path: PathLike, *, env: Any = None, config: Mapping[str, Any] | None = None
+    path: PathLike, *, env: Any = None, config: Mapping[str, Any] | None = None, **overrides: Any
 ) -> Trainer:
     """A trainer built from a checkpoint's own config, and restored from it."""
     folder, contents = checkpoints.read(path)
     if not isinstance(config, Mapping | None):
         raise ValueError(f"config must be a dict, not {config!r}.")
-    merged = merge(contents["config"], merge(config or {}, {} if env is None else {"env": env}))
+    merged = merge(contents["config"], merge(config or {}, overrides))
+    if env is not None:
+        merged["env"] = env
     name, creator = contents["config"]["env"], contents["env_creator"]
     try:
         # Overrides come first, so that what they replace is never unpickled.

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from gymnasium import spaces
 
-from mpsampler import EpisodeBatch, MeanStdFilter
+from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter
+from mpsampler.envs.seeding import derive
 from mpsampler.train import checkpoints, registry
 from mpsampler.train.checkpoints import PathLike
 from mpsampler.train.collector import Collector
@@ -22,10 +23,11 @@ from mpsampler.train.config import (
     resolve,
 )
 from mpsampler.train.config_files import merge
-from mpsampler.train.envs import prepare_env
+from mpsampler.train.envs import TrainingEnv, prepare_env
 from mpsampler.train.episodes import Episode, summarise
+from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.policies import NumpyPolicy, Policy, Weights
-from mpsampler.train.team import Team, derive_seed
+from mpsampler.train.policy_set import PolicySet
 
 _RECENT_EPISODES = 100
 
@@ -57,6 +59,9 @@ class Trainer:
     _policy_class: ClassVar[type[Policy]] = NumpyPolicy
     _policy_keys: ClassVar[tuple[str, ...]] = ("model",)
     _explores: ClassVar[bool] = True
+    _off_policy: ClassVar[bool] = False
+    #: The keys that the algorithm reads at each use, so that a later change takes effect.
+    _live_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         base: Any = super(cls, cls)
@@ -68,23 +73,29 @@ class Trainer:
 
     def __init__(self, config: Mapping[str, Any] | None = None, env: Any = None) -> None:
         self.config = config = self._resolve({} if config is None else config)
-        if env is None and config["env"] is None:
-            raise ConfigError("A trainer needs an env, as an argument or as the config key 'env'.")
         if config["backend"] == "ray" and not config["num_workers"]:
             raise ConfigError("The config key 'backend' is 'ray', so 'num_workers' cannot be 0.")
         if config["seed"] is None:
             config["seed"] = secrets.randbits(31)
-        prepared = prepare_env(config["env"] if env is None else env, config["env_config"])
+        prepared = self._prepare_env(config["env"] if env is None else env)
         config["env"] = prepared.given
-        self._team = Team(type(self), config, prepared)
+        self._policies = PolicySet(self.name, config, prepared, self._build_policy)
         self._counters: dict[str, Any] = dict.fromkeys(
             ("training_iteration", "timesteps_total", "episodes_total", "time_total_s"), 0
         )
         self._recent: list[Episode] = []
         self._sampling_seconds = 0.0
         self._stopped = False
-        self._collector = self._new_collector()
+        self._collector = Collector(
+            self._policies,
+            config,
+            seed=self._seed_for("sampling"),
+            explore=self._explores,
+            options=self._sampler_options,
+            record=self._record,
+        )
         self.setup()
+        self._collector.reader = self._open_input(self._io_context())
 
     def setup(self) -> None:
         """Build what the algorithm keeps between iterations."""
@@ -92,6 +103,9 @@ class Trainer:
     def training_step(self) -> dict[str, Any]:
         """Sample and learn for one iteration. What it returns is merged into the result."""
         raise NotImplementedError("Trainer is a base class. Use PPOTrainer, or define this method.")
+
+    def cleanup(self) -> None:
+        """Let go of what uses the workers. ``stop`` and ``restore`` call it first."""
 
     def get_state(self) -> dict[str, Any]:
         """What the algorithm adds to a checkpoint: dicts, lists, numbers, strings and arrays."""
@@ -116,6 +130,7 @@ class Trainer:
         started, before, counters = perf_counter(), dict(self._counters), self._counters
         self._sampling_seconds = 0.0
         own = self.training_step()
+        self._weights_changed()
         stepped = perf_counter()
         counters["training_iteration"] += 1
         episodes = counters["episodes_total"] - before["episodes_total"]
@@ -147,9 +162,9 @@ class Trainer:
     ) -> Any:
         """The action for one observation, as the env gave it."""
         policy_id = self._network_id(policy_id)
-        policy = self._team.networks[policy_id]
+        policy = self._policies.networks[policy_id]
         batch = _as_batch(observation, policy.encoder.space)
-        if observation_filter := (self._team.filters or {}).get(policy_id):
+        if observation_filter := (self._policies.filters or {}).get(policy_id):
             batch = policy.encoder.filtered(batch, observation_filter)
         before, policy.explore = policy.explore, explore
         try:
@@ -160,11 +175,11 @@ class Trainer:
 
     def get_policy(self, policy_id: str | None = None) -> Any:
         """The live policy, which any sampler takes. It expects filtered observations."""
-        return self._team.policies[self._team.choose(policy_id)]
+        return self._policies.policies[self._policies.choose(policy_id)]
 
     def get_weights(self, policies: Iterable[str] | None = None) -> dict[str, Weights]:
         """Copies of the weights of those policies, or of all, by policy id."""
-        weights = self._team.weights()
+        weights = self._policies.weights()
         wanted = [policies] if isinstance(policies, str) else policies
         return (
             weights if wanted is None else {key: weights[self._network_id(key)] for key in wanted}
@@ -172,20 +187,21 @@ class Trainer:
 
     def set_weights(self, weights: Mapping[str, Weights]) -> None:
         """Take weights by policy id, for some or all policies."""
-        self._team.set_weights(weights)
+        self._policies.set_weights(weights)
+        self._weights_changed()
 
     def save(self, directory: PathLike) -> str:
         """Add a checkpoint to ``directory``, and return its path."""
-        team = self._team
+        policies = self._policies
         contents = {
             "algorithm": self.name,
             "trainer_class": None if registry.is_built_in(type(self)) else type(self),
-            "env_creator": team.env.creator,
-            "config": {key: value for key, value in self.config.items() if key != "callbacks"},
+            "env_creator": policies.env.creator,
+            "config": self._saved_config(),
             "counters": self._counters,
-            "policies": team.signatures(),
-            "weights": team.weights(),
-            "filters": {key: own.state_dict() for key, own in (team.filters or {}).items()},
+            "policies": policies.signatures(),
+            "weights": policies.weights(),
+            "filters": {key: own.state_dict() for key, own in (policies.filters or {}).items()},
             "learner": self.get_state(),
             "recent_episodes": self._recent,
         }
@@ -199,21 +215,22 @@ class Trainer:
                 spaces. The trainer is then as it was.
         """
         folder, contents = checkpoints.read(path)
-        team, weights, state = self._team, self._team.weights(), self.get_state()
+        policies, weights, state = self._policies, self._policies.weights(), self.get_state()
         try:
             self._check_match(contents)
             saved_filters = contents["filters"].items()
             filters = {key: MeanStdFilter.from_state_dict(own) for key, own in saved_filters}
-            team.set_weights(contents["weights"])
+            policies.set_weights(contents["weights"])
             self.set_state(checkpoints.unpickled(contents["learner"]))
         except ValueError as error:
-            team.set_weights(weights)
+            policies.set_weights(weights)
             self.set_state(state)
             raise ValueError(f"The checkpoint {folder} does not fit: {error}") from None
-        team.filters = None if team.filters is None else filters
+        policies.filters = None if policies.filters is None else filters
         self._counters, self._recent = contents["counters"], contents["recent_episodes"]
-        self._collector.close()
-        self._collector = self._new_collector()
+        self.cleanup()
+        self._collector.restart(self._seed_for("sampling"))
+        self._weights_changed()
 
     def export_model(self, directory: PathLike, policy_id: str | None = None) -> str:
         """Write the greedy policy and its filter for use without mpsampler; return the path.
@@ -222,15 +239,18 @@ class Trainer:
             FileExistsError: If ``directory`` already holds a model.
         """
         policy_id = self._network_id(policy_id)
-        policy = self._team.networks[policy_id]
-        preprocessing = policy.encoder.as_arrays((self._team.filters or {}).get(policy_id))
+        policy = self._policies.networks[policy_id]
+        preprocessing = policy.encoder.as_arrays((self._policies.filters or {}).get(policy_id))
         Path(directory).mkdir(parents=True, exist_ok=True)
         return str(policy.export(Path(directory), preprocessing))
 
     def stop(self) -> None:
         """Stop the workers. The trainer can still act and save, but not train."""
         self._stopped = True
-        self._collector.close()
+        try:
+            self.cleanup()
+        finally:
+            self._collector.close()
 
     def __enter__(self) -> Self:
         return self
@@ -243,13 +263,71 @@ class Trainer:
         return resolve(cls.default_config, config, cls.open_keys, cls._rules)
 
     def _seed_for(self, purpose: str) -> int:
-        return derive_seed(self.config["seed"], purpose, self.iteration)
+        return derive(self.config["seed"], purpose, self.iteration)
 
-    def _new_collector(self) -> Collector:
-        seed = self._seed_for("sampling")
-        return Collector(
-            self._team, self.config, seed=seed, explore=self._explores, record=self._record
+    def _saved_config(self) -> dict[str, Any]:
+        """Without what belongs to the running process: its callbacks, and a server that it runs."""
+        config = {key: value for key, value in self.config.items() if key != "callbacks"}
+        if callable(config["input"]):
+            del config["input"]
+        return config
+
+    def _prepare_env(self, env: Any) -> TrainingEnv:
+        config = self.config
+        if env is not None:
+            return prepare_env(env, config["env_config"])
+        if config["observation_space"] is None or config["action_space"] is None:
+            raise ConfigError(
+                "A trainer needs an env, as an argument or as the config key 'env'. With an "
+                "'input', the keys 'observation_space' and 'action_space' can stand in for it."
+            )
+        spec = EnvSpec(config["observation_space"], config["action_space"])
+        return TrainingEnv(None, None, None, {None: spec}, turn_based=False)
+
+    def _build_policy(
+        self, run: str, spec: EnvSpec, overrides: Mapping[str, Any], key: str, seed: int
+    ) -> Policy:
+        owner = type(self) if run == self.name else get_trainer_class(run)
+        config = self.config if owner is type(self) else owner._resolve({})
+        defaults = {name: config[name] for name in owner._policy_keys}
+        own = resolve(defaults, overrides, [f"{key}.model.custom_model_config"], prefix=f"{key}.")
+        return owner._policy_class(spec, owner._resolve(config | own), seed)
+
+    def _sampler_options(self) -> dict[str, Any]:
+        """Arguments for the training sampler, in place of the usual ones."""
+        return {}
+
+    def _io_context(self) -> IOContext:
+        spec = next(iter(self._policies.env.specs.values()))
+        return IOContext(
+            self.config,
+            self._policies,
+            spec.observation_space,
+            spec.action_space,
+            self._seed_for("input"),
+            self._explores,
+            self.name,
+            self._off_policy,
         )
+
+    def _open_input(self, ioctx: IOContext) -> InputReader | None:
+        """The reader that takes the place of the training sampler, if there is one."""
+        given, external = self.config["input"], self._policies.env.external
+        if callable(given):
+            reader: InputReader = given(ioctx)
+            if not all(hasattr(reader, name) for name in ("next", "update", "close")):
+                raise ConfigError(f"The config key 'input' gave {reader!r}, not an InputReader.")
+            return reader
+        if given not in ("sampler", None):
+            raise ConfigError(
+                f"For {self.name}, the config key 'input' must be 'sampler' or a function that "
+                f"returns a reader, not {given!r}. BC learns from stored episodes."
+            )
+        return external.as_input(ioctx) if external is not None and given else None
+
+    def _weights_changed(self) -> None:
+        if self._collector.reader is not None:
+            self._collector.reader.update()
 
     def _record(self, steps: int, episodes: list[Episode], seconds: float) -> None:
         self._counters["timesteps_total"] += steps
@@ -264,8 +342,8 @@ class Trainer:
             callback({"trainer": self, **info})
 
     def _network_id(self, policy_id: str | None) -> str:
-        policy_id = self._team.choose(policy_id)
-        if policy_id not in self._team.networks:
+        policy_id = self._policies.choose(policy_id)
+        if policy_id not in self._policies.networks:
             raise ValueError(f"{policy_id!r} is your own fixed policy. Use get_policy to reach it.")
         return policy_id
 
@@ -274,7 +352,7 @@ class Trainer:
             raise RuntimeError("This trainer has been stopped.")
 
     def _check_match(self, contents: Mapping[str, Any]) -> None:
-        ours, theirs = self._team.signatures(), contents["policies"]
+        ours, theirs = self._policies.signatures(), contents["policies"]
         pairs: list[tuple[str, Any, Any]] = [
             ("algorithm", contents["algorithm"], self.name),
             ("policies", sorted(theirs), sorted(ours)),
@@ -284,6 +362,25 @@ class Trainer:
         for what, saved, own in pairs:
             if saved != own:
                 raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")
+
+
+def register_trainer(name: str, trainer_class: type[Trainer]) -> None:
+    """Make ``get_trainer_class(name)`` return this subclass of ``Trainer``."""
+    if not isinstance(name, str):
+        raise TypeError(f"A trainer's name must be a string, not {name!r}.")
+    if not (isinstance(trainer_class, type) and hasattr(trainer_class, "training_step")):
+        raise TypeError(f"trainer_class must be a subclass of Trainer, not {trainer_class!r}.")
+    registry.add_trainer(name, trainer_class)
+
+
+def get_trainer_class(name: str) -> type[Trainer]:
+    """The built-in or registered trainer of that name.
+
+    Raises:
+        ValueError: If there is none. It lists the known names.
+        ImportError: If the trainer needs torch, and that is not installed.
+    """
+    return registry.find_trainer(name)
 
 
 def _as_batch(observation: Any, space: Any) -> Any:

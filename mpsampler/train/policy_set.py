@@ -1,33 +1,24 @@
 """A trainer's policies and filters, and the agents that they play."""
 
 import copy
-import zlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
+from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, resolve
 from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.policies import Policy, Weights
-from mpsampler.train.registry import get_trainer_class
-
-if TYPE_CHECKING:
-    from mpsampler.train.trainer import Trainer
 
 DEFAULT_POLICY_ID = "default"
 
 _POLICY_DEFAULTS: dict[str, Any] = {"run": None, "agent": None, "config": None}
 
-
-def derive_seed(seed: int, *purpose: Any) -> int:
-    """A seed for one purpose, so that no two uses of the config's seed share a stream."""
-    key = zlib.crc32(repr(purpose).encode())
-    return int(np.random.SeedSequence([seed, key]).generate_state(1)[0])
+#: From an algorithm's name, the spaces, a policy's own config, that config's key and a seed.
+PolicyBuilder = Callable[[str, EnvSpec, Mapping[str, Any], str, int], Policy]
 
 
-class Team:
+class PolicySet:
     """The policies that ``config["multiagent"]`` asks for; by default one for all agents.
 
     Attributes:
@@ -38,7 +29,7 @@ class Team:
     """
 
     def __init__(
-        self, trainer_class: "type[Trainer]", config: dict[str, Any], env: TrainingEnv
+        self, algorithm: str, config: Mapping[str, Any], env: TrainingEnv, build: PolicyBuilder
     ) -> None:
         self.env = env
         settings = config["multiagent"]
@@ -57,22 +48,17 @@ class Team:
                 self.policies[policy_id] = entry
                 continue
             entry = resolve(_POLICY_DEFAULTS, {} if entry is None else entry, prefix=f"{key}.")
-            owner = trainer_class
-            if entry["run"] in (None, trainer_class.name):
+            run = algorithm if entry["run"] is None else str(entry["run"])
+            if run == algorithm:
                 own.append(policy_id)
-            else:
-                owner = get_trainer_class(str(entry["run"]))
-            base = config if owner is trainer_class else {}
-            self.policies[policy_id] = self.networks[policy_id] = owner._policy_class(
-                self._spec(policy_id, entry["agent"]),
-                _policy_config(owner, base, entry["config"] or {}, key),
-                derive_seed(config["seed"], "weights", policy_id),
-            )
+            spec, seed = self._spec(policy_id, entry["agent"]), derive(config["seed"], policy_id)
+            network = build(run, spec, entry["config"] or {}, f"{key}.config", seed)
+            self.policies[policy_id] = self.networks[policy_id] = network
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
         if not chosen or not set(chosen) <= set(own):
             raise ConfigError(
                 f"The config key 'multiagent.policies_to_train' is {chosen}, but must name some "
-                f"of the policies that {trainer_class.name} can train: {own}."
+                f"of the policies that {algorithm} can train: {own}."
             )
         self.trained: dict[str, Policy] = {
             policy_id: self.networks[policy_id] for policy_id in chosen
@@ -165,12 +151,3 @@ def _mapping(given: Any, policy_ids: list[str], agents: list[Any]) -> Any:
             f"The config key 'multiagent.policy_mapping_fn' must map {lost} to one of {policy_ids}."
         )
     return table.get
-
-
-def _policy_config(
-    owner: "type[Trainer]", base: Mapping[str, Any], overrides: Any, key: str
-) -> dict[str, Any]:
-    config = owner._resolve(base)
-    defaults = {name: config[name] for name in owner._policy_keys}
-    open_keys = [f"{key}.config.model.custom_model_config"]
-    return owner._resolve(config | resolve(defaults, overrides, open_keys, prefix=f"{key}.config."))
