@@ -141,6 +141,20 @@ def as_reward(value: Any) -> float:
     return float(REWARD.one(array.reshape(())))
 
 
+def as_flag(name: str, value: Any) -> bool:
+    """``terminated`` or ``truncated`` as a bool. Its truth would not do: ``[False]`` is true."""
+    if value is None or isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | float) or hasattr(value, "__array__"):
+        array = np.asarray(to_numpy(value))
+        if array.size == 1 and array.dtype.kind in "biuf" and not np.isnan(array).any():
+            return bool(array.item())
+    raise DataError(
+        f"{name} is {reprlib.repr(value)}, but a single bool was expected. An env with several "
+        'agents must be a PettingZoo env, or return dicts with the key "__all__".'
+    )
+
+
 class Fields:
     """Converts between a space's nested values and a flat list with one item per field."""
 

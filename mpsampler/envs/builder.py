@@ -9,6 +9,7 @@ from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
 from mpsampler.envs.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.recording import Recording
+from mpsampler.envs.resolver import as_update, with_rendering
 from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
 from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
 from mpsampler.ipc.progress_counters import BEAT, ITEM
@@ -17,11 +18,19 @@ _log = logging.getLogger("mpsampler")
 
 
 class EnvBuilder:
-    """Holds ``n_envs`` envs (one if that is None), or a single vector env."""
+    """Holds ``n_envs`` envs (one if that is None), or a single vector env.
+
+    ``worker_index`` is the worker's number, from 0.
+    """
 
     def __init__(
-        self, n_envs: int | None, max_episode_length: int | None, recording: Recording
+        self,
+        n_envs: int | None,
+        max_episode_length: int | None,
+        recording: Recording,
+        worker_index: int = 0,
     ) -> None:
+        self._worker_index = worker_index
         self._recording = recording
         self.envs: list[Any] = []
         self.group: Envs | None = None
@@ -38,7 +47,7 @@ class EnvBuilder:
             raise ValueError(f"The worker has {n} envs, but was given a list of {len(source)}.")
         self.group = None
         items = source if per_env else [source] * n
-        items = [None if item is None else updates.as_update(item) for item in items]
+        items = [None if item is None else as_update(item) for item in items]
         for row, update in enumerate(items):
             cells[ITEM] = row
             cells[BEAT] += 1
@@ -65,11 +74,13 @@ class EnvBuilder:
         self.envs += [None] * (row + 1 - len(self.envs))
         old = self.envs[row]
         if self._recording.frames:
-            update = updates.with_rendering(update)
+            update = with_rendering(update)
         if updates.replaces(update):
             self.envs[row] = None  # the update closes it, even if it then fails
             self._copied.pop(row, None)
-        env = self.envs[row] = updates.apply_update(update, old, seed)
+        env = self.envs[row] = updates.apply_update(
+            update, old, seed, (self._worker_index + 1, row)
+        )
         if isinstance(update, updates.ExistingEnvUpdate):
             self._copied[row] = find_generators(env)
         # Searched at every update, because a class that is sent again brings new globals.

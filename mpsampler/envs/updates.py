@@ -1,10 +1,11 @@
-"""The ways of giving an env, each turned into an update that a worker applies."""
+"""The updates that a worker applies to its envs."""
 
+import copy
 import functools
-import importlib
 import inspect
 import reprlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -123,36 +124,59 @@ class MakeFromSpec:
         return gymnasium.make(self.spec)
 
 
+class EnvContext(dict[str, Any]):
+    """An env's own copy of ``env_config``, which also says where the env is.
+
+    Attributes:
+        worker_index: As in RLlib, workers count from 1, and 0 is the caller.
+        vector_index: The env's place among its worker's envs, from 0.
+    """
+
+    worker_index = 0
+    vector_index = 0
+
+
+@dataclass(frozen=True)
+class MakeFromCreator:
+    """Builds an env from a config. Pickled samplers refer to this class by its name and module."""
+
+    creator: Callable[..., Any]
+    config: dict[str, Any]
+    #: Whether the creator takes the config as one argument, rather than as keywords.
+    whole: bool
+
+    def __call__(self, seed: int | None = None, place: tuple[int, int] = (0, 0)) -> Any:
+        config = EnvContext(copy.deepcopy(self.config))  # creators often pop from it
+        config.worker_index, config.vector_index = place
+        seeded = seed is not None and "seed" not in config and _has_seed_parameter(self.creator)
+        own = {"seed": seed} if seeded else {}
+        return self.creator(config, **own) if self.whole else self.creator(**config, **own)
+
+    def takes(self, keyword: str) -> bool:
+        try:
+            inspect.signature(self.creator).bind_partial(**{keyword: None})
+        except (TypeError, ValueError):
+            return False
+        return True
+
+
 def as_update(source: Any) -> EnvUpdate:
-    """The update for an id, a gymnasium spec, an env, a factory or an update. Builds no env."""
-    if isinstance(source, EnvUpdate):
-        return source
-    if isinstance(source, str):
-        source = _look_up(source)
-    if isinstance(source, registration.EnvSpec):
-        return NewEnvUpdate(MakeFromSpec(source))
-    if is_env(source):
-        return ExistingEnvUpdate(source)
-    if callable(source):
-        return NewEnvUpdate(source)
-    raise TypeError(
-        "An env must be given as an id, a gymnasium EnvSpec, an env, a factory or an EnvUpdate, "
-        f"not {reprlib.repr(source)}. Use a list to give one for each worker."
-    )
+    from mpsampler.envs import resolver
+
+    return resolver.as_update(source)
 
 
-def with_rendering(update: EnvUpdate) -> EnvUpdate:
-    """An env that is given by its id or spec can be made to render; others stay as they are."""
-    maker = getattr(update, "env_constructor", None)
-    if not isinstance(maker, MakeFromSpec) or maker.spec.kwargs.get("render_mode"):
-        return update
-    return NewEnvUpdate(lambda: gymnasium.make(maker.spec, render_mode="rgb_array"))
-
-
-def apply_update(update: EnvUpdate, old_env: Any, seed: int) -> Any:
-    if isinstance(update, NewEnvUpdate) and takes_seed(update):
+def apply_update(
+    update: EnvUpdate, old_env: Any, seed: int, place: tuple[int, int] = (0, 0)
+) -> Any:
+    """The env that ``update`` leaves. ``place`` is its ``worker_index`` and ``vector_index``."""
+    maker = _constructor_of(update)
+    if isinstance(maker, MakeFromCreator):
         close_env(old_env)
-        env = update.env_constructor(seed=seed)
+        env = maker(seed, place)
+    elif maker is not None and _has_seed_parameter(maker):
+        close_env(old_env)
+        env = maker(seed=seed)
     else:
         env = update(old_env)
     if not is_env(env):
@@ -161,13 +185,23 @@ def apply_update(update: EnvUpdate, old_env: Any, seed: int) -> Any:
 
 
 def takes_seed(update: EnvUpdate) -> bool:
-    if not isinstance(update, NewEnvUpdate) or type(update).__call__ is not NewEnvUpdate.__call__:
-        return False
-    maker = update.env_constructor
+    maker = _constructor_of(update)
+    if isinstance(maker, MakeFromCreator):
+        return "seed" not in maker.config and _has_seed_parameter(maker.creator)
+    return maker is not None and _has_seed_parameter(maker)
+
+
+def _constructor_of(update: EnvUpdate) -> Callable[..., Any] | None:
+    if isinstance(update, NewEnvUpdate) and type(update).__call__ is NewEnvUpdate.__call__:
+        return update.env_constructor
+    return None
+
+
+def _has_seed_parameter(maker: Callable[..., Any]) -> bool:
     if isinstance(maker, functools.partial) and "seed" in maker.keywords:
         return False  # the user has chosen it
     try:
-        parameter = inspect.signature(update.env_constructor).parameters.get("seed")
+        parameter = inspect.signature(maker).parameters.get("seed")
     except (TypeError, ValueError):  # a builtin with no signature
         return False
     return parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
@@ -212,20 +246,3 @@ def attribute_of(env: Any, name: str) -> Any:
     """An attribute of the outermost layer that has it; gymnasium's wrappers forward nothing."""
     *wrappers, inner = layers_of(env)
     return getattr(next((layer for layer in wrappers if hasattr(layer, name)), inner), name)
-
-
-def _look_up(env_id: str) -> registration.EnvSpec:
-    module, _, name = env_id.rpartition(":")
-    if not module and name.startswith("ALE/") and name not in gymnasium.registry:
-        module = "ale_py"
-    try:
-        if module:
-            importlib.import_module(module)
-        namespace, base, version = registration.parse_env_id(name)
-        if version is None:  # as gymnasium.make does, and gymnasium.spec does not
-            version = registration.find_highest_version(namespace, base)
-        return gymnasium.spec(registration.get_env_id(namespace, base, version))
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(
-            f"Unknown env id {env_id!r}: {error} (PettingZoo envs need a factory.)"
-        ) from None

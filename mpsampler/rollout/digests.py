@@ -18,11 +18,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from mpsampler.envs.modules import digest_of_file, digest_of_module
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.agents import Agent
 from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train import checkpoints
-from mpsampler.train.modules import digest_of_file, digest_of_module
 
 __all__ = ["digest_of_agent", "digest_of_files"]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from mpsampler.envs.modules import import_named
 from mpsampler.train.envs import NamedEnv
-from mpsampler.train.modules import import_named
 
 __all__ = [
     "import_object",

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from mpsampler.train.modules import search_working_directory
+from mpsampler.envs.modules import search_working_directory
 
 FORMAT_VERSION = 1
 

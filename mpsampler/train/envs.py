@@ -11,8 +11,8 @@ import gymnasium
 from gymnasium.envs import registration
 
 from mpsampler import EnvSpec
+from mpsampler.envs.modules import import_named
 from mpsampler.train.config import ConfigError
-from mpsampler.train.modules import import_named
 
 Creator = Callable[[dict[str, Any]], Any]
 
