@@ -1,8 +1,11 @@
 """The sampler whose workers are Ray actors. Importing this does not import Ray."""
 
+import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from mpsampler.data.arguments import whole_number
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.options import Options
 from mpsampler.samplers.base import Sampler
@@ -14,8 +17,8 @@ class RaySampler(Sampler):
     """A sampler with one Ray actor for each worker. See ``Sampler`` for the other arguments.
 
     It uses the current Ray connection, or else ``RAY_ADDRESS``, or else starts a local Ray that
-    ends with the last sampler that uses it. ``n_workers`` defaults to what the CPUs of a
-    connected cluster can hold.
+    ends with the last sampler that uses it. ``n_workers`` defaults to as many as there is
+    room for: in the caller's placement group if it has any, or else on the cluster's nodes.
 
     Args:
         actor_options: Ray's options for each actor, such as ``num_gpus``, ``resources`` or
@@ -37,16 +40,24 @@ class RaySampler(Sampler):
         if refused := sorted(_OURS.intersection(actor_options or ())):
             raise ValueError(f"actor_options cannot set {refused}: the sampler runs its actors.")
         self._placement = dict(actor_options or {}), placement_timeout
-        if kwargs.get("n_workers") is None and kwargs.get("worker_factory") is None:
-            cpus = self._placement[0].get("num_cpus", kwargs.get("threads_per_worker", 1))
-            kwargs["n_workers"] = _ray_backend().workers_that_fit(cpus)
-        super().__init__(agents, envs, **kwargs)
+        _require_ray()
+        from mpsampler.pool.backends.ray_cluster import Connection, Placement
+
+        with contextlib.closing(Connection()) as connection:
+            if kwargs.get("n_workers") is None and kwargs.get("worker_factory") is None:
+                if os.environ.get("RAY_ADDRESS"):  # only the cluster knows how large it is
+                    connection.open()
+                threads = whole_number("threads_per_worker", kwargs.get("threads_per_worker", 1))
+                kwargs["n_workers"] = Placement(self._placement[0], threads).workers_that_fit()
+            super().__init__(agents, envs, **kwargs)
 
     def _make_backend(self, options: Options) -> Backend:
         if options.start_method != "exec":
             raise ValueError("Ray starts RaySampler's workers, so it takes no start_method.")
-        backend: Backend = _ray_backend().RayBackend(options, *self._placement)
-        return backend
+        _require_ray()
+        from mpsampler.pool.backends.ray import RayBackend
+
+        return RayBackend(options, *self._placement)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "placement": self._placement}
@@ -56,13 +67,12 @@ class RaySampler(Sampler):
         super().__setstate__(state)
 
 
-def _ray_backend() -> Any:
+def _require_ray() -> None:
     try:
-        from mpsampler.pool.backends import ray as ray_backend
+        import ray  # noqa: F401
     except ModuleNotFoundError as error:
         if error.name != "ray":
             raise
         raise ImportError(
             'RaySampler needs Ray. In a checkout of mpsampler, run: pip install ".[ray]"'
         ) from None
-    return ray_backend
