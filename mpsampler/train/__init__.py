@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.envs import register_env
-from mpsampler.train.es import ESTrainer
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
 from mpsampler.train.registry import built_in_class, register_model
@@ -11,8 +11,8 @@ from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:
-    from mpsampler.train.dqn import DQNTrainer
-    from mpsampler.train.ppo import PPOTrainer
+    from mpsampler.train.algorithms.dqn import DQNTrainer
+    from mpsampler.train.algorithms.ppo import PPOTrainer
 
 __all__ = [
     "DQNTrainer",

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 _BUILT_IN = {
-    "PPO": "mpsampler.train.ppo:PPOTrainer",
-    "DQN": "mpsampler.train.dqn:DQNTrainer",
-    "ES": "mpsampler.train.es:ESTrainer",
+    "PPO": "mpsampler.train.algorithms.ppo:PPOTrainer",
+    "DQN": "mpsampler.train.algorithms.dqn:DQNTrainer",
+    "ES": "mpsampler.train.algorithms.es:ESTrainer",
     "MockFailing": "mpsampler.train.mocks:FailingTrainer",
     "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 import mpsampler as mps
 from mpsampler import train
+from mpsampler.train.algorithms.es import centred_ranks
 from mpsampler.train.encoding import Encoder
-from mpsampler.train.es import centred_ranks
 from mpsampler.train.networks import Optimiser
 from mpsampler.train.replay import Replay
 from tests.train.doubles import Chain, Counter, Spaces
