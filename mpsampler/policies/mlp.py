@@ -1,14 +1,60 @@
-"""A policy that needs nothing but numpy."""
+"""Multilayer perceptrons in numpy, and a policy that needs nothing more."""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from mpsampler.data.nest import Array
+
+Activation = Callable[[Array], Array]
+
+ACTIVATIONS: dict[str, Activation] = {
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+}
+
+
+class Layer(NamedTuple):
+    """``activation(x @ weight + bias)``. The arrays may be views of another library's weights."""
+
+    weight: Array
+    bias: Array | None
+    activation: Activation | None
+
+
+def forward(layers: Sequence[Layer], x: Array) -> Array:
+    """The outputs for a batch of vectors, or for a flat array of indices as one-hot vectors."""
+    for weight, bias, activation in layers:
+        x = weight[x] if x.ndim == 1 else x @ weight
+        if bias is not None:
+            x += bias
+        if activation is not None:
+            x = activation(x)
+    return x
+
+
+def initial_weights(sizes: Sequence[int], rng: np.random.Generator) -> dict[str, Array]:
+    """``w0``, ``b0``, ``w1`` and so on, for the widths from the input to the output."""
+    weights = {}
+    for layer, (n_in, n_out) in enumerate(itertools.pairwise(sizes)):
+        # A small last layer starts a policy close to uniform.
+        scale = (0.01 if layer == len(sizes) - 2 else 1.0) / math.sqrt(n_in)
+        weights[f"w{layer}"] = rng.normal(0, scale, (n_in, n_out)).astype(np.float32)
+        weights[f"b{layer}"] = np.zeros(n_out, np.float32)
+    return weights
+
+
+def layers_of(weights: Mapping[str, Array], depth: int, activation: Activation) -> list[Layer]:
+    """The layers of weights that are named as by ``initial_weights``. The last one is linear."""
+    return [
+        Layer(weights[f"w{i}"], weights[f"b{i}"], activation if i < depth - 1 else None)
+        for i in range(depth)
+    ]
 
 
 class MLPPolicy:
@@ -40,12 +86,7 @@ class MLPPolicy:
         self._rng = np.random.default_rng(seed)
         sizes = [spaces.flatdim(observation_space), *hidden_sizes, spaces.flatdim(action_space)]
         self._depth = len(sizes) - 1
-        self._params: dict[str, Array] = {}
-        for layer, (n_in, n_out) in enumerate(itertools.pairwise(sizes)):
-            # A small last layer starts the policy close to uniform.
-            scale = (0.01 if layer == self._depth - 1 else 1.0) / math.sqrt(n_in)
-            self._params[f"w{layer}"] = self._rng.normal(0, scale, (n_in, n_out)).astype(np.float32)
-            self._params[f"b{layer}"] = np.zeros(n_out, np.float32)
+        self._params = initial_weights(sizes, self._rng)
         if isinstance(action_space, spaces.Box):
             self._params["log_std"] = np.zeros(sizes[-1], np.float32)
 
@@ -74,13 +115,9 @@ class MLPPolicy:
         self._params = {name: np.array(params[name], np.float32) for name in expected}
 
     def _forward(self, observations: Array) -> Array:
-        space, params = self._observation_space, self._params
-        x: Array
+        space = self._observation_space
         if isinstance(space, spaces.Discrete):
-            x = params["w0"][observations - space.start]
+            x = observations - space.start
         else:
-            x = observations.reshape(len(observations), -1).astype(np.float32) @ params["w0"]
-        x += params["b0"]
-        for layer in range(1, self._depth):
-            x = np.tanh(x) @ params[f"w{layer}"] + params[f"b{layer}"]
-        return x
+            x = observations.reshape(len(observations), -1).astype(np.float32)
+        return forward(layers_of(self._params, self._depth, np.tanh), x)
