@@ -11,12 +11,12 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
+from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import optional_limit
 from mpsampler.envs import updates
 from mpsampler.envs.pettingzoo import is_game
 from mpsampler.policies.interface import check_agent
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.rollout.files import PathLike
 from mpsampler.rollout.names import import_object, is_import_path
 from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train.envs import prepare_env

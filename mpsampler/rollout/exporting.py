@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from mpsampler.common.files import PathLike
 from mpsampler.envs.seeding import derive
-from mpsampler.rollout.files import PathLike
 from mpsampler.rollout.reading import iter_episodes
 from mpsampler.rollout.store import read_manifest
 

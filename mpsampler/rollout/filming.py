@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsampler.common.files import check_writable
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.rollout.agents import Agent, as_value_error, built
 from mpsampler.rollout.episodes import ENV_STEP, rewards_without_action
-from mpsampler.rollout.files import check_writable
 from mpsampler.rollout.names import with_render_mode
 from mpsampler.rollout.playing import Played, Player
 from mpsampler.rollout.video import draw_text, write_video

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpsampler.common.files import PathLike
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, parts_of
 from mpsampler.rollout.agents import holds_sb3_model
-from mpsampler.rollout.files import PathLike
 from mpsampler.rollout.old_files import is_shelf, read_old_file
 from mpsampler.rollout.store import is_store, read_manifest, read_store
 from mpsampler.rollout.summary import Tally, as_json

@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
+from mpsampler.common.files import PathLike, check_writable, replacing
 from mpsampler.data.arguments import one_of, whole_number
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout import resuming
 from mpsampler.rollout.agents import open_agent
 from mpsampler.rollout.episodes import without_infos
-from mpsampler.rollout.files import PathLike, check_writable, replacing
 from mpsampler.rollout.filming import OVERLAYS, Monitor, film_one_episode, rendering
 from mpsampler.rollout.names import spec_as_json
 from mpsampler.rollout.old_files import PickleWriter, ShelfWriter

@@ -17,12 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.files import UNFINISHED, check_writable, replacing
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.rollout.codec import decode, encode
-from mpsampler.rollout.files import UNFINISHED, check_writable, replacing
 
 __all__ = ["FORMAT_VERSION", "StoreWriter", "is_store", "read_manifest", "read_store"]
 

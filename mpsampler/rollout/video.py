@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.files import PathLike, replacing
 from mpsampler.data.nest import Array
-from mpsampler.rollout.files import PathLike, replacing
 
 __all__ = ["check_video_support", "draw_text", "write_video"]
 

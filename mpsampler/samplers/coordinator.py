@@ -4,6 +4,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
+from mpsampler.common.progress import Progress
 from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.envs.seeding import derive
@@ -19,7 +20,6 @@ from mpsampler.pool.stats import Meter
 from mpsampler.pool.worker_pool import Supervisor
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import Gatherer
-from mpsampler.samplers.progress import Progress
 from mpsampler.workers.context import Filters
 from mpsampler.workers.messages import Call, Describe
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.files import replacing
 from mpsampler.data.multi_agent import AnyBatch, parts_of
 from mpsampler.data.nest import Array
-from mpsampler.rollout.files import replacing
 from mpsampler.rollout.video import draw_text, write_video
 
 CLIP_STEPS = 300

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout.agents import one_line
@@ -28,7 +29,6 @@ from mpsampler.rollout.compare.results import (
 from mpsampler.rollout.compare.schedule import run_trials
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS
 from mpsampler.rollout.compare.trials import Trial
-from mpsampler.rollout.files import PathLike
 
 _log = logging.getLogger("mpsampler")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.rollout.files import UNFINISHED, replacing
+from mpsampler.common.files import UNFINISHED, replacing
 
 FORMAT_VERSION = 1
 

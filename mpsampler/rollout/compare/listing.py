@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsampler.rollout.files import PathLike
+from mpsampler.common.files import PathLike
 from mpsampler.rollout.names import is_import_path
 from mpsampler.train.config_files import read_data_file
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.files import replacing
 from mpsampler.rollout.compare import charts
 from mpsampler.rollout.compare.charts import Mark
 from mpsampler.rollout.compare.clips import CLIP_STEPS
 from mpsampler.rollout.compare.fingerprints import Family, Fingerprint
 from mpsampler.rollout.compare.results import Result, Settings, format_number
-from mpsampler.rollout.files import replacing
 
 _MOST_SPECTRA = 30
 

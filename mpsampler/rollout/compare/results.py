@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.files import replacing
 from mpsampler.data.nest import Array
 from mpsampler.rollout.compare.fingerprints import Family, Fingerprint
 from mpsampler.rollout.compare.listing import Entry
-from mpsampler.rollout.files import replacing
 from mpsampler.rollout.intervals import mean_interval
 
 FINGERPRINTS_VERSION = 1

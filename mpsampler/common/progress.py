@@ -7,15 +7,24 @@ from typing import Any
 
 import click
 
+__all__ = ["Progress"]
+
 _DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.1
 
 
 class Progress:
-    """Shows nothing unless standard error is a terminal, and by default not for a short call."""
+    """Shows nothing unless standard error is a terminal.
 
-    def __init__(self, setting: bool | None, steps: int | None) -> None:
-        self._steps = steps
+    Args:
+        setting: True shows the bar at once, None after two seconds, and False never.
+        steps: The total, if it is known.
+    """
+
+    def __init__(
+        self, setting: bool | None, steps: int | None, label: str = "Sampling steps"
+    ) -> None:
+        self._steps, self._label = steps, label
         self._due = time.monotonic() + (0.0 if setting else _DELAY_SECONDS)
         self._wanted = setting is not False
         self._bar: Any = None
@@ -30,7 +39,7 @@ class Progress:
                 return
             endless = iter(int, 1) if self._steps is None else None
             self._bar = click.progressbar(
-                endless, self._steps, label="Sampling steps", show_pos=True, file=sys.stderr
+                endless, self._steps, label=self._label, show_pos=True, file=sys.stderr
             )
         self._bar.update(min(done, self._steps or done) - self._bar.pos)
 

@@ -1,0 +1,24 @@
+"""Putting any exception into one line that a command can print."""
+
+import contextlib
+from collections.abc import Iterator
+
+__all__ = ["as_value_error", "one_line"]
+
+
+def one_line(error: BaseException) -> str:
+    """The error's message, with its type unless it was written for users. It is never blank."""
+    text = " ".join(str(error).partition("\n\nIn the worker:")[0].split())
+    ours = type(error).__module__.startswith("mpsampler.")
+    if text and (ours or isinstance(error, ValueError | TypeError | OSError | ImportError)):
+        return text
+    return f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+@contextlib.contextmanager
+def as_value_error(context: str) -> Iterator[None]:
+    """Raise whatever the block raises as a one-line ``ValueError`` that starts with ``context``."""
+    try:
+        yield
+    except Exception as error:  # unpickling, and users' modules and envs, can raise anything
+        raise ValueError(f"{context}: {one_line(error)}") from error

@@ -1,0 +1,53 @@
+"""Stopping a command in good order on Ctrl-C, a scheduler's SIGTERM, or a closed terminal."""
+
+import contextlib
+import os
+import signal
+import threading
+from typing import Any, Self
+
+__all__ = ["StopSignals"]
+
+
+class StopSignals:
+    """Within a ``with`` block on the main thread, each stop signal raises ``KeyboardInterrupt``.
+
+    Args:
+        defer: If given, the first signal only prints this message and is noted in ``received``,
+            so that the command can finish what it is doing.
+
+    Attributes:
+        received: The numbers of the signals so far.
+    """
+
+    def __init__(self, defer: str | None = None) -> None:
+        self.received: list[int] = []
+        self._defer = defer
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def ignore(self) -> None:
+        """For the rest of the block, so that an impatient Ctrl-C cannot abort the last save."""
+        for number in self._previous:
+            signal.signal(number, signal.SIG_IGN)
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP and number in self.received:
+            return  # both the shell and the terminal may send one
+        self.received.append(number)
+        if self._defer is None or len(self.received) > 1:
+            raise KeyboardInterrupt
+        # Not print: the signal may have arrived in the middle of one.
+        with contextlib.suppress(OSError):
+            os.write(2, f"\n{self._defer}\n".encode())

@@ -1,0 +1,185 @@
+"""Values as JSON plus plain arrays, so that reading them runs no code.
+
+What JSON has no form for is a dict whose key "$" names its kind: ``{"$": "tuple", "value": [1]}``.
+Stores of format 1 spell that ``["tuple", [1]]``, which ``from_tagged_lists`` translates.
+"""
+
+import base64
+import math
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+
+from mpsampler.common.space_arguments import build_space, space_arguments
+
+__all__ = ["Pickled", "decode", "encode", "from_tagged_lists", "unpickled"]
+
+# Only such a path names its array, so that no key collides with another or leaves the archive.
+_SAFE_PATH = re.compile(r"[a-z0-9_]{1,60}(/[a-z0-9_]{1,60}){0,7}")
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """An object that only pickle can hold. Nothing is unpickled until ``load`` is called."""
+
+    name: str
+    data: bytes
+
+    def load(self) -> Any:
+        if not self.data:
+            raise ValueError(f"{self.name} could not be pickled when it was saved. Pass it again.")
+        try:
+            return pickle.loads(self.data)
+        except Exception as error:
+            raise ValueError(f"{self.name} cannot be unpickled: {error!r}") from error
+
+
+def encode(
+    value: Any,
+    arrays: dict[str, NDArray[Any]],
+    path: str = "",
+    *,
+    dumps: Callable[[Any], bytes] | None = None,
+) -> Any:
+    """What ``json.dumps`` can write of ``value``. Its arrays are added to ``arrays``.
+
+    Args:
+        path: What errors call ``value``.
+        dumps: Pickles everything but literals, lists, tuples, dicts and arrays of numbers; numpy's
+            scalars then become Python's. Without it, bytes, sets, numpy's scalars, arrays of
+            objects and spaces get tags too, and a subclass comes back as its base class.
+
+    Raises:
+        ValueError: If some part needs pickle, and there is no ``dumps``.
+    """
+
+    def each(items: Any) -> list[Any]:
+        return [encode(item, arrays, f"{path}/{i}", dumps=dumps) for i, item in enumerate(items)]
+
+    def keep(array: NDArray[Any]) -> str:
+        readable = not dumps and path not in arrays and _SAFE_PATH.fullmatch(path)
+        name = path if readable else f"array-{len(arrays)}"
+        arrays[name] = array
+        return name
+
+    if dumps and isinstance(value, np.integer | np.floating | np.bool_ | np.str_):
+        value = value.item()
+    if type(value) is float and not math.isfinite(value):
+        return _tag("float", repr(value))
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) is list:
+        return each(value)
+    if type(value) is tuple:
+        return _tag("tuple", each(value))
+    if isinstance(value, dict):
+        items = [
+            encode(item, arrays, f"{path}/{key}" if path else str(key), dumps=dumps)
+            for key, item in value.items()
+        ]
+        if all(type(key) is str and key != "$" for key in value):
+            return dict(zip(value, items, strict=True))
+        return _tag("dict", [list(pair) for pair in zip(each(value), items, strict=True)])
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return _tag("array", keep(value))
+    if dumps and not isinstance(value, Pickled):
+        value = Pickled(str(getattr(value, "__qualname__", type(value).__qualname__)), dumps(value))
+    if isinstance(value, Pickled):
+        return {**_tag("pickle", keep(np.frombuffer(value.data, np.uint8))), "name": value.name}
+    kind, plain = _as_plain(value, path)
+    node = encode(plain, arrays, path)
+    return _tag(kind, node) if kind else node
+
+
+def _tag(kind: str, value: Any) -> dict[str, Any]:
+    return {"$": kind, "value": value}
+
+
+def _as_plain(value: Any, path: str) -> tuple[str | None, Any]:
+    """A key of ``_BUILDERS`` and what that builds ``value`` from, or None and a simpler value."""
+    if isinstance(value, np.ndarray):
+        return "objects", [list(value.shape), list(value.flat)]
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return "scalar", [value.dtype.name, value.item()]
+    if isinstance(value, bytes):
+        return "bytes", base64.b64encode(value).decode()
+    if isinstance(value, Space):  # before Mapping, which a Dict space is too
+        return "space", list(space_arguments(value))
+    if isinstance(value, spaces.GraphInstance):
+        return "graph", list(value)
+    if isinstance(value, set | frozenset):
+        return "set" if isinstance(value, set) else "frozenset", sorted(value, key=repr)
+    if isinstance(value, str):
+        return None, "".join(value)  # str() of an enum's member gives its name
+    for base, convert in (int, int), (float, float), (list, list), (tuple, tuple), (Mapping, dict):
+        if isinstance(value, base):
+            return None, convert(value)
+    raise ValueError(f"{path} is a {type(value).__name__}, which only pickle can hold.")
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "tuple": tuple,
+    "dict": dict,
+    "set": set,
+    "frozenset": frozenset,
+    "bytes": base64.b64decode,
+    "objects": lambda v: np.fromiter(v[1], object, len(v[1])).reshape(v[0]),
+    "scalar": lambda v: np.dtype(v[0]).type(v[1]),
+    "graph": lambda v: spaces.GraphInstance(*v),
+    "space": lambda v: build_space(*v),
+}
+
+
+def decode(node: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    """The inverse of ``encode``, with a ``Pickled`` in place of each pickled object."""
+    if isinstance(node, list):
+        return [decode(item, arrays) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$" not in node:
+        return {key: decode(item, arrays) for key, item in node.items()}
+    kind, value = node["$"], decode(node["value"], arrays)
+    if kind == "array":
+        return arrays[value]
+    if kind == "pickle":
+        return Pickled(node["name"], arrays[value].tobytes())
+    if kind not in _BUILDERS:
+        raise ValueError(f"unknown kind of value {str(kind)[:40]!r}")
+    return _BUILDERS[kind](value)
+
+
+def from_tagged_lists(node: Any) -> Any:
+    """The spelling ``[kind, ...]`` in the one that ``decode`` reads."""
+    match node:
+        case None | bool() | int() | float() | str():
+            return node
+        case ["list", items]:
+            return [from_tagged_lists(item) for item in items]
+        case ["dict", keys, values]:
+            pairs = zip(map(from_tagged_lists, keys), map(from_tagged_lists, values), strict=True)
+            return _tag("dict", [list(pair) for pair in pairs])
+        case ["objects", shape, items]:
+            return _tag("objects", [shape, from_tagged_lists(["list", items])])
+        case ["scalar" | "space" as kind, name, value]:
+            return _tag(kind, [name, from_tagged_lists(value)])
+        case [kind, str() as text]:
+            return _tag(kind, text)
+        case [kind, items]:
+            return _tag(kind, from_tagged_lists(["list", items]))
+    raise ValueError(f"unknown value {str(node)[:40]}")
+
+
+def unpickled(value: Any) -> Any:
+    """``value`` with each ``Pickled`` in it loaded."""
+    if isinstance(value, Pickled):
+        return value.load()
+    if type(value) is dict:
+        return {unpickled(key): unpickled(item) for key, item in value.items()}
+    return type(value)(map(unpickled, value)) if type(value) in (list, tuple) else value
