@@ -1,12 +1,31 @@
-"""Stopping a command in good order on Ctrl-C, a scheduler's SIGTERM, or a closed terminal."""
+"""Signals: stopping a command in good order, and recognising what a handler has raised."""
 
 import contextlib
+import inspect
+import itertools
 import os
 import signal
 import threading
+import traceback
 from typing import Any, Self
 
-__all__ = ["StopSignals"]
+__all__ = ["StopSignals", "raised_by_signal_handler"]
+
+
+def raised_by_signal_handler(error: BaseException) -> bool:
+    """Whether ``error`` only passed through the code that was running, and so is not its fault.
+
+    A handler may raise any type, and may have been removed since. But it alone is called with a
+    signal's number and then the frame that it interrupted.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names, rest, _, values = inspect.getargvalues(frame)
+        more = values.get(rest or "")
+        arguments = [*map(values.get, names), *(more if isinstance(more, tuple) else ())]
+        for number, interrupted in itertools.pairwise(arguments):
+            if type(number) is int and inspect.isframe(interrupted) and interrupted is frame.f_back:
+                return True
+    return False
 
 
 class StopSignals:
