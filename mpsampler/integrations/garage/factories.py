@@ -7,10 +7,10 @@ from garage.experiment.deterministic import get_seed
 from garage.sampler import DefaultWorker, FragmentWorker, VecWorker, WorkerFactory
 
 import mpsampler as mps
-from mpsampler.integrations.garage.hosting import HostedWorker
+from mpsampler.integrations.garage.custom_workers import CustomWorker
 
 #: A stock worker with one env, a stock worker with many, or any other worker.
-Kind = Literal["single", "batched", "hosted"]
+Kind = Literal["single", "batched", "custom"]
 
 _STOCK = {
     DefaultWorker: mps.DefaultWorker,
@@ -63,5 +63,5 @@ def to_core(factory: Any) -> tuple[mps.WorkerFactory, Kind]:
             worker_args.setdefault("n_envs", cls.DEFAULT_N_ENVS)
             core = mps.WorkerFactory(worker_class=_STOCK[cls], worker_args=worker_args, **common)
             return core, "batched"
-    core = mps.WorkerFactory(worker_class=HostedWorker, worker_args={"factory": factory}, **common)
-    return core, "hosted"
+    core = mps.WorkerFactory(worker_class=CustomWorker, worker_args={"factory": factory}, **common)
+    return core, "custom"

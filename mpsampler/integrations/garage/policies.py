@@ -4,10 +4,12 @@ The core prefers ``get_actions``, but a policy written for garage's ``DefaultWor
 empty, or override ``get_action`` alone. Pickled samplers refer to these classes by name.
 """
 
+import functools
 import reprlib
 from typing import Any
 
 from mpsampler.data.nest import Array
+from mpsampler.integrations.garage.devices import DeviceFollower
 
 
 class _Adapter:
@@ -18,6 +20,10 @@ class _Adapter:
                 f"tuple or array, not {reprlib.repr(policy)}."
             )
         self._policy = policy
+
+    @functools.cached_property
+    def _device(self) -> DeviceFollower:
+        return DeviceFollower()
 
     @property
     def set_param_values(self) -> Any:
@@ -32,9 +38,11 @@ class SinglePolicy(_Adapter):
         super().__init__(policy, "get_action")
 
     def get_action(self, observation: Any) -> Any:
+        self._device.follow(self._policy)
         return self._policy.get_action(observation)
 
     def reset(self) -> None:
+        self._device.follow(self._policy)
         self._policy.reset()
 
 
@@ -45,7 +53,9 @@ class BatchedPolicy(_Adapter):
         super().__init__(policy, "get_actions")
 
     def get_actions(self, observations: Array) -> Any:
+        self._device.follow(self._policy)
         return self._policy.get_actions(observations)
 
     def reset(self, do_resets: Array) -> None:
+        self._device.follow(self._policy)
         self._policy.reset(do_resets.tolist())

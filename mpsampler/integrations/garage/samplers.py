@@ -108,8 +108,8 @@ class _Sampler(Sampler):  # type: ignore[misc]
         return self._core().total_env_steps
 
     def _adapt(self, agents: Any, envs: Any) -> tuple[Any, Any]:
-        if self._kind == "hosted":
-            return agents, _for_each_worker(updates.for_hosted_worker, envs)
+        if self._kind == "custom":
+            return agents, _for_each_worker(updates.for_custom_worker, envs)
         adapter = SinglePolicy if self._kind == "single" else BatchedPolicy
         return (
             _for_each_worker(lambda item: item if is_parameters(item) else adapter(item), agents),
@@ -124,7 +124,7 @@ class _Sampler(Sampler):  # type: ignore[misc]
             raise ValueError(
                 f"This sampler has format version {state['format_version']}. Upgrade mpsampler."
             )
-        self._kind = state["kind"]
+        self._kind = "custom" if state["kind"] == "hosted" else state["kind"]  # its first name
         self._keep(state["core"])
 
 

@@ -14,8 +14,8 @@ import garage
 from garage.sampler import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 
 import mpsampler as mps
+from mpsampler.integrations.garage.custom_workers import PlaceholderEnv
 from mpsampler.integrations.garage.envs import AdaptedEnv
-from mpsampler.integrations.garage.hosting import Envelope
 
 
 def for_stock_worker(update: Any) -> Any:
@@ -25,14 +25,14 @@ def for_stock_worker(update: Any) -> Any:
     return _for_one_env(update)
 
 
-def for_hosted_worker(update: Any) -> mps.EnvUpdate:
+def for_custom_worker(update: Any) -> mps.EnvUpdate:
     """One worker's update, which reaches the worker as it is, whatever its type."""
     items = update if isinstance(update, list) else [update]
     if all(_is_instance(item) or type(item) is NewEnvUpdate for item in items):
-        return mps.ExistingEnvUpdate(Envelope(update))
+        return mps.ExistingEnvUpdate(PlaceholderEnv(update))
     if all(type(item) is SetTaskUpdate for item in items):
-        return mps.SetTaskUpdate(Envelope, update)
-    return OtherUpdate(Envelope, update)
+        return mps.SetTaskUpdate(PlaceholderEnv, update)
+    return OtherUpdate(PlaceholderEnv, update)
 
 
 def _for_one_env(update: Any) -> mps.EnvUpdate:
@@ -77,7 +77,7 @@ class Constructor:
 class OtherUpdate(mps.EnvUpdate):
     """An update whose effect is unknown, so that no later one of its kind supersedes it."""
 
-    def __init__(self, holder: type[AdaptedEnv | Envelope], update: Any) -> None:
+    def __init__(self, holder: type[AdaptedEnv | PlaceholderEnv], update: Any) -> None:
         self._holder = holder
         self._update = update
 

@@ -1,7 +1,7 @@
 """Stable-Baselines3's algorithms, with their experience collected by mpsampler's workers.
 
 The workers hold the envs and a copy of the policy, and record a whole rollout in one call. The
-model then goes through that recording one step at a time, so that callbacks, buffers and logs
+model then goes through that rollout one step at a time, so that callbacks, buffers and logs
 see what a ``VecEnv`` would have shown them.
 """
 

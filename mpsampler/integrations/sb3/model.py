@@ -1,21 +1,27 @@
 """What the five algorithms share: starting, replacing and closing the workers."""
 
 import contextlib
+import gc
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import gymnasium
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
-from mpsampler.integrations.sb3.agents import Agent, Order
+from mpsampler.envs.updates import is_env
 from mpsampler.integrations.sb3.networks import acting_weights
-from mpsampler.integrations.sb3.recording import Recording
-from mpsampler.integrations.sb3.vec_env import WorkerEnvs, worker_envs
+from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout
+from mpsampler.integrations.sb3.rollout_policies import RolloutParameters, RolloutPolicy
+from mpsampler.integrations.sb3.sampler_vec_env import SamplerVecEnv, sampler_vec_env
+from mpsampler.ipc import pickling
 from mpsampler.ipc.resources import usable_cpus
 
 
@@ -25,7 +31,8 @@ class WorkerModel(BaseAlgorithm):
     Args:
         policy: As in SB3, like every argument that is not listed here.
         env: An env id, a factory or an env to copy; a list with one for each worker; or
-            another model's ``get_env()``, to share its workers.
+            another model's ``get_env()``, to share its workers. Any other ``VecEnv`` is used
+            as it is, with SB3's own collection.
         n_workers: The number of processes. By default, one for each usable CPU.
         n_envs: Envs in each worker; 1 by default. The attribute ``n_envs`` is SB3's: the total.
     """
@@ -40,8 +47,16 @@ class WorkerModel(BaseAlgorithm):
         **kwargs: Any,
     ) -> None:
         given = inspect.signature(super().__init__).bind(policy, env, *args, **kwargs).arguments
+        if _stays_in_process(env, n_workers, n_envs):
+            super().__init__(policy, env, *args, **kwargs)
+            return
+        chosen, train_freq = n_workers is not None, given.get("train_freq")
+        if not chosen and isinstance(train_freq, tuple) and train_freq[1:] == ("episode",):
+            n_workers = 1  # SB3 counts episodes only for a single env
         with _in_workers(env, n_workers, n_envs, given.get("seed")) as envs:
             super().__init__(policy, envs, *args, **kwargs)
+            if not chosen:
+                self._warn_of_default_workers(envs.n_workers)
 
     @classmethod
     def load(
@@ -53,11 +68,26 @@ class WorkerModel(BaseAlgorithm):
         n_envs: int | None = None,
         **kwargs: Any,
     ) -> Self:
-        """SB3's ``load``, with the constructor's ``env``, ``n_workers`` and ``n_envs``."""
-        given = inspect.signature(super().load).bind(path, env, *args, **kwargs).arguments
-        _check_force_reset(env, given.get("force_reset", True))
+        """SB3's ``load``, with the constructor's ``env``, ``n_workers`` and ``n_envs``.
+
+        A model that was saved with one env gets one worker by default.
+        """
+        call = inspect.signature(super().load).bind(path, env, *args, **kwargs)
+        continues = not call.arguments.get("force_reset", True)
+        if _stays_in_process(env, n_workers, n_envs, continues=continues):
+            return super().load(*call.args, **call.kwargs)
+        chosen = n_workers is not None
+        if not chosen and n_envs is None:
+            # Its replay buffer, or a train_freq in episodes, would not work with more.
+            replaced = call.arguments.get("custom_objects")
+            saved, _, _ = load_from_zip_file(path, custom_objects=replaced, device="cpu")
+            n_workers = 1 if saved and saved.get("n_envs") == 1 else None
         with _in_workers(env, n_workers, n_envs, kwargs.get("seed")) as envs:
-            return super().load(path, envs, *args, **kwargs)
+            call.arguments.update(env=envs, force_reset=True)  # new envs have no episodes yet
+            model = super().load(*call.args, **call.kwargs)
+            if not chosen:
+                model._warn_of_default_workers(envs.n_workers)
+            return model
 
     def set_env(
         self,
@@ -67,19 +97,19 @@ class WorkerModel(BaseAlgorithm):
         n_workers: int | None = None,
         n_envs: int | None = None,
     ) -> None:
-        """Move to other envs, as many as before, and close the old workers."""
+        """Move to other envs, as many as before. The old workers stop unless still in use."""
         if env is None:
             raise TypeError("set_env needs an env. To stop the workers, call close().")
-        _check_force_reset(env, force_reset)
-        old = worker_envs(self.env)
-        if worker_envs(env) is None:
-            if n_workers is None and n_envs is None and old is not None:
-                n_workers = old.n_workers
-            n_workers, n_envs = _divide(self.n_envs, n_workers, n_envs)
-        with _in_workers(env, n_workers, n_envs, self.seed) as envs:
-            super().set_env(envs, force_reset)
-        if old is not None and old is not worker_envs(envs):
-            old.close()
+        old_workers = getattr(sampler_vec_env(self.env), "n_workers", None)
+        if _stays_in_process(env, n_workers, n_envs, continues=not force_reset):
+            super().set_env(env, force_reset)
+        else:
+            if n_workers is None and n_envs is None:
+                n_workers = old_workers
+            with _in_workers(env, *_divide(self.n_envs, n_workers, n_envs), self.seed) as envs:
+                super().set_env(envs, force_reset=True)  # new envs have no episodes yet
+        if old_workers:
+            gc.collect()  # the last learn's callback refers to the old workers, and to itself
 
     def close(self) -> None:
         """Stop the workers. The model can still predict and be saved."""
@@ -92,54 +122,73 @@ class WorkerModel(BaseAlgorithm):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _workers(self, env: VecEnv) -> WorkerEnvs:
-        workers = worker_envs(env)
-        if workers is None:
-            raise TypeError(
-                f"Cannot collect through a {type(env).__name__}, because the workers step the "
-                "envs. Wrap each env in its factory, and change envs with set_env."
+    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
+        """How learning changes with ``factor`` times the envs, and the argument that undoes it."""
+        raise NotImplementedError
+
+    def _warn_of_default_workers(self, n: int) -> None:
+        if n > 1 and (effect := self._effect_of_more_envs(n)):
+            warnings.warn(
+                f"{type(self).__name__} started {n} workers, one for each CPU, so {effect[0]}. "
+                f"To learn as SB3 does, pass n_workers=1, or n_workers={n} with {effect[1]}.",
+                stacklevel=3,
             )
-        return workers
+
+    def _workers_for(self, env: VecEnv, obstacle: str | None = None) -> SamplerVecEnv | None:
+        """The workers that can act with the policy in ``env``; None if SB3 must step it itself."""
+        workers = sampler_vec_env(env)
+        if workers is None:
+            return None
+        if obstacle is None:
+            try:
+                workers.use_policy(self.policy)
+                return workers
+            except (TypeError, RuntimeError) as error:
+                obstacle = f"the policy cannot be copied to them ({error})"
+        warnings.warn(
+            f"The workers only step the envs, and this process acts, because {obstacle}. A "
+            "MultiprocessingVecEnv does that faster.",
+            stacklevel=2,
+        )
+        return None
 
     def _record(
         self,
         env: VecEnv,
-        kind: type[Agent],
+        kind: type[RolloutPolicy],
         length: int,
         *,
         steps_before: int = 0,
         random_actions: Mapping[int, Array] | None = None,
         noises: Sequence[ActionNoise] = (),
-    ) -> Recording:
+    ) -> RecordedRollout:
         """Record ``length`` steps of each env, ``steps_before`` steps into a rollout."""
-        sde_ticks: Sequence[int] = ()
+        workers = sampler_vec_env(env)
+        assert workers is not None
+        sde_steps: Sequence[int] = ()
         if self.use_sde and self.sde_sample_freq > 0:
-            sde_ticks = range(-steps_before % self.sde_sample_freq, length, self.sde_sample_freq)
+            sde_steps = range(-steps_before % self.sde_sample_freq, length, self.sde_sample_freq)
         elif self.use_sde and steps_before == 0:
-            sde_ticks = (0,)
+            sde_steps = (0,)
         # From the generator that set_random_seed sets, so that it governs the workers too.
         seed = int(torch.randint(2**62, (), device="cpu"))
+        workers.use_policy(self.policy)  # on_rollout_start may have changed it
         weights = acting_weights(self.policy)
-        order = Order(length, weights, seed, sde_ticks, random_actions or {}, noises)
-        recording = self._workers(env).record(self.policy, kind, order)
+        params = RolloutParameters(length, weights, seed, sde_steps, random_actions or {}, noises)
+        rollout = workers.record(kind, params)
         # These differ from what the last step showed if an episode has been abandoned since.
-        self._last_obs, self._last_episode_starts = recording.first_observations, recording.starts
+        self._last_obs, self._last_episode_starts = rollout.first_observations, rollout.starts
         if isinstance(env, VecTransposeImage):
-            self._last_obs = env.transpose_observations(recording.first_observations)
-        return recording
+            self._last_obs = env.transpose_observations(rollout.first_observations)
+        return rollout
 
 
 @contextlib.contextmanager
 def _in_workers(
     env: Any, n_workers: int | None, n_envs: int | None, seed: int | None
-) -> Iterator[Any]:
-    """``env`` as a ``VecEnv``. Workers that are started for it are closed if the block raises."""
-    if env is None or worker_envs(env) is not None:
-        if n_workers is not None or n_envs is not None:
-            raise TypeError("n_workers and n_envs need an env id or a factory to build envs from.")
-        yield env
-        return
-    envs = WorkerEnvs(env, n_workers, n_envs, seed)
+) -> Iterator[SamplerVecEnv]:
+    """Start workers for ``env``, and close them again if the block raises."""
+    envs = SamplerVecEnv(env, n_workers, n_envs, seed)
     try:
         yield envs
     except BaseException:
@@ -147,9 +196,29 @@ def _in_workers(
         raise
 
 
-def _check_force_reset(env: Any, force_reset: bool) -> None:
-    if not force_reset and env is not None and worker_envs(env) is None:
-        raise ValueError("force_reset=False is not supported: new workers have no episodes yet.")
+def _stays_in_process(
+    env: Any, n_workers: int | None, n_envs: int | None, *, continues: bool = False
+) -> bool:
+    """Whether ``env`` goes to SB3 as it is. ``continues`` says that its episode must go on."""
+    asked_for_workers = n_workers is not None or n_envs is not None
+    if env is None or isinstance(env, VecEnv):
+        if asked_for_workers:
+            raise TypeError("n_workers and n_envs need an env id or a factory to build envs from.")
+        return True
+    if asked_for_workers or not is_env(env) or isinstance(env, gymnasium.vector.VectorEnv):
+        return False
+    if continues or not isinstance(env, gymnasium.Env):  # SB3 converts the envs of OpenAI's gym
+        return True
+    try:
+        pickling.dump(env)
+    except pickling.NotPicklableError as error:
+        warnings.warn(
+            f"The env runs in this process, as in plain SB3, because {error}. To collect in "
+            "workers, pass a function that builds the env.",
+            stacklevel=2,
+        )
+        return True
+    return False
 
 
 def _divide(total: int, n_workers: int | None, n_envs: int | None) -> tuple[int, int]:

@@ -1,8 +1,11 @@
 """Copies of an SB3 policy, and of its weights, that can be sent to workers."""
 
 import copy
+import types
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -10,12 +13,17 @@ from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
 from torch.overrides import TorchFunctionMode
 
+from mpsampler.data.fields import to_numpy
+
 #: The one network that each of these acts with. Its critics and targets need not travel.
 _ACTS_WITH: dict[Any, str] = {
-    SACPolicy._predict: "actor.",
-    TD3Policy._predict: "actor.",
-    DQNPolicy._predict: "q_net.",
+    SACPolicy._predict: "actor",
+    TD3Policy._predict: "actor",
+    DQNPolicy._predict: "q_net",
 }
+_SETTINGS = (int, float, str, np.generic, types.FunctionType, types.MethodType)
+# What every module has is either described on its own, or has no effect on a worker's copy.
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
 
 class _Detaching(TorchFunctionMode):
@@ -43,10 +51,40 @@ def acting_copy(policy: BasePolicy) -> BasePolicy:
     return result.cpu()
 
 
-def acting_weights(policy: BasePolicy) -> dict[str, torch.Tensor]:
-    """The part of the policy's ``state_dict`` that decides its actions."""
+def acting_module(policy: BasePolicy) -> torch.nn.Module:
+    """The part of the policy whose weights decide its actions."""
     policy = uncompiled(policy)
     stock = type(policy).predict is BasePolicy.predict
-    prefix = _ACTS_WITH.get(type(policy)._predict, "") if stock else ""
-    weights = policy.state_dict()
-    return {name: value.cpu() for name, value in weights.items() if name.startswith(prefix)}
+    return policy.get_submodule(_ACTS_WITH.get(type(policy)._predict, "") if stock else "")
+
+
+def acting_weights(policy: BasePolicy) -> dict[str, Any]:
+    """The ``state_dict`` of ``acting_module``, on the CPU."""
+    weights = acting_module(policy).state_dict()
+    return {key: value.cpu() if torch.is_tensor(value) else value for key, value in weights.items()}
+
+
+def structure(policy: BasePolicy) -> list[Any]:
+    """A value that changes when new weights alone would leave a copy of the policy behind.
+
+    Pruning, compiling or replacing a layer changes it, as does assigning a number or an array to
+    an attribute of the policy or of a layer.
+    """
+    modules = (uncompiled(policy), *acting_module(policy).modules())
+    return [item for module in modules for item in _describe(module)]
+
+
+def _describe(module: torch.nn.Module) -> Iterator[Any]:
+    yield module, type(module), *module._forward_hooks, *module._forward_pre_hooks
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            yield name, tensor.shape, tensor.dtype
+            if name in module._non_persistent_buffers_set:
+                yield to_numpy(tensor).tobytes()
+    for name, value in vars(module).items():
+        if name in _MODULE_ATTRIBUTES:
+            continue
+        if isinstance(value, _SETTINGS):
+            yield name, value
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            yield name, to_numpy(value).tobytes()

@@ -1,5 +1,6 @@
 """SAC, TD3 and DQN: SB3's own loop, given recorded actions and their outcomes."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,25 +13,28 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from mpsampler.data.nest import Array
-from mpsampler.integrations.sb3.agents import OffPolicyAgent
 from mpsampler.integrations.sb3.model import WorkerModel
-from mpsampler.integrations.sb3.recording import Recording
+from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout
+from mpsampler.integrations.sb3.rollout_policies import OffPolicyRolloutPolicy
+from mpsampler.integrations.sb3.sampler_vec_env import SamplerVecEnv
 
 
 @dataclass
-class _Rollout:
-    """One call of ``collect_rollouts``."""
+class _Collection:
+    """One call of ``collect_rollouts``, which may need several recorded rollouts."""
 
     env: VecEnv
+    workers: SamplerVecEnv
     buffer: ReplayBuffer
     noises: list[ActionNoise]
-    recording_length: int
-    recording: Recording | None = None
+    rollout_length: int
+    rollout: RecordedRollout | None = None
     steps: int = 0
 
 
 class OffPolicyModel(WorkerModel, OffPolicyAlgorithm):
-    _rollout: _Rollout
+    #: Set while the workers act for the model.
+    _collection: _Collection | None = None
 
     def collect_rollouts(
         self,
@@ -43,23 +47,25 @@ class OffPolicyModel(WorkerModel, OffPolicyAlgorithm):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Add to ``replay_buffer`` the steps or episodes that ``train_freq`` asks for."""
-        workers, complete = self._workers(env), False
-        self._refuse_overrides()
+        collect = functools.partial(
+            super().collect_rollouts, env, callback, train_freq, replay_buffer
+        )
+        workers, complete = self._workers_for(env, self._obstacle(action_noise)), False
+        if workers is None:
+            return collect(action_noise, learning_starts, log_interval)
         by_episode = train_freq.unit is TrainFrequencyUnit.EPISODE
         if by_episode and env.num_envs > 1:
             raise ValueError("SB3 allows train_freq in episodes only with n_workers=1, n_envs=1.")
         # An episode's length is unknown, and steps past its end would be from an old policy.
         length = 1 if by_episode else train_freq.frequency
         noises = _noise_of_each_env(action_noise, env.num_envs)
-        self._rollout = _Rollout(env, replay_buffer, noises, length)
+        self._collection = _Collection(env, workers, replay_buffer, noises, length)
         try:
             # Without the noise, which the workers have reset at the right steps already.
-            result = super().collect_rollouts(
-                env, callback, train_freq, replay_buffer, None, learning_starts, log_interval
-            )
+            result = collect(None, learning_starts, log_interval)
             complete = result.continue_training
         finally:
-            del self._rollout
+            del self._collection
             if not complete:
                 workers.interrupt()
         return result
@@ -67,64 +73,69 @@ class OffPolicyModel(WorkerModel, OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[Array, Array]:
-        rollout = self._rollout
-        if rollout.recording is None or rollout.recording.exhausted:
-            rollout.recording = self._record_ahead(rollout, learning_starts)
-        stored = rollout.recording.agent_infos["action"][rollout.recording.tick]
-        sent, step = rollout.recording.advance()
-        self._workers(rollout.env).cue(step)
-        rollout.steps += 1
+        if (collection := self._collection) is None:
+            return super()._sample_action(learning_starts, action_noise, n_envs)
+        if collection.rollout is None or collection.rollout.exhausted:
+            collection.rollout = self._record_ahead(collection, learning_starts)
+        stored = collection.rollout.agent_infos["action"][collection.rollout.position]
+        sent, step = collection.rollout.advance()
+        collection.workers.queue_step(step)
+        collection.steps += 1
         return sent, stored
 
-    def _record_ahead(self, rollout: _Rollout, learning_starts: int) -> Recording:
+    def _record_ahead(self, collection: _Collection, learning_starts: int) -> RecordedRollout:
         random_until = 0 if self.use_sde and self.use_sde_at_warmup else learning_starts
         random_actions = {}
-        for tick in range(rollout.recording_length):
-            timesteps = self.num_timesteps + tick * self.n_envs
+        for step in range(collection.rollout_length):
+            timesteps = self.num_timesteps + step * self.n_envs
             if timesteps < random_until or self._explores(timesteps):
                 draws = [self.action_space.sample() for _ in range(self.n_envs)]
-                random_actions[tick] = np.stack(draws)
-        recording = self._record(
-            rollout.env,
-            OffPolicyAgent,
-            rollout.recording_length,
-            steps_before=rollout.steps,
+                random_actions[step] = np.stack(draws)
+        rollout = self._record(
+            collection.env,
+            OffPolicyRolloutPolicy,
+            collection.rollout_length,
+            steps_before=collection.steps,
             random_actions=random_actions,
-            noises=rollout.noises,
+            noises=collection.noises,
         )
-        for env, noise in enumerate(rollout.noises):
-            vars(noise).update(vars(recording.agent_infos["noise"][-1, env]))
-        _truncate_abandoned(rollout.buffer, recording.starts)
-        return recording
+        for env, noise in enumerate(collection.noises):
+            vars(noise).update(vars(rollout.agent_infos["noise"][-1, env]))
+        _truncate_abandoned(collection.buffer, rollout.starts)
+        return rollout
 
     def _explores(self, timesteps: int) -> bool:
         """Whether the step after ``timesteps`` is taken at random, although warm-up is over."""
         return False
 
-    def _refuse_overrides(self) -> None:
+    def _obstacle(self, noise: ActionNoise | None) -> str | None:
+        """Why the workers cannot choose this model's actions, if they cannot."""
         known = OffPolicyModel._sample_action, OffPolicyAlgorithm.predict, sb3.DQN.predict
         for name in "_sample_action", "predict":
-            if getattr(type(self), name) not in known:
-                raise TypeError(
-                    f"{type(self).__name__} overrides {name}, which the workers cannot call. "
-                    "Override the policy's _predict, or use action_noise."
-                )
+            if getattr(getattr(self, name), "__func__", None) not in known:
+                return f"{type(self).__name__} overrides {name}"
+        if isinstance(noise, VectorizedActionNoise) and (
+            type(noise).__call__ is not VectorizedActionNoise.__call__
+        ):
+            return f"{type(noise).__name__} draws the noise for all envs at once"
+        return None
+
+    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
+        if self.gradient_steps <= 0:  # -1 takes one for each env step, however many envs there are
+            return None
+        effect = f"it takes 1/{factor} of the gradient steps for each env step that SB3's does"
+        frequency = self.train_freq[0] if isinstance(self.train_freq, tuple) else self.train_freq
+        fix = f"gradient_steps={self.gradient_steps * factor}"
+        return effect, "gradient_steps=-1" if self.gradient_steps == frequency else fix
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rollout"]
+        return [*super()._excluded_save_params(), "_collection"]
 
 
 def _noise_of_each_env(noise: ActionNoise | None, n: int) -> list[ActionNoise]:
     if noise is None:
         return []
     noises = noise.noises if isinstance(noise, VectorizedActionNoise) else [noise]
-    if isinstance(noise, VectorizedActionNoise) and (
-        type(noise).__call__ is not VectorizedActionNoise.__call__
-    ):
-        raise TypeError(
-            f"action_noise: {type(noise).__name__} draws for all envs at once, but they are in "
-            "different workers. Pass the noise for one env."
-        )
     if len(noises) != n:
         raise ValueError(f"action_noise is for {len(noises)} envs, but the model has {n}.")
     return noises

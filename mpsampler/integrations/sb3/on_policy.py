@@ -1,4 +1,4 @@
-"""PPO and A2C: filling the rollout buffer from a recording."""
+"""PPO and A2C: filling the rollout buffer from a recorded rollout."""
 
 from typing import Any
 
@@ -12,9 +12,10 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from mpsampler.data.nest import Array, Nest, map_nest
-from mpsampler.integrations.sb3.agents import OnPolicyAgent
 from mpsampler.integrations.sb3.model import WorkerModel
-from mpsampler.integrations.sb3.recording import Recording
+from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout
+from mpsampler.integrations.sb3.rollout_policies import OnPolicyRolloutPolicy
+from mpsampler.integrations.sb3.sampler_vec_env import SamplerVecEnv
 
 
 class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
@@ -28,7 +29,9 @@ class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
         n_rollout_steps: int,
     ) -> bool:
         """Fill ``rollout_buffer``. Returns False if a callback has stopped the training."""
-        workers, complete = self._workers(env), False
+        workers, complete = self._workers_for(env), False
+        if workers is None:
+            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
         rollout_buffer.reset()
         self.policy.set_training_mode(False)
         if self.use_sde:  # the workers draw their own; this is for predict
@@ -44,9 +47,11 @@ class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
             }
         )
         try:
-            recording = self._record(env, OnPolicyAgent, n_rollout_steps)
-            steps = range(n_rollout_steps)
-            complete = all(self._play(recording, env, callback, rollout_buffer) for _ in steps)
+            rollout = self._record(env, OnPolicyRolloutPolicy, n_rollout_steps)
+            complete = all(
+                self._replay_step(rollout, workers, env, callback, rollout_buffer)
+                for _ in range(n_rollout_steps)
+            )
         finally:
             if not complete:
                 workers.interrupt()
@@ -58,26 +63,31 @@ class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
             callback.on_rollout_end()
         return complete
 
-    def _play(
-        self, recording: Recording, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer
+    def _replay_step(
+        self,
+        rollout: RecordedRollout,
+        workers: SamplerVecEnv,
+        env: VecEnv,
+        callback: BaseCallback,
+        buffer: RolloutBuffer,
     ) -> bool:
         """Show the next step to the callback and, unless that stops the training, store it."""
-        tick = recording.tick
+        t = rollout.position
         observations: Any = self._last_obs
         starts: Any = self._last_episode_starts
-        drawn = recording.agent_infos["action"][tick]
+        drawn = rollout.agent_infos["action"][t]
         values, log_probs = (
-            torch.as_tensor(recording.agent_infos[key][tick], device=self.device)
+            torch.as_tensor(rollout.agent_infos[key][t], device=self.device)
             for key in ("value", "log_prob")
         )
-        sent, step = recording.advance()
-        self._workers(env).cue(step)
+        sent, step = rollout.advance()
+        workers.queue_step(step)
         following, rewards, dones, infos = env.step(sent)
         self.num_timesteps += self.n_envs
         # Callbacks read the step under the names of the variables in SB3's loop.
         callback.update_locals(
             {
-                "n_steps": tick,
+                "n_steps": t,
                 "obs_tensor": obs_as_tensor(observations, self.device),
                 "actions": drawn,
                 "clipped_actions": sent,
@@ -104,6 +114,10 @@ class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
             finals = (infos[env]["terminal_observation"] for env in cut)
             values = self._values(map_nest(lambda *rows: np.stack(rows), *finals))
             rewards[cut] += self.gamma * values.cpu().numpy().reshape(-1)
+
+    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
+        effect = f"its rollouts are {factor} times as large as SB3's, and 1/{factor} as many"
+        return effect, f"n_steps={max(1, self.n_steps // factor)}"
 
     def _values(self, observations: Nest) -> torch.Tensor:
         with torch.no_grad():

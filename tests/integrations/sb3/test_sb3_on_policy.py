@@ -6,7 +6,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from mpsampler import WorkerError
 from mpsampler.integrations import sb3 as ours
-from tests.sb3.sb3_doubles import SMALL, Watcher, assert_same_run, plain_env
+from tests.integrations.sb3.sb3_doubles import SMALL, Watcher, assert_same_run, plain_env
 
 SQUASHED = {"use_sde": True, "policy_kwargs": {"squash_output": True, "log_std_init": -2, **SMALL}}
 

@@ -7,8 +7,8 @@ import gymnasium
 import pytest
 import torch
 
-from mpsampler.integrations.sb3 import A2C
-from tests.sb3.sb3_doubles import GoalWalk, Walk
+from mpsampler.integrations.sb3 import A2C, sampler_vec_env
+from tests.integrations.sb3.sb3_doubles import GoalWalk, Walk
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -17,6 +17,12 @@ def _one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    forking = functools.partial(sampler_vec_env.MultiprocessingSampler, start_method="fork")
+    monkeypatch.setattr(sampler_vec_env, "MultiprocessingSampler", forking)
 
 
 def shared(source, n_workers, n_envs, policy="MlpPolicy"):

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import mpsampler as mps
 from mpsampler.integrations.sb3 import from_sb3
-from tests.sb3.sb3_doubles import GoalWalk, Walk
+from tests.integrations.sb3.sb3_doubles import GoalWalk, Walk
 
 OFF_POLICY = {"buffer_size": 10}
 

@@ -7,7 +7,7 @@ from typing import Any
 from garage.sampler import DefaultWorker, VecWorker
 
 
-def repair(worker: Any) -> None:
+def fix_observations(worker: Any) -> None:
     """Put a correction in front of the worker's method. Its own code still runs, all of it."""
     if isinstance(worker, VecWorker):
         step_episode = worker.step_episode

@@ -9,7 +9,7 @@ import torch
 from stable_baselines3.common.noise import NormalActionNoise, VectorizedActionNoise
 
 from mpsampler.integrations import sb3 as ours
-from tests.sb3.sb3_doubles import SMALL, Ramp, Watcher, assert_same_run, plain_env
+from tests.integrations.sb3.sb3_doubles import SMALL, Ramp, Watcher, assert_same_run, plain_env
 
 BASE = {"buffer_size": 400, "batch_size": 8, "learning_starts": 18, "policy_kwargs": SMALL}
 # Without smoothing, TD3 learns from no random numbers but numpy's, which collecting leaves alone.
@@ -154,7 +154,7 @@ def test_hindsight_goals_stay_within_an_episode_that_was_abandoned(goals):
 
 class JointNoise(VectorizedActionNoise):
     def __call__(self):
-        return np.zeros((self.n_envs, 2))
+        return np.linspace(0, 0.5, 2 * self.n_envs, dtype=np.float32).reshape(-1, 2)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,6 @@ class JointNoise(VectorizedActionNoise):
         ({"train_freq": (1, "episode")}, ValueError, "train_freq in episodes"),
         ({"train_freq": 0}, AssertionError, "one step"),
         ({"action_noise": VectorizedActionNoise(Ramp(), 3)}, ValueError, "is for 3 envs"),
-        ({"action_noise": JointNoise(Ramp(), 4)}, TypeError, "action_noise: JointNoise"),
     ],
 )
 def test_what_cannot_be_collected_is_refused(walks, options, error, message):
@@ -171,8 +170,32 @@ def test_what_cannot_be_collected_is_refused(walks, options, error, message):
         build(ours, "TD3", walks, **options).learn(4)
 
 
-@pytest.mark.parametrize("method", ["predict", "_sample_action"])
-def test_override_that_workers_would_bypass_is_refused(walks, method):
-    custom = type("Custom", (ours.SAC,), {method: lambda *args: None})
-    with pytest.raises(TypeError, match=f"Custom overrides {method}"):
-        custom("MlpPolicy", walks.vec, buffer_size=8).learn(4)
+class Halved:
+    def predict(self, *args, **kwargs):
+        actions, state = super().predict(*args, **kwargs)
+        return actions / 2, state
+
+
+class NoWarmUp:
+    def _sample_action(self, learning_starts, action_noise=None, n_envs=1):
+        return super()._sample_action(0, action_noise, n_envs)
+
+
+@pytest.mark.parametrize(
+    ("mixins", "noise", "reason"),
+    [
+        ((Halved,), Ramp(), "Custom overrides predict"),
+        ((NoWarmUp,), Ramp(), "Custom overrides _sample_action"),
+        ((), JointNoise(Ramp(), 4), "JointNoise draws"),
+    ],
+)
+def test_what_workers_cannot_act_for_runs_as_in_plain_sb3(walks, mixins, noise, reason):
+    def train(library, env, watcher):
+        options = copy.deepcopy({**BASE, **TD3, "action_noise": noise})
+        custom = type("Custom", (*mixins, library.TD3), {})
+        return custom("MlpPolicy", env, seed=5, **options).learn(48, watcher)
+
+    watchers = Watcher(), Watcher()
+    with pytest.warns(UserWarning, match=reason):
+        model = train(ours, walks.vec, watchers[0])
+    assert_same_run(model, train(sb3, plain_env(walks), watchers[1]), *watchers)

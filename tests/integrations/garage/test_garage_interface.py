@@ -11,10 +11,13 @@ import cloudpickle
 import garage.sampler
 import numpy as np
 import pytest
+import torch
 from garage import EpisodeBatch
 from garage.envs import PointEnv
 from garage.experiment.deterministic import get_seed, set_seed
+from garage.np.exploration_policies import AddGaussianNoise
 from garage.np.policies import FixedPolicy, UniformRandomPolicy
+from garage.torch.policies import GaussianMLPPolicy
 from garage_doubles import CountingEnv, OffsetPolicy, check_episodes
 
 import mpsampler as mps
@@ -280,16 +283,51 @@ def test_stored_samplers_of_format_1_open():
         def sample_from_belief(self):
             pass
 
-    *stock, hosted = pickle.loads(Path(__file__).with_name("samplers_v1.pkl").read_bytes())
+    *stock, custom = pickle.loads(Path(__file__).with_name("samplers_v1.pkl").read_bytes())
     for sampler in stock:
         assert sampler.total_env_steps == 2
         assert sampler.obtain_exact_episodes(1, None).rewards.tolist() == [-5]
         sampler.shutdown_worker()
-    batch = hosted.obtain_exact_episodes(1, Believing(None, [np.zeros(2)] * 2))
-    hosted.shutdown_worker()
+    batch = custom.obtain_exact_episodes(1, Believing(None, [np.zeros(2)] * 2))
+    custom.shutdown_worker()
     assert batch.rewards.tolist() == pytest.approx([-np.sqrt(2)])
 
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="format version 2"):
         LocalSampler.__new__(LocalSampler).__setstate__({"format_version": 2})
+
+
+class MovablePolicy(GaussianMLPPolicy):
+    """Reports the index of the device that it was moved to, as a stand-in for a GPU's."""
+
+    index = 0
+
+    def to(self, device):
+        self.index = device.index
+        return self
+
+    def get_actions(self, observations):
+        actions, _ = super().get_actions(observations)
+        return actions, {"device": np.full(len(actions), self.index)}
+
+
+class OwnWorker(garage.sampler.DefaultWorker):
+    pass
+
+
+@pytest.mark.parametrize(
+    "worker", [garage.sampler.DefaultWorker, garage.sampler.VecWorker, OwnWorker]
+)
+@pytest.mark.parametrize("explores", [False, True])
+def test_local_policy_follows_the_device_that_is_set_later(
+    make_garage_sampler, monkeypatch, worker, explores
+):
+    env = PointEnv()
+    policy = MovablePolicy(env.spec)
+    agent = AddGaussianNoise(env.spec, policy, 100) if explores else policy
+    sampler = make_garage_sampler(agent, env, worker_class=worker, max_episode_length=3)
+    for index, update in (1, agent.get_param_values()), (2, None), (2, agent):
+        monkeypatch.setattr("garage.torch._functions._DEVICE", torch.device("cpu", index))
+        assert set(sampler.obtain_samples(0, 6, update).agent_infos["device"]) == {index}
+    assert policy.index == 0

@@ -14,11 +14,11 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import mpsampler as mps
 from mpsampler.integrations import sb3 as ours
-from tests.sb3.sb3_doubles import SMALL, Walk, Watcher, assert_same, plain_env
+from tests.integrations.sb3.sb3_doubles import SMALL, Walk, Watcher, assert_same, plain_env
 
 PLAIN_SB3 = """
 import json, sys, warnings
@@ -97,8 +97,7 @@ def test_factory_of_a_vector_env_is_refused():
 @pytest.mark.parametrize(
     ("env", "options", "error", "message"),
     [
-        (DummyVecEnv([Walk]), {}, TypeError, "DummyVecEnv is not supported"),
-        (VecNormalize(DummyVecEnv([Walk])), {}, TypeError, "VecNormalize is not supported"),
+        (DummyVecEnv([Walk]), {"n_workers": 2}, TypeError, "need an env id or a factory"),
         (gymnasium.vector.SyncVectorEnv([Walk]), {}, TypeError, "SyncVectorEnv is not"),
         (None, {"n_envs": 2}, TypeError, "need an env id or a factory"),
         (Walk, {"n_envs": 0}, ValueError, "n_envs must be at least 1"),
@@ -109,17 +108,6 @@ def test_factory_of_a_vector_env_is_refused():
 def test_bad_arguments_are_named(env, options, error, message):
     with pytest.raises(error, match=message):
         ours.PPO("MlpPolicy", env, **options)
-
-
-def test_changes_of_env_that_cannot_work_are_refused(walks):
-    model = ours.A2C("MlpPolicy", walks.vec)
-    with pytest.raises(ValueError, match="force_reset=False"):
-        model.set_env(Walk, force_reset=False)
-    with pytest.raises(ValueError, match="force_reset=False"):
-        ours.A2C.load("unread", Walk, force_reset=False)
-    model.env = VecFrameStack(walks.vec, 1)
-    with pytest.raises(TypeError, match="through a VecFrameStack"):
-        model.learn(1)
 
 
 def test_env_can_be_stepped_by_hand_like_a_dummy_vec_env(walks):
@@ -146,6 +134,10 @@ def test_attributes_and_methods_reach_the_chosen_envs(walks):
         assert env.step(np.zeros((4, 2), np.float32))[1].tolist() == [0, 0, 5, 5]
     finally:
         env.set_attr("bonus", 0.0)
+    env.envs[1].unwrapped.bonus = 2.0
+    assert [each.get_wrapper_attr("bonus") for each in env.envs] == [0, 2, 0, 0]
+    env.envs[1].env.bonus -= 2.0
+    assert env.envs[1].unwrapped.bonus == 0 and not hasattr(env.envs[1], "malus")
     assert env.env_is_wrapped(Monitor, 1) == [True]
     assert env.has_attr("bonus") and not env.has_attr("malus")
     with pytest.raises(AttributeError, match="malus"):
