@@ -8,6 +8,7 @@ import click
 from mpsampler.bench import machine, storage
 from mpsampler.bench.compare import changes, counterpart
 from mpsampler.bench.errors import BenchError, require
+from mpsampler.bench.process import shared_launchers
 from mpsampler.bench.results import Report, Result
 from mpsampler.bench.selection import WORKLOADS, select
 from mpsampler.bench.text import describe_change, describe_result
@@ -73,6 +74,7 @@ def _counterparts(baseline: Report, path: Path, workloads: Sequence[Workload]) -
     return found
 
 
+@shared_launchers()
 def _measure(workloads: Sequence[Workload], rounds: int, peers: bool, outputs: _Outputs) -> int:
     status = 0
     for workload in workloads:

@@ -53,13 +53,14 @@ class PixelsEnv(_ConstantEnv):
 
 
 class SleepingEnv(_ConstantEnv):
-    """Sleeps 1 ms a step, so that a few cores can stand in for many."""
+    """Sleeps in each step, so that a few cores can stand in for many."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = 0.001) -> None:
         super().__init__(gym.spaces.Box(-1.0, 1.0, (4,), np.float32))
+        self._seconds = seconds
 
     def step(self, action: Any) -> _Step:
-        time.sleep(0.001)
+        time.sleep(self._seconds)
         return super().step(action)
 
 

@@ -1,5 +1,7 @@
 """The workloads' policies, as factories. Torch is imported only when its policy is built."""
 
+import time
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -7,17 +9,31 @@ import numpy as np
 import mpsampler as mps
 from mpsampler.bench.task import Array, Policy, Space
 
-__all__ = ["LargePolicy", "numpy_mlp", "torch_policy"]
+__all__ = ["LargePolicy", "WaitingPolicy", "numpy_mlp", "torch_policy"]
 
 
 def numpy_mlp(observation_space: Space, action_space: Space) -> Policy:
     return mps.MLPPolicy(observation_space, action_space)
 
 
-def torch_policy(network: str, observation_space: Space, action_space: Space) -> Policy:
-    from mpsampler.bench.torch_policy import TorchPolicy
+def torch_policy(name: str, observation_space: Space, action_space: Space, **options: Any) -> Any:
+    """Build the policy of that name in the module ``torch_policy``."""
+    build = resolve_name(f"mpsampler.bench.torch_policy:{name}")
+    return build(observation_space, action_space, **options)
 
-    return TorchPolicy(network, observation_space, action_space)
+
+class WaitingPolicy(mps.MLPPolicy):
+    """Takes a set time for each observation, mostly asleep, like a policy on a GPU."""
+
+    def __init__(self, seconds: float, observation_space: Space, action_space: Space) -> None:
+        super().__init__(observation_space, action_space)
+        self._seconds = seconds
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Array]]:
+        deadline = time.perf_counter() + self._seconds * len(observations)
+        result = super().get_actions(observations)
+        time.sleep(max(0.0, deadline - time.perf_counter()))
+        return result
 
 
 class LargePolicy:

@@ -37,6 +37,8 @@ class Contender:
     optional: bool = False
     """Whether a failure is only noted, instead of ending the workload."""
     watch_memory: bool = False
+    imports: tuple[str, ...] = ()
+    """Slow modules that it needs, to be imported once for the whole run."""
 
 
 class _Running:
@@ -90,29 +92,36 @@ class _Running:
                 break
         self._paused = time.monotonic(), cpu
 
-    def _peak_memory(self) -> int:
-        """The most memory above idle that the first calls take."""
+    def _receive_watching_memory(self) -> int:
+        """The most memory in use until the one driver answers."""
         (driver,) = self._drivers
+        peak = 0
+        while not driver.ready(0.002):
+            peak = max(peak, memory_bytes(self._processes or driver.processes()))
+        driver.receive()
+        self._processes = driver.processes()
+        return max(peak, memory_bytes(self._processes))
+
+    def _start_watching_memory(self) -> None:
+        """Note the peak of start-up and the first calls, and how far the calls rise above idle."""
+        start_up = self._receive_watching_memory()
         peak = idle = memory_bytes(self._processes)
         for _ in range(_MEMORY_CALLS):
-            driver.send(methodcaller("collect"))
-            while not driver.ready(0.002):
-                peak = max(peak, memory_bytes(self._processes))
-            driver.receive()
-            peak = max(peak, memory_bytes(self._processes))
-        return peak - idle
+            self._drivers[0].send(methodcaller("collect"))
+            peak = max(peak, self._receive_watching_memory())
+        self._details.update(peak_bytes=peak - idle, total_peak_bytes=max(peak, start_up))
 
     def start(self, seconds: float) -> None:
         with self._noting_failure():
-            self._drivers.extend(BenchProcess(build) for build in self.contender.builds)
-            for driver in self._drivers:
-                driver.receive()
-            self._processes = [
-                process for driver in self._drivers for process in driver.processes()
-            ]
+            contender = self.contender
+            self._drivers.extend(BenchProcess(each, contender.imports) for each in contender.builds)
+            if contender.watch_memory:
+                self._start_watching_memory()
+            else:
+                for driver in self._drivers:
+                    driver.receive()
+                    self._processes += driver.processes()
             self._configuration = self._ask(attrgetter("configuration"))[0]
-            if self.contender.watch_memory:
-                self._details["peak_bytes"] = self._peak_memory()
             # Two calls at least, because a learner's loop has two batches alive.
             self._window(seconds / 4)
             self._window(seconds / 4)

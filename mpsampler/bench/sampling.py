@@ -28,7 +28,7 @@ class Sampling(Runner):
         **options: Any,
     ) -> None:
         self._steps, self._workers = task.steps, task.workers
-        self._policy = task.make_policy()
+        self._policy: Any = task.make_policy()
         envs: Any = vector_env
         if vector_env is None:
             envs = [task.env_of(worker) for worker in range(task.workers)]

@@ -6,13 +6,24 @@ from collections.abc import Sequence
 from mpsampler.bench.capabilities import capability_workloads
 from mpsampler.bench.custom import custom_workload
 from mpsampler.bench.errors import BenchError, require
+from mpsampler.bench.inference import inference_workloads
 from mpsampler.bench.results import Report
 from mpsampler.bench.standard import standard_workloads
+from mpsampler.bench.vector_env import vector_env_workloads
 from mpsampler.bench.workload import Workload
 
 __all__ = ["WORKLOADS", "select"]
 
-WORKLOADS = {each.name: each for each in [*standard_workloads(), *capability_workloads()]}
+WORKLOADS = {
+    workload.name: workload
+    for group in (
+        standard_workloads,
+        vector_env_workloads,
+        inference_workloads,
+        capability_workloads,
+    )
+    for workload in group()
+}
 
 
 def _matching(pattern: str) -> list[str]:

@@ -10,22 +10,26 @@ from mpsampler.bench.policies import numpy_mlp, torch_policy
 from mpsampler.bench.results import Figure, Row
 from mpsampler.bench.rounds import Contender
 from mpsampler.bench.sampling import Streaming
-from mpsampler.bench.task import Task
+from mpsampler.bench.task import PolicyFactory, Task
 from mpsampler.bench.workload import Workload, limit, sampler
 
 __all__ = ["CARTPOLE", "CHEETAH", "PIXELS", "PONG", "numpy_task", "standard_workloads"]
 
 
+def _torch(network: str) -> PolicyFactory:
+    return partial(torch_policy, "TorchPolicy", network=network)
+
+
 def _gymnasium_task(env_id: str) -> Task:
-    return Task(partial(envs.make_env, env_id), partial(torch_policy, "mlp"), envpool_id=env_id)
+    return Task(partial(envs.make_env, env_id), _torch("mlp"), envpool_id=env_id)
 
 
 CARTPOLE = _gymnasium_task("CartPole-v1")
 CHEETAH = _gymnasium_task("HalfCheetah-v5")
-PIXELS = Task(envs.PixelsEnv, partial(torch_policy, "corner"))
+PIXELS = Task(envs.PixelsEnv, _torch("corner"))
 PONG = Task(
     envs.make_pong,
-    partial(torch_policy, "cnn"),
+    _torch("cnn"),
     steps=1024,
     envpool_id="Pong-v5",
     envpool_options={"repeat_action_probability": 0.25, "use_fire_reset": False},

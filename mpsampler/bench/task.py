@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import gymnasium as gym
 from numpy.typing import NDArray
 
-__all__ = ["Array", "Env", "EnvFactory", "Policy", "Space", "Task"]
+__all__ = ["Array", "Env", "EnvFactory", "Policy", "PolicyFactory", "Space", "Task"]
 
 Array = NDArray[Any]
 Env = gym.Env[Any, Any]
@@ -24,12 +24,15 @@ class Policy(Protocol):
     def set_param_values(self, params: Any, /) -> None: ...
 
 
+PolicyFactory = Callable[[Space, Space], Policy]
+
+
 @dataclass(frozen=True)
 class Task:
     """Factories only, so that the process that runs the clock builds no env and no policy."""
 
     env: EnvFactory
-    policy: Callable[[Space, Space], Policy]
+    policy: PolicyFactory
     workers: int = 2
     envs_per_worker: int = 16
     steps: int = 8192

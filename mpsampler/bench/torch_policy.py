@@ -1,4 +1,4 @@
-"""The torch policy of the standard workloads."""
+"""The workloads' torch policies."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import nn
 
 from mpsampler.bench.task import Array, Space
 
-__all__ = ["TorchPolicy"]
+__all__ = ["LargeModel", "TorchPolicy", "TorchPolicyWithCritic", "actor_critic_policy"]
 
 _ACTION_STD = 0.5
 
@@ -44,22 +44,26 @@ def _layers(network: str, shape: tuple[int, ...], outputs: int) -> list[nn.Modul
     ]
 
 
+def _network(network: str, observation_space: Space, outputs: int) -> nn.Sequential:
+    # Every contender gets the same weights, and so episodes of the same length.
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return nn.Sequential(*_layers(network, observation_space.shape or (), outputs))
+
+
 class TorchPolicy:
     """Samples categorical or Gaussian actions from an ``"mlp"``, ``"corner"`` or ``"cnn"`` net.
 
     The parameters are views of one numpy vector, so reading or setting them is a single copy.
     """
 
-    def __init__(self, network: str, observation_space: Space, action_space: Space) -> None:
-        self._arguments = (network, observation_space, action_space)
+    def __init__(self, observation_space: Space, action_space: Space, network: str = "mlp") -> None:
+        self._arguments = (observation_space, action_space, network)
         if isinstance(action_space, gym.spaces.Discrete):
             self._discrete, outputs = True, int(action_space.n)
         else:
             self._discrete, outputs = False, math.prod(action_space.shape or ())
-        # Every contender gets the same weights, and so episodes of the same length.
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            self._net = nn.Sequential(*_layers(network, observation_space.shape or (), outputs))
+        self._net = _network(network, observation_space, outputs)
         flat = nn.utils.parameters_to_vector(self._net.parameters()).detach()
         nn.utils.vector_to_parameters(flat, self._net.parameters())
         self._flat = flat.numpy()
@@ -84,3 +88,41 @@ class TorchPolicy:
 
     def __setstate__(self, params: Array) -> None:
         self.set_param_values(params)
+
+
+class TorchPolicyWithCritic(TorchPolicy):
+    """For the limit: also runs a critic of the actor's size."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        super().__init__(observation_space, action_space)
+        self._critic = _network("mlp", observation_space, 1)
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Any]]:
+        with torch.inference_mode():
+            inputs = torch.from_numpy(observations)
+            actions = torch.multinomial(self._net(inputs).softmax(1), 1)
+            return actions.numpy()[:, 0], {"value": self._critic(inputs).numpy()}
+
+
+def actor_critic_policy(observation_space: Space, action_space: Space, *, critic: bool) -> Any:
+    """``ActorCriticPolicy`` around the networks that the limit runs."""
+    from mpsampler.integrations.torch import ActorCriticPolicy
+
+    actor = _network("mlp", observation_space, gym.spaces.flatdim(action_space))
+    return ActorCriticPolicy(actor, _network("mlp", observation_space, 1) if critic else None)
+
+
+class LargeModel(nn.Sequential):
+    """An MLP with 400 MB of weights that takes the action with the highest output."""
+
+    def __init__(self, observation_space: Space, action_space: Space, width: int = 10_000) -> None:
+        super().__init__(
+            *(nn.Linear(gym.spaces.flatdim(observation_space), width), nn.Tanh()),
+            *(nn.Linear(width, width), nn.Tanh()),
+            nn.Linear(width, gym.spaces.flatdim(action_space)),
+        )
+        self.eval()
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = super().forward(input)
+        return outputs.argmax(1)

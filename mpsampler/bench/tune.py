@@ -8,6 +8,7 @@ from functools import partial
 import mpsampler as mps
 from mpsampler.bench import envs
 from mpsampler.bench.custom import Probe, probe
+from mpsampler.bench.process import shared_launchers
 from mpsampler.bench.results import Result, Row
 from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
 from mpsampler.bench.standard import numpy_task
@@ -71,6 +72,7 @@ def _layouts(found: Probe, cores: int, workers: int | None, n_envs: int | None) 
     ]
 
 
+@shared_launchers()
 def tune(
     env_id: str,
     workers: int | None,

@@ -63,6 +63,8 @@ class Workload:
         contenders = self.contenders(task)
         if peers and self.has_peers:
             contenders += [peer.contender(task, versus=LIMIT) for peer in PEERS.values()]
+        if "torch" in self.needs:
+            contenders = [replace(each, imports=("torch", *each.imports)) for each in contenders]
         rows = measure(contenders, rounds, seconds)
         figures = self.figures({row.name: row for row in rows})
         return Result(

@@ -12,6 +12,7 @@ import pytest
 
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.limit import BareLoop
+from mpsampler.bench.process import BenchProcess, shared_launchers
 from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.task import Task
 from mpsampler.bench.text import describe_result
@@ -104,3 +105,30 @@ def test_process_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):
         while process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.01)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_processes_that_share_a_launcher_have_its_imports_and_nothing_of_each_other():
+    def visit(_):
+        visited = hasattr(sys, "visited")
+        sys.visited = True
+        return "wave" in sys.modules, visited, os.getppid()
+
+    answers = []
+    with shared_launchers():
+        for _ in range(2):
+            with BenchProcess(object, ("wave", "a_module_that_is_absent")) as process:
+                process.receive()
+                process.send(visit)
+                answers.append(process.receive())
+    launcher = answers[0][2]
+    assert answers == [(True, False, launcher)] * 2
+    assert not psutil.pid_exists(launcher)
+
+
+def test_error_without_a_message_says_where_it_was_raised():
+    def unfinished():
+        raise NotImplementedError
+
+    with BenchProcess(unfinished) as process, pytest.raises(BenchError) as caught:
+        process.receive()
+    assert "NotImplementedError in unfinished (" in str(caught.value)

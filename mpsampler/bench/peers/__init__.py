@@ -27,7 +27,8 @@ class Peer:
     def contender(self, task: Task, *, versus: str | None = None, **fixed: Any) -> Contender:
         """The peer in its fastest configuration among those that agree with ``fixed``."""
         build = partial(self.build, task, **fixed)
-        return Contender(self.name, [build], versus, peer=True, optional=True)
+        imports = (f"{__name__}.{self.runner.partition(':')[0]}",)
+        return Contender(self.name, [build], versus, peer=True, optional=True, imports=imports)
 
 
 PEERS = {

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.task import Task
+from mpsampler.bench.runner import Runner, Window
+from mpsampler.bench.task import Space, Task
 
-__all__ = ["PeerRunner", "Rollout", "env_counts"]
+__all__ = ["PeerRunner", "Rollout", "StepLoop", "env_counts"]
+
+_TRIAL_STEPS_PER_ENV = 8
 
 
 class PeerRunner(Runner):
@@ -20,6 +22,10 @@ class PeerRunner(Runner):
     def choices(task: Task) -> dict[str, list[Any]]:
         """The values worth trying for each setting, the likeliest first."""
         return {}
+
+    def trial_window(self, start: float, seconds: float) -> Window:
+        """A window that serves only to rank settings, and so may make shorter calls."""
+        return self.window(start, seconds)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -41,9 +47,9 @@ class Rollout:
     last observations.
     """
 
-    def __init__(self, task: Task, width: int) -> None:
-        observation_space, action_space = task.spaces()
-        self.length = -(-task.steps // width)
+    def __init__(self, spaces: tuple[Space, Space], steps: int, width: int) -> None:
+        observation_space, action_space = spaces
+        self.length = -(-steps // width)
         shape = (self.length, width)
         self.observations = np.zeros(
             shape + (observation_space.shape or ()), observation_space.dtype
@@ -54,3 +60,20 @@ class Rollout:
         self.truncations = np.zeros(shape, bool)
         self.infos: list[Any] = [None] * self.length
         self.agent_infos: list[Any] = [None] * self.length
+
+
+class StepLoop(PeerRunner):
+    """A peer whose call is a plain loop of steps that fills ``rollout``."""
+
+    def __init__(self, task: Task, width: int) -> None:
+        self._policy = task.make_policy()
+        spaces = task.spaces()
+        self.rollout = Rollout(spaces, task.steps, width)
+        short = min(task.steps, _TRIAL_STEPS_PER_ENV * task.total_envs)
+        self._trial_rollout = Rollout(spaces, short, width)
+
+    def trial_window(self, start: float, seconds: float) -> Window:
+        full, self.rollout = self.rollout, self._trial_rollout
+        window = self.window(start, seconds)
+        self.rollout = full
+        return window

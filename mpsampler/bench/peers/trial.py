@@ -22,7 +22,7 @@ _TORCH_POLICY = "mpsampler.bench.torch_policy"
 def _window(runner: PeerRunner, torch_threads: int | None = None) -> Window:
     if torch_threads:
         sys.modules["torch"].set_num_threads(torch_threads)
-    return runner.window(time.monotonic(), _WINDOW_SECONDS)
+    return runner.trial_window(time.monotonic(), _WINDOW_SECONDS)
 
 
 def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:
@@ -31,6 +31,9 @@ def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:
     for _ in range(_PAIRS):
         window = rival()
         ratios.append(window.rate / holder().rate)
+        wins = sum(ratio > 1 for ratio in ratios)
+        if max(wins, len(ratios) - wins) > _PAIRS // 2:
+            break  # the remaining pairs cannot move the median to the other side
         if window.seconds > 1 and max(ratios) < 0.5:
             break  # too long and too far behind for noise, or a cold first window, to explain
     return statistics.median(ratios) > 1

@@ -35,7 +35,7 @@ class EnvPool(PeerRunner):
             **task.envpool_options,
         )
         self._policy = task.make_policy()
-        self.rollout = Rollout(task, width)
+        self.rollout = Rollout(task.spaces(), task.steps, width)
         self._pool.async_reset()
         replies = [self._pool.recv() for _ in range(groups)]
         self._waiting = [(reply[0], reply[-1]["env_id"]) for reply in replies]

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from mpsampler.bench.peers.base import PeerRunner, Rollout, env_counts
+from mpsampler.bench.peers.base import StepLoop, env_counts
 from mpsampler.bench.task import Task
 
-__all__ = ["Async", "Sync"]
+__all__ = ["Async", "Sync", "VectorLoop"]
 
 _AUTORESETS = [AutoresetMode.SAME_STEP.value, AutoresetMode.NEXT_STEP.value]
 
 
-class _VectorLoop(PeerRunner):
-    def __init__(self, task: Task, envs: Any) -> None:
-        self._envs = envs
-        self._policy = task.make_policy()
-        self.rollout = Rollout(task, envs.num_envs)
+class VectorLoop(StepLoop):
+    def __init__(self, task: Task, envs: Any, mode: AutoresetMode) -> None:
+        super().__init__(task, envs.num_envs)
+        self._envs, self._mode = envs, mode
         self._observations, _ = envs.reset(seed=0)
         self._resets_owed = 0
 
@@ -38,7 +37,7 @@ class _VectorLoop(PeerRunner):
                 rollout.infos[t],
             ) = step(actions)
         self._observations = observations
-        if self._envs.autoreset_mode is AutoresetMode.SAME_STEP:
+        if self._mode is AutoresetMode.SAME_STEP:
             return rollout.rewards.size
         # The row after an episode's end is only a reset, and may fall in the next call.
         ends = rollout.terminations | rollout.truncations
@@ -50,17 +49,18 @@ class _VectorLoop(PeerRunner):
         self._envs.close()
 
 
-class Sync(_VectorLoop):
+class Sync(VectorLoop):
     @staticmethod
     def choices(task: Task) -> dict[str, list[Any]]:
         return {"autoreset": _AUTORESETS}
 
     def __init__(self, task: Task, autoreset: str) -> None:
-        factories = [task.env] * task.total_envs
-        super().__init__(task, SyncVectorEnv(factories, copy=False, autoreset_mode=autoreset))
+        mode = AutoresetMode(autoreset)
+        vector = SyncVectorEnv([task.env] * task.total_envs, copy=False, autoreset_mode=mode)
+        super().__init__(task, vector, mode)
 
 
-class Async(_VectorLoop):
+class Async(VectorLoop):
     @staticmethod
     def choices(task: Task) -> dict[str, list[Any]]:
         choices: dict[str, list[Any]] = {
@@ -77,4 +77,4 @@ class Async(_VectorLoop):
         vector = AsyncVectorEnv(
             [task.env] * envs, copy=False, context="fork", autoreset_mode=mode, **options
         )
-        super().__init__(task, vector)
+        super().__init__(task, vector, mode)

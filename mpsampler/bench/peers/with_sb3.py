@@ -4,17 +4,16 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from mpsampler.bench.peers.base import PeerRunner, Rollout, env_counts
+from mpsampler.bench.peers.base import StepLoop, env_counts
 from mpsampler.bench.task import Task
 
 __all__ = ["Dummy", "Subproc"]
 
 
-class _VecEnvLoop(PeerRunner):
+class _VecEnvLoop(StepLoop):
     def __init__(self, task: Task, envs: VecEnv) -> None:
+        super().__init__(task, envs.num_envs)
         self._envs = envs
-        self._policy = task.make_policy()
-        self.rollout = Rollout(task, envs.num_envs)
         envs.seed(0)
         self._observations = envs.reset()
 

@@ -7,11 +7,16 @@ from tianshou.data import Batch, Collector, CollectStats, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv
 
 from mpsampler.bench.peers.base import PeerRunner
+from mpsampler.bench.runner import Window
 from mpsampler.bench.task import Policy, Space, Task
 
 __all__ = ["Tianshou"]
 
 _VECTOR_ENVS = {cls.__name__: cls for cls in (DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv)}
+_TRIAL_STEPS_PER_ENV = 16
+
+# The first buffer compiles its functions for seconds. Do that once, before processes are forked.
+VectorReplayBuffer(1, 1)
 
 
 class _Adapter(TianshouPolicy):
@@ -45,6 +50,13 @@ class Tianshou(PeerRunner):
         self._policy.set_param_values(self._policy.get_param_values())
         self._collector.reset_buffer(keep_statistics=True)
         return int(self._collector.collect(n_step=self._steps).n_collected_steps)
+
+    def trial_window(self, start: float, seconds: float) -> Window:
+        full = self._steps
+        self._steps = min(full, _TRIAL_STEPS_PER_ENV * self._collector.env_num)
+        window = self.window(start, seconds)
+        self._steps = full
+        return window
 
     def close(self) -> None:
         self._collector.close()
