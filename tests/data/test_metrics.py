@@ -9,6 +9,8 @@ import pytest
 
 import mpsampler as mps
 from mpsampler import EpisodeTracker, log_multitask_performance, log_performance
+from mpsampler.data import metrics
+from tests.train.doubles import Duel
 
 
 class Scripted(gymnasium.Env):
@@ -112,7 +114,6 @@ def test_without_per_task_only_the_average_is_logged():
 @pytest.mark.parametrize(
     ("info", "discount", "message"),
     [
-        ({}, 1, "neither task_name nor task_id"),
         ({"task_name": "Average"}, 1, "No task can be named"),
         ({"task_id": np.array([0, 1])}, 1, "task_id info must be one value"),
         ({"task_id": 0, "success": np.ones(2)}, 1, "success info must be one flag"),
@@ -123,6 +124,52 @@ def test_bad_input_is_named(info, discount, message):
     batch = one_episode_of_each(Scripted([1], infos={0: info}))
     with pytest.raises(ValueError, match=message):
         log_multitask_performance(0, batch, discount)
+
+
+def test_episode_with_no_task_is_unnamed():
+    batch = one_episode_of_each(Scripted([3]), Scripted([5], reset_info={"task_id": 0}))
+    logged = log_multitask_performance(0, batch, 1)[1]
+    assert (logged["__unnamed_task__/AverageReturn"], logged["Task #0/AverageReturn"]) == (3, 5)
+
+
+def scaled(env):
+    recorded = gymnasium.wrappers.RecordEpisodeStatistics(env)
+    return gymnasium.wrappers.TransformReward(recorded, lambda reward: reward / 10)
+
+
+def test_recorded_return_is_preferred_and_the_other_is_named():
+    batch = one_episode_of_each(
+        scaled(Scripted([10, 20])), Scripted([4], infos={0: {"episode": 7}})
+    )
+    returns, logged = log_performance(0, batch, 1, prefix="a")
+    assert returns.tolist() == metrics.episode_returns(batch).tolist() == [30, 4]
+    means = [logged[f"a/{name}"] for name in ("AverageWrappedReturn", "RecordedRate")]
+    assert (logged["a/AverageReturn"], means) == (17, [3.5, 0.5])
+    episodes = metrics.EpisodeLog("p", whole=True).update(batch)
+    sources = [metrics.summarise(own)["episode_reward_source"] for own in (episodes[:1], episodes)]
+    assert sources == ["recorded", "mixed"]
+    tracker = EpisodeTracker()
+    with fragments(scaled(Scripted([10, 20, 30])), n_workers=1) as sampler:
+        found = [tracker.update(sampler.obtain_samples(0, 2))[0].tolist() for _ in range(3)]
+    assert found == [[], [60], [60]]
+
+
+def test_lives_add_up_to_the_recorded_game():
+    lives = [{"lives": 2}, {"lives": 1}, {"lives": 0, "episode": {"r": 70.0, "l": 24}}]
+    batch = mps.EpisodeBatch.concatenate(
+        *(one_episode_of_each(Scripted([1, 1], infos={1: info})) for info in lives)
+    )
+    [game] = metrics.EpisodeLog("p", whole=True, join_lives=True).update(batch)
+    assert (game.reward, game.length) == (70, 6)
+
+
+def test_returns_of_games_include_rewards_that_no_step_holds():
+    policies = mps.PolicyMap(dict.fromkeys("abc", idle))
+    with mps.LocalSampler(policies, Duel, n_workers=2, seed=0) as sampler:
+        batch = sampler.obtain_episodes(3)
+    assert metrics.episode_returns(batch).tolist() == [112] * 3
+    by_policy = {key: own.tolist() for key, own in metrics.policy_returns(batch).items()}
+    assert by_policy == {"a": [2] * 3, "b": [10] * 3}
 
 
 def test_only_a_batch_is_taken():
