@@ -11,6 +11,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.envs.registries import portable
+
 _PETTINGZOO_WRAPPERS = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
 
 
@@ -122,6 +124,9 @@ class MakeFromSpec:
 
     def __call__(self) -> Any:
         return gymnasium.make(self.spec)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"spec": portable(self.spec)}
 
 
 class EnvContext(dict[str, Any]):

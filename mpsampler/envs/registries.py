@@ -1,0 +1,213 @@
+"""Copying the caller's registered env ids, gymnasium's and PettingZoo's, into a worker."""
+
+import dataclasses
+import functools
+import pickle
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from mpsampler.ipc import imports, pickling
+from mpsampler.ipc.handler_errors import raised_by_handler
+
+# The module that defines a library's ``register``, and the names of its dicts of specs there.
+_LIBRARIES = {
+    "gymnasium": ("gymnasium.envs.registration", ("registry",)),
+    "pettingzoo": ("pettingzoo.env_registry.registration", ("aec_registry", "parallel_registry")),
+}
+_ID_FIELDS = {"id", "namespace", "name", "version"}
+_SCALARS = {str, int, float, bool, type(None)}
+
+_installed: dict[tuple[str, str], "_Table"] = {}  # by library and dict
+_script_objects: dict[str, object] = {}
+
+
+class _Unpicklable(NamedTuple):
+    address: int  # by which a forked worker knows that it has this very spec
+    module: str  # of the entry point
+    reason: str
+
+
+class _Table(NamedTuple):
+    """One dict of specs. Loading the plain ones imports nothing and cannot fail."""
+
+    plain: bytes
+    others: dict[str, tuple[bytes, ...] | _Unpicklable]
+
+    def load_plain(self) -> dict[str, Any]:
+        specs: dict[str, Any] = pickle.loads(zlib.decompress(self.plain))
+        return specs
+
+
+class Registry(NamedTuple):
+    """The ids that a process has registered at one moment. Equal ones need not be sent twice."""
+
+    imports: imports.Imports
+    tables: dict[str, dict[str, _Table]]
+
+    def apply(self) -> None:
+        """In a worker. It imports no env's package until that env is made."""
+        self.imports.apply()
+        for library, tables in self.tables.items():
+            imports.when_imported(library, "ids", functools.partial(_install, tables))
+
+
+def capture_registry() -> Registry:
+    tables = {
+        library: {name: _capture(getattr(sys.modules[module], name)) for name in names}
+        for library, (module, names) in _LIBRARIES.items()
+        if module in sys.modules
+    }
+    return Registry(imports.Imports.capture(), tables)
+
+
+def portable(spec: Any) -> Any:
+    """What to pickle for ``spec``, so that an entry point such as ``"__main__:Env"`` is found."""
+    script = sys.modules["__main__"]
+    names = [point.removeprefix("__main__:") for point in _entry_points(spec) if _in_script(point)]
+    objects = {name: getattr(script, name) for name in names if hasattr(script, name)}
+    return _WithScriptObjects(spec, objects) if objects else spec
+
+
+@dataclasses.dataclass
+class _WithScriptObjects:
+    spec: Any
+    objects: dict[str, object]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return with_script_objects, (self.spec, self.objects)
+
+
+def with_script_objects(spec: Any, objects: dict[str, object]) -> Any:
+    """Pickled samplers refer to this function by its name and module."""
+    script = vars(sys.modules["__main__"])
+    for name, obj in objects.items():
+        if script.get(name) is _script_objects.get(name):  # never the script's own definition
+            script[name] = _script_objects[name] = obj
+    return spec
+
+
+def _entry_points(spec: Any) -> list[Any]:
+    points = [spec.entry_point, getattr(spec, "vector_entry_point", None)]
+    return points + [wrapper.entry_point for wrapper in getattr(spec, "additional_wrappers", ())]
+
+
+def _in_script(entry_point: object) -> bool:
+    return isinstance(entry_point, str) and entry_point.startswith("__main__:")
+
+
+def _is_plain(values: Collection[Any]) -> bool:
+    """Whether they are all scalars, or builtin containers of scalars."""
+    return _SCALARS.issuperset(map(type, values)) or all(
+        type(value) in _SCALARS
+        or (type(value) in (list, tuple) and _is_plain(value))
+        or (type(value) is dict and _is_plain([*value, *value.values()]))
+        for value in values
+    )
+
+
+def _capture(specs: dict[str, Any]) -> _Table:
+    plain = {}
+    others: dict[str, tuple[bytes, ...] | _Unpicklable] = {}
+    for env_id, spec in list(specs.items()):
+        points = _entry_points(spec)
+        wrappers = getattr(spec, "additional_wrappers", ())
+        given = [*points, *wrappers, *spec.kwargs.values()]
+        if _is_plain(given) and not any(map(_in_script, points)):
+            plain[env_id] = spec
+            continue
+        try:
+            others[env_id] = tuple(map(bytes, pickling.dump(portable(spec))))
+        except pickling.NotPicklableError as error:
+            if error.__cause__ is not None and raised_by_handler(error.__cause__):
+                raise error.__cause__ from None
+            point = spec.entry_point or points[1]
+            module = getattr(point, "__module__", None) or str(point).split(":")[0]
+            others[env_id] = _Unpicklable(id(spec), module, str(error))
+    return _Table(zlib.compress(pickle.dumps(plain), 1), others)
+
+
+def _install(tables: dict[str, _Table], library: ModuleType) -> None:
+    module = sys.modules[_LIBRARIES[library.__name__][0]]
+    for name, table in tables.items():
+        specs, before = getattr(module, name), _installed.get((library.__name__, name))
+        if table == before:
+            continue
+        new = table.load_plain()
+        for env_id, packed in table.others.items():
+            inherited = isinstance(packed, _Unpicklable) and id(specs.get(env_id)) == packed.address
+            if inherited or (before and before.others.get(env_id) == packed and env_id in specs):
+                new[env_id] = specs[env_id]
+            else:
+                load = functools.partial(_load, packed, specs, env_id)
+                new[env_id] = _deferred(module.EnvSpec(env_id), load)
+        # What the parent has removed goes. What this worker's own code registered stays.
+        for env_id in [*before.load_plain(), *before.others] if before else list(specs):
+            specs.pop(env_id, None)
+        specs.update(new)
+        _installed[library.__name__, name] = table
+    _guard_register(library, module)
+
+
+def _load(packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, Any], env_id: str) -> Any:
+    if not isinstance(packed, _Unpicklable):
+        return pickling.load(packed)
+    deferred = specs.get(env_id)
+    if packed.module != "__main__":
+        __import__(packed.module)  # which may register it here too
+    if specs.get(env_id, deferred) is deferred:
+        raise pickling.NotPicklableError(
+            f"The env id {env_id!r} is registered with something that cannot be sent to a worker: "
+            f'{packed.reason}. Register it in a module, or use start_method="fork".'
+        )
+    return specs[env_id]
+
+
+def _deferred(spec: Any, load: Callable[[], Any]) -> Any:
+    """Make an empty spec fill itself when it is used, which a search through the ids is not."""
+    spec_type, assign = type(spec), object.__setattr__
+
+    class Deferred(spec_type):  # type: ignore[misc,valid-type]
+        __slots__ = ()
+
+        def __getattribute__(self, name: str) -> Any:
+            if name not in _ID_FIELDS:
+                loaded = load()
+                assign(self, "__class__", spec_type)
+                for field in dataclasses.fields(loaded):
+                    assign(self, field.name, getattr(loaded, field.name))
+            return object.__getattribute__(self, name)
+
+    assign(spec, "__class__", Deferred)
+    return spec
+
+
+def _guard_register(library: ModuleType, module: ModuleType) -> None:
+    """Keep a package's import from registering its ids over the parent's.
+
+    The parent has imported it too, and may have changed those ids afterwards.
+    """
+    original, package = module.register, library.__name__
+    if hasattr(original, "__wrapped__"):
+        return
+
+    @functools.wraps(original)
+    def register(*args: Any, **kwargs: Any) -> None:
+        if not imports.repeating_an_import():
+            original(*args, **kwargs)
+            return
+        before = {name: dict(getattr(module, name)) for name in _LIBRARIES[package][1]}
+        with warnings.catch_warnings(action="ignore"):  # "Overriding environment"
+            original(*args, **kwargs)
+        for name, specs in before.items():
+            for env_id, packed in _installed[package, name].others.items():
+                if isinstance(packed, _Unpicklable):  # the package's own is all there is
+                    specs.pop(env_id, None)
+            getattr(module, name).update(specs)
+
+    for name, holder in list(sys.modules.items()):
+        if name.split(".")[0] == package and vars(holder).get("register") is original:
+            vars(holder)["register"] = register
