@@ -19,22 +19,29 @@ import signal
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 KILL = b"k"
 DUMP_STACK = b"s"
-GRACE_SECONDS = 3.0  # for a worker to close its envs
+MORE_TIME = b"+"  # adds MORE_SECONDS to the time that the worker gets to close
+MORE_SECONDS = 0.5
+CUT_SHORT = b"!"  # follows the exit code of a worker that was killed for closing too slowly
+GRACE_SECONDS = 3.0  # for a worker to close its envs, by default
+
+# Not SIGTERM, which means that someone else wants the worker gone, and which SDL takes over.
+_STOP = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGTERM
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Stop(BaseException):
-    """Raised in the worker by SIGTERM, so that its ``finally`` blocks run."""
+    """Raised in the worker by SIGTERM or the order to stop, so that ``finally`` blocks run."""
 
 
-def split(lifeline: int, queues: int, stacks: int, parent: int) -> None:
+def split(
+    lifeline: int, queues: int, stacks: int, parent: int, grace: float, cpus: list[int]
+) -> None:
     """Fork. The calling process becomes the keeper; only the worker returns."""
     for number in signal.valid_signals():  # a forked parent's handlers do not belong here
         if callable(signal.getsignal(number)):
@@ -42,12 +49,16 @@ def split(lifeline: int, queues: int, stacks: int, parent: int) -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, _ignore)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if cpus:
+        with contextlib.suppress(OSError):  # they may have been taken away since
+            os.sched_setaffinity(0, cpus)
     _adopt_orphans()
     worker = os.fork()
     if worker:
         try:
             os.close(queues)
-            _keep(worker, lifeline, parent)
+            _keep(worker, lifeline, stacks, parent, grace)
         finally:
             os._exit(0)
     os.close(lifeline)
@@ -59,35 +70,28 @@ def split(lifeline: int, queues: int, stacks: int, parent: int) -> None:
 
 
 def run(serve: Callable[[socket.socket], None], queues: int) -> None:
-    """In the worker: serve until the queues close or SIGTERM arrives."""
-    signal.signal(signal.SIGTERM, _raise_stop)
-    os.register_at_fork(after_in_child=_restore_sigterm)
+    """In the worker: serve until the queues close or the order to stop comes, and return."""
+    os.register_at_fork(after_in_child=_restore_signals)
+    sock = socket.socket(fileno=queues)
+    sock.setblocking(True)  # whatever socket.setdefaulttimeout says
     try:
-        sock = socket.socket(fileno=queues)
-        sock.setblocking(True)  # whatever socket.setdefaulttimeout says
+        for number in signal.SIGTERM, _STOP:
+            signal.signal(number, _raise_stop)
         serve(sock)
-    except Stop:
-        flush_output()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)  # so that the exit code names the cause
-
-
-def run_forked(serve: Callable[[socket.socket], None], queues: int) -> NoReturn:
-    """Like ``run``, without returning into the parent's code or running its exit handlers."""
-    code = 1
-    try:
-        run(serve, queues)
-        code = 0
-    except BaseException:
-        traceback.print_exc()
+        finish_undisturbed()
+    except Stop as stop:
+        if stop.args[0] != _STOP:
+            flush_output()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)  # so that the exit code names the cause
     finally:
-        flush_output()
-        os._exit(code)
+        sock.detach()  # the parent takes the end of the queues for the worker's death
 
 
 def finish_undisturbed() -> None:
-    """In the worker: from here on, SIGTERM does not interrupt the clean-up."""
-    signal.signal(signal.SIGTERM, _ignore)
+    """In the worker: from here on, no order to stop interrupts the clean-up."""
+    for number in signal.SIGTERM, _STOP:
+        signal.signal(number, _ignore)
 
 
 def flush_output() -> None:
@@ -100,14 +104,15 @@ def _ignore(*_: Any) -> None:
     """Unlike SIG_IGN, a handler is not inherited by programs that an env starts."""
 
 
-def _raise_stop(*_: Any) -> None:
+def _raise_stop(number: int, _: object) -> None:
     finish_undisturbed()
-    raise Stop
+    raise Stop(number)
 
 
-def _restore_sigterm() -> None:
-    if signal.getsignal(signal.SIGTERM) in (_raise_stop, _ignore):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _restore_signals() -> None:
+    for number in signal.SIGTERM, _STOP:
+        if signal.getsignal(number) in (_raise_stop, _ignore):
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _adopt_orphans() -> None:
@@ -119,7 +124,7 @@ def _adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _keep(worker: int, lifeline: int, parent: int) -> None:
+def _keep(worker: int, lifeline: int, stacks: int, parent: int, grace: float) -> None:
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -128,7 +133,7 @@ def _keep(worker: int, lifeline: int, parent: int) -> None:
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     poller.register(wakeups, select.POLLIN)
-    deadline = None
+    deadline, cut_short = None, False
     while (code := _reap(worker)) is None:
         ready = dict(poller.poll(500 if deadline is None else 50))
         if wakeups in ready:
@@ -141,19 +146,24 @@ def _keep(worker: int, lifeline: int, parent: int) -> None:
                 orders = b""
         if deadline is not None:
             if time.monotonic() > deadline:
+                cut_short = True
                 os.kill(worker, signal.SIGKILL)
-        elif orders and KILL in orders:
-            os.kill(worker, signal.SIGKILL)
         elif orders:
-            os.kill(worker, signal.SIGWINCH)
+            grace += MORE_SECONDS * orders.count(MORE_TIME)
+            if KILL in orders:
+                os.kill(worker, signal.SIGKILL)
+            elif DUMP_STACK in orders:
+                os.lseek(stacks, 0, os.SEEK_SET)  # which moves the worker's position too
+                os.kill(worker, signal.SIGWINCH)
         # A forked child of the parent keeps the lifeline open, so end-of-file can miss a death.
         elif orders == b"" or os.getppid() != parent:
             poller.unregister(lifeline)
-            deadline = time.monotonic() + GRACE_SECONDS
-            os.kill(worker, signal.SIGTERM)
+            deadline = time.monotonic() + grace
+            os.kill(worker, _STOP)
+            os.kill(worker, signal.SIGCONT)  # a suspended worker can close its envs too
     _end_descendants()
     with contextlib.suppress(OSError):
-        os.write(lifeline, str(code).encode())
+        os.write(lifeline, str(code).encode() + CUT_SHORT * cut_short)
     os.killpg(0, signal.SIGKILL)  # where orphans cannot be adopted, they are still in this group
 
 
@@ -188,10 +198,10 @@ def _end_descendants() -> None:
 
 
 def _main() -> None:
-    settings = json.loads(sys.argv[1])
+    settings = json.loads(sys.argv[-1])
     sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
     lifeline, queues, stacks = settings["fds"]
-    split(lifeline, queues, stacks, settings["parent"])
+    split(lifeline, queues, stacks, settings["parent"], settings["grace"], settings["cpus"])
     # The worker's own code knows this file under its package name, with its own Stop class.
     keeper = importlib.import_module("mpsampler.ipc.keeper")
     keeper.run(getattr(importlib.import_module(settings["module"]), settings["name"]), queues)

@@ -1,6 +1,5 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores, how much memory and how many descriptors this process may use."""
 
-import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -8,14 +7,39 @@ from pathlib import Path
 
 import psutil
 
+from mpsampler.ipc import openmp
+from mpsampler.ipc.handler_errors import ignoring
+
+# In cgroups of version 2, then 1: the limit, the usage, the page cache, and its unwritten part.
+_MEMORY_NAMES = (
+    (
+        "memory.max",
+        "memory.current",
+        ("active_file", "inactive_file"),
+        ("file_dirty", "file_writeback"),
+    ),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+        ("total_dirty", "total_writeback"),
+    ),
+)
+
+
+def allowed_cpus() -> set[int]:
+    """The CPUs that affinity allows this process; empty where the system does not say."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set()
+    return openmp.cpus_before_binding(set(os.sched_getaffinity(0)))
+
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The CPUs that affinity allows, or the cgroup quota rounded up if that is fewer."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [count or 1]
+    limits = [len(allowed_cpus()) or os.cpu_count() or 1]
     for folder in _cgroups("cpu", root):
         for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with ignoring(OSError, ValueError):  # no such file, or "max"
                 quota, period = (int(w) for n in names for w in (folder / n).read_text().split())
                 if quota > 0:
                     limits.append(math.ceil(quota / period))
@@ -26,29 +50,37 @@ def available_memory(root: Path = Path("/")) -> int:
     """The bytes that could be used now, within the machine's and the cgroups' limits."""
     limits = [psutil.virtual_memory().available]
     for folder in _cgroups("memory", root):
-        for limit, usage, cache in (
-            ("memory.max", "memory.current", "inactive_file"),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ):
-            with contextlib.suppress(OSError, ValueError):
+        for limit, usage, cache, unwritten in _MEMORY_NAMES:
+            with ignoring(OSError, ValueError):
                 free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                limits.append(max(0, free + _statistic(folder, cache)))
+                clean = _statistics(folder, cache) - _statistics(folder, unwritten)
+                limits.append(max(0, free + max(0, clean)))
     return int(min(limits))
 
 
-def _statistic(folder: Path, name: str) -> int:
-    with contextlib.suppress(OSError, ValueError):
-        words = (folder / "memory.stat").read_text().split()
-        return int(words[words.index(name) + 1])
+def make_room_for_descriptors(highest: int) -> None:
+    """Raise the soft limit once descriptor ``highest`` is past half of it."""
+    import resource  # Windows has none, and imports this module
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * highest + 64 and soft != hard:
+        wanted = 4 * soft if hard == resource.RLIM_INFINITY else min(4 * soft, hard)
+        with ignoring(OSError, ValueError):  # a system may allow less than its hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _statistics(folder: Path, names: tuple[str, ...]) -> int:
+    with ignoring(OSError, ValueError):
+        lines = map(str.split, (folder / "memory.stat").read_text().splitlines())
+        return sum(int(value) for name, value in lines if name in names)
     return 0
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup and its ancestors, in version 1 or 2: each one's limit applies."""
-    try:
+    lines = []
+    with ignoring(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
     for line in lines:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,21 +1,31 @@
 """Blocks of shared memory, and a pool that reuses them once nobody can see them."""
 
+import ctypes
 import errno
+import functools
 import mmap
 import os
 import tempfile
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpsampler.ipc.handler_errors import ignoring, raised_by_handler
+
 _SMALLEST = 64 << 10
 _STALE_AFTER = 32  # leases; a segment that has been free for this long is given up
 
-_segments: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+
+# The callbacks of these references are C functions. Python code that ran when a segment died
+# would swallow whatever a signal handler raised in it.
+_segments: "dict[int, weakref.ref[Segment]]" = {}  # by id
+_closers: "dict[int, weakref.ref[Segment]]" = {}  # by descriptor
 _pools: "weakref.WeakSet[SegmentPool]" = weakref.WeakSet()
 
 
@@ -28,55 +38,85 @@ class Segment:
 
     def __init__(self, fd: int, segment_id: int) -> None:
         self.id = segment_id
-        self.memory = mmap.mmap(fd, 0)
+        self.memory = _map(fd)
         self.size = len(self.memory)
         self.fd = -1  # only the process that made it can pass it on
-        _segments[segment_id] = self
+        _segments[segment_id] = weakref.ref(self, functools.partial(_segments.pop, segment_id))
 
     @classmethod
     def create(cls, size: int) -> "Segment":
         fd = _reserve(size)
         try:
-            # Random, because ids from several processes meet in one table.
-            segment = cls(fd, int.from_bytes(os.urandom(7)))
+            segment = cls(fd, _new_id())
         except BaseException:
             os.close(fd)
             raise
         segment.fd = fd
-        weakref.finalize(segment, os.close, fd).atexit = False
+        _closers[fd] = weakref.ref(segment, functools.partial(next, map(os.close, [fd])))
         return segment
+
+    def without_descriptor(self) -> "Segment":
+        """The same memory, for a holder that will not pass it on."""
+        return Segment(self.fd, _new_id())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return attached, (self.id,)
 
 
 def attached(segment_id: int) -> Segment:
-    return _segments[segment_id]
+    segment = _segments[segment_id]()
+    if segment is None:
+        raise KeyError(segment_id)
+    return segment
 
 
-def unnamed_file() -> int:
-    """The descriptor of a new, empty file that no path leads to."""
+def _new_id() -> int:
+    """Random, because ids from several processes meet in one table."""
+    return int.from_bytes(os.urandom(7))
+
+
+def _map(fd: int) -> mmap.mmap:
+    """Map a whole file without holding a descriptor, of which a process has few.
+
+    ``mmap.mmap(fd)`` keeps a duplicate, so the file is laid over an anonymous mapping instead.
+    """
+    size = os.fstat(fd).st_size
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    arguments = ctypes.c_void_p(address), ctypes.c_size_t(size), access, flags, fd, ctypes.c_long(0)
+    if _system_mmap()(*arguments) != address:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map {size:,} bytes of shared memory: {os.strerror(code)}")
+    return memory
+
+
+@functools.cache
+def _system_mmap() -> Callable[..., int]:
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    return function
+
+
+def _reserve(size: int) -> int:
+    """The descriptor of a new file of ``size`` bytes that no path leads to."""
     if hasattr(os, "memfd_create"):
         try:
-            return os.memfd_create("mpsampler")
+            fd = os.memfd_create("mpsampler")
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.EPERM):  # an old kernel, or a sandbox
+            # An old kernel, or a sandbox.
+            if error.errno not in (errno.ENOSYS, errno.EPERM) or raised_by_handler(error):
                 raise
-    return _unlinked(None)
+        else:
+            return _grow(fd, size)
+    with ignoring(OSError):  # missing, or as small as Docker's
+        return _grow(_unlinked("/dev/shm"), size)
+    return _grow(_unlinked(None), size)
 
 
 def _unlinked(folder: str | None) -> int:
     with tempfile.TemporaryFile(dir=folder) as file:
         return os.dup(file.fileno())
-
-
-def _reserve(size: int) -> int:
-    if not hasattr(os, "memfd_create"):
-        try:
-            return _grow(_unlinked("/dev/shm"), size)
-        except OSError:
-            pass  # missing, or as small as Docker's; the temporary folder comes next
-    return _grow(unnamed_file(), size)
 
 
 def _grow(fd: int, size: int) -> int:
@@ -86,13 +126,12 @@ def _grow(fd: int, size: int) -> int:
             os.posix_fallocate(fd, 0, size)
         else:
             os.ftruncate(fd, size)
-    except OSError as error:
+    except BaseException as error:
         os.close(fd)
+        if not isinstance(error, OSError) or raised_by_handler(error):
+            raise
         message = f"Cannot reserve {size:,} bytes of shared memory: {error.strerror}"
         raise OSError(error.errno, message) from None
-    except BaseException:
-        os.close(fd)
-        raise
     return fd
 
 
@@ -158,7 +197,7 @@ class SegmentPool:
         self._forget(lease.key)
 
     def _forget(self, key: int) -> None:
-        if entry := self._out.get(key):  # it still counts as out: its mapping holds a descriptor
+        if entry := self._out.get(key):  # it still counts as out: its segment holds a descriptor
             self._out[key] = entry[0], None
 
     def clear(self) -> None:

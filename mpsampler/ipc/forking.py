@@ -1,0 +1,46 @@
+"""Making a forked copy of the caller start and end like a process of its own.
+
+The copy must not run the caller's exit handlers or write the caller's buffers, but must do both
+for its own. Python has no public way to tell them apart, so this file uses private names of the
+standard library. tests/ipc/test_process.py fails if one of them changes.
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import sys
+import threading
+import weakref
+from typing import Any
+
+_finalize: Any = weakref.finalize
+
+
+def forget_parent() -> None:
+    """In the child, first."""
+    gc.freeze()  # the parent's objects are neither collected nor listed from now on
+    atexit._clear()
+    for finalizer in list(_finalize._registry):
+        finalizer.atexit = False
+    _finalize._registered_with_atexit = False
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+        buffer = getattr(stream, "buffer", None)
+        if type(buffer) is io.BufferedWriter and not buffer.closed:
+            # This gives it a new lock. A thread that was printing would hold the old one for ever.
+            io.BufferedWriter.__init__(buffer, buffer.raw)
+
+
+def clean_up() -> None:
+    """In the child, last: what the interpreter does at exit, for what was made since the fork."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    gc.collect()
+    files = [obj for obj in gc.get_objects() if issubclass(type(obj), io.IOBase)]
+    plain = [file for file in files if type(file).__module__ == "_io"]
+    # Text goes down first. Then layers such as gzip's, which write their ends only on closing.
+    layers = [file.close for file in files if type(file).__module__ != "_io"]
+    flushes = [file.flush for file in plain]
+    for finish in *flushes, *layers, *flushes:
+        with contextlib.suppress(Exception):
+            finish()
