@@ -9,7 +9,7 @@ import threading
 import traceback
 from typing import Any, Self
 
-__all__ = ["StopSignals", "raised_by_signal_handler"]
+__all__ = ["StopSignals", "ignoring", "raised_by_signal_handler"]
 
 
 def raised_by_signal_handler(error: BaseException) -> bool:
@@ -26,6 +26,13 @@ def raised_by_signal_handler(error: BaseException) -> bool:
             if type(number) is int and inspect.isframe(interrupted) and interrupted is frame.f_back:
                 return True
     return False
+
+
+class ignoring(contextlib.suppress):
+    """Like ``contextlib.suppress``, but lets through what a signal handler raised."""
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        return bool(super().__exit__(kind, error, trace)) and not raised_by_signal_handler(error)
 
 
 class StopSignals:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.ipc import imports, pickling
-from mpsampler.ipc.handler_errors import raised_by_handler
 
 # The module that defines a library's ``register``, and the names of its dicts of specs there.
 _LIBRARIES = {
@@ -122,7 +122,7 @@ def _capture(specs: dict[str, Any]) -> _Table:
         try:
             others[env_id] = tuple(map(bytes, pickling.dump(portable(spec))))
         except pickling.NotPicklableError as error:
-            if error.__cause__ is not None and raised_by_handler(error.__cause__):
+            if error.__cause__ is not None and raised_by_signal_handler(error.__cause__):
                 raise error.__cause__ from None
             point = spec.entry_point or points[1]
             module = getattr(point, "__module__", None) or str(point).split(":")[0]

@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from mpsampler.common.signals import ignoring, raised_by_signal_handler
 from mpsampler.errors import SamplerError
 from mpsampler.ipc import forking, keeper, openmp, pickling, resources
 from mpsampler.ipc.channel import NO_SIGNAL, Channel
-from mpsampler.ipc.handler_errors import ignoring, raised_by_handler
 from mpsampler.ipc.segments import Segment
 
 _THREAD_LIMITS = (
@@ -87,7 +87,7 @@ class Launcher:
         try:
             return self._start()
         except OSError as error:
-            if error.errno != errno.EMFILE or raised_by_handler(error):
+            if error.errno != errno.EMFILE or raised_by_signal_handler(error):
                 raise
             raise SamplerError(
                 f"Too many open files to start a worker beside the {len(self.running)} that run. "

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpsampler.ipc.handler_errors import ignoring, raised_by_handler
+from mpsampler.common.signals import ignoring, raised_by_signal_handler
 
 _SMALLEST = 64 << 10
 _STALE_AFTER = 32  # leases; a segment that has been free for this long is given up
@@ -105,7 +105,7 @@ def _reserve(size: int) -> int:
             fd = os.memfd_create("mpsampler")
         except OSError as error:
             # An old kernel, or a sandbox.
-            if error.errno not in (errno.ENOSYS, errno.EPERM) or raised_by_handler(error):
+            if error.errno not in (errno.ENOSYS, errno.EPERM) or raised_by_signal_handler(error):
                 raise
         else:
             return _grow(fd, size)
@@ -128,7 +128,7 @@ def _grow(fd: int, size: int) -> int:
             os.ftruncate(fd, size)
     except BaseException as error:
         os.close(fd)
-        if not isinstance(error, OSError) or raised_by_handler(error):
+        if not isinstance(error, OSError) or raised_by_signal_handler(error):
             raise
         message = f"Cannot reserve {size:,} bytes of shared memory: {error.strerror}"
         raise OSError(error.errno, message) from None

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpsampler.common.signals import ignoring
 from mpsampler.envs.registries import Registry, capture_registry
 from mpsampler.ipc import imports, pickling
-from mpsampler.ipc.handler_errors import ignoring
 
 __all__ = ["ProcessSettings", "Registry", "capture_registry"]
 
