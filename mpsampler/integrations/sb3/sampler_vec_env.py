@@ -5,13 +5,15 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import create_empty_array
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from mpsampler.data.nest import Array, Nest
-from mpsampler.envs.updates import EnvUpdate, as_update, with_rendering
+from mpsampler.envs.resolver import resolve, with_render_mode
+from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.networks import acting_copy, structure
 from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout, Step
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
@@ -159,16 +161,14 @@ def _able_to_render(source: Any) -> Any:
     """SB3 makes an env from an id with ``render_mode="rgb_array"``, if the env accepts that."""
     if isinstance(source, list):
         return list(map(_able_to_render, source))
-    if not isinstance(source, str):
+    if not isinstance(source, str) or not isinstance(spec := resolve(source), EnvSpec):
         return source
-    plain = as_update(source)
-    rendering = with_rendering(plain)
 
     def make() -> Any:
         try:
-            return rendering()
+            return gymnasium.make(with_render_mode(spec, "rgb_array"))
         except TypeError:
-            return plain()
+            return gymnasium.make(spec)
 
     return make
 

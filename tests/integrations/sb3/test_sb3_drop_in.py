@@ -73,11 +73,11 @@ def test_env_that_cannot_be_copied_stays_in_this_process(tmp_path):
 
 
 def test_force_reset_false_continues_an_env_and_restarts_new_ones():
-    env = Monitor(Walk())
+    env = Monitor(gymnasium.make("Pendulum-v1"))
     build(sb3, "A2C", env, n_steps=2).learn(2).save("model")
     ours.A2C.load("model", env, force_reset=False).learn(2, reset_num_timesteps=False)
-    assert env.total_steps == 4 and env.unwrapped.state[1] == 4
-    with ours.A2C.load("model", Walk, force_reset=False, n_workers=2) as model:
+    assert len(env.rewards) == 4
+    with ours.A2C.load("model", "Pendulum-v1", force_reset=False, n_workers=2) as model:
         assert model.learn(4, reset_num_timesteps=False).rollout_buffer.episode_starts[0].all()
 
 
