@@ -1,52 +1,68 @@
-"""The documentation's examples run, and its pages are well formed."""
+"""The manual's examples run, and its links lead somewhere. Sphinx checks the rest, in CI."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 from docutils import nodes
 from docutils.core import publish_doctree
 
-import mpsampler
 from tests.failures.helpers import ROOT, run_python
 from tests.ray_guard import require_loopback_only
 
-PAGES = {page.name: page for page in [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]}
+README = ROOT / "README.rst"
+PAGES = {page.name: page for page in [README, *sorted(ROOT.glob("docs/*.rst"))]}
+BLOCK = re.compile(r"^( *)\.\. code-block:: python\n((?:\1 +:.*\n)*)((?:\1 .*\n|\n)+)", re.M)
 
 
-def parse(page):
-    settings = {"halt_level": 2, "syntax_highlight": "none"}
-    return publish_doctree(page.read_text(), source_path=str(page), settings_overrides=settings)
+def script_of(text):
+    """A page's Python blocks as one script, without those marked ``:class: not-run``."""
+    blocks = BLOCK.findall(text)
+    return "".join(textwrap.dedent(code) for _, options, code in blocks if "not-run" not in options)
 
 
-def examples(page):
-    blocks = parse(page).findall(nodes.literal_block)
-    return [block.astext() for block in blocks if "python" in block["classes"]]
+def test_script_holds_the_blocks_that_run_and_no_prose():
+    page = """\
+        .. code-block:: python
+            :emphasize-lines: 1
+
+            if a:
+
+                b()
+        Prose.
+
+        .. code-block:: python
+            :class: not-run
+
+            c()
+
+        - An item.
+
+          .. code-block:: python
+
+            d()
+
+          More of the item.
+        """
+    assert script_of(textwrap.dedent(page)) == "\nif a:\n\n    b()\n\nd()\n\n"
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, page in PAGES.items() if "code-block:: python" in page.read_text()]
+    "name", [name for name, page in PAGES.items() if script_of(page.read_text())]
 )
 def test_examples_run(name):
-    """A page's Python blocks make one script."""
-    script = "\n\n".join(examples(PAGES[name]))
-    assert "import" in script
+    script = script_of(PAGES[name].read_text())
     if "RaySampler(" in script:
         require_loopback_only()
     Path("example.py").write_text(script)
     run_python("example.py")
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_and_images_exist(name):
-    tree = parse(PAGES[name])
+def test_readme_renders_without_sphinx_and_its_links_exist():
+    settings = {"halt_level": 2, "syntax_highlight": "none"}
+    tree = publish_doctree(README.read_text(), settings_overrides=settings)
     targets = [node.get("refuri") for node in tree.findall(nodes.reference)]
-    targets += [node["uri"] for node in tree.findall(nodes.image)]
     local = [target for target in targets if target and ":" not in target]
-    assert [target for target in local if not (PAGES[name].parent / target).exists()] == []
-
-
-def test_every_page_and_public_name_is_listed():
-    readme, api = PAGES["README.rst"].read_text(), PAGES["api.rst"].read_text()
-    assert [name for name in PAGES if f"docs/{name}" not in readme] == ["README.rst"]
-    assert [name for name in mpsampler.__all__ if not re.search(rf"``{name}\b", api)] == []
+    assert local
+    assert [target for target in local if not (ROOT / target).exists()] == []

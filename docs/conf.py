@@ -1,0 +1,25 @@
+"""Sphinx's settings. Build with ``sphinx-build -W docs build/docs``."""
+
+from importlib import metadata
+
+project = "mpsampler"
+release = metadata.version("mpsampler")
+
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+autodoc_default_options = {"members": True, "undoc-members": True}
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+autodoc_preserve_defaults = True
+autodoc_typehints_format = "short"
+# garage runs on only one Python version, and the manual should build on all of them.
+autodoc_mock_imports = ["garage", "gym"]
+napoleon_use_ivar = True
+add_module_names = False
+maximum_signature_line_length = 90
+python_use_unqualified_type_names = True
+toc_object_entries_show_parents = "hide"
+highlight_language = "none"
+
+html_theme = "furo"
+html_title = "mpsampler"
+html_show_copyright = False
