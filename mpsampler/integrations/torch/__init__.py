@@ -1,8 +1,10 @@
-"""Ready-made pieces for torch policies: recurrence, and looking inside."""
+"""Ready-made torch policies, a way to look inside them, and batches in TorchRL's layout."""
 
 try:
     from mpsampler.integrations.torch.activations import mask_activations, record_activations
+    from mpsampler.integrations.torch.actor_critic import ActorCriticPolicy
     from mpsampler.integrations.torch.recurrent import RecurrentPolicy
+    from mpsampler.integrations.torch.tensordicts import to_tensordict
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
@@ -10,4 +12,10 @@ except ModuleNotFoundError as error:
         'mpsampler.integrations.torch needs torch. In a checkout, run: pip install ".[torch]"'
     ) from None
 
-__all__ = ["RecurrentPolicy", "mask_activations", "record_activations"]
+__all__ = [
+    "ActorCriticPolicy",
+    "RecurrentPolicy",
+    "mask_activations",
+    "record_activations",
+    "to_tensordict",
+]

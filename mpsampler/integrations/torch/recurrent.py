@@ -11,6 +11,7 @@ from torch.distributions import Categorical, Distribution
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.fields import to_numpy
 from mpsampler.data.nest import Array, Nest, leaves
 from mpsampler.policies.interface import as_tensors
 
@@ -75,7 +76,7 @@ class RecurrentPolicy(nn.Module):
         distribution = self._distribution(outputs[:, 0], observations)
         actions = distribution.sample()
         log_prob = _log_prob(distribution, actions)
-        return actions.numpy(force=True), {"log_prob": log_prob.numpy(force=True)}
+        return to_numpy(actions), {"log_prob": to_numpy(log_prob)}
 
     def observe(self, actions: Array, rewards: Array) -> None:
         if self._feed_back is not None:

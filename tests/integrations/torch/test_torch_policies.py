@@ -202,3 +202,14 @@ def test_frames_count_towards_max_batch_bytes(make_local):
     )
     with pytest.raises(mps.WorkerError, match="max_batch_bytes"):
         sampler.obtain_samples(0, 10)
+
+
+@pytest.mark.parametrize(("kind", "env"), [("lstm", "CartPole-v1"), ("gru", "Pendulum-v1")])
+def test_bfloat16_acts_records_and_replays(make_local, kind, env):
+    policy = recurrent(kind).bfloat16()
+    agent = record_activations(policy, ["rnn"])
+    sampler = make_local(agent, env, n_envs=2, worker_class=mps.FragmentWorker)
+    batch = [sampler.obtain_samples(0, 20, policy.state_dict()) for _ in range(2)][1]
+    assert batch.initial_states["h"].any() and batch.agent_infos["activations/rnn"].any()
+    replayed = policy.log_probs(batch).detach().float()
+    np.testing.assert_allclose(replayed, batch.agent_infos["log_prob"], atol=0.03)
