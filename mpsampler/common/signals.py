@@ -18,7 +18,8 @@ def raised_by_signal_handler(error: BaseException) -> bool:
     A handler may raise any type, and may have been removed since. But it alone is called with a
     signal's number and then the frame that it interrupted.
     """
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    # Not the frame that caught it: reading its variables would tie it and the error in a cycle.
+    for frame, _ in itertools.islice(traceback.walk_tb(error.__traceback__), 1, None):
         names, rest, _, values = inspect.getargvalues(frame)
         more = values.get(rest or "")
         arguments = [*map(values.get, names), *(more if isinstance(more, tuple) else ())]

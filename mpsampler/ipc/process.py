@@ -104,21 +104,20 @@ class Launcher:
         far_lifeline.setblocking(True)
         far_queues.setblocking(True)
         process = Process(Channel(queues), lifeline, stacks.without_descriptor(), self)
-        with far_queues, far_lifeline:
-            fds = far_lifeline.fileno(), far_queues.fileno(), stacks.fd
-            try:
+        fds = far_lifeline.fileno(), far_queues.fileno(), stacks.fd
+        try:
+            with far_queues, far_lifeline:
                 if self._method == "fork":
                     self._fork(process, fds)
                 else:
                     process.popen = self._exec(fds)
                     process.keeper_pid = process.popen.pid
-                self.running.add(process.keeper_pid)
-            except BaseException:
-                process.kill()
-                if process.keeper_pid:
-                    process.wait(time.monotonic())
-                process.release()
-                raise
+            self.running.add(process.keeper_pid)
+        except BaseException:
+            process.kill()
+            process.wait(time.monotonic())
+            process.release()
+            raise
         return process
 
     def _exec(self, fds: tuple[int, int, int]) -> "subprocess.Popen[bytes]":

@@ -129,9 +129,11 @@ assert sampler.restarts == 0
 
 def test_ctrl_c_interrupts_the_call_and_the_next_is_clean():
     script = """
-        import pathlib, time
+        import pathlib, signal, time
         import mpsampler as mps
         from tests.doubles import *
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 
         class Slow(WideEnv):
             def step(self, action):

@@ -137,14 +137,15 @@ import mpsampler as mps
 from tests.doubles import *
 
 if not {memfd}:
-    del os.memfd_create
+    vars(os).pop("memfd_create", None)
 sampler = mps.MultiprocessingSampler(
     CodedPolicy(), WideEnv, n_workers=2, worker_class=mps.FragmentWorker, start_method="fork"
 )
 for steps in 100, 2400:
     check_coded(sampler.obtain_samples(0, steps, None))
 assert os.listdir("/dev/shm") == []
-assert any("memfd" in m.path for m in psutil.Process().memory_maps()) == {memfd}
+paths = [m.path for m in psutil.Process().memory_maps()]
+assert any("memfd:mpsampler" in path for path in paths) == hasattr(os, "memfd_create")
 """
     run_python("-c", script, prefix=prefix)
 

@@ -1,0 +1,75 @@
+"""A worker that runs the functions it is sent, and a signal handler that raises."""
+
+import contextlib
+import signal
+import time
+
+import cloudpickle
+
+from mpsampler.ipc import keeper
+from mpsampler.ipc.channel import Channel
+from mpsampler.ipc.process import Launcher
+
+at_close = []
+
+
+def serve(sock):
+    channel = Channel(sock)
+    try:
+        while True:
+            for tag, body, _ in channel.receive():
+                channel.send(tag, cloudpickle.dumps(cloudpickle.loads(body)()))
+    except ConnectionError:
+        pass
+    finally:
+        keeper.finish_undisturbed()
+        for function in at_close:
+            function()
+
+
+def on_close(function):
+    at_close.append(function)
+
+
+def tell(process, function):
+    process.channel.send(0, cloudpickle.dumps(function))
+
+
+def ask(process, function):
+    tell(process, function)
+    [(_, body, _)] = process.channel.receive()
+    return cloudpickle.loads(body)
+
+
+def stop(process):
+    process.ask_to_stop()
+    return process.wait(time.monotonic())
+
+
+class Workers:
+    def __init__(self):
+        self.started = []
+
+    def start(self, method="fork", threads=1, **options):
+        self.started.append(Launcher(serve, method, threads, **options).start())
+        return self.started[-1]
+
+    def kill_all(self):
+        for process in self.started:
+            process.kill()
+            process.wait(time.monotonic())
+            process.release()
+
+
+@contextlib.contextmanager
+def handler_raising(error):
+    """Yields a function that has a real signal handler raise ``error`` inside it."""
+
+    def handler(number, frame):
+        raise error
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        yield lambda *args, **kwargs: signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -1,0 +1,73 @@
+"""Messages, and the segments that travel with them."""
+
+import os
+import pickle
+import random
+import socket
+import threading
+
+import pytest
+
+from mpsampler.ipc.channel import Channel
+from mpsampler.ipc.segments import Segment, attached
+from tests.ipc.helpers import ask
+
+
+@pytest.fixture
+def ends():
+    near, far = map(Channel, socket.socketpair())
+    yield near, far
+    near.close()
+    far.close()
+
+
+def test_messages_of_any_size_arrive_whole_and_in_order(ends):
+    rng = random.Random(0)
+    sizes = [0, 1, 0, 96 << 10, (96 << 10) + 1, 3 << 20, *rng.choices(range(70_000), k=60)]
+    sent = [(tag, rng.randbytes(size)) for tag, size in enumerate(sizes)]
+    writer = threading.Thread(target=lambda: [ends[0].send(*message) for message in sent])
+    writer.start()
+    received = []
+    while len(received) < len(sent):
+        received += [message[:2] for message in ends[1].receive()]
+    writer.join()
+    assert received == sent and not ends[0].torn and not ends[1].torn
+
+
+def test_message_outlives_its_sender(ends):
+    ends[0].send(7, b"last words")
+    ends[0].close()
+    assert [message[:2] for message in ends[1].receive()] == [(7, b"last words")]
+    with pytest.raises(ConnectionError):
+        ends[1].receive()
+    with pytest.raises(ConnectionError):
+        ends[1].send(8, b"")
+
+
+def test_half_a_message_is_never_delivered(ends):
+    size = ends[0].send(1, bytes(100))
+    whole = os.read(ends[1].fileno(), size)
+    os.write(ends[0].fileno(), whole[:-1])
+    ends[0].close()
+    with pytest.raises(ConnectionError):
+        ends[1].receive()
+
+
+def test_segment_is_shared_until_its_maker_drops_it(workers):
+    process = workers.start()
+    segment = Segment.create(4096)
+    key = segment.id
+
+    def is_attached():
+        try:
+            return attached(key).memory.write(b"worker") == 6
+        except KeyError:
+            return False
+
+    assert not ask(process, is_attached)
+    process.channel.send(0, pickle.dumps(int), [segment])
+    process.channel.receive()
+    assert ask(process, is_attached) and segment.memory[:6] == b"worker"
+    del segment
+    ask(process, int)
+    assert not ask(process, is_attached)

@@ -1,0 +1,84 @@
+"""The keeper reports how a worker ended, and ends whatever it left behind."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.failures.helpers import alive, stuck_with_the_gil, wait_until
+from tests.ipc.helpers import ask, stop, tell
+
+
+@pytest.mark.parametrize(
+    ("mishap", "report"),
+    [
+        (lambda: os._exit(7), "exited with code 7"),
+        (lambda: signal.raise_signal(signal.SIGKILL), "was killed by SIGKILL"),
+        (lambda: signal.raise_signal(signal.SIGTERM), "was killed by SIGTERM"),
+        (lambda: os.killpg(0, signal.SIGKILL), "lost its keeper process"),
+    ],
+)
+def test_end_is_named(workers, mishap, report):
+    process = workers.start()
+    tell(process, mishap)
+    assert process.wait(time.monotonic()) == report and not process.cut_short
+
+
+def test_stack_of_a_stuck_worker_and_of_a_crash(workers):
+    def crash():
+        ctypes.string_at(0)
+
+    stuck, crashing = workers.start(), workers.start()
+    tell(stuck, stuck_with_the_gil)
+    wait_until(lambda: "in stuck_with_the_gil" in stuck.stack())
+    assert stuck.stack().count("in stuck_with_the_gil") == 1
+    ask(crashing, int)
+    wait_until(lambda: "in serve" in crashing.stack())
+    tell(crashing, crash)
+    assert crashing.wait(time.monotonic()) == "was killed by SIGSEGV"
+    text = crashing.new_stacks()
+    assert text.startswith("Fatal Python error") and "in crash" in text
+    assert crashing.new_stacks() == ""
+
+
+def test_descendants_end_even_if_they_left_the_session_and_ignore_sigterm(workers):
+    def start_daemon():
+        command = "setsid sh -c 'trap \"\" TERM; exec sleep 600' >/dev/null & echo $!"
+        return int(subprocess.check_output(command, shell=True))
+
+    process = workers.start()
+    daemon = psutil.Process(ask(process, start_daemon))
+    assert stop(process) == "exited with code 0" and not alive([daemon])
+
+
+def test_worker_ends_when_the_parents_end_closes(workers):
+    process = workers.start()
+    worker = psutil.Process(ask(process, os.getpid))
+    tell(process, lambda: time.sleep(600))
+    workers.started.remove(process)
+    process.release()
+    os.waitpid(process.keeper_pid, 0)
+    assert not alive([worker])
+
+
+@pytest.mark.parametrize("state", ["takes SIGTERM", "suspended", "interrupted"])
+def test_order_to_stop_is_obeyed(workers, state):
+    process = workers.start(close_timeout=20)
+    pid = ask(process, os.getpid)
+    if state == "takes SIGTERM":  # as SDL does
+        ask(process, lambda: bool(signal.signal(signal.SIGTERM, signal.SIG_IGN)))
+    else:
+        os.kill(pid, signal.SIGSTOP if state == "suspended" else signal.SIGINT)
+    assert stop(process) == "exited with code 0"
+
+
+def test_suspended_keeper_does_not_hold_up_the_parent(workers):
+    process = workers.start(close_timeout=0.1)
+    worker = psutil.Process(ask(process, os.getpid))
+    os.kill(process.keeper_pid, signal.SIGSTOP)
+    assert stop(process) == "lost its keeper process" and process.cut_short
+    wait_until(lambda: not alive([worker]))
