@@ -1,12 +1,15 @@
 """Experience that comes from somewhere other than a trainer's own envs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gymnasium import Space
 
+from mpsampler.data.batch import EpisodeBatch, assemble
+from mpsampler.data.fields import Fields
 from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space, merged
 from mpsampler.train.policy_set import PolicySet
 
 
@@ -46,3 +49,25 @@ class InputReader:
 
     def close(self) -> None:
         """Called when the trainer stops."""
+
+
+def filtered(batch: EpisodeBatch, observation_filter: MeanStdFilter) -> EpisodeBatch:
+    """A batch of raw observations, as a sampler with this filter would have returned it."""
+    space = batch.env_spec.observation_space
+    fields = Fields(space, "observation")
+    run = FilterRun(observation_filter, space, fields)
+    changes = {
+        name: fields.nest(run.apply(fields.many(getattr(batch, name), len(rows))))
+        for name, rows in (("observations", batch.rewards), ("last_observations", batch.lengths))
+    }
+    spec = replace(batch.env_spec, observation_space=filtered_space(observation_filter, space))
+    return assemble({**vars(batch), **changes, "env_spec": spec})
+
+
+def fitted(observation_filter: MeanStdFilter, batch: EpisodeBatch) -> MeanStdFilter:
+    """A filter that has also seen the batch's raw observations."""
+    space = batch.env_spec.observation_space
+    fields = Fields(space, "observation")
+    run = FilterRun(observation_filter, space, fields)
+    run.note(fields.many(batch.observations, len(batch.rewards)))
+    return merged(observation_filter, [run.statistics()])

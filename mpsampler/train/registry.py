@@ -64,3 +64,7 @@ def find_model(name: str) -> Callable[..., Any]:
         known = f"The registered ones are {', '.join(_models)}." if _models else "None is."
         raise ValueError(f"No model is registered as {name!r} with register_model. {known}")
     return _models[name]
+
+
+def name_of_model(model: Callable[..., Any]) -> str | None:
+    return next((name for name, own in _models.items() if own is model), None)

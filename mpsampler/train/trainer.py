@@ -275,7 +275,12 @@ class Trainer:
     def _prepare_env(self, env: Any) -> TrainingEnv:
         config = self.config
         if env is not None:
-            return prepare_env(env, config["env_config"])
+            prepared = prepare_env(env, config["env_config"])
+            if prepared.given is None:  # a running env, of which a checkpoint keeps the spaces
+                config.update(
+                    observation_space=env.observation_space, action_space=env.action_space
+                )
+            return prepared
         if config["observation_space"] is None or config["action_space"] is None:
             raise ConfigError(
                 "A trainer needs an env, as an argument or as the config key 'env'. With an "

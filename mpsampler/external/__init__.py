@@ -1,0 +1,8 @@
+"""Training from simulators that run on their own and ask for actions."""
+
+from mpsampler.external.client import PolicyClient
+from mpsampler.external.env import ExternalEnv
+from mpsampler.external.protocol import RequestError
+from mpsampler.external.server import PolicyServerInput
+
+__all__ = ["ExternalEnv", "PolicyClient", "PolicyServerInput", "RequestError"]
