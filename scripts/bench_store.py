@@ -18,10 +18,10 @@ from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.runner import Runner
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout.agents import open_agent
-from mpsampler.rollout.episodes import without_infos
-from mpsampler.rollout.playing import Budget, Player
-from mpsampler.rollout.store import StoreWriter
-from mpsampler.rollout.summary import Tally
+from mpsampler.rollout.runner import Budget, EpisodeRunner, Resets
+from mpsampler.rollout.summary import RolloutStats
+from mpsampler.store import StoreWriter
+from mpsampler.store.episodes import without_infos
 
 TARGET = 0.85
 
@@ -32,9 +32,9 @@ class Rollout(Runner):
     def __init__(
         self, agent: str, env: str, workers: int, out: Path | None, save_info: bool
     ) -> None:
-        self._player = Player(
+        self._runner = EpisodeRunner(
             open_agent(agent, env=env),
-            seed=0,
+            Resets(0),
             backend="multiprocessing",
             workers=workers,
             most_steps=None,
@@ -50,15 +50,18 @@ class Rollout(Runner):
         store = self._out and StoreWriter(self._out, resume=False, overwrite=True)
         if store:
             store.describe(seed=0, budget=self._budget._asdict(), settings={})
-        tally = Tally()
-        for episode, _ in self._player.play(self._budget):
+        stats = RolloutStats()
+        for group in self._runner.run(self._budget):
+            for episode, _ in group:
+                if store:
+                    store.add(episode if self._save_info else without_infos(episode))
+                stats.add(episode)
             if store:
-                store.add(episode if self._save_info else without_infos(episode))
-            tally.add(episode)
+                store.flush()
         if store:
-            store.finish(tally.count)
+            store.finish()
             store.close()
-        return tally.steps
+        return stats.steps
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -88,10 +88,9 @@ def encode(
         return _tag("dict", [list(pair) for pair in zip(each(value), items, strict=True)])
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _tag("array", keep(value))
-    if dumps and not isinstance(value, Pickled):
-        value = Pickled(str(getattr(value, "__qualname__", type(value).__qualname__)), dumps(value))
-    if isinstance(value, Pickled):
-        return {**_tag("pickle", keep(np.frombuffer(value.data, np.uint8))), "name": value.name}
+    if dumps:
+        name = str(getattr(value, "__qualname__", type(value).__qualname__))
+        return {**_tag("pickle", keep(np.frombuffer(dumps(value), np.uint8))), "name": name}
     kind, plain = _as_plain(value, path)
     node = encode(plain, arrays, path)
     return _tag(kind, node) if kind else node
@@ -109,6 +108,8 @@ def _as_plain(value: Any, path: str) -> tuple[str | None, Any]:
         return "scalar", [value.dtype.name, value.item()]
     if isinstance(value, bytes):
         return "bytes", base64.b64encode(value).decode()
+    if isinstance(value, Pickled):
+        return "pickled", [value.name, value.data]
     if isinstance(value, Space):  # before Mapping, which a Dict space is too
         return "space", list(space_arguments(value))
     if isinstance(value, spaces.GraphInstance):
@@ -132,6 +133,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "objects": lambda v: np.fromiter(v[1], object, len(v[1])).reshape(v[0]),
     "scalar": lambda v: np.dtype(v[0]).type(v[1]),
+    "pickled": lambda v: Pickled(*v),
     "graph": lambda v: spaces.GraphInstance(*v),
     "space": lambda v: build_space(*v),
 }

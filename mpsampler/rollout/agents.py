@@ -1,32 +1,43 @@
 """Turning each kind of CHECKPOINT into a policy and an env."""
 
-import contextlib
+import dataclasses
 import inspect
 import os
-import zipfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import pkgutil
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gymnasium import Space, spaces
-
+from mpsampler.common.errors import as_value_error
 from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import optional_limit
-from mpsampler.envs import updates
+from mpsampler.envs.modules import import_named
 from mpsampler.envs.pettingzoo import is_game
 from mpsampler.policies.interface import check_agent
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.rollout.names import import_object, is_import_path
-from mpsampler.rollout.policies import RandomPolicy
-from mpsampler.train.envs import prepare_env
-from mpsampler.train.saved import load_agent
+from mpsampler.rollout.action_masks import with_legal_actions
+from mpsampler.rollout.envs import Wrapper, built, checked_env, wrapped
+from mpsampler.rollout.policies import RandomPolicy, with_filter
+from mpsampler.rollout.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
+from mpsampler.train import checkpoints
+from mpsampler.train.config_files import merge
+from mpsampler.train.saved import is_checkpoint, load_agent
 
-__all__ = ["Agent", "as_value_error", "built", "holds_sb3_model", "one_line", "open_agent"]
+__all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent"]
+
+_OTHER_MODELS = {
+    "a torch file": ("*.pt", "*.pth", "*.pt2", "*.ckpt", "*.cleanrl_model"),
+    "an ONNX model": ("*.onnx",),
+    "a file of weights": ("*.safetensors", "*.npz", "*.npy"),
+    "a TensorFlow or Keras model": ("*.h5", "*.keras", "*.pb"),
+    "an RLlib checkpoint": ("rllib_checkpoint.json", "*.tune_metadata", "algorithm_state.pkl"),
+    "a pickle": ("*.pkl", "*.pickle"),
+}
 
 
-@dataclass(frozen=True)
-class Agent:
+@dataclasses.dataclass(frozen=True)
+class LoadedAgent:
     """What a sampler needs to run an agent.
 
     Attributes:
@@ -39,9 +50,26 @@ class Agent:
     policy: Any
     env: Any
     algorithm: str
-    config: Mapping[str, Any] = field(default_factory=dict)
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     horizon: int | None = None
     observation_filter: Any = None
+
+    def acting_policy(self) -> Any:
+        """For a sampler's ``agents``."""
+        return with_filter(self.policy, self.observation_filter)
+
+    def stepped_env(self) -> Any:
+        """For a sampler's ``envs``. Its batches need ``note_legal_actions``."""
+        is_random = isinstance(self.policy, RandomPolicy)
+        return wrapped(self.env, with_legal_actions) if is_random else self.env
+
+
+class _Request(NamedTuple):
+    run: str | None
+    env: Any
+    config: dict[str, Any]
+    explore: bool
+    wrapper: Wrapper | None
 
 
 def open_agent(
@@ -51,7 +79,8 @@ def open_agent(
     env: Any = None,
     config: Mapping[str, Any] | None = None,
     explore: bool = False,
-) -> Agent:
+    wrapper: Wrapper | None = None,
+) -> LoadedAgent:
     """Load one of our checkpoints, a Stable-Baselines3 zip, ``module:callable`` or ``random``.
 
     Args:
@@ -61,90 +90,100 @@ def open_agent(
         config: Merged over a checkpoint's. The other kinds take ``env_config`` and ``horizon``,
             and a zip also ``vec_normalize``.
         explore: Whether to sample actions as in training, instead of taking the best.
+        wrapper: Called on the env.
 
     Raises:
         ValueError: With one line, if the agent cannot be loaded or does not fit the env.
     """
-    name, config = os.fspath(source), dict(config or {})
+    name, request = os.fspath(source), _Request(run, env, dict(config or {}), explore, wrapper)
     with as_value_error(f"Cannot load {name}"):
         if isinstance(source, str) and source == "random":
-            return _open_random(run, env, config)
+            return _open_random(request)
         if isinstance(source, str) and is_import_path(source) and not os.path.exists(source):
-            return _open_callable(source, run, env, config, explore)
+            return _open_callable(source, request)
         path = Path(source)
         if not path.exists() and os.path.isfile(f"{name}.zip"):  # SB3's save adds the suffix
             path = Path(f"{name}.zip")
         if not name or not path.exists():
             raise ValueError("there is no such file or folder.")
-        if path.is_file() and (path.suffix.lower() == ".zip" or holds_sb3_model(path)):
-            return _open_sb3(path, run, env, config, explore)
-        return _open_checkpoint(path, run, env, config, explore)
+        if is_sb3_file(path):
+            return _open_sb3(path, request)
+        _refuse_other_models(path)
+        return _open_checkpoint(path, request)
 
 
-def one_line(error: BaseException) -> str:
-    """The error's own message on one line, with its type unless it was written for users."""
-    text = " ".join(str(error).partition("\n\nIn the worker:")[0].split())
-    ours = type(error).__module__.startswith("mpsampler.")
-    if text and (ours or isinstance(error, ValueError | TypeError | OSError | ImportError)):
-        return text
-    return f"{type(error).__name__}: {text}".rstrip(": ")
+def is_import_path(text: str) -> bool:
+    return re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", text) is not None
 
 
-@contextlib.contextmanager
-def as_value_error(context: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # unpickling, and users' modules and envs, can raise anything
-        reason = one_line(error)
-        raise ValueError(f"{context}: {reason}") from error
+def import_object(name: str) -> Any:
+    import_named(name.partition(":")[0])
+    return pkgutil.resolve_name(name)
 
 
-def _open_checkpoint(
-    path: Path, run: str | None, env: Any, config: dict[str, Any], explore: bool
-) -> Agent:
+def _refuse_other_models(path: Path) -> None:
+    files = list(path.iterdir()) if path.is_dir() else [path]
+    for kind, patterns in _OTHER_MODELS.items():
+        fits = any(file.match(pattern) for file in files for pattern in patterns)
+        if fits and (path.is_file() or "RLlib" in kind):
+            raise ValueError(
+                f"it is {kind}, which cannot be played as it is. Write a function that loads it "
+                "and returns a policy, and give that as module:function."
+            )
+
+
+def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:
+    run, env, config, explore, wrapper = request
+    if env is not None and wrapper and is_checkpoint(path):  # the wrapper may make the env fit
+        own = checkpoints.read(path)[1]["config"].get("env_config") or {}
+        env_config = checkpoints.unpickled(merge(own, config.get("env_config") or {}))
+        env = wrapped(checked_env(env, env_config), wrapper).creator
     saved = load_agent(path, env=env, config=config, explore=explore)
     if run is not None and run.lower() != saved.algorithm.lower():
         raise ValueError(f"it was trained by {saved.algorithm}, not {run}.")
-    return Agent(
-        saved.policy,
-        saved.env,
-        saved.algorithm,
-        saved.config,
-        saved.horizon,
-        saved.observation_filter,
+    source = saved.env
+    if source is None:
+        raise ValueError("it was trained without an env that can be stepped here. Give one.")
+    if env is None and wrapper:
+        plain, source = source, wrapped(source, wrapper)
+        with built(plain) as before, built(source) as after:
+            for name in () if is_game(before) else ("observation_space", "action_space"):
+                if outline(trained := getattr(before, name)) != outline(getattr(after, name)):
+                    raise ValueError(f"the wrapper changes the {name}, which must stay {trained}.")
+    named = {**saved.config, "env": request.env} if env is not request.env else saved.config
+    return LoadedAgent(
+        saved.policy, source, saved.algorithm, named, saved.horizon, saved.observation_filter
     )
 
 
-def _open_random(run: str | None, env: Any, config: dict[str, Any]) -> Agent:
-    if run is not None and run.lower() != "random":
-        raise ValueError(f"it was not trained by {run}. Leave the algorithm out.")
-    source, horizon = _env_and_horizon(env, config)
-    with built(source) as made:
+def _open_random(request: _Request) -> LoadedAgent:
+    if request.run is not None and request.run.lower() != "random":
+        raise ValueError(f"it was not trained by {request.run}. Leave the algorithm out.")
+    agent = _without_policy("random", request)
+    with built(agent.env) as env:
         policy: Any
-        if not is_game(made):
-            policy = RandomPolicy(made.action_space)
-        elif agents := getattr(made, "possible_agents", None):
-            policy = PolicyMap({agent: RandomPolicy(made.action_space(agent)) for agent in agents})
+        if not is_game(env):
+            policy = RandomPolicy(env.action_space)
+        elif names := getattr(env, "possible_agents", None):
+            policy = PolicyMap({name: RandomPolicy(env.action_space(name)) for name in names})
         else:
             raise ValueError("the env has no possible_agents to take action spaces from.")
-    return Agent(policy, source, "random", {**config, "env": env}, horizon)
+    return dataclasses.replace(agent, policy=policy)
 
 
-def _open_callable(
-    name: str, run: str | None, env: Any, config: dict[str, Any], explore: bool
-) -> Agent:
-    if run is not None:
-        raise ValueError(f"it names no algorithm to check against {run}. Leave that out.")
-    policy = import_object(name)
-    source, horizon = _env_and_horizon(env, config)
+def _open_callable(name: str, request: _Request) -> LoadedAgent:
+    if request.run is not None:
+        raise ValueError(f"it names no algorithm to check against {request.run}. Leave that out.")
+    policy, explore = import_object(name), request.explore
+    agent = _without_policy(name, request)
     wanted = _builder_parameters(policy)
     if explore and "explore" not in (wanted or ()):
         raise ValueError("it cannot be told to explore, because it has no explore parameter.")
     if wanted is not None:
-        with built(source) as made:
-            policy = policy(**{k: explore if k == "explore" else getattr(made, k) for k in wanted})
+        with built(agent.env) as env:
+            policy = policy(**{k: explore if k == "explore" else getattr(env, k) for k in wanted})
     check_agent(policy)
-    return Agent(policy, source, name, {**config, "env": env}, horizon)
+    return dataclasses.replace(agent, policy=policy)
 
 
 def _builder_parameters(obj: Any) -> list[str] | None:
@@ -164,81 +203,27 @@ def _builder_parameters(obj: Any) -> list[str] | None:
     return names
 
 
-def holds_sb3_model(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "policy.pth" in archive.namelist()
-    except zipfile.BadZipFile:
-        return False
+def _open_sb3(path: Path, request: _Request) -> LoadedAgent:
+    check_is_model(path)
+    agent = _without_policy("SB3", request, "vec_normalize")
+    scaling = request.config.get("vec_normalize")
+    with built(agent.env) as env:
+        policy, network = load_sb3(
+            path, env, run=request.run, explore=request.explore, vec_normalize=scaling
+        )
+    return dataclasses.replace(agent, policy=policy, algorithm=f"SB3 {network}")
 
 
-def _open_sb3(
-    path: Path, run: str | None, env: Any, config: dict[str, Any], explore: bool
-) -> Agent:
-    if not holds_sb3_model(path):
-        raise ValueError("it is damaged, or is not a Stable-Baselines3 model.")
-    from mpsampler.integrations.sb3 import from_sb3
-
-    # isort: split
-    import stable_baselines3
-    from stable_baselines3.common.save_util import load_from_zip_file
-    from stable_baselines3.common.vec_env import VecTransposeImage
-
-    source, horizon = _env_and_horizon(env, config, "vec_normalize")
-    policy = from_sb3(path, deterministic=not explore, vec_normalize=config.get("vec_normalize"))
-    saved = load_from_zip_file(path, device="cpu")[0] or {}
-    network = saved["policy_class"]
-    if run is not None:
-        known = getattr(getattr(stable_baselines3, run.upper(), None), "policy_aliases", {})
-        if not issubclass(network, tuple(known.values())):
-            raise ValueError(f"it holds SB3's {network.__name__}, which {run} does not train.")
-    with built(source) as made:
-        if is_game(made):
-            raise ValueError("an SB3 model cannot play a PettingZoo env.")
-        seen, actions = made.observation_space, made.action_space
-
-    def as_sb3_sees(space: Any, trained: Any) -> Any:
-        """SB3 moves an image's channels to the front, both in training and in ``predict``."""
-        if isinstance(space, spaces.Dict) and isinstance(trained, spaces.Dict):
-            own = trained.spaces
-            return spaces.Dict({k: as_sb3_sees(s, own.get(k, s)) for k, s in space.items()})
-        with contextlib.suppress(AssertionError):  # it is not an image
-            return space if space == trained else VecTransposeImage.transpose_space(space)
-        return space
-
-    trained = saved["observation_space"]
-    if _outline(as_sb3_sees(seen, trained)) != _outline(trained):
-        raise ValueError(f"it observes {trained}, but the env gives {seen}.")
-    if actions != saved["action_space"]:
-        raise ValueError(f"it acts in {saved['action_space']}, but the env takes {actions}.")
-    return Agent(policy, source, f"SB3 {network.__name__}", {**config, "env": env}, horizon)
-
-
-def _outline(space: Space[Any]) -> Any:
-    """A space without its Boxes' bounds, which ``VecNormalize`` and env options change."""
-    if isinstance(space, spaces.Dict):
-        return {key: _outline(item) for key, item in space.items()}
-    return space.shape if isinstance(space, spaces.Box) else space
-
-
-def _env_and_horizon(env: Any, config: dict[str, Any], *more_keys: str) -> tuple[Any, int | None]:
-    keys = ("env_config", "horizon", *more_keys)
+def _without_policy(algorithm: str, request: _Request, *more_keys: str) -> LoadedAgent:
+    config, keys = request.config, ("env_config", "horizon", *more_keys)
     if unknown := [key for key in config if key not in keys]:
         raise ValueError(f"its config has no key {unknown[0]!r}, only {', '.join(keys)}.")
-    if env is None:
+    if request.env is None:
         raise ValueError("it does not say which env it is for. Give one.")
     horizon = optional_limit("horizon", config.get("horizon"))
     env_config = config.get("env_config")
     if not isinstance(env_config, Mapping | None):
         raise ValueError(f"the config key 'env_config' must be a dict, not {env_config!r}.")
-    return prepare_env(env, dict(env_config or {})).source, horizon
-
-
-@contextlib.contextmanager
-def built(source: Any) -> Iterator[Any]:
-    """The env, in this process, to look at."""
-    env = updates.apply_update(updates.as_update(source), None, 0)
-    try:
-        yield env
-    finally:
-        updates.close_env(env)
+    source = checked_env(request.env, env_config or {})
+    source = wrapped(source, request.wrapper) if request.wrapper else source
+    return LoadedAgent(None, source, algorithm, {**config, "env": request.env}, horizon)

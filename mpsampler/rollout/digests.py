@@ -20,7 +20,7 @@ import numpy as np
 
 from mpsampler.envs.modules import digest_of_file, digest_of_module
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.rollout.agents import Agent
+from mpsampler.rollout.agents import LoadedAgent
 from mpsampler.rollout.policies import RandomPolicy
 from mpsampler.train import checkpoints
 
@@ -46,7 +46,7 @@ def digest_of_files(source: str | Path) -> str:
     return total.hexdigest()
 
 
-def digest_of_agent(agent: Agent, env: str = "") -> str:
+def digest_of_agent(agent: LoadedAgent, env: str = "") -> str:
     """Of the weights, what shapes their use, and the modules that the agent and ``env`` name.
 
     No path counts, because checkpoints get moved, and replaced by later ones.
@@ -63,7 +63,7 @@ def digest_of_agent(agent: Agent, env: str = "") -> str:
     return total.hexdigest()
 
 
-def _contents(agent: Agent, module: types.ModuleType | None) -> Iterator[bytes]:
+def _contents(agent: LoadedAgent, module: types.ModuleType | None) -> Iterator[bytes]:
     """The policy's values, then those of the module's globals.
 
     A lone number or string among those globals, or among the attributes of their objects, is as
@@ -94,7 +94,7 @@ def _contents(agent: Agent, module: types.ModuleType | None) -> Iterator[bytes]:
             todo += [(item, in_policy) for item in _inside(value, module, in_policy)]
 
 
-def _unnamed_settings(agent: Agent) -> Iterator[Any]:
+def _unnamed_settings(agent: LoadedAgent) -> Iterator[Any]:
     """What decides the episodes, but is no weight and has only a name in the config's JSON."""
     yield getattr(agent.policy, "_scaling", None)  # an SB3 model's VecNormalize
     mapping = agent.config.get("multiagent", {}).get("policy_mapping_fn")

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from mpsampler.common.files import PathLike
-from mpsampler.envs.seeding import derive
 from mpsampler.rollout.reading import iter_episodes
-from mpsampler.rollout.store import read_manifest
+from mpsampler.rollout.runner import Resets
+from mpsampler.store.manifest import read_manifest
 
 __all__ = ["export_minari"]
 
@@ -19,10 +19,11 @@ def export_minari(path: PathLike, dataset_id: str, *, allow_pickle: bool = False
     if not Path(path).is_dir():
         return to_minari(episodes, dataset_id)
     manifest = read_manifest(Path(path))
+    resets = Resets.of_store(manifest)
     return to_minari(
         episodes,
         dataset_id,
-        seeds=lambda index: derive(manifest["seed"], "episode", index=index),
+        seeds=resets.seed_of if resets else None,
         algorithm=manifest["settings"].get("algorithm"),
         env_spec=manifest.get("env_spec"),
     )

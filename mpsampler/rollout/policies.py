@@ -3,14 +3,13 @@
 import copy
 from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space
 
 from mpsampler.data.nest import Nest
-from mpsampler.envs.pettingzoo import MASK
 from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap
+from mpsampler.rollout.action_masks import mask_in, sample_legal
 
 __all__ = ["RandomPolicy", "with_filter"]
 
@@ -24,10 +23,7 @@ class RandomPolicy:
         self._space = copy.deepcopy(action_space)
 
     def get_action(self, observation: Nest) -> tuple[Any, dict[str, Any]]:
-        masked = isinstance(observation, dict) and MASK in observation
-        if masked and isinstance(self._space, spaces.Discrete):
-            return self._space.sample(np.asarray(observation[MASK], np.int8)), {}
-        return self._space.sample(), {}
+        return sample_legal(self._space, mask_in(observation, self._space)), {}
 
 
 def with_filter(policy: Any, observation_filter: Any) -> Any:

@@ -1,23 +1,24 @@
 """Reading saved episodes, whichever layout they have."""
 
 import dataclasses
-import json
 import os
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from mpsampler.common.files import PathLike
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.multi_agent import AnyBatch, parts_of
-from mpsampler.rollout.agents import holds_sb3_model
-from mpsampler.rollout.old_files import is_shelf, read_old_file
-from mpsampler.rollout.store import is_store, read_manifest, read_store
-from mpsampler.rollout.summary import Tally, as_json
+from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.rollout.rllib_files import is_shelf, read_old_file
+from mpsampler.rollout.runner import Resets
+from mpsampler.rollout.sb3_models import describe_sb3, is_sb3_file
+from mpsampler.rollout.summary import RolloutStats, as_json
+from mpsampler.store import EpisodeStore
+from mpsampler.store.episodes import concatenate, episode_returns, whole_episodes
+from mpsampler.store.manifest import is_store
 from mpsampler.train.saved import describe_checkpoint, is_checkpoint
 
-__all__ = ["describe", "iter_episodes", "load_episodes"]
+__all__ = ["describe", "iter_episodes", "list_episodes", "load_episodes"]
 
 
 def iter_episodes(path: PathLike, *, allow_pickle: bool = False) -> Iterator[Any]:
@@ -32,8 +33,7 @@ def iter_episodes(path: PathLike, *, allow_pickle: bool = False) -> Iterator[Any
     """
     path = Path(path)
     if path.is_dir():
-        read_manifest(path)
-        return read_store(path)
+        return iter(EpisodeStore(path, allow_pickle=allow_pickle))
     if not (path.exists() or is_shelf(path)):
         raise ValueError(f"There is no file or folder {path}.")
     if not allow_pickle:
@@ -46,10 +46,10 @@ def iter_episodes(path: PathLike, *, allow_pickle: bool = False) -> Iterator[Any
 
 def load_episodes(path: PathLike, *, allow_pickle: bool = False) -> Any:
     """All that ``iter_episodes`` gives, as one batch."""
-    episodes = list(iter_episodes(path, allow_pickle=allow_pickle))
-    if not episodes:
+    batches = list(_batches(Path(path), allow_pickle, unpickle=True))
+    if not batches:
         raise ValueError(f"{os.fspath(path)} holds no episodes.")
-    return type(episodes[0]).concatenate(*episodes)
+    return concatenate(batches)
 
 
 def describe(path: PathLike, *, allow_pickle: bool = False) -> dict[str, Any]:
@@ -58,17 +58,18 @@ def describe(path: PathLike, *, allow_pickle: bool = False) -> dict[str, Any]:
     facts: dict[str, Any]
     if is_checkpoint(path):
         facts = {"kind": "checkpoint", **describe_checkpoint(path)}
-    elif path.is_file() and (path.suffix.lower() == ".zip" or holds_sb3_model(path)):
-        facts = {"kind": "Stable-Baselines3 model", **_describe_sb3(path)}
+    elif is_sb3_file(path):
+        facts = {"kind": "Stable-Baselines3 model", **describe_sb3(path)}
     elif is_store(path):
-        manifest = read_manifest(path)
+        store = EpisodeStore(path)
+        manifest = store.manifest
         facts = {
             "kind": "episode store",
             "format_version": manifest["format_version"],
             "complete": manifest["episodes"] is not None,
             "checkpoint": manifest.get("checkpoint"),
             **{key: manifest["settings"].get(key) for key in ("algorithm", "env", "explore")},
-            **_describe_episodes(read_store(path), manifest["seed"]),
+            **_describe_episodes(store.batches(unpickle=False), manifest["seed"]),
         }
     elif path.is_dir():
         raise ValueError(f"{path} is neither an episode store nor a checkpoint.")
@@ -79,35 +80,36 @@ def describe(path: PathLike, *, allow_pickle: bool = False) -> dict[str, Any]:
     return result
 
 
-def _describe_episodes(episodes: Iterator[AnyBatch], seed: int | None) -> dict[str, Any]:
-    tally = Tally()
+def list_episodes(path: PathLike, *, allow_pickle: bool = False) -> Iterator[dict[str, Any]]:
+    """What ``mpsampler inspect --episodes`` prints: a row for each episode."""
+    path = Path(path)
+    resets = Resets.of_store(EpisodeStore(path).manifest) if path.is_dir() else None
+    for batch in _batches(path, allow_pickle, unpickle=False):
+        columns = batch.episode_ids, batch.lengths, episode_returns(batch), whole_episodes(batch)
+        for index, length, total, whole in zip(*(own.tolist() for own in columns), strict=True):
+            seed = resets.seed_of(index) if resets else None
+            row = {"episode": index, "reset_seed": seed, "length": length, "return": total}
+            yield {**row, "cut": not whole}
+
+
+def _batches(path: Path, allow_pickle: bool, *, unpickle: bool) -> Iterator[AnyBatch]:
+    if path.is_dir():
+        return EpisodeStore(path, allow_pickle=allow_pickle).batches(unpickle=unpickle)
+    return iter_episodes(path, allow_pickle=allow_pickle)
+
+
+def _describe_episodes(batches: Iterable[AnyBatch], seed: int | None) -> dict[str, Any]:
+    stats = RolloutStats()
     specs: dict[Any, Any] = {}
     infos: dict[str, set[str]] = {"env_infos": set(), "agent_infos": set()}
-    for episode in episodes:
-        tally.add(episode)
-        for key, part in (
-            {None: episode}.items() if isinstance(episode, EpisodeBatch) else episode.items()
-        ):
+    for batch in batches:
+        stats.add(batch)
+        for key, part in ({None: batch} if isinstance(batch, EpisodeBatch) else batch).items():
             specs.setdefault(key, part.env_spec)
-        for name, keys in infos.items():
-            keys.update(str(key) for part in parts_of(episode) for key in getattr(part, name))
-    facts = dataclasses.asdict(tally.summary(seed))
+            for name, keys in infos.items():
+                keys.update(map(str, getattr(part, name)))
+    facts = dataclasses.asdict(stats.summary(seed))
     for name in "observation_space", "action_space":
         by_policy = {key: " ".join(str(getattr(spec, name)).split()) for key, spec in specs.items()}
         facts[name] = by_policy.get(None, by_policy)
     return {**facts, **{name: sorted(keys) for name, keys in infos.items()}}
-
-
-def _describe_sb3(path: Path) -> dict[str, Any]:
-    """SB3 writes a readable copy beside each object that it pickles, so this unpickles nothing."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            data = json.loads(archive.read("data"))
-        return {
-            "policy": data["policy_class"].get("__module__"),
-            "timesteps": data["num_timesteps"],
-            "observation_shape": data["observation_space"].get("_shape"),
-            "action_shape": data["action_space"].get("_shape"),
-        }
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, AttributeError):
-        raise ValueError(f"{path} is damaged, or is not a Stable-Baselines3 model.") from None

@@ -1,28 +1,30 @@
 """A rollout from start to end."""
 
 import contextlib
+import dataclasses
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import click
-
-from mpsampler.common.files import PathLike, check_writable, replacing
+from mpsampler.common.errors import as_value_error
+from mpsampler.common.files import PathLike, check_writable
 from mpsampler.data.arguments import one_of, whole_number
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout import resuming
-from mpsampler.rollout.agents import open_agent
-from mpsampler.rollout.episodes import without_infos
-from mpsampler.rollout.filming import OVERLAYS, Monitor, film_one_episode, rendering
-from mpsampler.rollout.names import spec_as_json
-from mpsampler.rollout.old_files import PickleWriter, ShelfWriter
-from mpsampler.rollout.playing import BACKENDS, Budget, Player
-from mpsampler.rollout.store import StoreWriter
-from mpsampler.rollout.summary import RolloutSummary, Tally
+from mpsampler.rollout.agents import LoadedAgent, open_agent
+from mpsampler.rollout.envs import spec_as_json
+from mpsampler.rollout.layers import with_all_layers
+from mpsampler.rollout.monitor import OVERLAYS, Monitor, record_one_episode, rendering
+from mpsampler.rollout.outputs import RolloutProgress, Writer, open_writer
+from mpsampler.rollout.recording import StepRecorder, state_function
+from mpsampler.rollout.runner import BACKENDS, Budget, EpisodeRunner, RecordedEpisode, Resets
+from mpsampler.rollout.summary import RolloutStats, RolloutSummary
 from mpsampler.rollout.video import check_video_support
+from mpsampler.store import StoreWriter
+from mpsampler.store.episodes import without_infos
 
 __all__ = ["DEFAULT_STEPS", "run_rollout"]
 
@@ -39,10 +41,16 @@ def run_rollout(
     steps: int | None = None,
     episodes: int | None = None,
     seed: int | None = None,
+    reset_seeds: Sequence[int] | None = None,
+    reset_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     workers: int | None = None,
     backend: str | None = None,
     out: PathLike | None = None,
     save_info: bool = False,
+    save_state: str | Callable[[Any], Any] | None = None,
+    save_frames: bool = False,
+    save_activations: bool = False,
+    allow_pickle: bool = False,
     use_shelve: bool = False,
     track_progress: bool = False,
     resume: bool = False,
@@ -56,8 +64,8 @@ def run_rollout(
 ) -> RolloutSummary:
     """Do what ``mpsampler rollout`` does. Each argument is the flag of the same name.
 
-    ``env`` may also be an env's class or factory, and ``progress`` shows a bar if
-    standard error is a terminal.
+    ``env`` may also be an env's class or factory, and ``save_state`` a function of the env.
+    ``progress`` shows a bar if standard error is a terminal.
 
     Raises:
         ValueError: For bad input. Earlier output is then as it was.
@@ -66,27 +74,35 @@ def run_rollout(
     """
     path = None if out is None else _output_path("--out", out)
     film = None if video is None else _output_path("--video", video)
-    budget = _budget(steps, episodes)
-    seed = None if seed is None else whole_number("seed", seed, 0)
+    resets = _resets(seed, reset_seeds, reset_options)
+    budget = _budget(steps, episodes, resets.count)
     workers = None if workers is None else whole_number("workers", workers)
     overlay = overlay.split(",") if isinstance(overlay, str) else list(overlay)
     backend = backend or ("local" if render else "multiprocessing")
     one_of("backend", backend, *BACKENDS)
     for item in overlay:
         one_of("overlay", item, *OVERLAYS)
-    old_layout = use_shelve or (path is not None and path.suffix.lower() == ".pkl")
+    is_pickle = path is not None and path.suffix.lower() == ".pkl"
+    layout = "shelf" if use_shelve else "pickle" if is_pickle else "store"
+    extras = {
+        "save_state": save_state,
+        "save_frames": save_frames,
+        "save_activations": save_activations,
+    }
+    needs_out = {"resume": resume, "save_info": save_info, "use_shelve": use_shelve, **extras}
+    for name, given in {**needs_out, "track_progress": track_progress}.items():
+        if given and not path:
+            raise ValueError(f"--{name.replace('_', '-')} needs --out.")
     for wrong, message in (
         (resume and overwrite, "--resume and --overwrite contradict each other."),
-        (resume and old_layout, "--resume needs a store: a .pkl file or a shelf keeps no seed."),
-        (resume and not path, "--resume needs --out."),
-        (save_info and not path, "--save-info needs --out."),
-        (use_shelve and not path, "--use-shelve needs --out."),
-        (track_progress and not path, "--track-progress needs --out."),
+        (resume and layout != "store", "--resume needs a store: RLlib's layouts keep no seed."),
+        (save_activations and layout != "store", "--save-activations needs a store."),
         (overlay and not (monitor or film), "--overlay needs --video or --monitor."),
         (min_frames is not None and not film, "--min-frames needs --video, the file to write."),
         (film and film.suffix.lower() not in (".mp4", ".gif"), "--video must end in .mp4 or .gif."),
         (film and film == path, "--video and --out name the same file."),
         (render and monitor, "--render and --monitor need different render modes. Choose one."),
+        (render and save_frames, "--render and --save-frames need different render modes."),
         (render and (backend != "local" or (workers or 1) > 1), "--render takes one local worker."),
         (render and not _has_display(), "--render needs a display. Use --video instead."),
     ):
@@ -95,36 +111,50 @@ def run_rollout(
     min_frames = whole_number("min_frames", 1 if min_frames is None else min_frames)
     if monitor or film:
         check_video_support()
+    with as_value_error("Cannot use --save-state"):
+        state = state_function(save_state) if save_state else None
+    recorder = StepRecorder(video=monitor, frames=save_frames, state=state, with_infos=save_info)
     agent = open_agent(checkpoint, run=run, env=env, config=config, explore=explore)
-    filmed = rendering(agent, "rgb_array") if monitor or film else agent
-    played_by = rendering(agent, "human") if render else filmed if monitor else agent
+    filmed = rendering(agent, "rgb_array") if film or recorder.renders else agent
+    acting = rendering(agent, "human") if render else filmed if recorder.renders else agent
+    acting = _with_activations(acting) if save_activations else acting
 
     with contextlib.ExitStack() as stack:
-        writer: StoreWriter | PickleWriter | ShelfWriter | None = None
-        if path and old_layout:
-            kind = ShelfWriter if use_shelve else PickleWriter
-            writer = kind(path, overwrite=overwrite, save_info=save_info)
-        elif path:
-            writer = StoreWriter(path, resume=resume, overwrite=overwrite)
-        if writer:
-            stack.callback(writer.close)
+        writer = path and stack.enter_context(
+            open_writer(
+                path,
+                layout,
+                resume=resume,
+                overwrite=overwrite,
+                save_info=save_info or bool(recorder.keys),
+                allow_pickle=allow_pickle,
+            )
+        )
         store = writer if isinstance(writer, StoreWriter) else None
         resumed = store and store.resumed
-        if seed is None:
-            seed = resumed["seed"] if resumed else secrets.randbits(31)
+        if resumed and not Resets.of_store(resumed):
+            raise ValueError(f"Cannot resume: {path} was not made by a rollout.")
+        if resumed and seed is None:
+            resets = resets._replace(seed=resumed["seed"])
         budget = budget or (resumed and _budget(**resumed["budget"])) or Budget(DEFAULT_STEPS, None)
-        tally = Tally()
+        stats = RolloutStats()
         if store:
+            # Those that are off are left out, as stores of format 1 do not know them.
+            optional = {**extras, "reset_seeds": resets.seeds, "reset_options": resets.options}
             settings = resuming.settings_of(
-                agent, explore=explore, save_info=save_info, monitor=monitor
+                agent,
+                explore=explore,
+                save_info=save_info,
+                monitor=monitor,
+                **{name: value for name, value in optional.items() if value},
             )
             if resumed:
-                then = {"seed": resumed["seed"], **resumed["settings"]}
-                resuming.check_same(then, {"seed": seed, **settings})
-                tally = resuming.count_kept(store.stored(), budget)
+                resuming.check_same_run(resumed, resets.seed, settings)
+                stats = resuming.count_kept(store.stored(), budget)
+                store.keep(stats.count)
             store.describe(
                 checkpoint=os.fspath(checkpoint),
-                seed=seed,
+                seed=resets.seed,
                 budget=budget._asdict(),
                 settings=settings,
                 env_spec=spec_as_json(agent.env, agent.horizon),
@@ -138,44 +168,61 @@ def run_rollout(
             if store and path and film.resolve().is_relative_to(path.resolve()):
                 store.mark()
             check_writable(film)
-            film_one_episode(
-                film, filmed, seed, overlay=overlay, min_frames=min_frames, most_steps=budget.steps
+            most = budget.steps or None
+            record_one_episode(
+                film, filmed, resets, overlay=overlay, min_frames=min_frames, most_steps=most
             )
 
-        if budget.used(tally.count, tally.steps) < budget.total:
+        if budget.used(stats.count, stats.steps) < budget.total:
             if workers is None and backend != "ray":
                 workers = 1 if backend == "local" else usable_cpus()
-            player = Player(
-                played_by,
-                seed,
+            runner = EpisodeRunner(
+                acting,
+                resets,
                 backend=backend,
-                workers=workers and min(workers, budget.total),
-                most_steps=budget.steps,
-                filming=monitor,
+                workers=workers and int(min(workers, budget.total)),
+                most_steps=budget.steps or None,
+                recorder=recorder,
             )
-            stack.callback(player.close)
-            report = stack.enter_context(
-                _progress(budget, path if track_progress else None, progress)
-            )
-            report(tally)
+            stack.callback(runner.close)
+            bar = RolloutProgress(budget, path if track_progress else None, progress)
+            stack.callback(bar.close)
+            bar.show(stats)
+            kept_infos = None if save_info else recorder.keys
             try:
-                for played in player.play(budget, tally.count, tally.steps):
-                    if videos:  # first, so that a resumed run leaves no episode without its video
-                        videos.add(played, player.fps)
-                    if writer:
-                        writer.add(played.episode if save_info else without_infos(played.episode))
-                    tally.add(played.episode)
-                    report(tally)
-                    del played  # it views the sampler's memory, which the next call can then reuse
+                for group in runner.run(budget, stats.count, stats.steps):
+                    _save(group, stats, writer, kept_infos, videos, runner.fps)
+                    bar.show(stats)
             except (KeyboardInterrupt, OSError) as error:
-                if store and tally.count:
+                if store and stats.count:
                     error.add_note(
-                        f"{path} keeps the finished episodes, and --resume completes it."
+                        f"{path} keeps the finished episodes, and --resume goes on from them."
                     )
+                if stats.count and isinstance(error, KeyboardInterrupt):
+                    error.add_note(f"\n{stats.summary(resets.seed)}")
                 raise
         if store:
-            store.finish(tally.count)
-    return tally.summary(seed)
+            store.finish()
+    return stats.summary(resets.seed)
+
+
+def _save(
+    group: list[RecordedEpisode],
+    stats: RolloutStats,
+    writer: Writer | None,
+    kept_infos: list[str] | None,
+    videos: Monitor | None,
+    fps: float,
+) -> None:
+    for recorded in group:
+        episode = recorded.episode
+        if videos:  # first, so that a resumed run leaves no episode without its video
+            videos.add(recorded, fps)
+        if writer:
+            writer.add(episode if kept_infos is None else without_infos(episode, kept_infos))
+        stats.add(episode)
+    if isinstance(writer, StoreWriter):
+        writer.flush()
 
 
 def _output_path(flag: str, name: PathLike) -> Path:
@@ -185,39 +232,44 @@ def _output_path(flag: str, name: PathLike) -> Path:
     return path
 
 
-def _budget(steps: int | None = None, episodes: int | None = None) -> Budget | None:
-    """As in ``rllib rollout``, 0 episodes leaves it to the steps."""
-    if episodes is not None and (episodes := whole_number("episodes", episodes, 0)):
+def _resets(seed: int | None, seeds: Sequence[int] | None, options: Any) -> Resets:
+    seed = secrets.randbits(31) if seed is None else whole_number("seed", seed, 0)
+    if seeds is not None:
+        seeds = [whole_number("reset_seeds", own, 0) for own in seeds]
+    if isinstance(options, tuple):
+        options = list(options)
+    each = options if isinstance(options, list) else [options]
+    if not all(isinstance(own, Mapping | None) for own in each):
+        raise ValueError("reset_options must be a dict, or a list with one for each episode.")
+    if seeds is not None and isinstance(options, list) and len(seeds) != len(options):
+        raise ValueError(f"There are {len(seeds)} reset_seeds, but {len(options)} reset_options.")
+    resets = Resets(seed, seeds, options)
+    if resets.count == 0:
+        raise ValueError("The list of reset_seeds or reset_options is empty.")
+    return resets
+
+
+def _budget(
+    steps: int | None = None, episodes: int | None = None, listed: int | None = None
+) -> Budget | None:
+    """As in ``rllib rollout``, 0 episodes leaves it to the steps, and 0 steps is no limit."""
+    steps = None if steps is None else whole_number("steps", steps, 0)
+    episodes = whole_number("episodes", episodes or 0, 0) or listed
+    if listed and episodes and episodes > listed:
+        raise ValueError(f"--episodes is {episodes}, but resets are listed for only {listed}.")
+    if episodes:
         return Budget(None, episodes)
-    return None if steps is None else Budget(whole_number("steps", steps), None)
+    return None if steps is None else Budget(steps, None)
+
+
+def _with_activations(agent: LoadedAgent) -> LoadedAgent:
+    policy = with_all_layers(agent.policy)
+    if policy is None:
+        raise ValueError(f"--save-activations needs torch layers, and {agent.algorithm} has none.")
+    return dataclasses.replace(agent, policy=policy)
 
 
 def _has_display() -> bool:
-    names = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
-    return sys.platform != "linux" or any(map(os.environ.get, names))
-
-
-@contextlib.contextmanager
-def _progress(budget: Budget, out: Path | None, show: bool) -> Iterator[Callable[[Tally], None]]:
-    unit = "steps" if budget.episodes is None else "episodes"
-    file = out and out.with_name(f"__progress_{out.name}")
-    bar: Any = None
-
-    def report(tally: Tally) -> None:
-        done = budget.used(tally.count, tally.steps)
-        if bar is not None:
-            bar.update(done - bar.pos)
-        if file:
-            with replacing(file, sync=False) as draft:
-                draft.write_text(f"{done} / {budget.total} {unit} completed\n")
-
-    with contextlib.ExitStack() as stack:
-        if file:
-            stack.callback(file.unlink, missing_ok=True)
-        if show and sys.stderr.isatty():
-            bar = stack.enter_context(
-                click.progressbar(
-                    length=budget.total, label=unit.title(), show_pos=True, file=sys.stderr
-                )
-            )
-        yield report
+    if os.environ.get("SDL_VIDEODRIVER") not in (None, "", "offscreen"):
+        return True
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))

@@ -4,14 +4,13 @@ import array
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
-from mpsampler.data.multi_agent import AnyBatch, env_steps_of
-from mpsampler.rollout.episodes import episode_return, is_cut, policy_returns
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, env_steps_of
 from mpsampler.rollout.intervals import mean_interval
+from mpsampler.store.episodes import episode_returns, policy_returns, whole_episodes
 
-__all__ = ["RolloutSummary", "Tally", "as_json"]
+__all__ = ["RolloutStats", "RolloutSummary", "as_json"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,26 +37,43 @@ class RolloutSummary:
     interval: tuple[float, float]
     policy_returns: dict[Any, tuple[float, float, float]]
 
+    def __str__(self) -> str:
+        episodes = f"{self.episodes:,} whole episode{'s' * (self.episodes != 1)}"
+        cut = f" and {self.cut_episodes} cut by the step budget" * bool(self.cut_episodes)
+        lines = [f"{self.steps:,} steps with seed {self.seed}: {episodes}{cut}"]
+        for policy_id, figures in self.policy_returns.items():
+            lines.append(f"Return of {policy_id!r}: {_interval(*figures)}")
+        if self.episodes:
+            lines.append(f"Mean return: {_interval(self.mean_return, *self.interval)}")
+        else:
+            lines.append("Mean return: unknown, since no episode ended. Raise --steps.")
+        return "\n".join(lines)
 
-class Tally:
-    """Counts episodes, and keeps nothing of them but their returns."""
 
-    def __init__(self, episodes: Iterable[AnyBatch] = ()) -> None:
+def _interval(mean: float, low: float, high: float) -> str:
+    if math.isnan(low):
+        return f"{mean:.6g} (no confidence interval)"
+    return f"{mean:.6g} (95% confidence interval {low:.6g} to {high:.6g})"
+
+
+class RolloutStats:
+    """Counts consecutive episodes, and keeps nothing of them but their returns."""
+
+    def __init__(self) -> None:
         self.count = self.steps = self._whole_steps = 0
         self._returns = array.array("d")
         self._by_policy: dict[Any, array.array[float]] = defaultdict(lambda: array.array("d"))
-        for episode in episodes:
-            self.add(episode)
 
-    def add(self, episode: AnyBatch) -> None:
-        self.count += 1
-        self.steps += env_steps_of(episode)
-        if not is_cut(episode):
-            self._whole_steps += env_steps_of(episode)
-            returns = policy_returns(episode)
-            self._returns.append(episode_return(episode))
-            for policy_id in returns.keys() - {None}:
-                self._by_policy[policy_id].append(returns[policy_id])
+    def add(self, batch: AnyBatch) -> None:
+        whole = whole_episodes(batch)
+        self.count += len(whole)
+        self.steps += env_steps_of(batch)
+        self._whole_steps += int(batch.lengths[whole].sum())
+        self._returns.extend(episode_returns(batch)[whole].tolist())
+        if isinstance(batch, MultiAgentBatch):
+            for policy_id, (rows, returns) in policy_returns(batch).items():
+                if whole[rows].any():
+                    self._by_policy[policy_id].extend(returns[whole[rows]].tolist())
 
     def summary(self, seed: int | None) -> RolloutSummary:
         whole, (mean, low, high) = len(self._returns), mean_interval(self._returns)

@@ -1,9 +1,11 @@
 """Writing frames as MP4 or GIF, and writing text on them."""
 
 import contextlib
+import ctypes.util
 import functools
 import importlib
 import itertools
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -15,7 +17,7 @@ import numpy as np
 from mpsampler.common.files import PathLike, replacing
 from mpsampler.data.nest import Array
 
-__all__ = ["check_video_support", "draw_text", "write_video"]
+__all__ = ["check_video_support", "draw_text", "let_mujoco_render", "write_video"]
 
 _ENCODINGS = {
     # Browsers play only yuv420p, which needs even sides.
@@ -32,6 +34,12 @@ def check_video_support() -> None:
     """Raise ``ImportError``, with the command that mends it, unless videos can be written."""
     _require("imageio_ffmpeg")
     _require("PIL")
+
+
+def let_mujoco_render() -> None:
+    """Its default needs a display. Told to use an EGL that is missing, it cannot be imported."""
+    if not os.environ.get("DISPLAY") and ctypes.util.find_library("EGL"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
 
 
 def write_video(path: PathLike, frames: Iterable[Array], fps: float) -> None:

@@ -92,7 +92,7 @@ def test_callable_in_the_working_directory_may_build_the_policy():
         (f"rollout {HERE}:lean --env CartPole-v1 --explore", "cannot be told to explore"),
         ("rollout random --env CartPole-v1 --config {bad", "not valid JSON"),
         ('rollout random --env CartPole-v1 --config {"lr":1}', "no key 'lr'"),
-        ("rollout random --steps 0", "steps must be at least 1"),
+        ("rollout random --steps -1", "steps must be at least 0"),
         ("rollout random --seed -1", "seed must be at least 0"),
         ("rollout random --track-progress", "needs --out"),
         ("rollout random --out a.pkl --resume", "needs a store"),

@@ -13,7 +13,7 @@ import pytest
 from mpsampler import MultiAgentBatch, SamplerError
 from mpsampler.rollout import commands, load_episodes, running
 from mpsampler.rollout.compare import compare_agents
-from mpsampler.rollout.summary import Tally
+from mpsampler.rollout.summary import RolloutStats
 from mpsampler.train import ESTrainer
 from tests.rollout.doubles import Walk
 from tests.train.doubles import Duel
@@ -130,7 +130,7 @@ def test_a_video_inside_the_store_can_be_resumed(roll, monkeypatch):
         path.touch()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(running, "film_one_episode", film)
+    monkeypatch.setattr(running, "record_one_episode", film)
     with pytest.raises(KeyboardInterrupt):
         roll(out="s", video="s/a.gif", episodes=1)
     assert roll(out="s", video="s/a.gif", resume=True).episodes == 1
@@ -161,4 +161,6 @@ def test_idle_rewards_count_towards_the_return(roll):
     alone = roll(out="s", episodes=1).mean_return
     part = load_episodes("s")
     game = MultiAgentBatch({"p": part}, [0], part.lengths, [{"idle": 7.0}])
-    assert Tally([game]).summary(0).mean_return == pytest.approx(alone + 7)
+    stats = RolloutStats()
+    stats.add(game)
+    assert stats.summary(0).mean_return == pytest.approx(alone + 7)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mpsampler.rollout import describe, iter_episodes
-from mpsampler.rollout.store import StoreWriter
+from mpsampler.store import StoreWriter
 from tests.rollout.doubles import HERE, Walk, check_against_env, cli, contents, in_a_process
 
 COMMAND = ("rollout", "random", "--env", f"{HERE}:Signalling")
@@ -35,15 +35,14 @@ def test_stopped_run_resumes_to_the_uninterrupted_result(name, status):
 def test_failed_write_leaves_whole_episodes_and_resumes():
     run = (*RUN, *LOCAL, "--config", '{"env_config": {"longest": 400}}')
     cli(*run, "--out", "whole")
-    sizes = [file.stat().st_size for file in sorted(Path("whole").glob("*.npz"))]
-    first_too_large = sizes.index(max(sizes))
-    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({max(sizes) - 1},) * 2)"
+    size = Path("whole/episodes-000000.npz").stat().st_size
+    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size - 1},) * 2)"
     result = in_a_process(*run, "--out", "store", before=limit)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert "File too large" in line
     assert "--resume" in line
-    assert len(list(iter_episodes("store"))) == first_too_large > 0
+    assert 0 < len(list(iter_episodes("store"))) < 12
     cli(*run, "--out", "store", "--resume")
     assert contents("store") == contents("whole")
 
@@ -65,11 +64,13 @@ def test_terminated_run_still_writes_its_pickle():
 
 
 @pytest.mark.parametrize("larger", [{"steps": 13}, {"steps": 40}, {"episodes": 9}])
-def test_resuming_replaces_a_cut_episode_and_leftovers(roll, larger):
+@pytest.mark.parametrize("in_a_file", [1, 2, 512])
+def test_resuming_replaces_a_cut_episode_and_leftovers(roll, larger, in_a_file, monkeypatch):
+    monkeypatch.setattr("mpsampler.store.writer._FILE_EPISODES", in_a_file)
     assert roll(steps=13, out="store").cut_episodes == 1
     if larger != {"steps": 13}:
-        Path("store/episode-000001.npz").unlink()
-        Path("store/.episode-000002.npz.unfinished").write_bytes(b"PK")
+        Path("store/episodes-000001.npz").unlink(missing_ok=True)
+        Path("store/.episodes-000002.npz.unfinished").write_bytes(b"PK")
     resumed = roll(out="store", resume=True, seed=None, **larger)
     assert repr(resumed) == repr(roll(out="whole", **larger))
     assert contents("store") == contents("whole")
@@ -96,7 +97,9 @@ def test_store_is_untouched_by_a_refused_run(roll, change, message):
 
 
 @pytest.mark.parametrize("out", [["store"], ["old.pkl"], ["shelf", "--use-shelve"]])
-def test_overwrite_replaces_all_of_the_output_but_only_with_episodes(out):
+def test_overwrite_replaces_all_of_the_output_but_only_with_episodes(out, monkeypatch):
+    monkeypatch.setattr("mpsampler.store.writer._FILE_EPISODES", 2)
+
     def run(agent, episodes, *more):
         arguments = "--env", f"{HERE}:Walk", *LOCAL, "--episodes", episodes, "--out", *out, *more
         status = cli("rollout", agent, *arguments).exit_code
@@ -106,7 +109,7 @@ def test_overwrite_replaces_all_of_the_output_but_only_with_episodes(out):
     assert run("random", 2) == (1, 5)
     assert run(f"{HERE}:crash", 2, "--overwrite") == (1, 5)
     assert run("random", 2, "--overwrite") == (0, 2)
-    assert not Path("store/episode-000002.npz").exists()
+    assert not Path("store/episodes-000002.npz").exists()
 
 
 def test_overwrite_spares_files_that_are_not_ours(roll):

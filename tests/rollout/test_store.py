@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import mpsampler as mps
-from mpsampler.rollout import describe, iter_episodes, load_episodes, playing
+from mpsampler.rollout import describe, iter_episodes, load_episodes, runner
 from mpsampler.rollout.intervals import mean_interval
 from tests import games
 from tests.rollout.doubles import (
@@ -131,7 +131,7 @@ def test_info_that_needs_pickle_is_refused_by_name(roll):
 
 
 def test_memory_does_not_grow_with_the_episodes(roll, monkeypatch):
-    monkeypatch.setattr(playing, "_CALL_BYTES", 1 << 20)
+    monkeypatch.setattr(runner, "_CALL_BYTES", 1 << 20)
     space, peaks = spaces.Box(0, 1, (4096,)), []
     for episodes in 40, 120:
         tracemalloc.start()
@@ -144,7 +144,7 @@ def test_memory_does_not_grow_with_the_episodes(roll, monkeypatch):
 
 def test_files_are_plain_npz(roll):
     roll(episodes=1, out="store")
-    with np.load("store/episode-000000.npz", allow_pickle=False) as arrays:
+    with np.load("store/episodes-000000.npz", allow_pickle=False) as arrays:
         assert (arrays["rewards"] == arrays["observations"][:, 0] + 1 + arrays["actions"] / 4).all()
 
 
@@ -163,11 +163,11 @@ def test_stores_of_format_1_open():
     ("name", "damage", "message"),
     [
         ("manifest.json", lambda data: data[:30], "manifest.json is damaged"),
-        ("manifest.json", lambda data: data.replace(b'on": 1', b'on": 2'), "Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'on": 1', b'on": 3'), "Upgrade"),
         ("manifest.json", lambda data: data.replace(b"seed", b"deed"), "no valid 'seed'"),
         ("episode-000001.npz", lambda data: data[:-40], "000001.npz is damaged"),
         ("episode-000000.npz", lambda data: data.replace(b"\xf0?", b"\xf1?"), "CRC"),
-        ("episode-000001.npz", None, "000001.npz is missing"),
+        ("episode-000001.npz", None, "episode 1 is missing"),
     ],
 )
 def test_damage_is_named(name, damage, message):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpsampler.rollout import load_episodes
-from mpsampler.rollout.filming import captions
+from mpsampler.rollout.monitor import captions
 from mpsampler.rollout.video import write_video
 from tests import games
 from tests.rollout.doubles import HERE, Swarm, Walk, cli, seed_of

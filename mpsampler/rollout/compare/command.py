@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from mpsampler.rollout.commands import let_mujoco_film, reporting
+from mpsampler.rollout.commands import reporting
 from mpsampler.rollout.compare.comparison import compare_agents
 from mpsampler.rollout.compare.results import format_number
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS
+from mpsampler.rollout.video import let_mujoco_render
 
 __all__ = ["compare"]
 
@@ -42,7 +43,7 @@ def compare(agents: str, out: str, **options: Any) -> None:
     An agent that fails does not stop the others, but makes the exit status 1.
     """
     if options["video"]:
-        let_mujoco_film()
+        let_mujoco_render()
     with reporting():
         rows = compare_agents(agents, out, **options)
     width = min(max(len(row["name"]) for row in rows), 40)

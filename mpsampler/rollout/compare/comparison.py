@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from mpsampler.common.errors import one_line
 from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.ipc.resources import usable_cpus
-from mpsampler.rollout.agents import one_line
 from mpsampler.rollout.compare import folders
 from mpsampler.rollout.compare.charts import Mark
 from mpsampler.rollout.compare.clips import CLIPS_PER_GRID, write_grid

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpsampler.common.files import PathLike
-from mpsampler.rollout.names import is_import_path
+from mpsampler.rollout.agents import is_import_path
 from mpsampler.train.config_files import read_data_file
 
 _KEYS = ("name", "path", "env_name", "run_name")

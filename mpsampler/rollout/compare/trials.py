@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from mpsampler.common.errors import one_line
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
+from mpsampler.envs.resolver import name_of_env, with_render_mode
 from mpsampler.envs.updates import as_update
 from mpsampler.rollout import digests
-from mpsampler.rollout.agents import Agent, one_line, open_agent
+from mpsampler.rollout.agents import LoadedAgent, open_agent
 from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
-from mpsampler.rollout.compare.layers import with_all_layers
 from mpsampler.rollout.compare.pool import Stage
 from mpsampler.rollout.compare.results import Result, Settings
-from mpsampler.rollout.episodes import episode_return, separate, without_infos
-from mpsampler.rollout.names import name_of_env, with_render_mode
+from mpsampler.rollout.layers import with_all_layers
 from mpsampler.rollout.policies import with_filter
-from mpsampler.rollout.store import StoreWriter, read_store
 from mpsampler.rollout.video import check_video_support
+from mpsampler.store import EpisodeStore, StoreWriter
+from mpsampler.store.episodes import episode_returns, without_infos
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
@@ -79,7 +80,7 @@ class Trial:
             writer.close()
             shutil.rmtree(self._draft, ignore_errors=True)
 
-    def _open(self) -> Agent:
+    def _open(self) -> LoadedAgent:
         result, entry = self._result, self._result.entry
         # Before loading: if a trainer replaces the file in between, the next run notices.
         files = digests.digest_of_files(entry.source)
@@ -103,21 +104,21 @@ class Trial:
         if self._settings.force_rewrite or not folders.was_made_by(folder, self._recipe):
             return False
         try:
-            self._measure(read_store(folder / "episodes"))
+            self._measure(iter(EpisodeStore(folder / "episodes")))
         except ValueError:  # the store is damaged, and sampling makes the same one again
             return False
         return True
 
     def _stage(
-        self, agent: Agent, env: Any, most: int | None, camera: Callable[[Any], Any] | None
+        self, agent: LoadedAgent, env: Any, most: int | None, camera: Callable[[Any], Any] | None
     ) -> Stage:
         limits = agent.horizon, self._settings.max_episode_length, most
         horizon = min(filter(None, limits), default=None)
         return Stage(as_update(env), self._settings.seed, horizon, camera)
 
-    def _sampling_jobs(self, agent: Agent) -> list[Job]:
+    def _sampling_jobs(self, agent: LoadedAgent) -> list[Job]:
         settings, size = self._settings, self._job_size
-        policy = with_all_layers(agent.policy) if settings.activations else agent.policy
+        policy = (settings.activations and with_all_layers(agent.policy)) or agent.policy
         policy = with_filter(policy, agent.observation_filter)
         stage = self._stage(agent, agent.env, None, None)
         shutil.rmtree(self._draft, ignore_errors=True)  # left by a run that was killed
@@ -131,7 +132,7 @@ class Trial:
         every = range(settings.episodes)
         return [Job(policy, stage, every[first : first + size]) for first in every[::size]]
 
-    def _filming_jobs(self, agent: Agent) -> list[Job]:
+    def _filming_jobs(self, agent: LoadedAgent) -> list[Job]:
         check_video_support()
         if self._result.reused and clips.is_whole(self._clip):
             self._result.clip = self._clip
@@ -142,12 +143,10 @@ class Trial:
 
     def _store(self, episodes: range, batch: AnyBatch) -> None:
         assert self._writer is not None
-        limit = parts_of(batch)[0].env_spec.max_episode_length
-        for episode in separate(batch, episodes.start, limit):
-            self._writer.add(without_infos(episode))
+        self._writer.add(without_infos(batch))
         if episodes.stop == self._settings.episodes:
-            self._writer.finish(episodes.stop)
-            self._measure(read_store(self._draft / "episodes"))
+            self._writer.finish()
+            self._measure(iter(EpisodeStore(self._draft / "episodes")))
             folders.commit(self._draft, self._result.folder, self._recipe)
             self.close()
 
@@ -157,7 +156,7 @@ class Trial:
         total = FingerprintSum(settings.length, settings.normalize)
         returns, lengths, has_layers = [], [], False
         for index, episode in enumerate(episodes):
-            returns.append(episode_return(episode))
+            returns.append(float(episode_returns(episode)[0]))
             lengths.append(env_steps_of(episode))
             try:
                 total.add(episode)

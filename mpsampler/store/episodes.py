@@ -4,9 +4,8 @@ An episode is *cut* if the step budget ended it. Like a fragment, it then has a 
 neither terminated nor truncated.
 """
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,22 @@ from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.infos import Infos, column, mask_key
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, parts_of
-from mpsampler.data.nest import Array, take
+from mpsampler.data.nest import Array, map_nest, take
 
 __all__ = [
     "ENV_STEP",
+    "concatenate",
+    "copy_of",
     "cut_to",
     "each_part",
-    "episode_return",
+    "episode_returns",
     "info_rows",
     "is_cut",
     "policy_returns",
     "rewards_without_action",
     "separate",
+    "whole_episodes",
+    "with_fields",
     "without_infos",
 ]
 
@@ -36,11 +39,11 @@ _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncatio
 _INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
 
 
-def separate(batch: AnyBatch, first: int, limit: int | None) -> Iterator[AnyBatch]:
+def separate(batch: AnyBatch, first: int) -> Iterator[AnyBatch]:
     """Each episode, numbered from ``first``, with no trace of the call or worker that it had."""
     if isinstance(batch, EpisodeBatch):
         for index, entry in enumerate(batch.split(), first):
-            yield _alone(entry, index, limit)
+            yield _alone(entry, index)
         return
     found: dict[int, dict[Any, list[EpisodeBatch]]] = defaultdict(lambda: defaultdict(list))
     for policy_id in sorted(batch, key=repr):
@@ -51,22 +54,41 @@ def separate(batch: AnyBatch, first: int, limit: int | None) -> Iterator[AnyBatc
     )
     for index, (episode, length, idle) in enumerate(places, first):
         parts = {
-            policy_id: _alone(EpisodeBatch.concatenate(*own), index, limit)
+            policy_id: _alone(EpisodeBatch.concatenate(*own), index)
             for policy_id, own in found.pop(episode).items()
         }
         yield MultiAgentBatch(parts, [index], [length], [idle])
 
 
-def _alone(part: EpisodeBatch, index: int, limit: int | None) -> EpisodeBatch:
+def _alone(part: EpisodeBatch, index: int) -> EpisodeBatch:
     zeros = np.zeros(len(part.lengths), np.int64)
-    return _changed(
+    return with_fields(
         part,
-        env_spec=dataclasses.replace(part.env_spec, max_episode_length=limit),
         episode_ids=zeros + index,
         worker_ids=zeros,
         env_ids=zeros,
         **{name: _tidy(getattr(part, name)) for name in _INFOS},
     )
+
+
+def copy_of(episode: AnyBatch, index: int) -> AnyBatch:
+    """The episode in arrays of its own, with another number."""
+
+    def copy(part: EpisodeBatch) -> EpisodeBatch:
+        own = {name: nest for name, nest in vars(part).items() if name != "env_spec"}
+        fields = map_nest(np.ndarray.copy, own)
+        fields["episode_ids"][:] = index
+        return assemble({**fields, "env_spec": part.env_spec})
+
+    if isinstance(episode, EpisodeBatch):
+        return copy(episode)
+    parts = {policy_id: copy(part) for policy_id, part in episode.items()}
+    return MultiAgentBatch(parts, [index], episode.lengths, episode.idle_rewards)
+
+
+def concatenate(batches: Sequence[Any]) -> AnyBatch:
+    joined: AnyBatch = type(batches[0]).concatenate(*batches)
+    return joined
 
 
 def _tidy(infos: Infos) -> Infos:
@@ -104,16 +126,16 @@ def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch])
     return MultiAgentBatch(parts, episode.episode_ids, episode.lengths, episode.idle_rewards)
 
 
-def without_infos(episode: AnyBatch) -> AnyBatch:
-    """Drop what the env reported, but not what mpsampler itself noted among it."""
-    ours = () if isinstance(episode, EpisodeBatch) else (ENV_STEP, EARLY_REWARD)
+def without_infos(episode: AnyBatch, recorded: Collection[str] = ()) -> AnyBatch:
+    """Drop what the env reported, but not what mpsampler itself noted or recorded among it."""
+    ours = [*recorded, *(() if isinstance(episode, EpisodeBatch) else (ENV_STEP, EARLY_REWARD))]
 
     def keep(infos: Infos) -> Infos:
         return {k: v for k, v in infos.items() if k in ours or k in map(mask_key, ours)}
 
     return each_part(
         episode,
-        lambda part: _changed(
+        lambda part: with_fields(
             part,
             env_infos=keep(part.env_infos),
             episode_infos_by_episode=keep(part.episode_infos_by_episode),
@@ -141,7 +163,7 @@ def cut_to(episode: AnyBatch, steps: int) -> AnyBatch:
 def _head(entry: EpisodeBatch, steps: int) -> EpisodeBatch:
     if steps == len(entry.rewards):
         return entry
-    return _changed(
+    return with_fields(
         entry,
         lengths=np.array([steps]),
         last_observations=take(entry.observations, [steps]),
@@ -151,26 +173,42 @@ def _head(entry: EpisodeBatch, steps: int) -> EpisodeBatch:
 
 
 def is_cut(episode: AnyBatch) -> bool:
-    return not all(
-        (part.terminations | part.truncations)[entries.last_rows(part.lengths)].all()
-        for part in parts_of(episode)
-    )
+    return not whole_episodes(episode).all()
 
 
-def episode_return(episode: AnyBatch) -> float:
+def whole_episodes(batch: AnyBatch) -> Array:
+    """For each of ``batch.episode_ids``, whether all its entries end in this batch."""
+    whole = np.ones(len(batch.episode_ids), bool)
+    for part in parts_of(batch):
+        ended = (part.terminations | part.truncations)[entries.last_rows(part.lengths)]
+        whole[_episode_rows(batch, part)[~ended]] = False
+    return whole
+
+
+def episode_returns(batch: AnyBatch) -> Array:
     """Summed over all agents, including those that never acted and so have no policy."""
-    idle = [] if isinstance(episode, EpisodeBatch) else episode.idle_rewards
-    return sum(policy_returns(episode).values()) + sum(sum(own.values()) for own in idle)
+    if isinstance(batch, EpisodeBatch):
+        return batch.returns()
+    returns = np.array([sum(own.values()) for own in batch.idle_rewards], np.float64)
+    for rows, own in policy_returns(batch).values():
+        returns[rows] += own
+    return returns
 
 
-def policy_returns(episode: AnyBatch) -> dict[Any, float]:
-    """The sum of the rewards of each policy's agents. A single agent's is under None."""
-    if isinstance(episode, EpisodeBatch):
-        return {None: float(episode.rewards.sum())}
-    return {
-        key: float(part.rewards.sum() + np.sum(part.episode_infos_by_episode.get(EARLY_REWARD, 0)))
-        for key, part in episode.items()
-    }
+def policy_returns(batch: MultiAgentBatch) -> dict[Any, tuple[Array, Array]]:
+    """For each policy, the places of the episodes in which it acted, and its agents' return."""
+    result = {}
+    for key, part in batch.items():
+        rows, inverse = np.unique(_episode_rows(batch, part), return_inverse=True)
+        returns = part.returns() + part.episode_infos_by_episode.get(EARLY_REWARD, 0)
+        result[key] = rows, np.bincount(inverse, returns)
+    return result
+
+
+def _episode_rows(batch: AnyBatch, part: EpisodeBatch) -> Array:
+    """For each entry, its episode's place in a batch whose episodes are numbered in order."""
+    rows: Array = part.episode_ids - batch.episode_ids[0]
+    return rows
 
 
 def rewards_without_action(episode: AnyBatch) -> Iterator[tuple[int, Any, float]]:
@@ -187,6 +225,6 @@ def rewards_without_action(episode: AnyBatch) -> Iterator[tuple[int, Any, float]
         yield episode.env_steps - 1, agent, float(reward)
 
 
-def _changed(part: EpisodeBatch, **fields: Any) -> EpisodeBatch:
+def with_fields(part: EpisodeBatch, **fields: Any) -> EpisodeBatch:
     kept = {name: value for name, value in vars(part).items() if name != "step_types"}
     return assemble({**kept, **fields})

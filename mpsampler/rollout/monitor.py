@@ -8,24 +8,27 @@ from pathlib import Path
 
 import numpy as np
 
+from mpsampler.common.errors import as_value_error
 from mpsampler.common.files import check_writable
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
-from mpsampler.rollout.agents import Agent, as_value_error, built
-from mpsampler.rollout.episodes import ENV_STEP, rewards_without_action
-from mpsampler.rollout.names import with_render_mode
-from mpsampler.rollout.playing import Played, Player
+from mpsampler.envs.resolver import with_render_mode
+from mpsampler.rollout.agents import LoadedAgent
+from mpsampler.rollout.envs import built
+from mpsampler.rollout.recording import StepRecorder
+from mpsampler.rollout.runner import EpisodeRunner, RecordedEpisode, Resets
 from mpsampler.rollout.video import draw_text, write_video
+from mpsampler.store.episodes import ENV_STEP, rewards_without_action
 
-__all__ = ["OVERLAYS", "Monitor", "film_one_episode", "rendering"]
+__all__ = ["OVERLAYS", "Monitor", "record_one_episode", "rendering"]
 
 OVERLAYS = ("step", "return", "value")
 
 _ATTEMPTS = 10
 
 
-def rendering(agent: Agent, mode: str) -> Agent:
+def rendering(agent: LoadedAgent, mode: str) -> LoadedAgent:
     """The agent in an env with this ``render_mode``."""
     source = with_render_mode(agent.env, mode)
     with as_value_error("Cannot show the env"), built(source) as env:
@@ -46,9 +49,9 @@ class Monitor:
             raise ValueError(f"{taken} exists. Use --overwrite, or move it.")
         check_writable(self._file(0))
 
-    def add(self, played: Played, fps: float) -> None:
-        index = int(played.episode.episode_ids[0])
-        _write(self._file(index), played, fps, self._overlay)
+    def add(self, recorded: RecordedEpisode, fps: float) -> None:
+        index = int(recorded.episode.episode_ids[0])
+        _write(self._file(index), recorded, fps, self._overlay)
         if not self._started:
             for stale in list(self._existing(index + 1)):
                 stale.unlink()
@@ -64,32 +67,39 @@ class Monitor:
                 yield file
 
 
-def film_one_episode(
+def record_one_episode(
     path: Path,
-    agent: Agent,
-    seed: int,
+    agent: LoadedAgent,
+    resets: Resets,
     *,
     overlay: Sequence[str],
     min_frames: int,
     most_steps: int | None,
 ) -> None:
-    """Film the first of episodes 0 to 9 that has ``min_frames`` steps, or else the longest."""
+    """Record the first of episodes 0 to 9 that has ``min_frames`` steps, or else the longest."""
     most = most_steps and max(most_steps, min_frames)
-    player = Player(agent, seed, backend="local", workers=1, most_steps=most, filming=True)
-    with contextlib.closing(player):
-        (best,) = player.episodes(0, 1)
-        for index in range(1, _ATTEMPTS):
+    runner = EpisodeRunner(
+        agent,
+        resets,
+        backend="local",
+        workers=1,
+        most_steps=most,
+        recorder=StepRecorder(video=True),
+    )
+    with contextlib.closing(runner):
+        (best,) = runner.episodes(0, 1)
+        for index in range(1, min(_ATTEMPTS, resets.count or _ATTEMPTS)):
             if len(best.frames) < min_frames:
-                best = max(best, *player.episodes(index, 1), key=lambda own: len(own.frames))
-    _write(path, best._replace(frames=best.frames[:most]), player.fps, overlay)
+                best = max(best, *runner.episodes(index, 1), key=lambda own: len(own.frames))
+    _write(path, best._replace(frames=best.frames[:most]), runner.fps, overlay)
 
 
-def _write(path: Path, played: Played, fps: float, overlay: Sequence[str]) -> None:
-    images = (frame.image() for frame in played.frames)
+def _write(path: Path, recorded: RecordedEpisode, fps: float, overlay: Sequence[str]) -> None:
+    images = (frame.image() for frame in recorded.frames)
     if overlay:
         images = (
             draw_text(image, lines)
-            for image, lines in zip(images, captions(played.episode, overlay), strict=False)
+            for image, lines in zip(images, captions(recorded.episode, overlay), strict=False)
         )
     write_video(path, images, fps)
 

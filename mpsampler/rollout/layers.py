@@ -13,11 +13,15 @@ from mpsampler.policies.policy_map import PolicyMap
 
 
 def with_all_layers(policy: Any) -> Any:
-    """A policy that reports the output of each torch layer that runs once in a step."""
+    """A policy that reports the output of each torch layer that runs once in a step.
+
+    It is None if there are no torch layers.
+    """
     if isinstance(policy, PolicyMap):
-        policies = {key: with_all_layers(own) for key, own in policy.policies.items()}
-        return PolicyMap(policies, policy.mapping_fn)
-    return _AllLayers(policy) if _innermost_layers(policy) else policy
+        hooked = {key: with_all_layers(own) for key, own in policy.policies.items()}
+        hooked = {key: own for key, own in hooked.items() if own is not None}
+        return PolicyMap({**policy.policies, **hooked}, policy.mapping_fn) if hooked else None
+    return _AllLayers(policy) if _innermost_layers(policy) else None
 
 
 class _AllLayers:

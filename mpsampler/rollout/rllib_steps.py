@@ -16,7 +16,7 @@ from mpsampler.data.infos import InfoLog, column
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Nest, take
 from mpsampler.data.spec import EnvSpec
-from mpsampler.rollout.episodes import (
+from mpsampler.store.episodes import (
     ENV_STEP,
     info_rows,
     is_cut,

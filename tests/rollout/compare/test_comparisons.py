@@ -12,7 +12,7 @@ from mpsampler.rollout import load_episodes
 from mpsampler.rollout.agents import open_agent
 from mpsampler.rollout.compare import compare_agents
 from mpsampler.train import ESTrainer
-from tests.compare.doubles import STEPS, Puppet, entry
+from tests.rollout.compare.doubles import STEPS, Puppet, entry
 
 SAMPLE = Path(__file__).parent / "format_1"
 QUICK = {"episodes": 3, "length": STEPS, "workers": 1, "video": False}
@@ -86,7 +86,7 @@ def test_episodes_are_reused_until_something_that_shapes_them_changes():
     first = compare(agents)["fast"]
     assert compare(agents)["fast"] == first | {"reused": True}
     assert compare(agents, length=32, normalize="range", workers=2)["fast"]["reused"]
-    Path("out", first["folder"], "episodes/episode-000001.npz").write_bytes(b"torn")
+    Path("out", first["folder"], "episodes/episodes-000000.npz").write_bytes(b"torn")
     assert compare(agents)["fast"] == first
     assert compare([entry("raising", "fast")])["fast"]["error"]
     assert compare(agents)["fast"]["reused"]
@@ -140,7 +140,10 @@ def test_multi_agent_episode_is_summed_and_cut_at_the_limit():
 def test_activations_are_the_layers_outputs_and_change_no_episode():
     import torch
 
-    agents = [entry("network", "net") | {"path": "tests.compare.networks:Noisy"}, entry("up")]
+    agents = [
+        entry("network", "net") | {"path": "tests.rollout.compare.networks:Noisy"},
+        entry("up"),
+    ]
     network = open_agent(agents[0]["path"], env=Puppet).policy
     with mps.LocalSampler(network, Puppet, n_workers=1) as sampler:
         plain = sampler.obtain_episodes(QUICK["episodes"], seed=0)

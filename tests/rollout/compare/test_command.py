@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from mpsampler.cli import main
 from mpsampler.rollout.compare import command
 from mpsampler.rollout.compare.listing import Entry, read_listing
-from tests.compare.doubles import entry
+from tests.rollout.compare.doubles import entry
 
 NAMES = ['<img src=//x>"&amp;', "=1+1", "../../up; @x", "Ünï 日本", "ünï 日本", "-" * 300]
 

@@ -1,0 +1,123 @@
+"""A store's npz files. Each holds consecutive episodes, and is named for the first of them.
+
+The member ``header.json`` is the batch in tagged JSON, and the other members are its arrays.
+"""
+
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpsampler.common.files import replacing
+from mpsampler.common.tagged_json import decode, encode, from_tagged_lists
+from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
+from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
+
+__all__ = ["EpisodeFile", "list_files"]
+
+_HEADER = "header.json"
+_NAME = re.compile(r"episode(s?)-(\d{6,})\.npz")
+_FIELDS = (
+    *("observations", "last_observations", "actions", "rewards", "terminations", "truncations"),
+    *("env_infos", "agent_infos", "initial_states", "lengths", "episode_ids", "start_steps"),
+    "policy_versions",
+)
+
+
+class EpisodeFile(NamedTuple):
+    """``single`` marks a file of format 1, which holds one episode and tags values with lists."""
+
+    folder: Path
+    first: int
+    single: bool = False
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"episode{'' if self.single else 's'}-{self.first:06}.npz"
+
+    def read(self) -> tuple[AnyBatch, bool]:
+        """Its episodes, and whether any of their values are ``Pickled``."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                header = archive.read(_HEADER)
+                names = (name for name in archive.namelist() if name != _HEADER)
+                arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in names}
+            node = json.loads(header)
+            record = decode(from_tagged_lists(node) if self.single else node, arrays)
+            if record["episode"] != self.first:
+                raise ValueError(f"it starts at episode {record['episode']}")
+            return _from_record(record), b'"$": "pickled"' in header
+        except PermissionError:
+            raise
+        except Exception as error:  # zipfile, numpy and gymnasium each have their own
+            raise ValueError(
+                f"{self.path} is damaged ({error}). Delete it, and resume the rollout to make it "
+                "again."
+            ) from error
+
+    def write(self, batch: AnyBatch) -> None:
+        arrays: dict[str, Array] = {}
+        header = json.dumps(encode({"episode": self.first, **_to_record(batch)}, arrays))
+        # A sync would cost more than sampling. A file that a power cut damages fails its
+        # checksum, and is made again by resuming.
+        with (
+            replacing(self.path, sync=False) as draft,
+            zipfile.ZipFile(draft, "w", compresslevel=1) as archive,
+        ):
+            # np.savez would stamp each member with the time.
+            archive.writestr(zipfile.ZipInfo(_HEADER), header)
+            for name, array in arrays.items():
+                rendered = name.endswith("env_infos/frame")  # huge, and mostly background
+                archive.compression = zipfile.ZIP_DEFLATED if rendered else zipfile.ZIP_STORED
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                    np.save(stream, array, allow_pickle=False)
+
+
+def list_files(folder: Path) -> list[EpisodeFile]:
+    matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
+    return sorted(EpisodeFile(folder, int(match[2]), not match[1]) for match in matches)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as stream:
+        array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+        stream.read()  # the checksum is tested at the member's end
+    return array
+
+
+def _to_record(batch: AnyBatch) -> dict[str, Any]:
+    if isinstance(batch, MultiAgentBatch):
+        return {
+            "policies": {key: _to_record(part) for key, part in batch.items()},
+            "env_steps": batch.lengths,
+            "idle_rewards": batch.idle_rewards,
+        }
+    return {
+        **{name: getattr(batch, name) for name in _FIELDS},
+        "episode_infos": batch.episode_infos_by_episode,
+        "agent_ids": batch.agent_ids.tolist(),
+        "env_spec": vars(batch.env_spec),
+    }
+
+
+def _from_record(record: dict[str, Any]) -> AnyBatch:
+    first = record["episode"]
+
+    def part_from(own: dict[str, Any]) -> EpisodeBatch:
+        fields = {"episode_ids": [first] * len(own["lengths"])}  # format 1 has no labels
+        fields |= {key: own[key] for key in (*_FIELDS, "episode_infos", "agent_ids") if key in own}
+        arguments: dict[str, Any] = {"env_spec": EnvSpec(**own["env_spec"]), **fields}
+        return EpisodeBatch(**arguments)
+
+    if "policies" not in record:
+        return part_from(record)
+    parts = {key: part_from(own) for key, own in record["policies"].items()}
+    lengths = np.ravel(record["env_steps"])
+    ids = first + np.arange(len(lengths))
+    return MultiAgentBatch(parts, ids, lengths, record.get("idle_rewards"))

@@ -1,0 +1,174 @@
+"""Writing a store so that it holds whole episodes 0 to n-1 at every moment.
+
+Each file appears by a rename, and in order. The last one is rewritten until it is full, so where
+one file ends depends only on the episodes, and not on when they were flushed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from mpsampler.common.files import UNFINISHED, PathLike, check_writable, locked, remove_drafts
+from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.store.episode_files import EpisodeFile, list_files
+from mpsampler.store.episodes import concatenate, copy_of, separate
+from mpsampler.store.manifest import MANIFEST, read_manifest, write_manifest
+from mpsampler.store.pickled_values import pack_objects
+
+__all__ = ["StoreWriter"]
+
+_FILE_EPISODES = 512
+_FILE_BYTES = 1 << 20
+
+
+class StoreWriter:
+    """Adds episodes to a store, which it locks until it is closed. Use it in a ``with`` block.
+
+    What the folder holds is left alone until there is an episode to add.
+
+    Args:
+        path: The store's folder. It is made if need be.
+        resume: Add to the episodes of an existing store.
+        overwrite: Replace an existing store.
+        allow_pickle: Pickle the infos that need it, instead of refusing them.
+
+    Attributes:
+        resumed: The manifest of the store that is being continued, if one is.
+
+    Raises:
+        ValueError: If the folder is in use, or holds something that may not be replaced.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        resume: bool = False,
+        overwrite: bool = False,
+        allow_pickle: bool = False,
+    ) -> None:
+        self._path = path = Path(path)
+        self._allow_pickle = allow_pickle
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"{path} is a file, but a store is a folder. Choose another name.")
+        with contextlib.ExitStack() as stack:
+            created = not path.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(path, f"Another rollout is writing {path}."))
+            if created:
+                stack.callback(_remove_if_empty, path)
+            self._old = None
+            if any(not entry.name.endswith(UNFINISHED) for entry in path.iterdir()):
+                self._old = read_manifest(path)
+                if not (resume or overwrite):
+                    raise ValueError(
+                        f"{path} exists. Use --resume or --overwrite, or another name."
+                    )
+            check_writable(path / MANIFEST)
+            self._cleanup = stack.pop_all()
+        self.resumed = self._old if resume else None
+        self._facts: dict[str, Any] = self.resumed or {}
+        self._kept: int | None = None if self.resumed else 0
+        self._started = self._unsaved = False
+        # The last file's first episode, and its episodes so far.
+        self._first = self._nbytes = 0
+        self._episodes: list[AnyBatch] = []
+
+    def stored(self) -> Iterator[AnyBatch]:
+        """Batches of the episodes before the first missing one, with nothing unpickled."""
+        expected = 0
+        for file in list_files(self._path):
+            if file.first != expected:
+                return
+            batch = file.read()[0]
+            expected += len(batch.episode_ids)
+            yield batch
+
+    def keep(self, episodes: int) -> None:
+        """Continue after only this many of the ``stored`` episodes. Call it before ``add``."""
+        self._kept = episodes
+
+    def describe(self, **facts: Any) -> None:
+        """Say what the manifest holds, such as the ``seed`` and a dict of ``settings``."""
+        self._facts = facts
+
+    def mark(self) -> None:
+        """Make a new folder a store now, as one that holds only other files would be refused."""
+        if self._old is None:
+            write_manifest(self._path, self._facts, None)
+
+    def add(self, batch: AnyBatch) -> None:
+        """Add each episode or fragment, numbered on from the last. ``flush`` writes them."""
+        for episode in separate(batch, 0):
+            episode = pack_objects(episode, in_infos=self._allow_pickle)
+            self._start()
+            self._append(episode)
+            self._unsaved = True
+            if self._is_full:
+                self.flush()
+
+    def flush(self) -> None:
+        """Write what has been added, so that a kill cannot lose it."""
+        if self._unsaved:
+            EpisodeFile(self._path, self._first).write(concatenate(self._episodes))
+            self._unsaved = False
+        if self._is_full:
+            self._first, self._episodes, self._nbytes = self._first + len(self._episodes), [], 0
+
+    def finish(self) -> None:
+        """Flush, and note in the manifest that the store is complete."""
+        self._start()
+        self.flush()
+        write_manifest(self._path, self._facts, self._first + len(self._episodes))
+
+    def close(self) -> None:
+        """Flush, and unlock the folder."""
+        with self._cleanup:
+            self.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # After a failed write, flushing would fail again and hide the first error.
+        with contextlib.suppress(*[OSError] * (error is not None)):
+            self.close()
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._episodes) >= _FILE_EPISODES or self._nbytes >= _FILE_BYTES
+
+    def _append(self, episode: AnyBatch) -> None:
+        index = self._first + len(self._episodes)
+        self._nbytes += episode.nbytes
+        # A view that waits for the file to fill would keep a sampler's whole batch alive.
+        waits = self._nbytes < _FILE_BYTES
+        self._episodes.append(copy_of(episode, index) if waits else next(separate(episode, index)))
+
+    def _start(self) -> None:
+        """At each point on the way, the manifest is true of the episodes beside it."""
+        if self._started:
+            return
+        if self._kept is None:
+            self._kept = sum(len(batch.episode_ids) for batch in self.stored())
+        files = list_files(self._path)
+        kept = [file for file in files if file.first < self._kept]
+        if self._old is not None:
+            write_manifest(self._path, self._old, None)
+        for stale in reversed(files[len(kept) :]):
+            stale.path.unlink()
+        remove_drafts(self._path)
+        write_manifest(self._path, self._facts, None)
+        self._started, self._first = True, self._kept
+        if kept and not kept[-1].single:
+            self._first, last = kept[-1].first, kept[-1].read()[0]
+            for episode in list(separate(last, 0))[: self._kept - self._first]:
+                self._append(episode)
+            self._unsaved = len(self._episodes) < len(last.episode_ids)
+            self.flush()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
