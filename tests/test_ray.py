@@ -7,11 +7,13 @@ import time
 import numpy as np
 import pytest
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import mpsampler as mps
+from mpsampler.pool.backends.ray_cluster import Placement
 from tests.conftest import RAY_NODE
 from tests.doubles import CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
-from tests.failures.helpers import Cued, cue, run_python
+from tests.failures.helpers import ROOT, Cued, cue, run_python, wait_until
 from tests.ray_guard import require_loopback_only
 
 FRAGMENTS = {"n_envs": 2, "worker_class": mps.FragmentWorker}
@@ -36,6 +38,63 @@ def test_workers_land_on_both_nodes(make_ray):
     assert len(nodes) == len(set(nodes)) == 2
     sampler.close()
     assert ray.is_initialized()  # the connection is the caller's
+
+
+def test_default_workers_fit_what_is_free_on_each_node(make_ray):
+    def fit(**options):
+        return Placement(options, 1).workers_that_fit()
+
+    assert [fit(), fit(num_cpus=3), fit(num_cpus=0.1), fit(num_cpus=0)] == [8, 2, 80, None]
+    first = make_ray(CodedPolicy(), OnNode, n_workers=None, threads_per_worker=3)
+    assert len(set(first.call("node"))) == 2
+    wait_until(lambda: ray.available_resources().get("CPU") == 2)
+    assert fit() == 2
+    first.close()
+    assert fit() == 8
+
+
+def test_inside_a_placement_group_that_holds_the_whole_cluster(ray_cluster):
+    @ray.remote(num_cpus=2)
+    def trial():
+        import sys
+
+        sys.path.append(str(ROOT))
+        from tests.doubles import CodedEnv, CodedPolicy, check_coded
+
+        class InGroup(CodedEnv):
+            def group(self):
+                return ray.get_runtime_context().get_placement_group_id()
+
+        with mps.RaySampler(CodedPolicy(), InGroup, actor_options={"num_cpus": 2}) as sampler:
+            check_coded(sampler.obtain_samples(0, 20, None))
+            return sampler.call("group")
+
+    group = ray.util.placement_group([{"CPU": 4}, {"CPU": 3}, {"CPU": 1}])
+    try:
+        inside = PlacementGroupSchedulingStrategy(group)
+        assert ray.get(trial.options(scheduling_strategy=inside).remote()) == [group.id.hex()] * 2
+        first = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=1)
+        assert Placement({"scheduling_strategy": first}, 1).workers_that_fit() == 3
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def test_ray_address_gives_the_clusters_size_and_flags_follow(ray_cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", ray_cluster.address)
+    monkeypatch.setenv("PYTHONHASHSEED", "5")
+    script = """
+import ray, sys, mpsampler as mps
+from tests.doubles import *
+
+class Looks(CodedEnv):
+    def look(self):
+        return hash("text"), sys.warnoptions
+
+with mps.RaySampler(CodedPolicy(), Looks, actor_options={"num_cpus": 3}) as sampler:
+    assert sampler.call("look") == [Looks().look()] * 2
+assert not ray.is_initialized()
+"""
+    run_python("-Werror::RuntimeWarning", "-c", script)
 
 
 def test_killed_actor_is_rebuilt(make_ray, tmp_path, caplog):

@@ -71,7 +71,10 @@ def test_memory_of_one_large_batch_is_given_back(make_processes):
 
     def mapped():
         processes = psutil.Process(), psutil.Process(sampler.worker_pids[0])
-        return [sum(m.size for m in p.memory_maps() if "memfd" in m.path) for p in processes]
+        places = "/memfd:", "/dev/shm/"
+        return [
+            sum(m.size for m in p.memory_maps() if m.path.startswith(places)) for p in processes
+        ]
 
     before = mapped()
     sampler.obtain_samples(0, 2000)

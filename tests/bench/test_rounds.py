@@ -17,6 +17,7 @@ from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.task import Task
 from mpsampler.bench.text import describe_result
 from mpsampler.bench.usage import memory_bytes
+from mpsampler.ipc.segments import Segment
 
 from .doubles import Crasher, Journal, LoggingEnv, Spinner, Straggler, VersionPolicy, report
 
@@ -87,8 +88,8 @@ def test_limit_counts_each_step_once_and_resets_finished_envs(tmp_path):
 def test_memory_counts_a_reserved_segment_once():
     size, processes = 64 * 2**20, [psutil.Process()]
     before = memory_bytes(processes)
-    with open(os.memfd_create("test"), "wb") as segment, open(os.dup(segment.fileno()), "wb"):
-        os.posix_fallocate(segment.fileno(), 0, size)
+    segment = Segment.create(size)
+    with open(os.dup(segment.fd), "wb"):
         assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -80,6 +81,10 @@ class Placement:
 
     def __init__(self, actor_options: Mapping[str, Any], threads: int) -> None:
         self._options = {"num_cpus": threads, **actor_options}
+        if flags := _flags_as_variables():
+            runtime_env = dict(self._options.get("runtime_env") or {})
+            runtime_env["env_vars"] = {**flags, **runtime_env.get("env_vars", {})}
+            self._options["runtime_env"] = runtime_env
         needs = {
             "CPU": self._options["num_cpus"],
             "GPU": self._options.get("num_gpus"),
@@ -148,6 +153,17 @@ class Placement:
             )
             for place in places
         )
+
+
+def _flags_as_variables() -> dict[str, str]:
+    """Ray starts the interpreters, so the flags that change results reach them this way."""
+    variables = {
+        "PYTHONOPTIMIZE": sys.flags.optimize,
+        "PYTHONWARNINGS": ",".join(sys.warnoptions),
+        "PYTHONUTF8": sys.flags.utf8_mode and "utf8" in sys._xoptions and 1,
+        "PYTHONHASHSEED": not sys.flags.ignore_environment and os.environ.get("PYTHONHASHSEED"),
+    }
+    return {name: str(value) for name, value in variables.items() if value}
 
 
 def _capacity(strategy: object) -> list[Resources]:
