@@ -1,14 +1,16 @@
 """Copying the caller's registered env ids, gymnasium's and PettingZoo's, into a worker."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import pickle
 import sys
 import warnings
 import zlib
 from collections.abc import Callable, Collection
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.ipc import imports, pickling
@@ -142,7 +144,7 @@ def _install(tables: dict[str, _Table], library: ModuleType) -> None:
             if inherited or (before and before.others.get(env_id) == packed and env_id in specs):
                 new[env_id] = specs[env_id]
             else:
-                load = functools.partial(_load, packed, specs, env_id)
+                load = functools.partial(_load, packed, specs, env_id, module.EnvSpec)
                 new[env_id] = _deferred(module.EnvSpec(env_id), load)
         # What the parent has removed goes. What this worker's own code registered stays.
         for env_id in [*before.load_plain(), *before.others] if before else list(specs):
@@ -152,18 +154,24 @@ def _install(tables: dict[str, _Table], library: ModuleType) -> None:
     _guard_register(library, module)
 
 
-def _load(packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, Any], env_id: str) -> Any:
+def _load(
+    packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, Any], env_id: str, spec_type: type
+) -> Any:
     if not isinstance(packed, _Unpicklable):
         return pickling.load(packed)
     deferred = specs.get(env_id)
-    if packed.module != "__main__":
-        __import__(packed.module)  # which may register it here too
-    if specs.get(env_id, deferred) is deferred:
-        raise pickling.NotPicklableError(
-            f"The env id {env_id!r} is registered with something that cannot be sent to a worker: "
-            f'{packed.reason}. Register it in a module, or use start_method="fork".'
-        )
-    return specs[env_id]
+    with contextlib.suppress(ImportError):
+        importlib.import_module(packed.module)  # which may register it here too
+    if specs.get(env_id, deferred) is not deferred:
+        return specs[env_id]
+    return spec_type(env_id, functools.partial(_refuse, env_id, packed.reason))
+
+
+def _refuse(env_id: str, reason: str, /, **_: object) -> NoReturn:
+    raise pickling.NotPicklableError(
+        f"The env id {env_id!r} is registered with something that cannot be sent to a worker: "
+        f'{reason}. Register it in a module, or use start_method="fork".'
+    )
 
 
 def _deferred(spec: Any, load: Callable[[], Any]) -> Any:
