@@ -1,5 +1,6 @@
 """A policy made from the user's own actor and critic."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +111,7 @@ class ActorCriticPolicy(nn.Module):
         distribution, values = self(observations)
         device, _ = self._placement()
         taken = torch.as_tensor(actions, device=device)
-        if isinstance(self._actions, CategoricalActions):
+        if self._actions.start is not None:
             taken = taken.long() - torch.as_tensor(self._actions.start, device=device).long()
         # Left to broadcast, a column of actions would give a square of log-probabilities.
         taken = taken.reshape(distribution.batch_shape + distribution.event_shape)
@@ -125,12 +126,13 @@ class ActorCriticPolicy(nn.Module):
         """Actions for a batch of observations, and their ``log_prob`` and ``value``."""
         acted = self._act_in_numpy(observations) or self._act_in_torch(observations)
         actions, log_probs, values = acted
-        if np.isnan(log_probs).any():
+        if math.isnan(log_probs.sum()):
             raise ValueError("The actor returned NaN. Check its weights and the observations.")
         infos = {"log_prob": log_probs}
         if values is not None:
             infos["value"] = values
-        return actions + self._actions.start, infos
+        start = self._actions.start
+        return actions if start is None else actions + start, infos
 
     @torch.no_grad()
     def _act_in_torch(self, observations: Nest) -> tuple[Array, Array, Array | None]:
@@ -144,10 +146,11 @@ class ActorCriticPolicy(nn.Module):
         plain = type(self).forward is ActorCriticPolicy.forward and is_unmodified(self)
         if not (plain and type(inputs) is np.ndarray and torch_is_unmodified()):
             return None
-        outputs, critic, values = self._numpy_actor(self.actor, inputs), self.critic, None
+        modules = self._modules  # attribute access on a module takes as long as a small layer
+        outputs, values = self._numpy_actor(modules["actor"], inputs), None
         if outputs is None:
             return None
-        if critic is not None:
+        if (critic := modules.get("critic")) is not None:
             if (values := self._numpy_critic(critic, inputs)) is None:
                 return None
             values = _one_each(values, len(outputs))
@@ -163,8 +166,8 @@ class ActorCriticPolicy(nn.Module):
 
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         """The device and dtype of the weights."""
-        weight = next((p for p in self.parameters() if p.is_floating_point()), None)
-        weight = torch.empty(0) if weight is None else weight
+        floats = (weight for weight in self.parameters() if weight.is_floating_point())
+        weight: Tensor = next(floats, torch.empty(0))
         return weight.device, weight.dtype
 
     def _as_tensors(self, observations: Nest) -> Nest:

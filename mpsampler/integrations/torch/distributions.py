@@ -20,15 +20,15 @@ class CategoricalActions:
     def __init__(self, space: spaces.Discrete[Any] | spaces.MultiDiscrete | None) -> None:
         self._space = space
         self._width = None if space is None else spaces.flatdim(space)
-        #: What the env's actions count from.
-        self.start: Any = 0 if space is None else space.start
+        #: What the env's actions count from; None for zero.
+        self.start: Any = space.start if space is not None and space.start.any() else None
         # Parts of unequal sizes are padded with a last column, whose logit is minus infinity.
         self._columns: Array | None = None
         if isinstance(space, spaces.MultiDiscrete):
             sizes = space.nvec.astype(np.int64)[..., None]
             offsets = np.arange(sizes.max())
             firsts = sizes.cumsum().reshape(sizes.shape) - sizes
-            self._columns = np.where(offsets < sizes, firsts + offsets, self._width)
+            self._columns = np.where(offsets < sizes, firsts + offsets, sizes.sum())
 
     def distribution(self, logits: Tensor, mask: Tensor | None) -> Distribution:
         self._check(logits, mask)
@@ -56,17 +56,10 @@ class CategoricalActions:
                 legal = np.column_stack([legal, np.zeros(n, bool)])[:, self._columns]
         if legal is not None:
             logits = np.where(~legal & legal.any(-1, keepdims=True), -np.inf, logits)
-        shape, logits = logits.shape[:-1], logits.reshape(-1, logits.shape[-1])
-        logits = logits - logits.max(1, keepdims=True)
-        weights = scores = np.exp(logits)
-        if not greedy:  # each choice wins this race with its own probability
-            noise = torch.empty(logits.shape, dtype=torch.float32, device="cpu").exponential_()
-            scores = weights / noise.numpy()
-        choices = scores.argmax(1)
-        log_probs = logits[np.arange(len(choices)), choices] - np.log(weights.sum(1))
-        if len(shape) > 1:
-            return choices.reshape(shape), log_probs.reshape(n, -1).sum(1)
-        return choices, log_probs
+        if logits.ndim == 2:
+            return _choose(logits, greedy)
+        choices, log_probs = _choose(logits.reshape(-1, logits.shape[-1]), greedy)
+        return choices.reshape(logits.shape[:-1]), log_probs.reshape(n, -1).sum(1)
 
     def _check(self, logits: Array | Tensor, mask: Array | Tensor | None) -> None:
         width = math.prod(logits.shape[1:])
@@ -86,10 +79,19 @@ class CategoricalActions:
             )
 
 
+def _choose(logits: Array, greedy: bool) -> tuple[Array, Array]:
+    scores = logits
+    if not greedy:  # the Gumbel-max trick, on torch's generator as in the distributions
+        noise = torch.empty(logits.shape, dtype=torch.float32, device="cpu").exponential_()
+        scores = logits - np.log(noise.numpy())
+    choices = scores.argmax(1)
+    return choices, logits[np.arange(len(choices)), choices] - np.logaddexp.reduce(logits, 1)
+
+
 class GaussianActions:
     """Independent normal distributions around a row of means. Samples are not clipped."""
 
-    start = 0
+    start = None
 
     def __init__(self, space: spaces.Box | None) -> None:
         self._shape = None if space is None else space.shape

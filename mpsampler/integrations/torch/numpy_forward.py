@@ -1,7 +1,7 @@
 """Computing a plain torch MLP in numpy, which has far less overhead on a few rows."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from mpsampler.policies import mlp
 
 
 def _sigmoid(x: Array) -> Array:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)  # type: ignore[no-any-return]  # exp would overflow
+    return 0.5 + 0.5 * np.tanh(0.5 * x)  # exp would overflow
 
 
 #: Each takes the module, for its settings, and the input.
@@ -58,10 +58,10 @@ class NumpyForward:
     def __reduce__(self) -> tuple[Any, ...]:
         return NumpyForward, ()  # copies of the views would not follow the copied weights
 
-    def __call__(self, module: nn.Module, x: Array) -> Array | None:
+    def __call__(self, module: nn.Module | None, x: Array) -> Array | None:
         """``module(x)``, or None if only torch can compute it."""
         parts: list[Any] = []
-        if not _list_parts(module, parts):
+        if not _list_parts([module], parts):
             return None
         if parts != self._parts:
             self._translate([part for part in parts if isinstance(part, nn.Module)])
@@ -89,22 +89,24 @@ class NumpyForward:
         self._layers = layers
 
 
-def _list_parts(module: Any, parts: list[Any]) -> bool:
+def _list_parts(modules: Iterable[Any], parts: list[Any]) -> bool:
     """Append the layers, and their weights' addresses. False if one is of an unknown kind."""
-    kind = type(module)
-    if not is_unmodified(module):
-        return False
-    if kind is nn.Sequential:
-        return all(_list_parts(child, parts) for child in module._modules.values())
-    if kind is nn.Linear:
-        weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-        if type(weight) is not nn.Parameter or "bias" in module.__dict__:
+    for module in modules:
+        kind = type(module)
+        if not is_unmodified(module):
             return False
-        parts += module, weight.data_ptr(), bias is not None and bias.data_ptr()
-    elif kind in _ACTIVATIONS or kind is nn.Flatten:
-        parts.append(module)
-    else:
-        return kind is nn.Identity
+        if kind is nn.Linear:
+            weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+            if type(weight) is not nn.Parameter or "bias" in module.__dict__:
+                return False
+            parts += module, weight.data_ptr(), bias is not None and bias.data_ptr()
+        elif kind in _ACTIVATIONS or kind is nn.Flatten:
+            parts.append(module)
+        elif kind is nn.Sequential:
+            if not _list_parts(module._modules.values(), parts):
+                return False
+        elif kind is not nn.Identity:
+            return False
     return True
 
 

@@ -68,7 +68,7 @@ def test_ppo_loss_starts_from_a_ratio_of_one(policy, batch):
     data, critic = to_tensordict(batch), ValueOperator(policy.critic)
     GAE(gamma=0.9, lmbda=0.8, value_network=critic)(data)
     losses = ClipPPOLoss(actor, critic)(data)
-    assert losses["loss_objective"].item() == pytest.approx(-data["advantage"].mean(), abs=1e-5)
+    torch.testing.assert_close(losses["loss_objective"], -data["advantage"].mean())
     assert abs(losses["kl_approx"]) < 1e-6
 
 
