@@ -4,6 +4,8 @@ from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
 from mpsampler.data.multi_agent import MultiAgentBatch
 from mpsampler.data.spec import EnvSpec, StepType
+from mpsampler.envs.dict_envs import MultiAgentEnv
+from mpsampler.envs.resolver import register_env
 from mpsampler.envs.updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.policies.filters import MeanStdFilter
@@ -29,6 +31,7 @@ __all__ = [
     "MLPPolicy",
     "MeanStdFilter",
     "MultiAgentBatch",
+    "MultiAgentEnv",
     "MultiAgentWorker",
     "MultiprocessingSampler",
     "NewEnvUpdate",
@@ -44,4 +47,5 @@ __all__ = [
     "WorkerFactory",
     "log_multitask_performance",
     "log_performance",
+    "register_env",
 ]

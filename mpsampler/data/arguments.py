@@ -1,8 +1,12 @@
 """Checks of the numbers and options that callers pass."""
 
+import inspect
 import math
 import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from mpsampler.common.signals import ignoring
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -22,6 +26,13 @@ def optional_limit(name: str, value: Any) -> int | None:
     if value is None or (isinstance(value, float) and value == math.inf):
         return None
     return whole_number(name, value)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+    """A callable's parameters by name, or None for a builtin that has no signature."""
+    with ignoring(TypeError, ValueError):
+        return inspect.signature(function).parameters
+    return None
 
 
 def one_of(name: str, value: Any, *choices: str) -> None:

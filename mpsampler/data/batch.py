@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mpsampler.data import entries
 from mpsampler.data.episode_dicts import read_episode, write_episode
-from mpsampler.data.fields import object_array
-from mpsampler.data.infos import Infos, concatenate_infos
+from mpsampler.data.fields import object_array, to_numpy
+from mpsampler.data.infos import Infos, concatenate_infos, size_of
 from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
 from mpsampler.data.spec import EnvSpec, StepType
 
@@ -32,10 +32,10 @@ class TimeMajor:
 
     observations: Nest
     actions: Nest
-    rewards: Array
-    terminations: Array
-    truncations: Array
-    step_types: Array
+    rewards: NDArray[np.float64]
+    terminations: NDArray[np.bool_]
+    truncations: NDArray[np.bool_]
+    step_types: NDArray[np.int8]
     env_infos: Infos
     agent_infos: Infos
     last_observations: Nest
@@ -56,20 +56,20 @@ class EpisodeBatch:
     env_spec: EnvSpec
     observations: Nest
     actions: Nest
-    rewards: Array
-    terminations: Array
-    truncations: Array
+    rewards: NDArray[np.float64]
+    terminations: NDArray[np.bool_]
+    truncations: NDArray[np.bool_]
     env_infos: Infos
     agent_infos: Infos
-    lengths: Array
+    lengths: NDArray[np.int64]
     last_observations: Nest
     episode_infos_by_episode: Infos
-    episode_ids: Array
-    start_steps: Array
-    worker_ids: Array
-    env_ids: Array
-    policy_versions: Array
-    agent_ids: Array
+    episode_ids: NDArray[np.int64]
+    start_steps: NDArray[np.int64]
+    worker_ids: NDArray[np.int64]
+    env_ids: NDArray[np.int64]
+    policy_versions: NDArray[np.int64]
+    agent_ids: NDArray[np.object_]
     initial_states: Infos
 
     def __init__(
@@ -176,12 +176,12 @@ class EpisodeBatch:
 
     @property
     def nbytes(self) -> int:
-        """The size of the arrays that the batch stores."""
+        """The size of the arrays that the batch stores, and of the objects in them."""
         names = (*_PER_STEP, *_PER_ENTRY)
-        return sum(array.nbytes for name in names for array in leaves(getattr(self, name)))
+        return size_of([array for name in names for array in leaves(getattr(self, name))])
 
     @cached_property
-    def step_types(self) -> Array:
+    def step_types(self) -> NDArray[np.int8]:
         """Each step's ``StepType``, as int8. A fragment that continues an episode starts MID."""
         kinds = np.full(len(self.rewards), StepType.MID, np.int8)
         kinds[entries.first_rows(self.lengths)[self.start_steps == 0]] = StepType.FIRST
@@ -213,11 +213,11 @@ class EpisodeBatch:
         return [take(self.actions, rows) for rows in self._slices()]
 
     @property
-    def rewards_list(self) -> list[Array]:
+    def rewards_list(self) -> list[NDArray[np.float64]]:
         return [self.rewards[rows] for rows in self._slices()]
 
     @property
-    def valids(self) -> Array:
+    def valids(self) -> NDArray[np.float32]:
         """1.0 where the ``padded_*`` arrays hold a step, and 0.0 where they are padding."""
         valids: Array = self._pad(np.ones(len(self.rewards), np.float32))
         return valids
@@ -235,12 +235,12 @@ class EpisodeBatch:
         return self._pad(self.actions)
 
     @property
-    def padded_rewards(self) -> Array:
+    def padded_rewards(self) -> NDArray[np.float64]:
         rewards: Array = self._pad(self.rewards)
         return rewards
 
     @property
-    def padded_step_types(self) -> Array:
+    def padded_step_types(self) -> NDArray[np.int8]:
         step_types: Array = self._pad(self.step_types)
         return step_types
 
@@ -252,14 +252,14 @@ class EpisodeBatch:
     def padded_agent_infos(self) -> Infos:
         return dict(self._pad(self.agent_infos))
 
-    def returns(self, discount: float = 1.0) -> Array:
+    def returns(self, discount: float = 1.0) -> NDArray[np.float64]:
         """The sum of each entry's rewards, discounted from its first step."""
         weights = _fraction("discount", discount) ** entries.offsets(self.lengths)
         return np.add.reduceat(weights * self.rewards, entries.first_rows(self.lengths))
 
     def advantages(
         self, values: ArrayLike, last_values: ArrayLike, discount: float, gae_lambda: float
-    ) -> Array:
+    ) -> NDArray[np.float64]:
         """Generalised advantage estimates, one per step.
 
         Args:
@@ -374,7 +374,7 @@ def _as_integers(name: str, values: ArrayLike) -> Array:
 
 
 def _vector(name: str, values: ArrayLike, n: int, unit: str) -> Array:
-    array = np.asarray(values, dtype=np.float64)
+    array = np.asarray(to_numpy(values), dtype=np.float64)
     if array.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} has shape {array.shape}, but needs one value per {unit}: {n}.")
     return array.reshape(n)

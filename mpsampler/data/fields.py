@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.nest import Array, Nest
 from mpsampler.data.spec import EnvSpec
 
@@ -24,11 +25,17 @@ class DataError(ValueError):
 
 
 def to_numpy(value: Any) -> Any:
-    """Turn a torch tensor into an array, which may share its memory. Other values pass."""
+    """Turn a torch tensor into an array, which may share its memory. Other values pass.
+
+    numpy has no bfloat16, so torch's and JAX's become float32, which holds every value.
+    """
     if hasattr(value, "detach") and hasattr(value, "numpy"):
-        if str(value.dtype) == "torch.bfloat16":  # numpy has no such type; float32 holds it
+        if str(value.dtype) == "torch.bfloat16":
             value = value.float()
         return value.numpy(force=True)
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.name == "bfloat16":
+        return np.asarray(value, np.float32)
     return value
 
 
@@ -87,14 +94,20 @@ class Field(NamedTuple):
 
     def _as_array(self, value: Any) -> Array:
         try:
+            if type(value) is list and value and hasattr(value[0], "detach"):
+                value = list(map(to_numpy, value))
             return np.asarray(to_numpy(value))
         except ValueError as error:
+            if raised_by_signal_handler(error):
+                raise
             raise DataError(f"{self.name} is not an array of shape {self.shape}: {error}") from None
 
     def _cast(self, array: Array, *, batched: bool) -> Array:
         """Change the dtype. Only floats may be rounded, and only to other floats."""
         if array.dtype.hasobject:
             array = self._as_array(array.tolist())
+        elif array.dtype.kind == "V":
+            array = to_numpy(array)
         if array.dtype.kind not in "biuf":
             raise DataError(
                 f"{self.name} is {reprlib.repr(array.tolist())}, but numbers of dtype "
@@ -153,6 +166,18 @@ def as_flag(name: str, value: Any) -> bool:
         f"{name} is {reprlib.repr(value)}, but a single bool was expected. An env with several "
         'agents must be a PettingZoo env, or return dicts with the key "__all__".'
     )
+
+
+def as_flags(name: str, values: Any, n: int) -> Array:
+    """A vector env's ``terminated`` or ``truncated`` as ``n`` bools."""
+    if type(values) is np.ndarray and values.shape == (n,) and values.dtype.kind == "b":
+        return values
+    values = to_numpy(values)
+    if not isinstance(values, list | tuple) and np.ndim(values) == 0:
+        return np.full(n, as_flag(name, values))
+    if len(values) != n:
+        raise DataError(f"{name} has {len(values)} values, but there are {n} envs.")
+    return np.array([as_flag(name, value) for value in values])
 
 
 class Fields:

@@ -1,13 +1,15 @@
 """Info dicts as one array per key, with nothing lost or rounded."""
 
 import copy
+import gc
 import sys
-from collections import defaultdict
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import OBJECT, DataError, object_array, to_numpy
 from mpsampler.data.nest import Array
 
@@ -16,6 +18,7 @@ Infos: TypeAlias = dict[Any, Array]
 _NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 _IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
 _NUMERIC_KINDS = "biufc"
+_SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _LARGEST_EXACT = 2**53  # float64 holds every integer up to here
 
 
@@ -29,9 +32,21 @@ class InfoLog:
     def __init__(self) -> None:
         self._rows: dict[tuple[Any, ...], tuple[list[int], list[Any]]] = {}
         self._blocks: dict[Any, tuple[list[int], list[Array]]] = {}
-        self._pieces: dict[Any, list[tuple[Array, Array]]] = defaultdict(list)
-        #: Roughly the memory held, as of the last ``pack`` plus the arrays added since.
-        self.nbytes = 0
+        self._pieces: dict[Any, tuple[list[Array], list[Array]]] = {}
+        # For each list above, how many of its items have been measured, and their size.
+        self._measured: dict[int, tuple[int, int]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory held. It is measured on demand, to keep that out of each step."""
+        lists = [items for _, items in (*self._rows.values(), *self._blocks.values())]
+        total = 0
+        for items in (*lists, *(arrays for _, arrays in self._pieces.values())):
+            count, size = self._measured.get(id(items), (0, 0))
+            size += size_of(items[count:])
+            self._measured[id(items)] = len(items), size
+            total += size
+        return total
 
     def __bool__(self) -> bool:
         return bool(self._rows or self._blocks or self._pieces)
@@ -44,7 +59,6 @@ class InfoLog:
             raise DataError(f"info is a {type(info).__name__}, but a dict was expected.") from None
         if not _IMMUTABLE.issuperset(map(type, values)):
             values = list(map(snapshot, values))
-            self.nbytes += sum(map(sys.getsizeof, values))
         try:
             positions, flat = self._rows[tuple(info)]
         except KeyError:
@@ -60,21 +74,20 @@ class InfoLog:
             starts, blocks = self._blocks[key] = [], []
         starts.append(start)
         blocks.append(values)
-        self.nbytes += values.nbytes
 
     def add_scattered(self, positions: Array, key: Any, values: Array) -> None:
         """Record one key for the given steps. The log keeps both arrays."""
-        self._pieces[key].append((positions, values))
-        self.nbytes += values.nbytes
+        places, arrays = self._pieces.setdefault(key, ([], []))
+        places.append(positions)
+        arrays.append(values)
 
     def pack(self) -> None:
         """Turn what has been added into arrays, which take far less memory."""
         for keys, (positions, flat) in self._rows.items():
             where = np.array(positions)
             for index, key in enumerate(keys):
-                array = column(flat[index :: len(keys)])
-                self._pieces[key].append((where, array))
-                self.nbytes += 8 * len(array)
+                self.add_scattered(where, key, column(flat[index :: len(keys)]))
+            self._measured.pop(id(flat), None)
         for key, (starts, blocks) in self._blocks.items():
             array = join(blocks)
             if starts[-1] + len(blocks[-1]) - starts[0] == len(array):
@@ -82,7 +95,8 @@ class InfoLog:
             else:
                 sizes = np.array([len(block) for block in blocks])
                 where = np.arange(len(array)) + np.repeat(starts - sizes.cumsum() + sizes, sizes)
-            self._pieces[key].append((where, array))
+            self.add_scattered(where, key, array)
+            self._measured.pop(id(blocks), None)
         self._rows.clear()
         self._blocks.clear()
 
@@ -96,7 +110,7 @@ class InfoLog:
         self.pack()
         found = {}
         for key, pieces in self._pieces.items():
-            where, values = (join(arrays) for arrays in zip(*pieces, strict=True))
+            where, values = map(join, pieces)
             if places is not None:
                 where = places[where]
                 if len(places) > n:
@@ -108,11 +122,39 @@ class InfoLog:
         for key, (where, values) in found.items():
             result[key] = _blank(n, values)
             result[key][where] = values
-            if len(where) < n:
-                _check_mask_is_free(key, found)
+            if len(where) == n:
+                continue
+            if mask_key(key) not in found:
                 result[mask_key(key)] = mask = np.zeros(n, bool)
                 mask[where] = True
+            elif not np.array_equal(where, found[mask_key(key)][0]):
+                raise _mask_is_taken(key)
         return result
+
+
+def size_of(values: Sequence[Any]) -> int:
+    """Roughly the bytes that the values take in a batch, with everything inside them."""
+    kinds = set(map(type, values))
+    if kinds <= _NUMBERS:
+        return 8 * len(values)
+    if kinds == {np.ndarray} and not any(array.dtype.hasobject for array in values):
+        return sum(array.nbytes for array in values)
+    total, seen = 0, set()
+    while values:
+        others, inside = [], []
+        for value in values:
+            if id(value) in seen or isinstance(value, _SHARED):
+                continue
+            seen.add(id(value))
+            if not hasattr(type(value), "nbytes"):
+                others.append(value)
+                continue
+            total += value.nbytes
+            if isinstance(value, np.ndarray) and value.dtype.hasobject:
+                inside += value.ravel().tolist()
+        total += sum(map(sys.getsizeof, others))
+        values = inside + gc.get_referents(*others)
+    return total
 
 
 def snapshot(value: Any) -> Any:
@@ -123,6 +165,8 @@ def snapshot(value: Any) -> Any:
         return {key: snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
+    if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS:
+        return value.copy()
     value = to_numpy(value)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
@@ -131,13 +175,13 @@ def snapshot(value: Any) -> Any:
 
 def column(values: Sequence[Any]) -> Array:
     """An array with one row per value: numeric if that keeps every value, else of objects."""
-    types = set(map(type, values))
-    if len(types) == 1 and types <= _NUMBERS:
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and kinds <= _NUMBERS:
         try:
-            return np.fromiter(values, next(iter(types)), len(values))
+            return np.fromiter(values, next(iter(kinds)), len(values))
         except OverflowError:
             return object_array(values)
-    if len(types) == 1 and not types & {np.ndarray, list, tuple}:
+    if len(kinds) == 1 and not kinds & {np.ndarray, list, tuple}:
         return object_array(values)
     arrays = []
     for value in values:
@@ -155,8 +199,8 @@ def block(name: str, key: Any, values: Any, n: int) -> Array:
     if type(values) is np.ndarray and values.shape[:1] == (n,) and values.dtype.kind in "fib":
         return values.copy()
     name = f"{name}[{key!r}]"
+    values = to_numpy(values)
     if type(values) is not np.ndarray:
-        values = to_numpy(values)
         if isinstance(values, Mapping):
             return _dicts(name, values, n)
         if isinstance(values, tuple) and any(getattr(item, "ndim", 0) for item in values):
@@ -189,6 +233,7 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
         return {key: join([part[key] for part in parts]) for key in first}
     keys = dict.fromkeys(key for part in parts for key in part)
     masks = {mask_key(key) for part in parts for key in part if _mask(part, key) is not None}
+    masks = {key for key in masks if mask_key(key) not in keys}  # a mask has no mask of its own
     result = {}
     for key in keys:
         if key in masks:
@@ -197,9 +242,10 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
         covered = np.repeat([key in part for part in parts], sizes)
         result[key] = _blank(len(covered), values)
         result[key][covered] = values
-        if mask_key(key) in masks or not covered.all():
-            if mask_key(key) not in masks:
-                _check_mask_is_free(key, keys)
+        if mask_key(key) in keys and mask_key(key) not in masks:
+            if not covered.all() and any((key in p) != (mask_key(key) in p) for p in parts):
+                raise _mask_is_taken(key)
+        elif mask_key(key) in masks or not covered.all():
             own = [(_mask(part, key), len(part[key])) for part in parts if key in part]
             result[mask_key(key)] = mask = covered.copy()
             mask[covered] = np.concatenate([np.ones(n, bool) if m is None else m for m, n in own])
@@ -207,16 +253,15 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
 
 
 def _mask(infos: Mapping[Any, Any], key: Any) -> Array | None:
-    mask = infos.get(mask_key(key))
+    mask = to_numpy(infos.get(mask_key(key)))
     return mask if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.ndim == 1 else None
 
 
-def _check_mask_is_free(key: Any, keys: Mapping[Any, Any]) -> None:
-    if mask_key(key) in keys:
-        raise DataError(
-            f"the info key {key!r} is missing at some steps, so it needs a mask under "
-            f"{mask_key(key)!r}, which is an info key too. Rename one of them."
-        )
+def _mask_is_taken(key: Any) -> DataError:
+    return DataError(
+        f"the info key {key!r} is missing at some steps, so it needs a mask under "
+        f"{mask_key(key)!r}, which is an info key at other steps. Rename one of them."
+    )
 
 
 def _blank(n: int, like: Array) -> Array:
@@ -230,7 +275,9 @@ def _numeric(value: Any) -> Array | None:
     elif type(value) in (list, tuple):
         try:
             array = np.array(value)
-        except (ValueError, TypeError, RuntimeError):
+        except (ValueError, TypeError, RuntimeError) as error:
+            if raised_by_signal_handler(error):
+                raise
             return None
         if array.dtype.kind in "fc" and (np.abs(array) >= _LARGEST_EXACT).any():
             return None  # it may have been an integer

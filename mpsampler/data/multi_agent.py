@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mpsampler.data.batch import EpisodeBatch, in_env_order
 
@@ -33,9 +33,9 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         idle_rewards: Sequence[dict[Any, float]] | None = None,
     ) -> None:
         self._batches: dict[Any, EpisodeBatch] = dict(batches)
-        self.episode_ids = np.asarray(episode_ids, np.int64)
-        self.lengths = np.asarray(lengths, np.int64)
-        self.idle_rewards = list(idle_rewards or [{} for _ in self.lengths])
+        self.episode_ids: NDArray[np.int64] = np.asarray(episode_ids, np.int64)
+        self.lengths: NDArray[np.int64] = np.asarray(lengths, np.int64)
+        self.idle_rewards: list[dict[Any, float]] = list(idle_rewards or [{} for _ in self.lengths])
 
     def __getitem__(self, policy_id: Any) -> EpisodeBatch:
         return self._batches[policy_id]

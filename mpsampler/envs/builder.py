@@ -4,14 +4,16 @@ import copy
 import logging
 from typing import Any
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.envs import updates
+from mpsampler.envs.dict_envs import as_pettingzoo
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
 from mpsampler.envs.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.resolver import as_update, with_rendering
 from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
-from mpsampler.envs.vector import VectorGroup, is_envpool, is_vector
+from mpsampler.envs.vector import VectorGroup, check_flavour, is_envpool, is_vector
 from mpsampler.ipc.progress_counters import BEAT, ITEM
 
 _log = logging.getLogger("mpsampler")
@@ -81,10 +83,11 @@ class EnvBuilder:
         env = self.envs[row] = updates.apply_update(
             update, old, seed, (self._worker_index + 1, row)
         )
+        check_flavour(env)
         if isinstance(update, updates.ExistingEnvUpdate):
-            self._copied[row] = find_generators(env)
+            self._copied[row] = find_generators(env, thorough=False)
         # Searched at every update, because a class that is sent again brings new globals.
-        found = [*self._copied.get(row, ()), *generators_of_env(env)]
+        found = [*self._copied.get(row, ()), *generators_of_env(env, seed)]
         self._generators[row] = list({id(generator): generator for generator in found}.values())
         if is_envpool(env) and env is not old and not updates.takes_seed(update):
             raise ValueError(
@@ -107,8 +110,10 @@ class EnvBuilder:
             raise ValueError(
                 "The env factory returned the same env twice. Make a new one each time."
             )
-        if is_game(first):
-            return PettingZooEnvs(self.envs, self._max_episode_length)
+        if is_game(first := as_pettingzoo(first)):
+            return PettingZooEnvs(
+                [first, *map(as_pettingzoo, self.envs[1:])], self._max_episode_length
+            )
         return EnvList(self.envs, self._max_episode_length, self._recording)
 
     def seed(self, seed: int) -> None:
@@ -131,7 +136,9 @@ class EnvBuilder:
             self._generators.pop(len(self.envs) - 1, None)
             try:
                 updates.close_env(self.envs.pop())
-            except Exception:
+            except Exception as error:
+                if raised_by_signal_handler(error):
+                    raise
                 _log.warning("An env raised while closing.", exc_info=True)
 
 
@@ -145,6 +152,8 @@ def _copy(update: updates.EnvUpdate) -> updates.EnvUpdate:
     try:
         return copy.deepcopy(update)
     except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
         raise TypeError(
             f"Each env needs a copy of the env or update, but copying failed ({error}). "
             "Pass a factory that builds the env instead."

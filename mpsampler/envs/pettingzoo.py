@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import create_empty_array
 
-from mpsampler.data.fields import DataError
+from mpsampler.data.fields import DataError, as_flag
 from mpsampler.data.nest import take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
@@ -32,7 +32,23 @@ def is_game(env: Any) -> bool:
 
 
 def is_turn_based(game: Any) -> bool:
-    return hasattr(game, "agent_iter")
+    return hasattr(game, "agent_iter") or (_adapts_itself(game) and game.turn_based)
+
+
+def _adapts_itself(game: Any) -> bool:
+    return hasattr(type(game), "is_adapter")
+
+
+def _adapter(game: Any) -> "ParallelAdapter":
+    if _adapts_itself(game):
+        return game  # type: ignore[no-any-return]
+    return AECAdapter(game) if is_turn_based(game) else ParallelAdapter(game)
+
+
+def _flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    if type(terminated) is bool and type(truncated) is bool:
+        return terminated, truncated
+    return as_flag("terminated", terminated), as_flag("truncated", truncated)
 
 
 class ParallelAdapter:
@@ -73,7 +89,7 @@ class ParallelAdapter:
         for agent in {**dict.fromkeys(acted), **live}:
             if agent in self._finished:
                 continue
-            terminated, truncated = bool(terminations.get(agent)), bool(truncations.get(agent))
+            terminated, truncated = _flags(terminations.get(agent), truncations.get(agent))
             if terminated or truncated:
                 self._finished.add(agent)
             elif agent not in live:
@@ -85,7 +101,7 @@ class ParallelAdapter:
         self._known.update(live)
         if not self._known.issuperset(rewards):
             for agent in [agent for agent in rewards if agent not in self._known]:
-                flags = bool(terminations.get(agent)), bool(truncations.get(agent))
+                flags = _flags(terminations.get(agent), truncations.get(agent))
                 if any(flags) and np.any(rewards[agent]):  # it came and went within this step
                     self._known.add(agent)
                     yield AgentStep(agent, None, rewards[agent], *flags, {})
@@ -112,7 +128,7 @@ class AECAdapter(ParallelAdapter):
         env = self.env
         if agent not in env.agents:
             raise DataError(f"the agent {agent!r} left without a last turn.")
-        flags = bool(env.terminations[agent]), bool(env.truncations[agent])
+        flags = _flags(env.terminations[agent], env.truncations[agent])
         reward = env._cumulative_rewards[agent]  # part of the interface, despite its name
         return AgentStep(agent, env.observe(agent), reward, *flags, env.infos[agent] or {})
 
@@ -121,11 +137,10 @@ class AECAdapter(ParallelAdapter):
         while env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
+            terminated, truncated = _flags(terminated, truncated)
             if agent in finished and (terminated or truncated):
                 raise DataError(f"the finished agent {agent!r} was not removed by step(None).")
-            yield AgentStep(
-                agent, observation, reward, bool(terminated), bool(truncated), info or {}
-            )
+            yield AgentStep(agent, observation, reward, terminated, truncated, info or {})
             if not (terminated or truncated):
                 return
             finished.add(agent)
@@ -136,7 +151,7 @@ class PettingZooEnvs(group.Envs):
     """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
 
     def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
-        self.games = [(AECAdapter if is_turn_based(e) else ParallelAdapter)(e) for e in envs]
+        self.games = list(map(_adapter, envs))
         self.turn_based = any(game.turn_based for game in self.games)
         first, agents = envs[0], getattr(envs[0], "possible_agents", ())
         super().__init__(

@@ -4,7 +4,6 @@ import ast
 import copy
 import dataclasses
 import importlib
-import inspect
 import os
 import reprlib
 import shlex
@@ -15,6 +14,9 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.common.signals import ignoring
+from mpsampler.data.arguments import parameters_of
+from mpsampler.envs.dict_envs import as_pettingzoo
 from mpsampler.envs.modules import import_named
 from mpsampler.envs.updates import (
     EnvUpdate,
@@ -100,11 +102,11 @@ def as_update(env: Any) -> EnvUpdate:
 
 
 def make_env(env: Any, seed: int = 0) -> Any:
-    """Build one env here, as a worker would. An env that exists already is copied."""
+    """Build one env here, as a worker would see it. An env that exists already is copied."""
     update = as_update(env)
     if isinstance(update, ExistingEnvUpdate):
         update = copy.deepcopy(update)
-    return apply_update(update, None, seed)
+    return as_pettingzoo(apply_update(update, None, seed))
 
 
 def with_render_mode(source: Any, mode: str) -> Any:
@@ -144,7 +146,8 @@ def _find(text: str, *, prefer_id: bool) -> Any:
     """
     if text in _creators:
         return NamedEnv(text, _creators[text])
-    _refuse_file(text)
+    if text not in gymnasium.registry:
+        _refuse_file(text)
     module, _, name = text.rpartition(":")
     found = None
     try:
@@ -174,7 +177,7 @@ def _refuse_file(text: str) -> None:
     file = os.path.expanduser(file)
     if os.path.isfile(f"{file}.py") and (os.sep in file or not name):
         file += ".py"
-    if not (file.endswith(".py") and os.path.isfile(file)) or text in gymnasium.registry:
+    if not (file.endswith(".py") and os.path.isfile(file)):
         return
     path = Path(os.path.abspath(file))
     if not path.stem.isidentifier():
@@ -197,10 +200,9 @@ def _refuse_file(text: str) -> None:
 
 def _envs_defined_in(path: Path) -> list[str]:
     """The classes in a file that look like envs, or else its functions that may make one."""
-    try:
+    body = []
+    with ignoring(OSError, SyntaxError, ValueError):
         body = ast.parse(path.read_bytes()).body
-    except (OSError, SyntaxError, ValueError):
-        return []
     classes = [
         node.name
         for node in body
@@ -223,10 +225,7 @@ def _configured(spec: registration.EnvSpec, config: dict[str, Any]) -> registrat
 
 
 def _takes_whole_config(build: Callable[..., Any], env_config: Mapping[str, Any] | None) -> bool:
-    try:
-        first = next(iter(inspect.signature(build).parameters.values()), None)
-    except (TypeError, ValueError):  # a builtin with no signature
-        return False
+    first = next(iter((parameters_of(build) or {}).values()), None)
     if first is None or first.name == "seed" or first.kind > first.POSITIONAL_OR_KEYWORD:
         return False
     named, required = first.name in ("config", "env_config"), first.default is first.empty

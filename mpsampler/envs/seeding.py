@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import itertools
+import pickle
 import random
 import sys
 import threading
@@ -12,18 +13,23 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
+from mpsampler.data.nest import leaves
+from mpsampler.envs.reachable import JaxKeys, is_jax_key, reachable_generators
 from mpsampler.envs.updates import layers_of, sub_envs_of
 from mpsampler.ipc.pickling import GLOBAL_GENERATORS, find_instances
 
 _NUMPY_AND_PYTHON = (np.random.Generator, np.random.RandomState, random.Random)
-# The search of an env goes this many attributes or items deep, and this wide at each depth.
+# A generator's seed follows from its place in the list of those found. So that seeded runs keep
+# their data, those this near to an env come first, and what a thorough search adds comes after.
 _DEPTH, _WIDTH = 4, 1000
 
 
 class _Lending(threading.local):
-    #: Set while a worker runs on the caller's thread, where it uses the caller's own classes.
-    #: It is told of each generator that those classes refer to, before that is seeded.
+    #: Set while a worker runs on the caller's thread, where it uses the caller's own classes
+    #: and modules. It is told of each generator that those refer to, before that is seeded.
     borrow: Callable[[Any], None] | None = None
+    #: False while a worker of a sampler with ``reseed_generators=False`` runs.
+    search = True
 
 
 lending = _Lending()
@@ -39,42 +45,61 @@ def derive(*key: int | str, index: int = 0) -> int:
     return (int.from_bytes(digest) + index) % (2**31 - 2**20)
 
 
-def find_generators(obj: Any) -> list[Any]:
-    """The random generators and spaces inside ``obj``, which all its copies start out sharing."""
-    if _only_arrays(obj):  # as most parameters are
+def find_generators(obj: Any, *, thorough: bool = True) -> list[Any]:
+    """The random generators and spaces inside ``obj``, which all its copies start out sharing.
+
+    Unless ``thorough``, they are only those that would be pickled with it.
+    """
+    if not lending.search or _only_arrays(obj):  # as most parameters are
         return []
     kinds = (*_generator_types(), Space)
     found = find_instances(obj, kinds)
-    if lending.borrow is None:
-        return found
-    copied = set(map(id, found))
-    found = find_instances(obj, kinds, in_own_classes=True)
-    for generator in found:
-        if id(generator) not in copied:
+    if lending.borrow is not None:
+        copied = set(map(id, found))
+        found = find_instances(obj, kinds, in_own_classes=True)
+        for generator in found:
+            if id(generator) not in copied:
+                lending.borrow(generator)
+    return found + _further([obj], found) if thorough else found
+
+
+def _further(roots: list[Any], found: list[Any]) -> list[Any]:
+    """The generators that ``roots`` can reach, other than those already ``found``."""
+    held, in_code = reachable_generators(
+        roots, (*_generator_types(), np.random.BitGenerator, Space)
+    )
+    known = {*GLOBAL_GENERATORS, *map(id, torch_generators())}
+    for generator in in_code if lending.borrow is not None else ():
+        if id(generator) not in known:
             lending.borrow(generator)
-    return found
+    known.update(map(id, found))
+    return list({id(each): each for each in held + in_code if id(each) not in known}.values())
 
 
 def _only_arrays(obj: Any) -> bool:
     if isinstance(obj, dict | tuple):
         return all(map(_only_arrays, obj.values() if isinstance(obj, dict) else obj))
-    return obj is None or isinstance(obj, int | float | str) or hasattr(type(obj), "__array__")
+    if type(obj) is np.ndarray or obj is None or isinstance(obj, int | float | str):
+        return True
+    return hasattr(type(obj), "__array__") and not is_jax_key(obj, "key")
 
 
 def generators_in_globals(obj: Any) -> list[Any]:
     """Those that came along with a script's classes and functions in ``obj``."""
-    found = find_generators(obj)
-    shared = set(map(id, find_generators(copy.deepcopy(obj)))) if found else ()
+    found = find_generators(obj, thorough=False)
+    shared = set(map(id, find_generators(copy.deepcopy(obj), thorough=False))) if found else ()
     return [generator for generator in found if id(generator) in shared]
 
 
-def generators_of_env(env: Any) -> list[Any]:
-    """Those that an env keeps beside gymnasium's own: in its attributes, and in a script's globals.
+def generators_of_env(env: Any, seed: int) -> list[Any]:
+    """Those that an env keeps beside gymnasium's own. ``seed`` is what its factory was offered.
 
     It only reads attributes, because pickling a running simulator can do anything.
     """
+    if not lending.search:
+        return []
     layers = [layer for each in (env, *sub_envs_of(env)) for layer in layers_of(each)]
-    found = find_generators(list(dict.fromkeys(map(type, layers))))
+    found = find_generators(list(dict.fromkeys(map(type, layers))), thorough=False)
     holders, kinds = layers, (*_generator_types(), Space)
     seen = {*GLOBAL_GENERATORS, *map(id, layers + found)}
     for _ in range(_DEPTH):
@@ -83,7 +108,19 @@ def generators_of_env(env: Any) -> list[Any]:
         found += [value for value in new.values() if isinstance(value, kinds)]
         others = [value for value in new.values() if not isinstance(value, kinds)]
         holders = others[: _WIDTH * len(layers)]
-    return found
+    gymnasiums = [vars(layer).get("_np_random") for layer in layers if hasattr(layer, "__dict__")]
+    further = _further(layers, found + gymnasiums)
+    return found + [generator for generator in further if not _has_seed(generator, seed)]
+
+
+def _has_seed(generator: Any, seed: int) -> bool:
+    """Whether the generator is just as seeding it with ``seed`` would leave it."""
+    if isinstance(generator, Space | JaxKeys):
+        return False
+    _seed(twin := copy.deepcopy(generator), seed)
+    if hasattr(twin, "initial_seed"):
+        return bool(twin.initial_seed() == generator.initial_seed())
+    return pickle.dumps(_state_of(twin)) == pickle.dumps(_state_of(generator))
 
 
 def _contents(holder: Any) -> list[Any]:
@@ -99,14 +136,36 @@ def _contents(holder: Any) -> list[Any]:
 
 def seed_generators(generators: Iterable[Any], seed: int) -> None:
     for index, generator in enumerate(generators):
-        own_seed = derive(seed, "generator", index=index)
-        if isinstance(generator, np.random.Generator):
-            bits = generator.bit_generator
-            bits.state = type(bits)(own_seed).state
-        elif hasattr(generator, "manual_seed"):
-            generator.manual_seed(own_seed)
-        else:
-            generator.seed(own_seed)
+        _seed(generator, derive(seed, "generator", index=index))
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        return getattr(generator, "bit_generator", generator).state
+    if isinstance(generator, Space):  # seeding it makes a new generator; asking would make one too
+        return vars(generator).get("_np_random")
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return (getattr(generator, "get_state", None) or generator.getstate)()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        getattr(generator, "bit_generator", generator).state = state
+    elif isinstance(generator, Space):
+        vars(generator)["_np_random"] = state
+    elif not isinstance(generator, random.SystemRandom):
+        (getattr(generator, "set_state", None) or generator.setstate)(state)
 
 
 def seed_globals(seed: int) -> None:
@@ -140,25 +199,18 @@ class GlobalRandomState:
     def add(self, generator: Any) -> None:
         if id(generator) in self._others:
             return
-        state: Any
-        if isinstance(generator, np.random.Generator):
-            state = generator.bit_generator.state
-        elif isinstance(generator, Space):
-            state = copy.deepcopy(vars(generator))
-        else:
-            state = (getattr(generator, "get_state", None) or generator.getstate)()
-        self._others[id(generator)] = generator, state
+        self._others[id(generator)] = generator, (state := _state_of(generator))
+        if isinstance(generator, Space):
+            inner = [part for value in vars(generator).values() for part in leaves(value)]
+            for part in (state, *(part for part in inner if isinstance(part, Space))):
+                if part is not None:
+                    self.add(part)
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        for generator, state in self._others.values():
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            elif isinstance(generator, Space):
-                vars(generator).update(state)
-            else:
-                (getattr(generator, "set_state", None) or generator.setstate)(state)
+        for generator, state in reversed(self._others.values()):  # the earliest state counts
+            _set_state(generator, state)
 
 
 def _generator_types() -> tuple[type, ...]:

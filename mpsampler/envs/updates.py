@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.data.arguments import parameters_of
 from mpsampler.envs.registries import portable
 
 _PETTINGZOO_WRAPPERS = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
@@ -158,11 +158,8 @@ class MakeFromCreator:
         return self.creator(config, **own) if self.whole else self.creator(**config, **own)
 
     def takes(self, keyword: str) -> bool:
-        try:
-            inspect.signature(self.creator).bind_partial(**{keyword: None})
-        except (TypeError, ValueError):
-            return False
-        return True
+        parameters = parameters_of(self.creator) or {}
+        return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def as_update(source: Any) -> EnvUpdate:
@@ -205,10 +202,7 @@ def _constructor_of(update: EnvUpdate) -> Callable[..., Any] | None:
 def _has_seed_parameter(maker: Callable[..., Any]) -> bool:
     if isinstance(maker, functools.partial) and "seed" in maker.keywords:
         return False  # the user has chosen it
-    try:
-        parameter = inspect.signature(maker).parameters.get("seed")
-    except (TypeError, ValueError):  # a builtin with no signature
-        return False
+    parameter = (parameters_of(maker) or {}).get("seed")
     return parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
 
 

@@ -2,18 +2,19 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Wrapper
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 
-from mpsampler.data.fields import REWARD, DataError
+from mpsampler.data.fields import REWARD, DataError, as_flags
 from mpsampler.data.infos import InfoLog, snapshot, unbatch
 from mpsampler.data.nest import Array, take
 from mpsampler.envs import group
-from mpsampler.envs.updates import sub_envs_of
+from mpsampler.envs.updates import attribute_of, layers_of, sub_envs_of
 
 _log = logging.getLogger("mpsampler")
 
@@ -48,6 +49,29 @@ def is_envpool(env: Any) -> bool:
     return hasattr(getattr(env, "unwrapped", env), "all_env_ids")
 
 
+def check_flavour(env: Any) -> None:
+    """Refuse the vector envs that a worker cannot step truthfully."""
+    inner = getattr(env, "unwrapped", env)
+    name = type(inner).__name__
+    if not is_vector(env):
+        if hasattr(env, "num_envs") and hasattr(env, "step_async"):
+            raise TypeError(
+                f"{type(env).__name__} is a vector env of Stable-Baselines3 or of the old gym "
+                "package. Give a factory for one env and set n_envs, or use gymnasium.make_vec."
+            )
+        return
+    if is_envpool(env) and not isinstance(inner, VectorEnv):
+        raise TypeError(f"{name} is not EnvPool's gymnasium flavour. Use envpool.make_gymnasium.")
+    settings = inner.config if is_envpool(env) else vars(inner)
+    if (size := settings.get("batch_size")) and size < inner.num_envs:
+        raise ValueError(
+            f"{name} has batch_size={size}, so each step returns only some of its "
+            f"{inner.num_envs} envs. Leave batch_size out."
+        )
+    if settings.get("max_num_players", 1) > 1:
+        raise ValueError(f"{name} has max_num_players above 1. Use a PettingZoo env instead.")
+
+
 class VectorGroup(group.EnvGroup):
     """Hides the three autoreset modes: ``step`` always leaves the true last observations."""
 
@@ -55,7 +79,8 @@ class VectorGroup(group.EnvGroup):
 
     def __init__(self, env: Any, max_episode_length: int | None) -> None:
         inner = env.unwrapped
-        self.env = env
+        # A batch keeps infos by key, so there is no use in listing them by env first.
+        self.env = env = env.env if type(env) is DictInfoToList else env
         self._envpool = is_envpool(env)
         self._mode = _autoreset_mode(env)
         self.resets_by_stepping = self._mode is AutoresetMode.NEXT_STEP
@@ -77,12 +102,18 @@ class VectorGroup(group.EnvGroup):
         self._first_observations: list[Array] = []
         self._inner_keys: set[Any] | None = None
         self._doubts_final_obs = isinstance(inner, AsyncVectorEnv)
-        if self._mode is AutoresetMode.SAME_STEP:
-            if env is not inner:
+        self._step = env.step
+        self._keepers = list(map(_KeepsLastObservation, sub_envs_of(env)))
+        if self._mode is _autoreset_mode(inner) is AutoresetMode.SAME_STEP:
+            if env is inner:
+                self._step = self._step_inner
+            else:
                 inner.step = self._step_inner
-            for row, sub_env in enumerate(sub_envs_of(env)):
-                if not isinstance(sub_env, _KeepsLastObservation):
-                    inner.envs[row] = _KeepsLastObservation(sub_env)
+        # ALE's life_loss_info=True flags a termination, but plays on without a reset.
+        self._is_ale = type(inner).__module__.startswith("ale_py.")
+        self._game_starts = np.zeros(self.n, np.int64)
+        #: For each env, whether ALE's last step was in the same game as the one before.
+        self.played_on = np.zeros(self.n, bool)
 
     @property
     def broken(self) -> bool:
@@ -92,7 +123,14 @@ class VectorGroup(group.EnvGroup):
     def _step_inner(self, actions: Any) -> Any:
         """Note the info's keys before wrappers add theirs, which are about the step that ended."""
         inner = self.env.unwrapped
-        result = type(inner).step(inner, actions)
+        if not self._keepers:
+            result = type(inner).step(inner, actions)
+        else:  # only for this step, so that updates and calls see the user's own envs
+            own, inner.envs = inner.envs, self._keepers
+            try:
+                result = type(inner).step(inner, actions)
+            finally:
+                inner.envs = own
         self._inner_keys = set(result[-1])
         return result
 
@@ -138,12 +176,18 @@ class VectorGroup(group.EnvGroup):
             for kept, new in zip(self.observations, arrays, strict=True):
                 kept[mask] = new[mask]
         self._latest_info = self._unbatch(info)
+        if self._is_ale:
+            self._notice_games(info)
+
+    def _notice_games(self, info: dict[Any, Any]) -> None:
+        starts = info["frame_number"] - info["episode_frame_number"]
+        self.played_on, self._game_starts = starts == self._game_starts, starts
 
     def step(
         self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
     ) -> tuple[Any, list[group.End]]:
         n = self.n
-        result = self.env.step(self.fields.action.nest(actions))
+        result = self._step(self.fields.action.nest(actions))
         try:
             observations, rewards, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -151,11 +195,12 @@ class VectorGroup(group.EnvGroup):
         self.observations = self.fields.observation.many(observations, n)
         if type(rewards) is not np.ndarray or rewards.shape != (n,) or rewards.dtype.kind != "f":
             rewards = REWARD.many(rewards, n)
-        done = np.logical_or(terminated, truncated)
-        if done.shape != (n,):
-            raise DataError(f"terminated or truncated has shape {done.shape}, not {(n,)}.")
+        terminated = as_flags("terminated", terminated, n)
+        done = terminated | as_flags("truncated", truncated, n)
         ended = done.nonzero()[0].tolist()
         self._latest_info = self._unbatch(info) if info else {}
+        if self._is_ale:
+            self._notice_games(info)
         if ended and self._mode is AutoresetMode.SAME_STEP:
             self._restore_last_step(info, ended, infos, position)
             if self._inner_keys is not None:
@@ -191,6 +236,8 @@ class VectorGroup(group.EnvGroup):
         self._first_observations = self.observations
         self.observations = [array.copy() for array in self.observations]
         for row in ended:
+            if self.played_on[row]:  # its final_obs is stale
+                continue
             self.fields.observation.write(self.observations, row, take(info["final_obs"], row))
         if self._doubts_final_obs:
             self._doubts_final_obs = False
@@ -198,6 +245,8 @@ class VectorGroup(group.EnvGroup):
         # ALE gives no final_info. Its last steps then have no info, rather than the reset's.
         done = np.zeros(self.n, bool)
         done[ended] = True
+        if self._is_ale:
+            _record(self._latest_info, infos, position, done & self.played_on)
         _record(unbatch("final_info", info.get("final_info", {}), self.n), infos, position, done)
 
     def _warn_of_reused_arrays(self, ended: list[int]) -> None:
@@ -210,17 +259,26 @@ class VectorGroup(group.EnvGroup):
                 "return copies, or use another autoreset_mode."
             )
 
-    def _unbatch(self, info: dict[Any, Any]) -> _Unbatched:
+    def _unbatch(self, info: Any) -> _Unbatched:
+        if not isinstance(info, Mapping):
+            raise DataError(f"info is a {type(info).__name__}, but a dict of arrays was expected.")
         left_out = _ENVPOOL_BOOKKEEPING if self._envpool else _FINAL_KEYS
         return unbatch("info", {k: v for k, v in info.items() if k not in left_out}, self.n)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        if hasattr(self.env.unwrapped, "call"):
-            return list(self.env.unwrapped.call(name, *args, **kwargs))
+        *wrappers, inner = layers = layers_of(self.env)
+        wrappers_own = not hasattr(inner, name) and any(hasattr(each, name) for each in wrappers)
+        if any(hasattr(layer, "call") for layer in layers) and not wrappers_own:
+            return list(attribute_of(self.env, "call")(name, *args, **kwargs))
         return super().call(name, args, kwargs)
 
 
 def _autoreset_mode(env: Any) -> AutoresetMode:
+    *wrappers, _ = layers_of(env)
+    for layer in wrappers:
+        own, below = (each.metadata.get("autoreset_mode") for each in (layer, layer.env))
+        if own is not None and own != below:  # this wrapper does the resetting in its own way
+            return AutoresetMode(own)
     # ALE writes its mode into the metadata that all VectorEnvs share, so metadata comes last.
     mode = getattr(env.unwrapped, "autoreset_mode", None)
     if mode is None and env.metadata is not VectorEnv.metadata:

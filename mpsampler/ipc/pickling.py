@@ -1,6 +1,5 @@
 """Pickling for objects that cross between processes."""
 
-import contextlib
 import io
 import pickle
 import pkgutil
@@ -14,6 +13,8 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from mpsampler.common.signals import ignoring, raised_by_signal_handler
 
 _OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not through the stream
 
@@ -45,10 +46,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (f"{GLOBAL_GENERATORS[id(obj)]}.__self__",)
         if isinstance(obj, type) and obj not in _received_classes:
             _own_classes.add(obj)
-        elif self.fast_tensors and _is_plain_tensor(obj):
+        elif self.fast_tensors and type(obj) is _tensor_class():
+            if not (obj.is_cpu or obj.is_meta):  # or every worker would need that device
+                on_cpu = obj.detach().cpu().requires_grad_(obj.requires_grad)
+                vars(on_cpu).update(vars(obj))
+                obj = on_cpu
             # torch's own way runs torch.save on each tensor, which is ten times slower.
-            with contextlib.suppress(TypeError, RuntimeError):
-                return tensor_from_array, (obj.numpy(),)
+            array = view_of_tensor(obj)
+            return obj.__reduce_ex__(5) if array is None else (tensor_from_array, (array,))
         return super().reducer_override(obj)
 
 
@@ -60,6 +65,7 @@ class _Unpickler(pickle.Unpickler):
 
         # When a class from a script comes back to the process that defined it, cloudpickle
         # overwrites its methods with copies that see a frozen snapshot of the script's globals.
+        # It has no public hook for this, and stored pickles hold the name; a test pins it.
         def fill_unless_own(cls: type, state: Any) -> type:
             if cls not in _own_classes:
                 _received_classes.add(cls)
@@ -69,8 +75,19 @@ class _Unpickler(pickle.Unpickler):
         return fill_unless_own
 
 
-def _is_plain_tensor(obj: Any) -> bool:
-    return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None) and not vars(obj)
+def _tensor_class() -> type | None:
+    return getattr(sys.modules.get("torch"), "Tensor", None)
+
+
+def view_of_tensor(tensor: Any) -> "np.ndarray[Any, Any] | None":
+    """An array on a CPU tensor's memory, for brief use; None if it cannot stand for the tensor.
+
+    Unlike ``Tensor.numpy``, this leaves the tensor resizable, which quantisation needs.
+    """
+    if not (vars(tensor) or tensor.requires_grad or tensor.is_neg()):
+        with ignoring(BufferError, TypeError, RuntimeError):  # bfloat16, sparse, quantised
+            return np.from_dlpack(tensor)
+    return None
 
 
 def _is_arrays(obj: Any) -> bool:
@@ -85,7 +102,7 @@ def tensor_from_array(array: Any) -> Any:
     """Pickled samplers refer to this function by its name and module."""
     import torch
 
-    return torch.from_numpy(array)
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
 def disown_classes() -> None:
@@ -116,6 +133,8 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
     try:
         pickler.dump(obj)
     except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
         path = _path_to(pickler.latest, obj)
         kind = type(pickler.latest).__qualname__
         where = f"{type(obj).__qualname__}{path}, a {kind}," if path else type(obj).__qualname__
@@ -140,7 +159,7 @@ def find_instances(obj: Any, kinds: tuple[type, ...], *, in_own_classes: bool = 
     """
     found: dict[int, Any] = {}
     refused: dict[int, Any] = {}
-    bulky = (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))
+    bulky = (np.ndarray, _tensor_class() or np.ndarray)
 
     class Finder(cloudpickle.Pickler):  # type: ignore[misc]
         latest: Any = None
@@ -161,7 +180,9 @@ def find_instances(obj: Any, kinds: tuple[type, ...], *, in_own_classes: bool = 
         try:
             finder.dump(obj)
             break
-        except Exception:
+        except Exception as error:
+            if raised_by_signal_handler(error):
+                raise
             if id(finder.latest) in refused or len(refused) > 100:
                 break
             refused[id(finder.latest)] = finder.latest
@@ -189,7 +210,7 @@ def _children(obj: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(obj, types.FunctionType):
         code = obj.__code__
         for name, cell in zip(code.co_freevars, obj.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
+            with ignoring(ValueError):  # an empty cell
                 yield f"'s variable {name}", cell.cell_contents
         for name in code.co_names:
             if name in obj.__globals__:

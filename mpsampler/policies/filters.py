@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from mpsampler.data.fields import DataError, Fields
+from mpsampler.data.fields import DataError, Fields, to_numpy
 from mpsampler.data.nest import Array, Nest
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ Statistics = dict[Path, Moments]
 
 
 class MeanStdFilter:
-    """CallQueue each Box of an observation into ``(x - mean) / (std + epsilon)``.
+    """Turns each Box of an observation into ``(x - mean) / (std + epsilon)``.
 
     A filter never changes: a sampler replaces its own with a new one after each call. Until it
     has seen data, a filter changes no value. Workers always store its Boxes as floats: float64
@@ -88,7 +88,7 @@ class MeanStdFilter:
 
     def _apply(self, value: Nest, path: Path) -> Nest:
         if moments := self._statistics.get(path):
-            array = np.asarray(value)
+            array = np.asarray(to_numpy(value))
             return self._normalise(array, moments.mean, _std(moments), _output_dtype(array.dtype))
         if isinstance(value, Mapping):
             return {key: self._apply(item, (*path, key)) for key, item in value.items()}

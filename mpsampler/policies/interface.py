@@ -1,15 +1,19 @@
 """What counts as a policy or as parameters, and calling any policy in the same way."""
 
-import inspect
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from mpsampler.common.signals import raised_by_signal_handler
+from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
+from mpsampler.envs.seeding import find_generators
+from mpsampler.ipc.pickling import find_instances
 from mpsampler.policies.policy_map import PolicyMap
 
 
@@ -34,6 +38,42 @@ def check_agent(agent: Any) -> None:
             )
 
 
+def generators_of(agent: Any) -> list[Any]:
+    """What to seed in a policy, a ``PolicyMap`` or a list of policies.
+
+    A policy's own ``seed(int)`` comes last, so that it has the last word.
+    """
+    policies = agent.policies.values() if isinstance(agent, PolicyMap) else agent
+    listed = isinstance(agent, PolicyMap | list)
+    methods = [getattr(policy, "seed", None) for policy in (policies if listed else [agent])]
+    own = [method for method in methods if callable(method) and parameters_of(method) != {}]
+    return find_generators(agent) + [SimpleNamespace(seed=method) for method in own]
+
+
+def training_mode_warning(agent: Any) -> str | None:
+    """What to tell the user if the agent holds a torch layer that acts otherwise in training."""
+    torch = sys.modules.get("torch")
+    for module in find_instances(agent, (torch.nn.Module,)) if torch else ():
+        for name, layer in module.named_modules():
+            if layer.training and _depends_on_mode(layer):
+                return (
+                    f"The agent's {type(layer).__name__}{f' {name!r}' if name else ''} is in "
+                    "training mode, where dropout is on and batch statistics make each env's "
+                    "action depend on the other envs. Call eval() on the module before you "
+                    "pass it, unless you mean that."
+                )
+    return None
+
+
+def _depends_on_mode(layer: Any) -> bool:
+    nn = sys.modules["torch"].nn
+    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+        return bool(layer.dropout and getattr(layer, "num_layers", 2) > 1)
+    if any("Dropout" in cls.__name__ for cls in type(layer).__mro__):  # no public base class
+        return bool(getattr(layer, "p", True))
+    return getattr(layer, "running_mean", None) is not None or isinstance(layer, nn.RReLU)
+
+
 def takes_parameters(policy: Any) -> bool:
     return hasattr(policy, "set_param_values") or hasattr(policy, "load_state_dict")
 
@@ -47,7 +87,7 @@ def set_parameters(policy: Any, params: Any) -> None:
     elif hasattr(policy, "load_state_dict"):
         if _is_module(policy) and isinstance(params, dict):
             for key in [key for key, value in params.items() if isinstance(value, np.ndarray)]:
-                params[key] = sys.modules["torch"].tensor(params[key])
+                params[key] = sys.modules["torch"].tensor(to_numpy(params[key]))
         policy.load_state_dict(params)
     else:
         raise TypeError(f"The agent {reprlib.repr(policy)} has no set_param_values.")
@@ -83,6 +123,20 @@ def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None
             return _only_actions(policy(as_tensors(observations, policy)), nested), {}
 
     return act
+
+
+def act_on_one(policy: Any, observation: Nest) -> tuple[Any, Mapping[Any, Any]]:
+    """The action and the info of a policy that has only ``get_action``."""
+    try:
+        return unpack_pair("get_action", policy.get_action(observation))
+    except (TypeError, AttributeError, DataError) as error:
+        if _is_module(policy) and not raised_by_signal_handler(error):
+            error.add_note(
+                "get_action is given one observation, as a numpy array, and returns (action, "
+                "info). If this module's takes a batch of tensors, add get_actions(observations), "
+                "which converts a batch of arrays, calls it, and returns (actions, {})."
+            )
+        raise
 
 
 def _only_actions(result: Any, nested: bool) -> Any:
@@ -125,10 +179,7 @@ def unpack_pair(method: str, result: Any) -> tuple[Any, Mapping[Any, Any]]:
 def resetter(policy: Any, *, one_row: bool) -> Any:
     """The policy's ``reset`` as a function of ``do_resets``, or None if it has none."""
     reset = getattr(policy, "reset", None)
-    try:
-        if reset is None or inspect.signature(reset).parameters:
-            return reset
-    except (TypeError, ValueError):  # a builtin with no signature
+    if reset is None or parameters_of(reset) != {}:
         return reset
     if not one_row:
         raise TypeError(

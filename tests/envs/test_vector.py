@@ -1,11 +1,15 @@
 """MuJoCo, Atari, and vector envs inside workers."""
 
+import functools
+
 import ale_py
 import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import mpsampler as mps
 from tests.contract.test_promises import check_against_gymnasium
@@ -19,7 +23,7 @@ from tests.doubles import (
     contents,
     zero_policy,
 )
-from tests.test_inputs import ByRow
+from tests.samplers.test_inputs import ByRow
 
 gym.register_envs(ale_py)
 
@@ -211,3 +215,117 @@ def test_async_vector_env_is_rebuilt_after_an_error(make_processes):
     with pytest.raises(mps.WorkerError, match="as asked"):
         sampler.obtain_exact_episodes(2)
     check_coded(sampler.obtain_exact_episodes(2))
+
+
+def breakout(**kwargs):
+    return ale_py.AtariVectorEnv("breakout", 2, noop_max=0, num_threads=1, **kwargs)
+
+
+def fire(observations):
+    return np.ones(len(observations), int)
+
+
+def test_ales_lost_life_has_its_true_last_observation_in_same_step_mode(make_local):
+    plain = breakout(life_loss_info=True)
+    plain.reset(seed=0)
+    steps = [plain.step(fire("ab")) for _ in range(49)]
+    expected = [step[0][0] for step in steps if step[2][0]]
+    factory = functools.partial(breakout, life_loss_info=True, autoreset_mode="SameStep")
+    batch = make_local(fire, factory, n_workers=1).obtain_exact_episodes(4)
+    np.testing.assert_array_equal(batch.last_observations[:2], expected)
+    assert batch.env_infos["lives"][batch.terminations].tolist() == [4, 3, 4, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda seed: envpool.make_dm("CartPole-v1", num_envs=2), "make_gymnasium"),
+        (
+            lambda seed: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2),
+            "batch_size",
+        ),
+        (lambda: breakout(batch_size=1), "AtariVectorEnv has batch_size=1"),
+        (lambda: DummyVecEnv([CodedEnv]), "DummyVecEnv is a vector env of Stable-Baselines3"),
+    ],
+)
+def test_unsupported_flavours_are_refused_by_name(make_local, factory, message):
+    with pytest.raises(mps.WorkerError, match=message):
+        make_local(zero_policy, factory, n_workers=1)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("wrapper", [lambda env: env, VectorWrapper])
+def test_an_update_reaches_the_users_own_sub_envs(make_local, mode, wrapper):
+    class Lengthen(mps.EnvUpdate):
+        def __call__(self, vector):
+            for env in vector.unwrapped.envs:
+                env.shortest = env.longest = 12
+            return vector
+
+    sampler = make_local(
+        CodedPolicy(), lambda: wrapper(SyncVectorEnv([ReusesItsArray] * 2, autoreset_mode=mode))
+    )
+    sampler.obtain_samples(0, 30)
+    batch = sampler.obtain_samples(0, 100, None, Lengthen())
+    check_coded(batch, whole=True)
+    assert set(batch.lengths) == {12}
+
+
+class ResetsAtOnce(VectorWrapper):
+    """Turns a vector env that does not reset itself into one in SAME_STEP mode."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+    def step(self, actions):
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if (done := terminated | truncated).any():
+            first, more = self.env.reset(options={"reset_mask": done})
+            going = {"t": info["t"], "_t": ~done, "final_obs": observations, "final_info": info}
+            observations, info = first, {**going, **more}
+        return observations, rewards, terminated, truncated, info
+
+    def describe(self):
+        return "the wrapper's"
+
+
+class ReturnsTensors(VectorWrapper):
+    def step(self, actions):
+        *arrays, info = self.env.step(actions)
+        return *map(torch.tensor, arrays), {key: torch.tensor(info[key]) for key in info}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "mode"),
+    [
+        (ResetsAtOnce, "Disabled"),
+        (gym.wrappers.vector.DictInfoToList, "SameStep"),
+        (ReturnsTensors, "NextStep"),
+    ],
+)
+def test_a_wrappers_own_contract_is_followed(make_local, wrapper, mode):
+    def factory():
+        return wrapper(SyncVectorEnv([CodedEnv] * 3, autoreset_mode=mode))
+
+    sampler = make_local(CodedPolicy(), factory, worker_class=mps.FragmentWorker)
+    batches = [sampler.obtain_samples(0, 100) for _ in range(2)]
+    for batch in batches:
+        check_coded(batch)
+    check_no_step_lost(batches)
+    assert sampler.total_env_steps == sum(sampler.call("steps_taken"))
+    if wrapper is ResetsAtOnce:
+        assert sampler.call("describe") == ["the wrapper's"] * 2
+
+
+@pytest.mark.parametrize("flags", [{"a": False}, [[False], [False]], [False] * 3, "no"])
+def test_a_vector_envs_flags_must_be_one_bool_for_each_env(make_local, flags):
+    class Flags(VectorWrapper):
+        def step(self, actions):
+            observations, rewards, _, truncated, info = self.env.step(actions)
+            return observations, rewards, flags, truncated, info
+
+    sampler = make_local(CodedPolicy(), lambda: Flags(SyncVectorEnv([CodedEnv] * 2)))
+    with pytest.raises(mps.WorkerError, match=r"terminated (is|has 3 values)"):
+        sampler.obtain_samples(0, 9)

@@ -1,0 +1,259 @@
+"""Wherever users keep a generator, no two copies of it draw the same, and a seed repeats them."""
+
+import functools
+import itertools
+import pickle
+import random
+from collections import deque
+
+import gymnasium as gym
+import jax
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+from tests.doubles import contents, zero_policy
+from tests.failures.helpers import run_python
+
+
+class Sensor:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+
+class Noisy(gym.Env):
+    observation_space = gym.spaces.Box(0, 1, (4,), np.float64)
+
+    def __init__(self):
+        self.action_space = gym.spaces.Discrete(2**40)
+        self.goals = gym.spaces.Box(0, 1, (), np.float64)
+        self.sensors = [Sensor()]
+        self.by_name = {"wind": np.random.default_rng(0)}
+
+    def reset(self, *, seed=None, options=None):
+        inner = self.sensors[0].rng.random(), self.by_name["wind"].random()
+        return np.array([*inner, self.goals.sample(), self.action_space.sample() / 2**40]), {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+@pytest.mark.parametrize(
+    "envs",
+    [Noisy, Noisy(), lambda: SyncVectorEnv([lambda: gym.Wrapper(Noisy())] * 2)],
+    ids=["factory", "instance", "vector"],
+)
+def test_generators_and_spaces_inside_an_env(make_local, envs):
+    first, again = (
+        make_local(zero_policy, envs, n_envs=2).obtain_exact_episodes(2).observations
+        for _ in range(2)
+    )
+    assert len(np.unique(first)) == 16
+    np.testing.assert_array_equal(first, again)
+
+
+class SendsItsGenerator(Sensor):
+    def set_param_values(self, params):
+        self.rng = params["rng"]
+
+    def get_actions(self, observations):
+        return zero_policy(observations), {"drawn": self.rng.random(len(observations))}
+
+
+def test_generator_inside_parameters(make_local):
+    def draws(method, workers):
+        sampler = make_local(SendsItsGenerator(), "CartPole-v1", n_workers=workers)
+        return [method(sampler, vars(Sensor())).agent_infos["drawn"].tolist() for _ in range(2)]
+
+    first, second = draws(lambda sampler, params: sampler.obtain_exact_episodes(2, params), 2)
+    assert len(set(first + second)) == len(first + second)
+    seeded = [draws(lambda s, params: s.obtain_episodes(4, params, seed=1), n) for n in (1, 2)]
+    assert seeded[0] == seeded[1]
+
+
+def test_call_reseeds_a_scripts_globals_but_not_its_arguments():
+    script = """
+import numpy as np, mpsampler as mps
+from tests.doubles import *
+
+RNG = np.random.default_rng(0)
+
+class Task:
+    def __init__(self):
+        self.rng = np.random.default_rng(5)
+
+    def draw(self):
+        return RNG.random(), self.rng.random()
+
+class Env(CodedEnv):
+    def run(self, task):
+        return task.draw()
+
+results = []
+for cls in mps.LocalSampler, mps.MultiprocessingSampler:
+    with cls(zero_policy, Env, n_workers=2, seed=0) as sampler:
+        results.append(sampler.call("run", Task()) + sampler.call("run", Task()))
+from_global, from_argument = zip(*results[0])
+assert len(set(from_global)) == 4 and results[0] == results[1]
+assert set(from_argument) == {np.random.default_rng(5).random()}
+"""
+    run_python("-c", script)
+
+
+RNG = np.random.default_rng(0)
+
+
+class Calls(Sensor):
+    def __call__(self):
+        return self.rng.random()
+
+
+class Slotted:
+    __slots__ = ("rng",)
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+
+class InClass:
+    rng = np.random.RandomState(0)
+
+    def __call__(self):
+        return self.rng.rand()
+
+
+def from_module():
+    return RNG.random()
+
+
+def in_closure():
+    rng = np.random.default_rng(0)
+    return lambda: rng.random()
+
+
+def in_python_generator():
+    rng = np.random.default_rng(0)
+    return (rng.random() for _ in itertools.count()).__next__
+
+
+def deep_down():
+    nest = [[[[[deque([np.random.PCG64(0)])]]]]]
+    return lambda: nest[0][0][0][0][0][0].random_raw() / 2**64
+
+
+def far_along():
+    many = np.array([None] * 5000 + [np.random.default_rng(0)])
+    return lambda: many[-1].random()
+
+
+PLACES = {
+    "callable": Calls,
+    "method": lambda: np.random.default_rng(0).random,
+    "partial": lambda: functools.partial(random.Random.random, random.Random(0)),
+    "slot": lambda: functools.partial(lambda held: held.rng.random(), Slotted()),
+    "class": InClass,
+    "module": lambda: from_module,
+    "modules-own": lambda: RNG.random,
+    "closure": in_closure,
+    "python-generator": in_python_generator,
+    "deep": deep_down,
+    "far": far_along,
+}
+
+
+class Draws(gym.Env):
+    observation_space = gym.spaces.Box(0, 1, (), np.float64)
+    action_space = gym.spaces.Discrete(2**40)
+
+    def __init__(self, make):
+        self.draw = make()
+
+    def reset(self, *, seed=None, options=None):
+        return self.draw(), {}
+
+    def step(self, action):
+        return 0.0, 0.0, True, False, {}
+
+
+class DrawingPolicy:
+    def __init__(self, make):
+        self.draw = make()
+
+    def get_actions(self, observations):
+        return zero_policy(observations), {"drawn": [self.draw() for _ in observations]}
+
+
+def callers_states():
+    return pickle.dumps((RNG, InClass.rng, Draws.action_space.np_random))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_envs_generator_is_found_wherever_it_is_held(make_local, place):
+    before = callers_states()
+    factory = functools.partial(Draws, PLACES[place])
+    first, again = (
+        make_local(zero_policy, factory, n_envs=2).obtain_exact_episodes(4).observations
+        for _ in range(2)
+    )
+    assert len(set(first)) == 8 and (first == again).all()
+    assert callers_states() == before
+
+
+@pytest.mark.parametrize("place", ["class", "module"])
+def test_a_policys_generator_in_an_imported_module(make_local, make_processes, place):
+    before = callers_states()
+    local, remote = (
+        make(DrawingPolicy(PLACES[place]), functools.partial(Draws, InClass)).obtain_samples(0, 6)
+        for make in (make_local, make_processes)
+    )
+    assert len(set(local.agent_infos["drawn"])) == 6 and contents(local) == contents(remote)
+    assert callers_states() == before
+
+
+def test_a_generator_that_the_factory_seeded_keeps_that_seed(make_local):
+    def factory(seed):
+        env = Draws(lambda: np.random.default_rng(seed).random)
+        env.given = seed
+        return env
+
+    sampler = make_local(zero_policy, factory)
+    expected = [np.random.default_rng(seed).random() for seed in sampler.call("given")]
+    assert sampler.obtain_exact_episodes(1).observations.tolist() == expected
+
+
+class Keyed:
+    """Keeps a JAX key of each kind, in each kind of place, and data that only looks like one."""
+
+    def __init__(self):
+        self.key, self.state = jax.random.key(0), (1, {"old": jax.random.PRNGKey(0)})
+        self.rngs = [jax.random.split(jax.random.key(0), 3)]
+        self.cells = jax.numpy.ones((3, 2), "uint32")
+
+    def __call__(self):
+        assert (self.cells == 1).all() and self.state[0] == 1
+        keys = self.key, self.state[1]["old"], self.rngs[0][2]
+        return np.array([jax.random.uniform(key) for key in keys], float)
+
+    def set_param_values(self, params):
+        self.key = params["key"]
+
+    def get_actions(self, observations):
+        return [0], {"drawn": self()[None]}
+
+
+def test_jax_keys_differ_between_envs_and_between_workers(make_local):
+    class Env(Draws):
+        observation_space = gym.spaces.Box(0, 1, (3,), np.float64)
+
+        def step(self, action):
+            return np.zeros(3), 0.0, True, False, {}
+
+    policy = Keyed()
+    before = policy()
+    sampler = make_local(policy, lambda: Env(Keyed))
+    batch = sampler.obtain_exact_episodes(1)
+    assert len(np.unique([batch.observations, batch.agent_infos["drawn"]])) == 12
+    batch = sampler.obtain_exact_episodes(1, {"key": jax.random.key(1)})
+    assert len(np.unique(batch.agent_infos["drawn"])) == 6
+    once, again = (sampler.obtain_episodes(2, seed=1).observations for _ in range(2))
+    assert (once == again).all() and (policy() == before).all()
