@@ -114,7 +114,12 @@ def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> in
     help="A workload from the list below, a pattern with *, or 'all'. May be repeated.  "
     "[default: 'default', unless --env or --compare is given]",
 )
-@click.option("--env", "env_id", metavar="ID", help="Measure this gymnasium env.")
+@click.option(
+    "--env",
+    "env_id",
+    metavar="ID",
+    help="Measure this env: a gymnasium id, MODULE:ID or MODULE:FACTORY.",
+)
 @click.option(
     "--workers",
     type=_COUNT,
@@ -176,7 +181,7 @@ def main(
         if tuning and env_id is not None:
             result, call = tune(env_id, workers, envs_per_worker, rounds, click.echo)
             outputs.add(result)
-            click.echo(f"\nFastest, with a 64x64 numpy MLP as the policy:\n  {call}")
+            click.echo(f"\nFastest:\n  {call}")
             return
         workloads = select(names, env_id, workers, envs_per_worker, baseline)
         earlier = {}

@@ -6,12 +6,14 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from mpsampler.bench.task import Array, Env
+from mpsampler.bench.task import Array, Env, Space
+from mpsampler.envs import resolver
 
 __all__ = [
     "PixelsEnv",
     "SleepingEnv",
     "SlowCartPole",
+    "can_flatten",
     "make_env",
     "make_envpool",
     "make_native_vector",
@@ -21,6 +23,13 @@ __all__ = [
 ]
 
 _Step = tuple[Array, SupportsFloat, bool, bool, dict[str, Any]]
+_FLAT_SPACES = (
+    gym.spaces.Box,
+    gym.spaces.Discrete,
+    gym.spaces.MultiBinary,
+    gym.spaces.MultiDiscrete,
+    gym.spaces.Text,
+)
 
 
 class _ConstantEnv(gym.Env[Array, Any]):
@@ -82,9 +91,18 @@ class SlowCartPole(gym.Wrapper[Array, Any, Array, Any]):
         return result
 
 
-def make_env(env_id: str) -> Env:
-    """``gym.make``, flattening an observation of a kind that the numpy MLP cannot read."""
-    env = gym.make(env_id)
+def can_flatten(space: Space) -> bool:
+    """Whether gymnasium can make one array of its values. For a custom space it would raise."""
+    if isinstance(space, gym.spaces.Dict):
+        return all(map(can_flatten, space.spaces.values()))
+    if isinstance(space, gym.spaces.Tuple | gym.spaces.OneOf):
+        return all(map(can_flatten, space.spaces))
+    return isinstance(space, _FLAT_SPACES)
+
+
+def make_env(name: str) -> Env:
+    """The named env, flattening an observation of a kind that the numpy MLP cannot read."""
+    env: Env = resolver.make_env(name)
     if not isinstance(env.observation_space, gym.spaces.Box | gym.spaces.Discrete):
         return gym.wrappers.FlattenObservation(env)
     return env

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.results import Figure, Report, Result
+from mpsampler.bench.storage import replacing
 from mpsampler.bench.text import describe_layout
 
 __all__ = ["check_format", "plot"]
@@ -73,7 +74,5 @@ def plot(report: Report, path: Path) -> None:
         Line2D([], [], color=_TARGET, linewidth=2, label="target"),
     ]
     picture.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
-    try:
-        picture.savefig(path, dpi=110)
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as draft:
+        picture.savefig(draft, format=path.suffix.lstrip(".").lower(), dpi=110)

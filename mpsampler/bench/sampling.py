@@ -29,20 +29,19 @@ class Sampling(Runner):
     ) -> None:
         self._steps, self._workers = task.steps, task.workers
         self._policy: Any = task.make_policy()
-        envs: Any = vector_env
-        if vector_env is None:
+        envs: Any = task.env if task.vectorized else vector_env
+        if envs is None:
             envs = [task.env_of(worker) for worker in range(task.workers)]
             options["n_envs"] = task.envs_per_worker
         if fragments:
             options["worker_class"] = mps.FragmentWorker
         created = time.monotonic()
         self._sampler = sampler_class(self._policy, envs, n_workers=task.workers, seed=0, **options)
-        # Any reply from every worker shows that all have started.
-        self._sampler.call("metadata")
         self._startup = time.monotonic() - created
 
     def collect(self) -> int:
-        return self._obtain(self._policy.get_param_values())
+        has_parameters = hasattr(self._policy, "get_param_values")
+        return self._obtain(self._policy.get_param_values() if has_parameters else None)
 
     def _obtain(self, params: Any) -> int:
         self._batch = self._sampler.obtain_samples(0, self._steps, params)

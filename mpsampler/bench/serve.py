@@ -16,17 +16,14 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from mpsampler.bench.errors import BenchError
+from mpsampler.common.errors import one_line
 
 __all__: list[str] = []
 
 
 def _reason(error: Exception) -> str:
-    message = str(error).strip().partition("\n")[0]
-    if isinstance(error, BenchError):
-        return message
-    if message:
-        return f"{type(error).__name__}: {message}"
+    if str(error).strip():
+        return one_line(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} in {frame.name} ({frame.filename}, line {frame.lineno})"
 

@@ -1,18 +1,21 @@
 """Reports as JSON files."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.results import Report
+from mpsampler.common import files
 
-__all__ = ["FORMAT_VERSION", "check_writable", "load", "save"]
+__all__ = ["FORMAT_VERSION", "check_writable", "load", "replacing", "save"]
 
 FORMAT_VERSION = 1
 """Raise it when a field is removed or changes meaning. Readers ignore fields they do not know."""
@@ -27,23 +30,33 @@ _NAMES = {
 }
 
 
-def check_writable(path: Path) -> None:
-    """Raise if ``path`` cannot be written, and leave it as it is."""
-    existed = os.path.lexists(path)
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
     try:
-        path.open("a").close()
+        yield
     except OSError as error:
         raise BenchError(f"cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
+
+
+def check_writable(path: Path) -> None:
+    """Raise if ``path`` cannot be written, and leave it as it is."""
+    with _explaining(path):
+        if path.exists() and not path.is_file():
+            raise BenchError(f"cannot write {path}: it is not a regular file")
+        files.check_writable(Path(os.path.realpath(path)))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then replaces ``path``, or what ``path`` links to."""
+    with _explaining(path), files.replacing(Path(os.path.realpath(path))) as draft:
+        yield draft
 
 
 def save(report: Report, path: Path) -> None:
     content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(report)}
-    try:
-        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _expect(value: Any, kind: type, where: str) -> Any:

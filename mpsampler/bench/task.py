@@ -37,6 +37,8 @@ class Task:
     envs_per_worker: int = 16
     steps: int = 8192
     """Steps that one call asks for."""
+    vectorized: bool = False
+    """Whether ``env`` builds a vector env that holds all the envs of a worker."""
     first_env: EnvFactory | None = None
     """Takes the place of ``env`` in worker 0."""
     envpool_id: str | None = None
@@ -52,11 +54,14 @@ class Task:
 
     def spaces(self) -> tuple[Space, Space]:
         """The observation space and the action space of one env."""
+        env: Any
         with closing(self.env()) as env:
+            if self.vectorized:
+                return env.single_observation_space, env.single_action_space
             observations, actions = env.observation_space, env.action_space
             # PettingZoo's are functions of the agent. All agents are taken to be alike.
             if callable(observations) and callable(actions):
-                agent = getattr(env, "possible_agents")[0]  # noqa: B009
+                agent = env.possible_agents[0]
                 return observations(agent), actions(agent)
             return observations, actions
 

@@ -11,7 +11,6 @@ from mpsampler.bench.custom import Probe, probe
 from mpsampler.bench.process import shared_launchers
 from mpsampler.bench.results import Result, Row
 from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
-from mpsampler.bench.standard import numpy_task
 from mpsampler.bench.workload import sampler
 
 __all__ = ["tune"]
@@ -33,10 +32,8 @@ class _Layout:
         return f"{where}, {'vector env of ' if self.vector else 'n_envs='}{self.envs}"
 
     def contender(self, found: Probe, steps: int, versus: str | None = None) -> Contender:
-        task = replace(
-            numpy_task(found.env_id), workers=self.workers, envs_per_worker=self.envs, steps=steps
-        )
-        vector_env = partial(envs.make_native_vector, found.env_id, self.envs)
+        task = replace(found.task(), workers=self.workers, envs_per_worker=self.envs, steps=steps)
+        vector_env = partial(envs.make_native_vector, found.name, self.envs)
         return sampler(
             self.name,
             task,
@@ -45,11 +42,11 @@ class _Layout:
             vector_env=vector_env if self.vector else None,
         )
 
-    def constructor(self, env_id: str) -> str:
+    def constructor(self, found: Probe) -> str:
         if self.vector:
-            env, count = f'lambda: gymnasium.make_vec("{env_id}", {self.envs})', ""
+            env, count = f'lambda: gymnasium.make_vec("{found.name}", {self.envs})', ""
         else:
-            env, count = f'"{env_id}"', f", n_envs={self.envs}"
+            env, count = f'"{found.name}"', "" if found.num_envs else f", n_envs={self.envs}"
         return (
             f"mps.{'Local' if self.local else 'Multiprocessing'}Sampler(policy, {env}, "
             f"n_workers={self.workers}{count}, worker_class=mps.FragmentWorker)"
@@ -86,10 +83,10 @@ def tune(
     A count that is given stays fixed. Every layout is asked for the same steps in a call.
     """
     found = probe(env_id)
-    standard = numpy_task(found.env_id)
+    standard = found.task()
     steps = standard.total_envs * found.steps_per_env(standard.workers, standard.envs_per_worker)
     screened = {}
-    for layout in _layouts(found, standard.workers, workers, envs_per_worker):
+    for layout in _layouts(found, standard.workers, workers, found.num_envs or envs_per_worker):
         (row,) = measure([layout.contender(found, steps)], 1, seconds)
         screened[layout] = _rate(row)
         echo(f"  {layout.name:<36}{_rate(row):>12,.0f} steps/s")
@@ -99,6 +96,6 @@ def tune(
     rows = measure(finalists, rounds, seconds)
     ratios = [row.ratio.median if row.ratio else 1.0 for row in rows]
     best = [first, *others][ratios.index(max(ratios))]
-    summary = "the fastest layouts, numpy MLP"
+    summary = f"the fastest layouts, with {found.policy_name}"
     result = Result(f"tune {env_id}", summary, best.workers, best.envs, steps, rows)
-    return result, best.constructor(found.env_id)
+    return result, best.constructor(found)

@@ -37,6 +37,58 @@ class LoggingEnv(gym.Env):
         return np.full(1, self._step, np.float32), 1.0, self._step == 3, False, {}
 
 
+class MissionSpace(gym.Space):
+    """A custom space, like that of the instructions in MiniGrid."""
+
+    def contains(self, x):
+        return isinstance(x, str)
+
+    def __eq__(self, other):
+        return isinstance(other, MissionSpace)
+
+
+class Missions(gym.Env):
+    observation_space = gym.spaces.Dict(cell=gym.spaces.Discrete(2), mission=MissionSpace())
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return {"cell": 0, "mission": "go"}, {}
+
+    def step(self, action):
+        return self.reset()[0], 1.0, True, False, {}
+
+
+class OnlyLegalMoves(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"action_mask": np.int8([0, 1, 0])}
+
+    def step(self, action):
+        assert action == 1
+        return 0, 1.0, False, False, self.reset()[1]
+
+
+class Switches(gym.Env):
+    observation_space = action_space = gym.spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, int), {}
+
+    def step(self, action):
+        return action, 1.0, False, False, {}
+
+
+def make_tictactoe():
+    import pettingzoo
+
+    return pettingzoo.make("aec", "classic/tictactoe-v3")
+
+
+def make_vector_cartpole():
+    return gym.make_vec("CartPole-v1", 3)
+
+
 class VersionPolicy:
     """Its action is the number of the parameters that it was last given."""
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import gymnasium
 import pytest
@@ -12,7 +13,8 @@ from click.testing import CliRunner
 import mpsampler as mps
 from mpsampler.bench import storage
 from mpsampler.bench.cli import main
-from mpsampler.bench.custom import probe
+from mpsampler.bench.custom import custom_workload, probe
+from mpsampler.bench.rounds import measure
 from mpsampler.bench.selection import select
 from mpsampler.bench.tune import tune
 
@@ -72,7 +74,7 @@ def test_named_env_passes_a_lower_baseline_and_leaves_only_what_was_asked_for(tm
 
 def test_plain_atari_id_is_found():
     found = probe("ALE/Pong-v5")
-    assert found.env_id == "ale_py:ALE/Pong-v5"
+    assert found.step_bytes > 210 * 160 * 3
     # ALE's vector env preprocesses its frames, so it is not the same env.
     assert not found.has_vector_env
 
@@ -83,11 +85,24 @@ def test_env_from_the_users_folder_can_read_its_files(tmp_path, monkeypatch):
         "import gymnasium\ngymnasium.register('Mine-v0', open('entry.txt').read())"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert probe("mine:Mine-v0").env_id == "mine:Mine-v0"
+    assert not probe("mine:Mine-v0").random_actions
+
+
+@pytest.mark.parametrize(
+    "name", ["Missions", "OnlyLegalMoves", "Switches", "make_tictactoe", "make_vector_cartpole"]
+)
+def test_env_that_the_mlp_cannot_play_is_measured_with_random_actions(name):
+    workload = custom_workload(f"tests.bench.doubles:{name}", 1, 2)
+    # The second contender is the same sampler in processes, which one case covers.
+    count = 2 if name == "Missions" else 1
+    contenders = workload.contenders(replace(workload.task, steps=40))[:count]
+    rows = measure(contenders, rounds=1, seconds=0.01)
+    assert workload.summary == "random actions"
+    assert [row.rates[0] > 0 for row in rows] == [True] * count
 
 
 def test_unknown_env_is_one_line():
-    assert "--env NoSuchEnv-v0: NameNotFound" in refusal("--env", "NoSuchEnv-v0")
+    assert "--env NoSuchEnv-v0: Unknown env id" in refusal("--env", "NoSuchEnv-v0")
 
 
 def test_unknown_workload_is_one_line_that_lists_the_known_ones():
@@ -147,9 +162,11 @@ def test_baseline_of_another_layout_is_one_line():
 
 
 @pytest.mark.parametrize(
-    "arguments", [("--json", "no/x.json"), ("--json", "."), ("--plot", "no/x.png"), ("--plot", "x")]
+    "arguments",
+    [("--json", "file/x.json"), ("--json", "."), ("--plot", "file/x.png"), ("--plot", "x")],
 )
-def test_unwritable_output_is_one_line(arguments):
+def test_unwritable_output_is_one_line(tmp_path, arguments):
+    (tmp_path / "file").touch()
     assert "cannot write" in refusal(*arguments)
 
 

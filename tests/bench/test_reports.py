@@ -1,12 +1,15 @@
 """Saving, loading, comparing and drawing reports."""
 
+import errno
 import json
+from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
 
 from mpsampler.bench import storage
 from mpsampler.bench.compare import Change
+from mpsampler.bench.errors import BenchError
 from mpsampler.bench.plot import plot
 from mpsampler.bench.results import Figure
 from mpsampler.bench.text import describe_result
@@ -29,6 +32,22 @@ def test_saved_report_loads_unchanged(tmp_path):
     report = storage.load(SAMPLE)
     storage.save(report, tmp_path / "copy.json")
     assert storage.load(tmp_path / "copy.json") == report
+
+
+def test_failed_save_keeps_the_earlier_report_and_a_link_stays_a_link(tmp_path, monkeypatch):
+    report, link = storage.load(SAMPLE), tmp_path / "link.json"
+    link.symlink_to("real.json")
+    storage.save(report, link)
+
+    def fill_the_disk(path, text, **_):
+        path.write_bytes(text[:10].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(BenchError, match="No space left"):
+        storage.save(report, link)
+    assert link.is_symlink()
+    assert storage.load(tmp_path / "real.json") == report
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
