@@ -71,8 +71,9 @@ def plot(report: Report, path: Path) -> None:
         Patch(color=_OURS, label="mpsampler"),
         Patch(color=_PEER, label="peer"),
         Line2D([], [], color="black", linewidth=1, label="quartiles"),
-        Line2D([], [], color=_TARGET, linewidth=2, label="target"),
     ]
+    if any(f.at_least or f.at_most for result in results for f, _ in _bars(result)):
+        handles.append(Line2D([], [], color=_TARGET, linewidth=2, label="target"))
     picture.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     with replacing(path) as draft:
         picture.savefig(draft, format=path.suffix.lstrip(".").lower(), dpi=110)
