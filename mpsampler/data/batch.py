@@ -47,7 +47,7 @@ class EpisodeBatch:
     The positional arguments are in garage's order, and ``episode_infos`` has a row per entry.
     Give either ``step_types``, or ``terminations`` and ``truncations``. Labels that are left
     out are zero, except that ``episode_ids`` count up and ``agent_ids`` are None.
-    The arrays are kept, not copied.
+    The arrays are kept, not copied. The fields are listed in :doc:`/batches`.
 
     Raises:
         ValueError: If the arrays' lengths disagree, or an episode ends inside an entry.
@@ -206,14 +206,17 @@ class EpisodeBatch:
 
     @property
     def observations_list(self) -> list[Nest]:
+        """Each entry's observations, as views."""
         return [take(self.observations, rows) for rows in self._slices()]
 
     @property
     def actions_list(self) -> list[Nest]:
+        """Each entry's actions, as views."""
         return [take(self.actions, rows) for rows in self._slices()]
 
     @property
     def rewards_list(self) -> list[NDArray[np.float64]]:
+        """Each entry's rewards, as views."""
         return [self.rewards[rows] for rows in self._slices()]
 
     @property
@@ -224,32 +227,39 @@ class EpisodeBatch:
 
     @property
     def padded_observations(self) -> Nest:
+        """``observations`` with shape ``(entry, time, ...)``, and zeros after each entry's end."""
         return self._pad(self.observations)
 
     @property
     def padded_next_observations(self) -> Nest:
+        """``next_observations``, padded like ``padded_observations``."""
         return self._pad(self.next_observations)
 
     @property
     def padded_actions(self) -> Nest:
+        """``actions``, padded like ``padded_observations``."""
         return self._pad(self.actions)
 
     @property
     def padded_rewards(self) -> NDArray[np.float64]:
+        """``rewards``, padded like ``padded_observations``."""
         rewards: Array = self._pad(self.rewards)
         return rewards
 
     @property
     def padded_step_types(self) -> NDArray[np.int8]:
+        """``step_types``, padded like ``padded_observations``."""
         step_types: Array = self._pad(self.step_types)
         return step_types
 
     @property
     def padded_env_infos(self) -> Infos:
+        """``env_infos``, padded like ``padded_observations``."""
         return dict(self._pad(self.env_infos))
 
     @property
     def padded_agent_infos(self) -> Infos:
+        """``agent_infos``, padded like ``padded_observations``."""
         return dict(self._pad(self.agent_infos))
 
     def returns(self, discount: float = 1.0) -> NDArray[np.float64]:

@@ -53,6 +53,7 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
 
     @property
     def nbytes(self) -> int:
+        """The size of all the policies' batches."""
         return sum(batch.nbytes for batch in self.values())
 
     @classmethod

@@ -85,7 +85,7 @@ def _inside(obj: Any) -> Iterable[Any]:
     if cls is types.FunctionType:
         return obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)
     if cls is np.ndarray:
-        return obj.flat if obj.dtype.hasobject else ()  # type: ignore[no-any-return]
+        return obj.flat if obj.dtype.hasobject else ()
     # The collector knows of slots, partials, methods and C types, but its order can vary.
     return [*_attributes(obj).values(), *gc.get_referents(obj), cls]
 

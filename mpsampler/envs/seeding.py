@@ -69,8 +69,8 @@ def _further(roots: list[Any], found: list[Any]) -> list[Any]:
         roots, (*_generator_types(), np.random.BitGenerator, Space)
     )
     known = {*GLOBAL_GENERATORS, *map(id, torch_generators())}
-    for generator in in_code if lending.borrow is not None else ():
-        if id(generator) not in known:
+    for generator in in_code:
+        if lending.borrow is not None and id(generator) not in known:
             lending.borrow(generator)
     known.update(map(id, found))
     return list({id(each): each for each in held + in_code if id(each) not in known}.values())
@@ -139,9 +139,15 @@ def seed_generators(generators: Iterable[Any], seed: int) -> None:
         _seed(generator, derive(seed, "generator", index=index))
 
 
+def _bits_of(generator: Any) -> Any:
+    """The bit generator of numpy's newer kind of generator; None for any other."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator
+    return generator if isinstance(generator, np.random.BitGenerator) else None
+
+
 def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(generator, "bit_generator", generator)
+    if bits := _bits_of(generator):
         bits.state = type(bits)(seed).state
     elif hasattr(generator, "manual_seed"):
         generator.manual_seed(seed)
@@ -150,8 +156,8 @@ def _seed(generator: Any, seed: int) -> None:
 
 
 def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+    if bits := _bits_of(generator):
+        return bits.state
     if isinstance(generator, Space):  # seeding it makes a new generator; asking would make one too
         return vars(generator).get("_np_random")
     if isinstance(generator, random.SystemRandom):
@@ -160,8 +166,8 @@ def _state_of(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+    if bits := _bits_of(generator):
+        bits.state = state
     elif isinstance(generator, Space):
         vars(generator)["_np_random"] = state
     elif not isinstance(generator, random.SystemRandom):
@@ -191,6 +197,7 @@ class GlobalRandomState:
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
         self._python = random.getstate()
+        self._numpy_bits = np.random.get_bit_generator()
         self._numpy = np.random.get_state(legacy=False)
         self._others: dict[int, tuple[Any, Any]] = {}
         for generator in (*torch_generators(), *others):
@@ -208,6 +215,7 @@ class GlobalRandomState:
 
     def restore(self) -> None:
         random.setstate(self._python)
+        np.random.set_bit_generator(self._numpy_bits)
         np.random.set_state(self._numpy)
         for generator, state in reversed(self._others.values()):  # the earliest state counts
             _set_state(generator, state)

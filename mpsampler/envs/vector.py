@@ -122,7 +122,7 @@ class VectorGroup(group.EnvGroup):
 
     def _step_inner(self, actions: Any) -> Any:
         """Note the info's keys before wrappers add theirs, which are about the step that ended."""
-        inner = self.env.unwrapped
+        inner: Any = self.env.unwrapped
         if not self._keepers:
             result = type(inner).step(inner, actions)
         else:  # only for this step, so that updates and calls see the user's own envs

@@ -44,9 +44,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = obj
         if id(obj) in GLOBAL_GENERATORS:
             return pkgutil.resolve_name, (f"{GLOBAL_GENERATORS[id(obj)]}.__self__",)
-        if isinstance(obj, type) and obj not in _received_classes:
-            _own_classes.add(obj)
-        elif self.fast_tensors and type(obj) is _tensor_class():
+        if isinstance(obj, type):
+            if obj not in _received_classes:
+                _own_classes.add(obj)
+        elif self.fast_tensors and _is_tensor(obj):
             if not (obj.is_cpu or obj.is_meta):  # or every worker would need that device
                 on_cpu = obj.detach().cpu().requires_grad_(obj.requires_grad)
                 vars(on_cpu).update(vars(obj))
@@ -75,7 +76,12 @@ class _Unpickler(pickle.Unpickler):
         return fill_unless_own
 
 
-def _tensor_class() -> type | None:
+def _is_tensor(obj: Any) -> bool:
+    """Of torch's own class. A subclass's state holds such a tensor in turn."""
+    return type(obj) is _tensor_class()
+
+
+def _tensor_class() -> Any:
     return getattr(sys.modules.get("torch"), "Tensor", None)
 
 

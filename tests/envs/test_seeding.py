@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from tests.doubles import contents, zero_policy
+from tests.doubles import CodedEnv, contents, zero_policy
 from tests.failures.helpers import run_python
 
 
@@ -257,3 +257,14 @@ def test_jax_keys_differ_between_envs_and_between_workers(make_local):
     assert len(np.unique(batch.agent_infos["drawn"])) == 6
     once, again = (sampler.obtain_episodes(2, seed=1).observations for _ in range(2))
     assert (once == again).all() and (policy() == before).all()
+
+
+def test_the_caller_may_change_numpys_kind_of_global_generator(make_local):
+    sampler = make_local(lambda observations: np.random.randint(1000, size=1), CodedEnv)
+    before, own = np.random.get_bit_generator(), np.random.PCG64(0)
+    try:
+        np.random.set_bit_generator(own)
+        sampler.obtain_samples(0, 9)
+        assert np.random.get_bit_generator() is own and own.state == np.random.PCG64(0).state
+    finally:
+        np.random.set_bit_generator(before)
