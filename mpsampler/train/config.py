@@ -69,6 +69,14 @@ FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 FUNCTION = Rule("a function", callable)
 _SPACE = Rule("a gymnasium space", lambda value: isinstance(value, Space))
 _NAMES = list_of(Rule("", lambda value: isinstance(value, str)), "a list of policy ids (strings)")
+_SIZE, _SIDES = whole(1), list_of(whole(1), "", 2)
+_SIZE_OR_SIDES = Rule(
+    "",
+    lambda value: _SIZE.accepts(value) or _SIDES.accepts(value),
+    lambda value: (_SIZE if _SIZE.accepts(value) else _SIDES).convert(value),
+)
+_TRIPLE = list_of(_SIZE_OR_SIDES, "", 3)
+_CONVOLUTION = _TRIPLE._replace(accepts=lambda x: _TRIPLE.accepts(x) and _SIZE.accepts(x[0]))
 
 COMMON_DEFAULTS: dict[str, Any] = {
     "env": None,
@@ -97,6 +105,14 @@ COMMON_DEFAULTS: dict[str, Any] = {
         "hidden_sizes": [64, 64],
         "activation": "tanh",
         "conv_filters": None,
+        "conv_activation": "relu",
+        "vf_share_layers": False,
+        "initial_log_std": 0.0,
+        "use_lstm": False,
+        "lstm_cell_size": 64,
+        "max_seq_len": 20,
+        "lstm_use_prev_action": False,
+        "lstm_use_prev_reward": False,
         "custom_model": None,
         "custom_model_config": {},
     },
@@ -124,10 +140,16 @@ COMMON_RULES = {
     "callbacks.on_episode_end": optional(FUNCTION),
     "callbacks.on_train_result": optional(FUNCTION),
     "model.hidden_sizes": list_of(whole(1), "a list of layer widths"),
-    "model.activation": one_of("tanh", "relu"),
-    "model.conv_filters": optional(
-        list_of(list_of(whole(1), "", 3), "a list of [channels, kernel, stride]")
-    ),
+    "model.activation": one_of("tanh", "relu", "elu"),
+    "model.conv_filters": optional(list_of(_CONVOLUTION, "a list of [channels, kernel, stride]")),
+    "model.conv_activation": one_of("tanh", "relu", "elu"),
+    "model.vf_share_layers": FLAG,
+    "model.initial_log_std": number("a number from -20 to 20", lambda x: abs(x) <= 20),
+    "model.use_lstm": FLAG,
+    "model.lstm_cell_size": whole(1),
+    "model.max_seq_len": whole(1),
+    "model.lstm_use_prev_action": FLAG,
+    "model.lstm_use_prev_reward": FLAG,
     "model.custom_model": optional(Rule("a torch module, or a function that builds one", callable)),
     "multiagent.policy_mapping_fn": optional(
         Rule("a function or a dict", lambda value: callable(value) or isinstance(value, dict))

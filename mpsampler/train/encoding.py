@@ -1,18 +1,23 @@
 """Turning a batch of observations into a network's input, and a mask of legal actions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
-from numpy.typing import NDArray
 
 from mpsampler import MeanStdFilter
-
-Array = NDArray[Any]
+from mpsampler.data.nest import Array, Nest
 
 MASK = "action_mask"
+
+#: The keys and indices that lead to one array of an observation or an action.
+Path = tuple[Any, ...]
+
+# Filtered features are cut off at this many standard deviations, also if the filter does not clip.
+_FILTERED_LIMIT = 10.0
+_READABLE = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 class Inputs(NamedTuple):
@@ -23,7 +28,7 @@ class Inputs(NamedTuple):
 
 
 class _Part(NamedTuple):
-    path: tuple[Any, ...]
+    path: Path
     space: Any
     first_column: int
     pixels: bool
@@ -37,11 +42,15 @@ class Encoder:
         filtered: Whether a filter has already turned each Box into floats.
     """
 
+    _filtered = False
+
     def __init__(self, space: Space[Any], *, filtered: bool) -> None:
-        self.space = space
+        self.space, self._filtered = space, filtered
         self._parts: list[_Part] = []
         column = 0
-        for path, leaf in _leaves(space, ()):
+        for path, leaf in leaf_spaces(space):
+            if not isinstance(leaf, _READABLE):
+                raise ValueError(f"Trainers cannot read observations of the space {leaf}.")
             is_bytes = isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8
             pixels = is_bytes and not filtered and bool(leaf.high.max() == 255)
             if path != (MASK,):
@@ -54,7 +63,6 @@ class Encoder:
         self._lone_box = len(self._parts) == 1 and isinstance(first, spaces.Box)
         width = sum(spaces.flatdim(part.space) for part in self._parts)
         self.shape: tuple[int, ...] = (self._lone_box and first.shape) or (width,)
-        self.is_image = len(self.shape) == 3 and first.dtype == np.uint8
 
     def __call__(self, observations: Any) -> Inputs:
         mask = None
@@ -67,9 +75,18 @@ class Encoder:
         if self._lone_box:
             part = self._parts[0]
             values = _values(part, observations).reshape(-1, *self.shape)
-            return Inputs(values.astype(np.uint8 if part.pixels else np.float32), mask)
-        columns = [_flat(part, _values(part, observations)) for part in self._parts]
-        return Inputs(np.concatenate(columns, axis=1, dtype=np.float32), mask)
+            features = values.astype(np.uint8 if part.pixels else np.float32)
+        else:
+            columns = [_flat(part, _values(part, observations)) for part in self._parts]
+            features = np.concatenate(columns, axis=1, dtype=np.float32)
+        if self._filtered:
+            features.clip(-_FILTERED_LIMIT, _FILTERED_LIMIT, out=features)
+        return Inputs(features, mask)
+
+    @property
+    def part_spaces(self) -> list[Any]:
+        """The spaces of the arrays that the features hold, in order."""
+        return [part.space for part in self._parts]
 
     def filtered(self, observations: Any, observation_filter: MeanStdFilter) -> Any:
         """Raw observations as a sampler would filter them, whether or not they bring a mask."""
@@ -77,6 +94,27 @@ class Encoder:
         if self._was_wrapped(observation_filter) and not isinstance(observations, Mapping):
             return observation_filter({"observation": observations})["observation"]
         return observation_filter(observations)
+
+    def unfiltered(self, observations: Nest, observation_filter: MeanStdFilter) -> Nest:
+        """What the env gave, from a batch's observations and the filter that they passed."""
+        wrapped = isinstance(observations, Mapping) and not isinstance(self.space, spaces.Dict)
+        boxes = {
+            ("observation",) * wrapped + part.path: part.space
+            for part in self._parts
+            if isinstance(part.space, spaces.Box) and MASK not in part.path
+        }
+        mean, std = observation_filter.mean, observation_filter.std
+        epsilon = observation_filter.state_dict()["settings"]["epsilon"]
+
+        def undo(path: Path, values: Array) -> Array:
+            if path not in boxes:
+                return values
+            if observation_filter.count:
+                values = values * (item_at(std, path) + epsilon) + item_at(mean, path)
+            dtype = boxes[path].dtype
+            return (values if dtype.kind == "f" else np.rint(values)).astype(dtype)
+
+        return _map_with_paths(undo, observations, ())
 
     def _was_wrapped(self, observation_filter: MeanStdFilter) -> bool:
         """Whether the filter saw observations that the sampler had put in a dict with a mask."""
@@ -102,12 +140,14 @@ class Encoder:
         for part in self._parts:
             width = spaces.flatdim(part.space)
             shift, scale, limit = 0.0, 255.0 if part.pixels else 1.0, math.inf
-            if observation_filter and observation_filter.count and type(part.space) is spaces.Box:
+            is_box = type(part.space) is spaces.Box
+            if is_box and self._filtered:
+                limit = _FILTERED_LIMIT
+            if is_box and observation_filter and observation_filter.count:
                 settings = observation_filter.state_dict()["settings"]
                 path = ("observation",) * self._was_wrapped(observation_filter) + part.path
-                shift = _at(observation_filter.mean, path)
-                scale = _at(observation_filter.std, path) + settings["epsilon"]
-                limit = settings["clip"]
+                shift = item_at(observation_filter.mean, path)
+                scale = item_at(observation_filter.std, path) + settings["epsilon"]
             rows = [np.broadcast_to(np.ravel(x), width) for x in (shift, scale, limit)]
             pieces.append([part.first_column + np.arange(width), *rows])
         names = "columns", "shift", "scale", "limit"
@@ -118,39 +158,44 @@ def describe_space(space: Any) -> str:
     return f"Box{space.shape}" if isinstance(space, spaces.Box) else " ".join(str(space).split())
 
 
-def describe_actions(space: Any) -> str:
-    """With a Box's bounds, since a network's outputs are in their units."""
-    if not isinstance(space, spaces.Box):
-        return describe_space(space)
+def as_batch(item: Any, space: Any) -> Nest:
+    """One observation or action as a batch of one."""
+    if isinstance(item, Mapping):
+        # An observation of any other space may come in a dict with its action mask.
+        inner = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+        return {key: as_batch(value, inner.get(key)) for key, value in item.items()}
+    if isinstance(space, spaces.Tuple):
+        if len(item) != len(space):
+            raise ValueError(f"A value of {space} has {len(item)} parts, not {len(space)}.")
+        return tuple(map(as_batch, item, space.spaces))
+    return np.asarray(item)[None]
 
-    def bound(values: Array) -> str:
-        texts = [f"{value + 0.0:.7g}" for value in values.astype(np.float32).ravel().tolist()]
-        return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
 
-    return f"{describe_space(space)} from {bound(space.low)} to {bound(space.high)}"
-
-
-def _leaves(space: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaf_spaces(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, item in items:
-            yield from _leaves(item, (*path, key))
-    elif isinstance(
-        space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-    ):
-        yield path, space
+            yield from leaf_spaces(item, (*path, key))
     else:
-        raise ValueError(f"Trainers cannot read observations of the space {space}.")
+        yield path, space
 
 
-def _at(nest: Any, path: tuple[Any, ...]) -> Any:
+def _map_with_paths(function: Callable[[Path, Array], Array], nest: Nest, path: Path) -> Nest:
+    if isinstance(nest, Mapping):
+        return {key: _map_with_paths(function, item, (*path, key)) for key, item in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(_map_with_paths(function, item, (*path, i)) for i, item in enumerate(nest))
+    return function(path, nest)
+
+
+def item_at(nest: Any, path: Path) -> Any:
     for key in path:
         nest = nest[key]
     return nest
 
 
 def _values(part: _Part, observations: Any) -> Array:
-    values = np.asarray(_at(observations, part.path))
+    values = np.asarray(item_at(observations, part.path))
     if values.shape[1:] != part.space.shape:
         name = "observation" + "".join(f"[{key!r}]" for key in part.path)
         raise ValueError(f"{name} has shape {values.shape[1:]}, not {part.space.shape}.")

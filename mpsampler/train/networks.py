@@ -1,10 +1,9 @@
-"""What PPO and DQN share: torch layers built from the ``model`` config, and their training."""
+"""Torch layers built from the ``model`` config."""
 
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,140 +11,153 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from mpsampler import EnvSpec
-from mpsampler.train.adam import Adam
 from mpsampler.train.config import COMMON_DEFAULTS, ConfigError
-from mpsampler.train.encoding import Array, Encoder
-from mpsampler.train.policies import Policy, Weights
+from mpsampler.train.encoding import Encoder
 
-_ATARI_FILTERS = [[32, 8, 4], [64, 4, 2], [64, 3, 1]]
-_ATARI_SMALLEST = 36
+Shape = tuple[int, ...]
 
+#: A ``[channels, kernel, stride]`` for each layer. A kernel or stride may be ``[height, width]``.
+Filters = Sequence[Sequence[Any]]
 
-class TorchPolicy(Policy):
-    """Its ``network`` maps features to a score for each action, or to the best action.
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 
-    The network stays in eval mode, so that the learner sees the function that the workers ran.
-    """
-
-    def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
-        super().__init__(spec, config, seed)
-        with torch.random.fork_rng(devices=[]), threads(1):
-            torch.default_generator.manual_seed(seed)
-            self.network: Any = self._build(config).float().eval()
-        del self.model["custom_model"]  # workers need only what it has built
-
-    def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
-        module = _Exported(self, preprocessing)
-        example = torch.zeros(2, self.encoder.flat_size, dtype=torch.float32)
-        batch = torch.export.Dim("batch")
-        program = torch.export.export(module, (example,), dynamic_shapes=({0: batch},))
-        path = directory / "model.pt2"
-        with path.open("xb") as file:
-            torch.export.save(program, file)
-        return path
-
-    def _build(self, config: Mapping[str, Any]) -> nn.Module:
-        raise NotImplementedError
-
-    def _arrays(self) -> Weights:
-        return {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
+# By the shortest side that they take. The first is from Mnih et al., 2015.
+_DEFAULT_FILTERS: dict[int, Filters] = {
+    36: [[32, 8, 4], [64, 4, 2], [64, 3, 1]],
+    16: [[16, 4, 2], [32, 3, 2]],
+}
 
 
-class _Exported(nn.Module):
-    columns: Tensor
-    shift: Tensor
-    scale: Tensor
-    limit: Tensor
-    bounds: Tensor | None
-
-    def __init__(self, policy: TorchPolicy, preprocessing: Mapping[str, Array]) -> None:
-        super().__init__()
-        self.network = copy.deepcopy(policy.network).requires_grad_(False)
-        self.shape = policy.encoder.shape
-        for name, array in preprocessing.items():
-            self.register_buffer(name, torch.tensor(array))
-        space = policy.action_space
-        boxed = isinstance(space, spaces.Box)
-        self.register_buffer(
-            "bounds", torch.tensor(np.stack([space.low, space.high])) if boxed else None
-        )
-
-    def forward(self, observations: Tensor) -> Tensor:
-        x = (observations.index_select(1, self.columns) - self.shift) / self.scale
-        outputs: Tensor = self.network(
-            x.clamp(-self.limit, self.limit).float().view(-1, *self.shape)
-        )
-        if self.bounds is None:
-            return outputs
-        return outputs.view(-1, *self.bounds.shape[1:]).clamp(self.bounds[0], self.bounds[1])
-
-
-class _ChannelsFirst(nn.Module):
-    def forward(self, images: Tensor) -> Tensor:
-        return images.permute(0, 3, 1, 2)
-
-
-def as_tensor(features: Array) -> Tensor:
-    """Pixels stay bytes until here, which keeps batches and replay four times smaller."""
-    tensor = torch.from_numpy(features)
-    return tensor / 255 if tensor.dtype == torch.uint8 else tensor
-
-
-def masked(scores: Tensor, mask: Array | None) -> Tensor:
-    """Illegal actions get a huge negative score; minus infinity would make the entropy NaN."""
-    return scores if mask is None else scores.masked_fill(torch.from_numpy(~mask), -1e30)
+def as_floats(features: Tensor) -> Tensor:
+    """Pixels stay bytes until here, which keeps batches four times smaller."""
+    return features / 255 if features.dtype == torch.uint8 else features
 
 
 def linear(n_in: int, n_out: int, gain: float) -> nn.Linear:
     layer = nn.Linear(n_in, n_out)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    _initialise(layer, gain)
     return layer
 
 
-def make_body(encoder: Encoder, model: Mapping[str, Any]) -> tuple[nn.Module, int]:
+def hidden_layers(width: int, sizes: Sequence[int], activation: str) -> Iterator[nn.Module]:
+    for size in sizes:
+        yield linear(width, size, math.sqrt(2))
+        yield _ACTIVATIONS[activation]()
+        width = size
+
+
+def make_body(encoder: Encoder, model: Mapping[str, Any], version: int) -> tuple[nn.Module, int]:
     """The layers from an observation to a vector of features, and the length of that."""
-    shape, custom, filters = encoder.shape, model["custom_model"], model["conv_filters"]
-    is_module = isinstance(custom, nn.Module)
-    if model["custom_model_config"] and (custom is None or is_module):
+    shape, custom = encoder.shape, model["custom_model"]
+    if model["custom_model_config"] and (custom is None or isinstance(custom, nn.Module)):
         raise ConfigError("The config key 'model.custom_model_config' needs a function to call.")
     if custom is not None:
-        if filters or model["hidden_sizes"] not in ([], COMMON_DEFAULTS["model"]["hidden_sizes"]):
-            raise ConfigError(
-                "The config key 'model.custom_model' replaces 'model.hidden_sizes' and "
-                "'model.conv_filters'. Leave those out."
-            )
-        body = copy.deepcopy(custom) if is_module else custom(shape, **model["custom_model_config"])
-        if not isinstance(body, nn.Module):
-            raise ConfigError(f"The config key 'model.custom_model' built {body!r}, not a module.")
+        body = _custom_body(shape, model)
         return body, _width(body.float().eval(), shape, "custom_model")
-    if filters is None and encoder.is_image and sorted(shape)[1] >= _ATARI_SMALLEST:
-        filters = _ATARI_FILTERS
-    layers = nn.Sequential(*_convolutions(shape, filters)) if filters else nn.Sequential()
+    filters = choose_filters(encoder, model, version)
+    if model["conv_filters"] and not any(filters):
+        raise ConfigError(
+            "The config key 'model.conv_filters' needs 3 axes, or 2 for a grey image, or 4 for a "
+            f"stack of frames. The observations are {encoder.describe()}."
+        )
+    layers = nn.Sequential()
     if len(shape) > 1:
-        layers.append(nn.Flatten())
-    width = _width(layers, shape, "conv_filters")
-    for size in model["hidden_sizes"]:
-        layers.append(linear(width, size, math.sqrt(2)))
-        layers.append(nn.Tanh() if model["activation"] == "tanh" else nn.ReLU())
-        width = size
-    return layers, width
+        layers.extend(_image_layers(shape, filters[0], model["conv_activation"]))
+    elif any(filters):
+        layers.append(_Branches(encoder, filters, model["conv_activation"]))
+    width, sizes = _width(layers, shape, "conv_filters"), model["hidden_sizes"]
+    layers.extend(nn.Sequential(*hidden_layers(width, sizes, model["activation"])))
+    return layers, sizes[-1] if sizes else width
 
 
-def _convolutions(shape: tuple[int, ...], filters: list[list[int]]) -> Iterator[nn.Module]:
-    if len(shape) != 3:
-        raise ConfigError(f"The config key 'model.conv_filters' needs 3 axes, not shape {shape}.")
-    channels = min(shape[0], shape[2])
-    if shape[2] == channels:
-        yield _ChannelsFirst()
+def choose_filters(encoder: Encoder, model: Mapping[str, Any], version: int) -> list[Filters]:
+    """The convolutions for each of the observation's arrays: none, unless it is an image."""
+    alone, given = len(encoder.part_spaces) == 1, model["conv_filters"]
+
+    def choose(space: Any) -> Filters:
+        axes, is_bytes = len(space.shape), space.dtype == np.uint8
+        if not (isinstance(space, spaces.Box) and 2 <= axes <= 4):
+            return []
+        if given is not None:
+            return list(given) if alone or is_bytes or axes > 2 else []
+        side = sorted(space.shape)[-2]
+        if version == 1:
+            return _DEFAULT_FILTERS[36] if alone and is_bytes and axes == 3 and side >= 36 else []
+        fitting = (own for least, own in _DEFAULT_FILTERS.items() if side >= least)
+        return next(fitting, []) if is_bytes or axes > 2 else []
+
+    return [choose(space) for space in encoder.part_spaces]
+
+
+class _ChannelsFirst(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(-1, -3)
+
+
+class _Branches(nn.Module):
+    """Convolves the images among a flat vector's columns, and passes on the other columns."""
+
+    def __init__(self, encoder: Encoder, filters: Sequence[Filters], activation: str) -> None:
+        super().__init__()
+        self.widths = [spaces.flatdim(space) for space in encoder.part_spaces]
+        self.branches = nn.ModuleList(
+            nn.Sequential(
+                nn.Unflatten(1, space.shape), *_image_layers(space.shape, own, activation)
+            )
+            if own
+            else nn.Identity()
+            for space, own in zip(encoder.part_spaces, filters, strict=True)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        parts = zip(self.branches, features.split_with_sizes(self.widths, 1), strict=True)
+        return torch.cat([branch(part) for branch, part in parts], 1)
+
+
+def _image_layers(shape: Shape, filters: Filters, activation: str) -> nn.Sequential:
+    """From an image or a stack of frames to a vector. The shorter end axis holds the channels."""
+    layers = nn.Sequential()
+    if filters and len(shape) == 2:
+        layers.append(nn.Unflatten(1, (1, shape[0])))
+        channels = 1
+    elif filters:
+        channels = min(shape[-3], shape[-1])
+        if shape[-1] == channels:
+            layers.append(_ChannelsFirst())
+        if len(shape) == 4:
+            layers.append(nn.Flatten(1, 2))
+            channels *= shape[0]
     for out, kernel, stride in filters:
-        yield nn.Conv2d(channels, out, kernel, stride)
-        yield nn.ReLU()
+        convolution = nn.Conv2d(channels, out, kernel, stride)
+        _initialise(convolution, math.sqrt(2))
+        layers.append(convolution).append(_ACTIVATIONS[activation]())
         channels = out
+    return layers.append(nn.Flatten())
 
 
-def _width(body: nn.Module, shape: tuple[int, ...], key: str) -> int:
+def _custom_body(shape: Shape, model: Mapping[str, Any]) -> nn.Module:
+    usual_sizes = [], COMMON_DEFAULTS["model"]["hidden_sizes"]
+    if model["conv_filters"] or model["hidden_sizes"] not in usual_sizes:
+        raise ConfigError(
+            "The config key 'model.custom_model' replaces 'model.hidden_sizes' and "
+            "'model.conv_filters'. Leave those out."
+        )
+    custom = model["custom_model"]
+    if isinstance(custom, nn.Module):
+        return copy.deepcopy(custom)
+    body = custom(shape, **model["custom_model_config"])
+    if not isinstance(body, nn.Module):
+        raise ConfigError(f"The config key 'model.custom_model' built {body!r}, not a module.")
+    return body
+
+
+def _initialise(layer: nn.Linear | nn.Conv2d, gain: float) -> None:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+
+
+def _width(body: nn.Module, shape: Shape, key: str) -> int:
     try:
         with torch.no_grad():
             features = body(torch.zeros(2, *shape))
@@ -155,26 +167,6 @@ def _width(body: nn.Module, shape: tuple[int, ...], key: str) -> int:
     if not isinstance(features, Tensor) or features.ndim != 2:
         raise ConfigError(f"The config key 'model.{key}' must give a (batch, features) tensor.")
     return features.shape[1]
-
-
-class Optimiser(Adam):
-    """Adam for a network, whose weights and gradients it makes views of two flat arrays."""
-
-    def __init__(self, network: nn.Module, lr: float, epsilon: float) -> None:
-        weights = [weight for weight in network.parameters() if weight.requires_grad]
-        self._values = np.concatenate([weight.detach().numpy().ravel() for weight in weights])
-        self._gradient = np.zeros_like(self._values)
-        super().__init__(len(self._values), lr, epsilon)
-        end = 0
-        for weight in weights:
-            own = slice(end, end := end + weight.numel())
-            weight.data = torch.from_numpy(self._values[own]).view(weight.shape)
-            weight.grad = torch.from_numpy(self._gradient[own]).view(weight.shape)
-
-    def minimise(self, loss: Tensor, max_norm: float | None) -> None:
-        self._gradient.fill(0)
-        torch.autograd.backward(loss)
-        self.step(self._values, self._gradient, max_norm)
 
 
 @contextlib.contextmanager

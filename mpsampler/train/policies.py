@@ -1,19 +1,26 @@
 """What the trainers' policies share, and the one that needs only numpy."""
 
-import itertools
+import functools
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from mpsampler import EnvSpec
+from mpsampler import EnvSpec, MeanStdFilter
+from mpsampler.data.nest import Array, Nest, take
+from mpsampler.policies import mlp
+from mpsampler.train.actions import ActionCoder, Choices
 from mpsampler.train.config import ConfigError
-from mpsampler.train.encoding import Array, Encoder, Inputs, describe_actions
+from mpsampler.train.encoding import Encoder, Inputs, as_batch
 
 Weights = dict[str, Array]
+
+#: Version 1 has unscaled Box actions and rewards, and convolves fewer kinds of image.
+VERSION = 2
 
 
 class Policy:
@@ -22,38 +29,71 @@ class Policy:
     Attributes:
         explore: Whether it samples its actions, or takes the best.
         reports_value: Whether it gives the agent info "value", if it has an estimate.
+        version: How its weights are read. A policy from a checkpoint keeps the version it had.
     """
 
     stateless = True
+    version = 1  # for pickles that have none
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
-        space: Any = spec.action_space
-        self.discrete = isinstance(space, spaces.Discrete)
-        if not (self.discrete or (isinstance(space, spaces.Box) and space.dtype.kind == "f")):
-            raise ValueError(f"Trainers need Discrete actions or a Box of floats, not {space}.")
-        self.action_space = space
-        self.n_outputs = spaces.flatdim(space)
+        self.version = VERSION
+        self.action_space: Any = spec.action_space
+        self.discrete = isinstance(self.action_space, spaces.Discrete)
+        self.n_outputs = self.actions.n_outputs
         filtered = config["observation_filter"] != "NoFilter"
         self.encoder = Encoder(spec.observation_space, filtered=filtered)
         self.model = dict(config["model"])
         self.explore, self.reports_value = True, False
         self.rng = np.random.default_rng(seed)
 
-    def get_actions(self, observations: Any) -> tuple[Array, dict[str, Array]]:
+    @functools.cached_property
+    def actions(self) -> ActionCoder:
+        return ActionCoder(self.action_space, scaled=self.version > 1)
+
+    def get_actions(self, observations: Nest) -> tuple[Nest, dict[str, Array]]:
         """The actions for a batch of observations that have passed the filter, and infos."""
         inputs = self.encoder(observations)
-        if inputs.mask is not None and not (
-            self.discrete and inputs.mask.shape[1:] == (self.n_outputs,)
-        ):
+        if inputs.mask is not None and inputs.mask.shape[1:] != (self.actions.n_scores,):
             raise ValueError(
                 f"An action_mask of shape {inputs.mask.shape[1:]} does not fit {self.action_space}."
             )
         choices, infos = self._choose(inputs)
-        space = self.action_space
-        if self.discrete:
-            return choices + space.start, infos
-        actions = choices.reshape(-1, *space.shape).clip(space.low, space.high)
-        return actions.astype(space.dtype, copy=False), infos
+        return self.actions.decode(choices), infos
+
+    def compute_single_action(
+        self,
+        obs: Any,
+        state: Sequence[Array] | None = None,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        info: Any = None,
+        *,
+        explore: bool | None = None,
+        observation_filter: MeanStdFilter | None = None,
+    ) -> tuple[Any, list[Array], dict[str, Any]]:
+        """The action for one observation, the next recurrent state, and the agent infos.
+
+        Args:
+            obs: Filtered already, unless ``observation_filter`` is given.
+            state: With ``model.use_lstm``, what the last call returned; None starts an episode.
+            prev_action: Needed, like ``prev_reward``, if the model feeds it back.
+            info: The env's info, which no built-in policy reads.
+            explore: By default, the policy's ``explore``.
+        """
+        batch = as_batch(obs, self.encoder.space)
+        if observation_filter is not None:
+            batch = self.encoder.filtered(batch, observation_filter)
+        before, self.explore = self.explore, self.explore if explore is None else explore
+        try:
+            actions, state, infos = self._act_from(batch, state, prev_action, prev_reward)
+        finally:
+            self.explore = before
+        action = take(actions, 0)
+        return int(action) if self.discrete else action, state, take(infos, 0)
+
+    def get_initial_state(self) -> list[Array]:
+        """The recurrent state at the start of an episode. It is empty without an LSTM."""
+        return []
 
     def set_param_values(self, weights: Mapping[str, Any]) -> None:
         self.check_weights(weights)
@@ -75,14 +115,63 @@ class Policy:
                     f"is {ours.get(name, 'absent')}."
                 )
 
+    def get_state(self) -> dict[str, Any]:
+        """A copy of the weights, with what they were made for."""
+        return {"weights": self.get_param_values(), "signature": self.signature()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Take what ``get_state`` returned, here or in a policy for the same spaces and model."""
+        if not isinstance(state, Mapping) or not state.keys() >= {"weights", "signature"}:
+            raise ValueError(
+                "set_state takes what get_state returns. For weights, use set_weights."
+            )
+        before = self.get_state()
+        try:
+            self.adopt(state["signature"])
+            for key, own in self.signature().items():
+                if (saved := state["signature"].get(key)) != own:
+                    raise ValueError(f"The state has {key} {saved}, where this policy has {own}.")
+            self.set_param_values(state["weights"])
+        except ValueError:
+            self.adopt(before["signature"])
+            self.set_param_values(before["weights"])
+            raise
+
+    def get_weights(self) -> Weights:
+        """A copy of the weights, by name."""
+        return self.get_param_values()
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Take what ``get_weights`` returned."""
+        self.set_param_values(weights)
+
     def signature(self) -> dict[str, Any]:
         """What must match, besides their shapes, for weights to mean the same elsewhere."""
+        activation = self.model["activation"]
+        if (in_convolutions := self.model.get("conv_activation", "relu")) != "relu":
+            activation += f", and {in_convolutions} in convolutions"
         return {
             "observations": self.encoder.describe(),
-            "actions": describe_actions(self.action_space),
-            "activation": self.model["activation"],
+            "actions": self.actions.describe(),
+            "activation": activation,
             "conv_filters": self.model["conv_filters"],
-        }
+        } | ({"version": self.version} if self.version > 1 else {})
+
+    def adopt(self, signature: Mapping[str, Any]) -> None:
+        """Get ready for weights that were saved with this signature, perhaps by version 1."""
+        self.version = min(signature.get("version", 1), VERSION)
+        vars(self).pop("actions", None)  # cached, and dependent on the version
+
+    def export_model(
+        self, directory: str | os.PathLike[str], observation_filter: MeanStdFilter | None = None
+    ) -> str:
+        """Write the greedy policy for use without mpsampler, and return the file's path.
+
+        Raises:
+            FileExistsError: If ``directory`` already holds a model.
+        """
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        return str(self.export(Path(directory), self.encoder.as_arrays(observation_filter)))
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
         """Write a file that acts without mpsampler. See ``Encoder.as_arrays`` for the input."""
@@ -92,16 +181,18 @@ class Policy:
         """The weights themselves, not copies."""
         raise NotImplementedError
 
-    def _choose(self, inputs: Inputs) -> tuple[Array, dict[str, Array]]:
-        """An index, or an unclipped vector, for each row; and the agent infos."""
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
+        """The choices for each row, and the agent infos."""
         raise NotImplementedError
 
-    def _pick(self, scores: Array, mask: Array | None, *, sample: bool) -> Array:
-        """The best legal index, or a draw from the softmax of the legal scores."""
-        if sample:
-            scores = scores + self.rng.gumbel(size=scores.shape)
-        best: Array = (scores if mask is None else np.where(mask, scores, -np.inf)).argmax(axis=1)
-        return best
+    def _act_from(
+        self, batch: Nest, state: Sequence[Array] | None, prev_action: Any, prev_reward: Any
+    ) -> tuple[Nest, list[Array], dict[str, Array]]:
+        """``get_actions`` for one row, from a given recurrent state; also the next state."""
+        if state is not None and len(state):
+            raise ValueError("This policy has no recurrent state. Set model.use_lstm for one.")
+        actions, infos = self.get_actions(batch)
+        return actions, [], infos
 
 
 class NumpyPolicy(Policy):
@@ -111,22 +202,25 @@ class NumpyPolicy(Policy):
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
         super().__init__(spec, config, seed)
-        for key in "conv_filters", "custom_model", "custom_model_config":
+        for key in "conv_filters", "custom_model", "custom_model_config", "use_lstm":
             if self.model[key]:
                 raise ConfigError(f"The config key 'model.{key}' needs a torch trainer.")
         sizes = [math.prod(self.encoder.shape), *self.model["hidden_sizes"], self.n_outputs]
         self._depth = len(sizes) - 1
-        self._weights: Weights = {}
-        for layer, shape in enumerate(itertools.pairwise(sizes)):
-            gain = 0.01 if layer == self._depth - 1 else 1.0
-            weight = self.rng.standard_normal(shape, np.float32)
-            self._weights[f"w{layer}"] = weight * (gain / math.sqrt(shape[0]))
-            self._weights[f"b{layer}"] = np.zeros(shape[1], np.float32)
+        self._weights = mlp.initial_weights(sizes, self.rng)
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
-        arrays: dict[str, Any] = {**preprocessing, **self._weights}
-        if not self.discrete:
+        weights, actions = self.get_param_values(), self.actions
+        # The last layer takes over the scaling, so that the file gives the env's units.
+        weight, bias = (weights[f"{kind}{self._depth - 1}"] for kind in "wb")
+        numbers = slice(actions.n_scores, None)
+        weight[:, numbers] *= actions.scale
+        bias[numbers] = actions.centre + actions.scale * bias[numbers]
+        arrays: dict[str, Any] = {**preprocessing, **weights}
+        if isinstance(self.action_space, spaces.Box):
             arrays |= {"low": self.action_space.low, "high": self.action_space.high}
+        elif actions.n_numbers:
+            arrays |= {"low": actions.low, "high": actions.high}
         path = directory / "model.npz"
         with path.open("xb") as file:
             np.savez(file, format_version=1, activation=self.model["activation"], **arrays)
@@ -135,14 +229,11 @@ class NumpyPolicy(Policy):
     def _arrays(self) -> Weights:
         return self._weights
 
-    def _choose(self, inputs: Inputs) -> tuple[Array, dict[str, Array]]:
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         x = inputs.features.reshape(len(inputs.features), -1)
         if x.dtype == np.uint8:
             x = x / np.float32(255)
-        for layer in range(self._depth):
-            if layer:
-                x = np.tanh(x) if self.model["activation"] == "tanh" else np.maximum(x, 0)
-            x = x @ self._weights[f"w{layer}"] + self._weights[f"b{layer}"]
-        if self.discrete:
-            return self._pick(x, inputs.mask, sample=self.explore), {}
-        return (x + self.rng.normal(0, self._NOISE, x.shape) if self.explore else x), {}
+        activation = mlp.ACTIVATIONS[self.model["activation"]]
+        outputs = mlp.forward(mlp.layers_of(self._weights, self._depth, activation), x)
+        rng = self.rng if self.explore else None
+        return self.actions.choose(outputs, inputs.mask, rng, self._NOISE), {}

@@ -1,5 +1,7 @@
 """The path by which released code and checkpoints name ``algorithms.ppo``."""
 
-from mpsampler.train.algorithms.ppo import ActorCritic, PPOPolicy, PPOTrainer
+from mpsampler.train.actor_critic import ActorCritic
+from mpsampler.train.actor_critic import StochasticPolicy as PPOPolicy
+from mpsampler.train.algorithms.ppo import PPOTrainer
 
 __all__ = ["ActorCritic", "PPOPolicy", "PPOTrainer"]

@@ -144,3 +144,18 @@ class Relay(pettingzoo.ParallelEnv):
         observations, infos = self.tell(told)
         rewards = {agent: 1.0 if agent == "a" else 10.0 for agent in actions}
         return observations, rewards, {a: a not in self.agents for a in told}, {}, infos
+
+
+class Aim(gymnasium.Env):
+    """One step, in which the best action is minus half of the observation."""
+
+    observation_space = action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.goal, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.goal, -abs(action + self.goal / 2).item(), True, False, {}

@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q, dueling heads and n-step returns."""
 
 import copy
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,97 +10,186 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpsampler.train import adam, networks
-from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, optional, whole
-from mpsampler.train.encoding import Array, Inputs
-from mpsampler.train.replay import Replay
-from mpsampler.train.trainer import Trainer
+from mpsampler import EpisodeBatch, MeanStdFilter
+from mpsampler.data.nest import Array, Nest
+from mpsampler.train import networks
+from mpsampler.train.actions import ILLEGAL, Choices
+from mpsampler.train.checkpoints import PathLike
+from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
+from mpsampler.train.encoding import Inputs
+from mpsampler.train.learner import Learner, TorchTrainer, schedule_of
+from mpsampler.train.replay import PrioritizedReplay, Replay, Transitions
+from mpsampler.train.torch_policy import TorchPolicy
+
+logger = logging.getLogger("mpsampler")
+
+# The config keys that have gone into the rewards and discounts that replay holds.
+_REPLAY_KEYS = ("gamma", "n_step", "clip_rewards")
 
 
 class QNetwork(nn.Module):
     """``epsilon`` is a buffer, so that it goes wherever the weights go."""
 
-    def __init__(self, policy: networks.TorchPolicy, config: Mapping[str, Any]) -> None:
+    def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
-        self.body, width = networks.make_body(policy.encoder, policy.model)
-        self.head = networks.linear(width, policy.n_outputs, 0.01)
-        self.value_head = networks.linear(width, 1, 0.01) if config["dueling"] else None
-        self.register_buffer("epsilon", torch.tensor(config["initial_epsilon"]))
+        model = policy.model
+        self.body, width = policy.make_body()
+        self.head = _head(width, policy.n_outputs, model)
+        self.value_head = _head(width, 1, model) if model["dueling"] else None
+        self.register_buffer("epsilon", torch.tensor(model["initial_epsilon"]))
 
     def forward(self, features: Tensor) -> Any:
         hidden = self.body(features)
         scores = self.head(hidden)
         if self.value_head is None:
             return scores
-        return self.value_head(hidden) + scores - scores.mean(1, keepdim=True)
+        return self.value_head(hidden) + scores - scores.mean(1, keepdim=True)  # Wang et al., 2016
 
 
-class DQNPolicy(networks.TorchPolicy):
+def _head(width: int, n_outputs: int, model: Mapping[str, Any]) -> nn.Module:
+    if not (sizes := model["hiddens"]):
+        return networks.linear(width, n_outputs, 0.01)
+    hidden = networks.hidden_layers(width, sizes, "relu")
+    return nn.Sequential(*hidden, networks.linear(sizes[-1], n_outputs, 0.01))
+
+
+class DQNPolicy(TorchPolicy):
     """Epsilon-greedy among the legal actions."""
 
-    def _build(self, config: Mapping[str, Any]) -> nn.Module:
+    _network_keys = ("dueling", "hiddens", "initial_epsilon")
+
+    def _build(self) -> nn.Module:
         if not self.discrete:
             raise ValueError(f"DQN needs Discrete actions, not {self.action_space}. Use PPO or ES.")
-        return QNetwork(self, config)
+        if self.model["use_lstm"]:
+            raise ConfigError("The config key 'model.use_lstm' is not offered for DQN. Use PPO.")
+        return QNetwork(self)
 
-    def _choose(self, inputs: Inputs) -> tuple[Array, dict[str, Array]]:
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         with torch.no_grad():
-            q = self.network(networks.as_tensor(inputs.features)).numpy()
-        best = self._pick(q, inputs.mask, sample=False)
-        infos = {"value": q[np.arange(len(q)), best]} if self.reports_value else {}
-        if not self.explore:
-            return best, infos
-        uniform = self._pick(np.zeros_like(q), inputs.mask, sample=True)
-        return np.where(self.rng.random(len(q)) < self.network.epsilon.item(), uniform, best), infos
+            q = self.network(networks.as_floats(torch.from_numpy(inputs.features))).numpy()
+        best = self.actions.choose(q, inputs.mask)
+        infos = {"value": q[np.arange(len(q)), best.indices[:, 0]]} if self.reports_value else {}
+        if self.explore:
+            uniform = self.actions.choose(np.zeros_like(q), inputs.mask, self.rng)
+            at_random = self.rng.random(len(q)) < self.network.epsilon.item()
+            best.indices[at_random] = uniform.indices[at_random]
+        return best, infos
 
 
-class QLearner:
-    """One policy's replay, target network and optimiser."""
+class QLearner(Learner[DQNPolicy]):
+    """One policy's replay, target network and optimiser.
+
+    Replay holds observations as the env gave them. They pass ``observation_filter`` each time
+    they are drawn, so that old ones have the scale at which the policy now acts.
+    """
 
     def __init__(self, policy: DQNPolicy, config: Mapping[str, Any]) -> None:
-        self._policy, self._config = policy, config
-        self.target = copy.deepcopy(policy)
-        self.optimiser = networks.Optimiser(policy.network, config["lr"], 1e-8)
+        super().__init__(policy, config)
+        self.observation_filter: MeanStdFilter | None = None
         self.updates = 0
+        self.replay_is_restored = False
         self.forget()
 
-    def forget(self) -> None:
-        settings = (self._config[key] for key in ("buffer_size", "n_step", "gamma"))
-        self.replay = Replay(self._policy.encoder, *settings)
-        self._owed = 0.0
+    def add(self, batch: EpisodeBatch, passed: MeanStdFilter | None) -> Array:
+        """Store a batch whose observations ``passed`` that filter. Returns the new rows."""
+        batch = copy.copy(batch)
+        batch.rewards = self.clipped(batch.rewards)
+        if passed is not None:
+            encoder = self.policy.encoder
+            batch.observations = encoder.unfiltered(batch.observations, passed)
+            batch.last_observations = encoder.unfiltered(batch.last_observations, passed)
+        return self.replay.add(batch)
 
     def learn(self, new_steps: int, rng: np.random.Generator) -> list[tuple[float, float]]:
         """Make the updates that are due. Returns the loss and the mean Q of each."""
-        config = self._config
-        if len(self.replay) < config["learning_starts"]:
+        if len(self.replay) < max(self.config["learning_starts"], 1):
             return []
-        count, self._owed = divmod(self._owed + new_steps * config["updates_per_step"], 1)
-        rows = rng.integers(len(self.replay), size=(int(count), config["minibatch_size"]))
-        return [self._update(self.replay[own]) for own in rows]
+        count, self._owed = divmod(self._owed + new_steps * self.config["updates_per_step"], 1)
+        return [self.update(rng) for _ in range(int(count))]
 
-    def targets(self, steps: Mapping[str, Array]) -> Tensor:
-        following = networks.as_tensor(steps["next_features"])
-        with torch.no_grad():
-            q = self.target.network(following)
-            chooser = self._policy.network(following) if self._config["double_q"] else q
-            best = networks.masked(chooser, steps.get("next_masks")).argmax(1, keepdim=True)
-            values: Tensor = q.gather(1, best)[:, 0]
-        return torch.from_numpy(steps["rewards"]) + torch.from_numpy(steps["discounts"]) * values
-
-    def _update(self, steps: Mapping[str, Array]) -> tuple[float, float]:
-        if self.updates % self._config["target_update_interval"] == 0:
-            self.target.set_param_values(self._policy.get_param_values())
-        chosen = torch.from_numpy(steps["actions"] - self._policy.action_space.start)
-        q = self._policy.network(networks.as_tensor(steps["features"])).gather(1, chosen[:, None])
+    def update(self, rng: np.random.Generator) -> tuple[float, float]:
+        """One gradient step on one minibatch, as in the paper's Algorithm 1."""
+        config, replay = self.config, self.replay
+        if self.updates % config["target_update_interval"] == 0:
+            self.target.load_state_dict(self.network.state_dict())
+        rows = replay.sample(config["minibatch_size"], rng)
+        transitions = replay[rows]
+        q = self.q_values(transitions)
+        errors = q - self.targets(transitions)
         # Not Huber's loss, which takes the rare large errors at terminations for outliers.
-        loss = nn.functional.mse_loss(q[:, 0], self.targets(steps))
-        self.optimiser.minimise(loss, self._config["grad_clip"])
+        losses = errors.square()
+        if isinstance(replay, PrioritizedReplay):
+            beta = self.setting("prioritized_replay_beta")
+            losses = losses * self.tensor(replay.importance_weights(rows, beta))
+        loss = losses.mean()
+        self.minimise(loss)
+        if isinstance(replay, PrioritizedReplay):
+            replay.update_priorities(rows, errors.detach().cpu().numpy())
         self.updates += 1
         return loss.item(), q.detach().mean().item()
 
+    def q_values(self, transitions: Transitions) -> Tensor:
+        """The values of the actions that were taken."""
+        features, _ = self._inputs(transitions.observations)
+        chosen = self.tensor(transitions.actions[:, None] - int(self.policy.action_space.start))
+        q: Tensor = self.network(features).gather(1, chosen)
+        return q.squeeze(1)
 
-class DQNTrainer(Trainer):
-    """Alternates short fragments with updates from replay, which checkpoints leave out."""
+    def targets(self, transitions: Transitions) -> Tensor:
+        features, mask = self._inputs(transitions.next_observations)
+        with torch.no_grad():
+            q = self.target(features)
+            # Double Q-learning (van Hasselt et al., 2016) lets the trained network choose.
+            scores = self.network(features) if self.config["double_q"] else q
+            if mask is not None:
+                scores = scores.masked_fill(self.tensor(~mask), ILLEGAL)
+            values: Tensor = q.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
+        return self.tensor(transitions.rewards) + self.tensor(transitions.discounts) * values
+
+    def forget(self) -> None:
+        """Start with an empty replay."""
+        config, self._owed = self.config, 0.0
+        settings = config["buffer_size"], config["n_step"], config["gamma"]
+        priorities = config["prioritized_replay_alpha"], config["prioritized_replay_eps"]
+        prioritized = config["prioritized_replay"]
+        self.replay = (
+            PrioritizedReplay(*settings, *priorities) if prioritized else Replay(*settings)
+        )
+
+    def get_state(self) -> dict[str, Any]:
+        weights = {name: x.cpu().numpy().copy() for name, x in self.target.state_dict().items()}
+        state = super().get_state() | {"targets": {"weights": weights, "updates": self.updates}}
+        if self.config["store_buffer_in_checkpoints"]:
+            settings = {key: self.config[key] for key in _REPLAY_KEYS}
+            state["replays"] = {"settings": settings, "transitions": self.replay.get_state()}
+        return state
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        weights, self.updates = state["targets"]["weights"], state["targets"]["updates"]
+        self.target.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        if saved := state.get("replays"):
+            if saved["settings"] == {key: self.config[key] for key in _REPLAY_KEYS}:
+                self.forget()
+                self.replay.set_state(saved["transitions"])
+                self.replay_is_restored = True
+            else:
+                logger.warning("The saved replay is dropped, as it was for %s.", saved["settings"])
+
+    def _attach(self) -> None:
+        super()._attach()
+        self.target = copy.deepcopy(self.network).requires_grad_(False)
+
+    def _inputs(self, observations: Nest) -> tuple[Tensor, Array | None]:
+        if self.observation_filter is not None:
+            observations = self.observation_filter(observations)
+        features, mask = self.policy.encoder(observations)
+        return networks.as_floats(self.tensor(features)), mask
+
+
+class DQNTrainer(TorchTrainer[QLearner]):
+    """Alternates short fragments with updates from replay."""
 
     name = "DQN"
     default_config: ClassVar[dict[str, Any]] = {
@@ -107,9 +197,16 @@ class DQNTrainer(Trainer):
         "rollout_fragment_length": 16,
         "lr": 1e-3,
         "model": {"activation": "relu"},
+        "hiddens": [],
         "timesteps_per_iteration": 1000,
         "overlap_sampling": False,
         "buffer_size": 50_000,
+        "store_buffer_in_checkpoints": False,
+        "prioritized_replay": False,
+        "prioritized_replay_alpha": 0.6,
+        "prioritized_replay_beta": 0.4,
+        "prioritized_replay_beta_schedule": None,
+        "prioritized_replay_eps": 1e-6,
         "learning_starts": 1000,
         "minibatch_size": 64,
         "updates_per_step": 0.25,
@@ -121,79 +218,83 @@ class DQNTrainer(Trainer):
         "final_epsilon": 0.02,
         "epsilon_timesteps": 10_000,
         "grad_clip": 10.0,
-        "learner_threads": 1,
     }
     _rules: ClassVar[dict[str, Rule]] = {
-        **dict.fromkeys(("timesteps_per_iteration", "buffer_size", "learning_starts"), whole(1)),
+        **dict.fromkeys(("timesteps_per_iteration", "buffer_size", "epsilon_timesteps"), whole(1)),
         **dict.fromkeys(("minibatch_size", "target_update_interval", "n_step"), whole(1)),
-        **dict.fromkeys(("epsilon_timesteps", "learner_threads"), whole(1)),
         **dict.fromkeys(("overlap_sampling", "double_q", "dueling"), FLAG),
+        **dict.fromkeys(("store_buffer_in_checkpoints", "prioritized_replay"), FLAG),
+        **dict.fromkeys(("prioritized_replay_alpha", "prioritized_replay_beta"), FRACTION),
         **dict.fromkeys(("initial_epsilon", "final_epsilon"), FRACTION),
-        "updates_per_step": POSITIVE,
-        "grad_clip": optional(POSITIVE),
+        **dict.fromkeys(("updates_per_step", "prioritized_replay_eps"), POSITIVE),
+        "prioritized_replay_beta_schedule": schedule_of(FRACTION),
+        "hiddens": list_of(whole(1), "a list of layer widths"),
+        "learning_starts": whole(0),
     }
+    _live_keys = (
+        *TorchTrainer._live_keys,
+        *("timesteps_per_iteration", "overlap_sampling", "store_buffer_in_checkpoints"),
+        *("prioritized_replay_beta", "prioritized_replay_beta_schedule", "learning_starts"),
+        *("minibatch_size", "updates_per_step", "target_update_interval", "double_q"),
+        *("initial_epsilon", "final_epsilon", "epsilon_timesteps"),
+    )
     _policy_class = DQNPolicy
-    _policy_keys = ("model", "dueling")
+    _policy_keys = ("model", "dueling", "hiddens")
+    _learner_class = QLearner
+    _off_policy = True
 
     def setup(self) -> None:
         if self.config["learning_starts"] > self.config["buffer_size"]:
             raise ConfigError("The config key 'learning_starts' cannot exceed 'buffer_size'.")
-        self._learners = {
-            key: QLearner(self.get_policy(key), self.config) for key in self._policies.trained
-        }
-        self._optimisers = {key: learner.optimiser for key, learner in self._learners.items()}
+        super().setup()
+        if self._policies.filters is not None:
+            # A filter that does not clip can be undone for replay. The policy clips instead.
+            self._policies.filters |= {key: MeanStdFilter(clip=None) for key in self._learners}
 
     def training_step(self) -> dict[str, Any]:
         config, rng = self.config, np.random.default_rng(self._seed_for("replay"))
-        goal = self._counters["timesteps_total"] + config["timesteps_per_iteration"]
+        goal = self._timestep + config["timesteps_per_iteration"]
         history: dict[str, list[tuple[float, float]]] = defaultdict(list)
         next_batches, more = self.sample, True
         self._set_epsilon()
         while more:
-            batches = next_batches()
+            passed, batches = self._filters(), next_batches()
             epsilon = self._set_epsilon()
-            more = self._counters["timesteps_total"] < goal
+            more = self._timestep < goal
             if more and config["overlap_sampling"]:
                 next_batches = self._collector.start()
-            with networks.threads(config["learner_threads"]):
-                for policy_id, learner in self._learners.items():
-                    if policy_id in batches:
-                        learner.replay.add(batches[policy_id])
+            for policy_id, learner in self._learners.items():
+                if policy_id in batches:
+                    learner.add(batches[policy_id], passed.get(policy_id))
+                    learner.observation_filter = self._filters().get(policy_id)
+                    with learner.learning(self._timestep):
                         history[policy_id] += learner.learn(len(batches[policy_id].rewards), rng)
         statistics = {}
         for policy_id, learner in self._learners.items():
             loss, q = np.mean(history[policy_id] or [(np.nan, np.nan)], axis=0).tolist()
-            statistics[policy_id] = {"loss": loss, "mean_q": q, "epsilon": epsilon}
-            statistics[policy_id] |= {
+            statistics[policy_id] = {
+                "loss": loss,
+                "mean_q": q,
+                "epsilon": epsilon,
+                "lr": learner.setting("lr"),
                 "updates": learner.updates,
                 "replay_size": len(learner.replay),
             }
         return {"learner": statistics}
 
+    def restore(self, path: PathLike) -> None:
+        """Replay is emptied, unless the checkpoint holds one."""
+        for learner in self._learners.values():
+            learner.replay_is_restored = False
+        super().restore(path)
+        for learner in self._learners.values():
+            if not learner.replay_is_restored:
+                learner.forget()
+
     def _set_epsilon(self) -> float:
         config = self.config
         ends = config["initial_epsilon"], config["final_epsilon"]
-        steps = self._counters["timesteps_total"]
-        epsilon = float(np.interp(steps, (0, config["epsilon_timesteps"]), ends))
-        for policy_id in self._learners:
-            self.get_policy(policy_id).network.epsilon.fill_(epsilon)
-        return epsilon
-
-    def restore(self, path: Any) -> None:
-        super().restore(path)
+        epsilon = float(np.interp(self._timestep, (0, config["epsilon_timesteps"]), ends))
         for learner in self._learners.values():
-            learner.forget()
-
-    def get_state(self) -> dict[str, Any]:
-        targets = {
-            policy_id: {"weights": learner.target.get_param_values(), "updates": learner.updates}
-            for policy_id, learner in self._learners.items()
-        }
-        return {"optimisers": adam.get_states(self._optimisers), "targets": targets}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        adam.set_states(self._optimisers, state["optimisers"])
-        for policy_id in self._learners.keys() & state["targets"].keys():
-            learner, saved = self._learners[policy_id], state["targets"][policy_id]
-            learner.target.set_param_values(saved["weights"])
-            learner.updates = saved["updates"]
+            learner.policy.network.epsilon.fill_(epsilon)
+        return epsilon

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mpsampler.train import adam
+from mpsampler.data.nest import Array
+from mpsampler.train.adam import Adam
 from mpsampler.train.config import NOT_NEGATIVE, POSITIVE, Rule, one_of, unused, whole
-from mpsampler.train.encoding import Array
 from mpsampler.train.policies import Weights
 from mpsampler.train.trainer import Trainer
 
@@ -33,11 +33,12 @@ class ESTrainer(Trainer):
         "noise_stdev": POSITIVE,
         "l2_coeff": NOT_NEGATIVE,
     }
+    _live_keys = ("lr", "gamma", "population_size", "noise_stdev", "l2_coeff")
     _explores = False
 
     def setup(self) -> None:
         self._optimisers = {
-            policy_id: adam.Adam(_flatten(policy.get_param_values()).size, self.config["lr"])
+            policy_id: Adam(_flatten(policy.get_param_values()).size)
             for policy_id, policy in self._policies.trained.items()
         }
 
@@ -75,16 +76,18 @@ class ESTrainer(Trainer):
             ranks = centred_ranks(fitness[policy_id])
             # A pair says nothing if the policy had no part in one of its episodes.
             ascent = np.nan_to_num(ranks[::2] - ranks[1::2]) @ noise[policy_id] / (2 * pairs)
-            self._optimisers[policy_id].step(centre, config["l2_coeff"] * centre - ascent)
+            gradient = config["l2_coeff"] * centre - ascent
+            self._optimisers[policy_id].step(centre, gradient, config["lr"])
             self.set_weights({policy_id: _unflatten(centre, weights[policy_id])})
             statistics[policy_id] = {"weight_norm": float(np.linalg.norm(centre))}
         return {"learner": statistics}
 
     def get_state(self) -> dict[str, Any]:
-        return {"optimisers": adam.get_states(self._optimisers)}
+        return {"optimisers": {key: own.get_state() for key, own in self._optimisers.items()}}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        adam.set_states(self._optimisers, state["optimisers"])
+        for policy_id in self._optimisers.keys() & state["optimisers"].keys():
+            self._optimisers[policy_id].set_state(state["optimisers"][policy_id])
 
 
 def centred_ranks(values: Array) -> Array:

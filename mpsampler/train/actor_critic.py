@@ -1,0 +1,163 @@
+"""A stochastic policy with a value function: the network, acting, and judging past actions."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpsampler import EpisodeBatch
+from mpsampler.data.nest import Array
+from mpsampler.integrations.torch.numpy_forward import (
+    NumpyForward,
+    is_unmodified,
+    torch_is_unmodified,
+)
+from mpsampler.train import networks
+from mpsampler.train.actions import ILLEGAL, ActionCoder, Choices
+from mpsampler.train.encoding import Inputs
+from mpsampler.train.torch_policy import TorchPolicy
+
+#: Tensors by name, with a row for each step.
+Steps = dict[str, Tensor]
+
+_LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class ActorCritic(nn.Module):
+    """By default two networks that share nothing, so that the critic cannot disturb the actor."""
+
+    def __init__(self, policy: TorchPolicy) -> None:
+        super().__init__()
+        self.body, width = policy.make_body()
+        self.head = networks.linear(width, policy.n_outputs, 0.01)
+        self.value_body = None if policy.model["vf_share_layers"] else policy.make_body()[0]
+        self.value_head = networks.linear(width, 1, 1.0)
+        add_log_std(self, policy)
+
+    def forward(self, features: Tensor) -> Any:
+        return self.head(self.body(features))
+
+    def value(self, features: Tensor) -> Any:
+        body = self.body if self.value_body is None else self.value_body
+        return self.value_head(body(features)).squeeze(1)
+
+    def evaluate(self, steps: Steps) -> tuple[Tensor, Tensor]:
+        """The actor's outputs and the critic's values."""
+        features = networks.as_floats(steps["features"])
+        if self.value_body is not None:
+            return self(features), self.value(features)
+        hidden = self.body(features)
+        return self.head(hidden), self.value_head(hidden).squeeze(1)
+
+
+def add_log_std(network: nn.Module, policy: TorchPolicy) -> None:
+    """Box actions have a learnt spread that does not depend on the observation."""
+    if size := policy.actions.n_numbers:
+        network.log_std = nn.Parameter(torch.full((size,), policy.model["initial_log_std"]))
+
+
+class StochasticPolicy(TorchPolicy):
+    """Categorical and Gaussian. The env gets a clipped action, and the learner the one drawn.
+
+    Attributes:
+        reports_log_prob: Whether it gives the agent info "log_prob".
+        value_scale: Turns the critic's output into the units of the env's rewards.
+    """
+
+    reports_log_prob = False
+    value_scale = 1.0
+
+    def step_arrays(self, batch: EpisodeBatch) -> dict[str, Array]:
+        """What ``network.evaluate`` and ``log_prob_and_entropy`` read, for each step."""
+        choices = self.actions.encode(batch.actions)
+        if "unclipped_action" in batch.agent_infos:
+            choices = choices._replace(numbers=batch.agent_infos["unclipped_action"].copy())
+        return _step_arrays(self.encoder(batch.observations), choices)
+
+    def last_step_arrays(self, batch: EpisodeBatch) -> dict[str, Array]:
+        """What ``network.evaluate`` reads, for the observation after each entry."""
+        return {"features": self.encoder(batch.last_observations).features}
+
+    def _build(self) -> nn.Module:
+        return ActorCritic(self)
+
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
+        if not self.reports_value and (quick := self._in_numpy(inputs.features)) is not None:
+            return self._draw(inputs, quick, None)
+        features = networks.as_floats(torch.from_numpy(inputs.features))
+        with torch.no_grad():
+            values = self.network.value(features).numpy() if self.reports_value else None
+            return self._draw(inputs, self.network(features).numpy(), values)
+
+    @functools.cached_property
+    def _numpy_layers(self) -> tuple[NumpyForward, NumpyForward]:
+        return NumpyForward(), NumpyForward()
+
+    def _in_numpy(self, features: Array) -> Array | None:
+        """The actor's outputs if it is a plain MLP. Version 1 keeps torch's exact rounding."""
+        network, (body, head) = self.network, self._numpy_layers
+        plain = self.version > 1 and is_unmodified(network) and torch_is_unmodified()
+        hidden = body(network.body, features) if plain and features.dtype != np.uint8 else None
+        return None if hidden is None else head(network.head, hidden)
+
+    def _draw(
+        self, inputs: Inputs, outputs: Array, values: Array | None
+    ) -> tuple[Choices, dict[str, Array]]:
+        infos = {} if values is None else {"value": values * self.value_scale}
+        if self.explore and self.actions.n_numbers:
+            std = np.exp(self.network.log_std.detach().numpy())
+            choices = self.actions.choose(outputs, inputs.mask, self.rng, std)
+            infos["unclipped_action"] = choices.numbers
+        else:
+            choices = self.actions.choose(outputs, inputs.mask, self.rng if self.explore else None)
+        if self.reports_log_prob:
+            steps = {key: torch.from_numpy(x) for key, x in _step_arrays(inputs, choices).items()}
+            terms = log_prob_and_entropy(self.actions, self.network, torch.tensor(outputs), steps)
+            infos["log_prob"] = terms[0].detach().numpy()
+        return choices, infos
+
+
+def log_prob_and_entropy(
+    actions: ActionCoder, network: Any, outputs: Tensor, steps: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of each step's action, and the mean entropy.
+
+    An action's parts are independent, so their terms add up. They are written out because
+    ``torch.distributions`` would take as long as a small network does.
+    """
+    if not actions.n_numbers:
+        return _categorical(actions, outputs, steps)
+    if not actions.n_scores:
+        return _gaussian(outputs, network.log_std, steps["numbers"])
+    discrete = _categorical(actions, outputs[:, : actions.n_scores], steps)
+    real = _gaussian(outputs[:, actions.n_scores :], network.log_std, steps["numbers"])
+    return discrete[0] + real[0], discrete[1] + real[1]
+
+
+def _categorical(
+    actions: ActionCoder, scores: Tensor, steps: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    if "mask" in steps:
+        scores = scores.masked_fill(~steps["mask"], ILLEGAL)
+    if actions.options.size == actions.n_scores:  # no choice is padded
+        scores = scores.reshape(-1, *actions.options.shape)
+    else:
+        scores = scores[:, torch.from_numpy(actions.options)] + scores.new_tensor(actions.padding)
+    log_probs = scores.log_softmax(2)
+    entropy = -(log_probs.exp() * log_probs).sum() / len(scores)
+    return log_probs.gather(2, steps["indices"].unsqueeze(2)).sum((1, 2)), entropy
+
+
+def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    constant = log_std.sum() + len(log_std) * _LOG_ROOT_2PI
+    log_probs = -0.5 * ((numbers - means) / log_std.exp()).square().sum(1) - constant
+    return log_probs, constant + 0.5 * len(log_std)
+
+
+def _step_arrays(inputs: Inputs, choices: Choices) -> dict[str, Array]:
+    arrays = inputs._asdict() | choices._asdict()
+    return {name: array for name, array in arrays.items() if array is not None and array.size}

@@ -1,0 +1,102 @@
+"""The base of the policies whose network is a torch module, and exporting them."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from mpsampler import EnvSpec
+from mpsampler.data.nest import Array
+from mpsampler.train import networks
+from mpsampler.train.policies import Policy, Weights
+
+
+class TorchPolicy(Policy):
+    """Its ``network`` maps features to the outputs that ``ActionCoder`` describes.
+
+    The network stays on the CPU, and in eval mode, so that the learner sees the function that the
+    workers ran.
+    """
+
+    #: The keys outside ``model`` that shape the network. They join the policy's ``model``.
+    _network_keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
+        super().__init__(spec, config, seed)
+        self.model |= {key: config[key] for key in self._network_keys}
+        self.network: Any = self._new_network(seed)
+        if self.model["custom_model"] is not None:
+            del self.model["custom_model"]  # workers need only what it has built
+
+    def make_body(self) -> tuple[nn.Module, int]:
+        return networks.make_body(self.encoder, self.model, self.version)
+
+    def adopt(self, signature: Mapping[str, Any]) -> None:
+        before = networks.choose_filters(self.encoder, self.model, self.version)
+        super().adopt(signature)
+        filters = networks.choose_filters(self.encoder, self.model, self.version)
+        if filters != before and "custom_model" in self.model:
+            self.network = self._new_network(0)
+
+    def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
+        module, inputs = self._exported(preprocessing)
+        batch = torch.export.Dim("batch")
+        program = torch.export.export(module, inputs, dynamic_shapes=[{0: batch} for _ in inputs])
+        path = directory / "model.pt2"
+        with path.open("xb") as file:
+            torch.export.save(program, file)
+        return path
+
+    def _build(self) -> nn.Module:
+        raise NotImplementedError
+
+    def _new_network(self, seed: int) -> nn.Module:
+        with torch.random.fork_rng(devices=[]), networks.threads(1):
+            torch.default_generator.manual_seed(seed)
+            return self._build().float().eval()
+
+    def _arrays(self) -> Weights:
+        return {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
+
+    def _exported(self, preprocessing: Mapping[str, Array]) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        """The module to export, and examples of its arguments."""
+        observations = torch.zeros(2, self.encoder.flat_size, dtype=torch.float32)
+        return Exported(self, preprocessing), (observations,)
+
+
+class Exported(nn.Module):
+    """A greedy policy from flat raw observations to scores, and to numbers in the env's units."""
+
+    columns: Tensor
+    shift: Tensor
+    scale: Tensor
+    limit: Tensor
+    to_env: Tensor
+
+    def __init__(self, policy: TorchPolicy, preprocessing: Mapping[str, Array]) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(policy.network).requires_grad_(False)
+        actions, space = policy.actions, policy.action_space
+        self.input_shape = policy.encoder.shape
+        self.output_shape = space.shape if isinstance(space, spaces.Box) else (actions.n_outputs,)
+        for name, array in preprocessing.items():
+            self.register_buffer(name, torch.tensor(array))
+        for_scores = np.repeat([[0], [1], [-np.inf], [np.inf]], actions.n_scores, axis=1)
+        for_numbers = np.stack([actions.centre, actions.scale, actions.low, actions.high])
+        self.register_buffer("to_env", torch.tensor(np.hstack([for_scores, for_numbers])).float())
+
+    def forward(self, observations: Tensor) -> Any:
+        return self.decode(self.network(self.encode(observations)))
+
+    def encode(self, observations: Tensor) -> Tensor:
+        x = (observations.index_select(1, self.columns) - self.shift) / self.scale
+        return x.clamp(-self.limit, self.limit).float().view(-1, *self.input_shape)
+
+    def decode(self, outputs: Tensor) -> Tensor:
+        centre, scale, low, high = self.to_env.unbind()
+        return (centre + scale * outputs).clamp(low, high).view(-1, *self.output_shape)

@@ -1,0 +1,134 @@
+"""DQN's arithmetic, and what reaches it from replay."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from mpsampler.train.replay import Transitions
+from tests.train.doubles import Chain, Counter, Spaces, flat_weights
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"double_q": False, "dueling": False}, {"prioritized_replay": True, "hiddens": [32]}],
+)
+def test_dqn_finds_the_true_values_of_legal_actions(make, config):
+    config |= {
+        "n_step": 1,
+        "gamma": 0.5,
+        "lr": 5e-3,
+        "target_update_interval": 20,
+        "updates_per_step": 0.5,
+    }
+    trainer = make("DQN", Chain, timesteps_per_iteration=512, **config)
+    learner = trainer.train()["learner"]["default"]
+    assert (learner["updates"], learner["epsilon"]) == (256, pytest.approx(1 - 0.98 * 0.0512))
+    q = trainer.get_policy().network(torch.eye(3)).detach().numpy()
+    assert [*q[0], *q[1, :2]] == pytest.approx([0.5, 1.5, 5.5, 0, 1], abs=0.1)
+
+
+@pytest.mark.parametrize(("double_q", "value"), [(True, 10), (False, 20)])
+def test_double_q_chooses_with_one_network_and_values_with_the_other(make, double_q, value):
+    learner = make("DQN", Chain, double_q=double_q, dueling=False)._learners["default"]
+    for network, q in (learner.network, [2, 1, 3]), (learner.target, [10, 20, 30]):
+        network.head.weight.data.zero_()
+        network.head.bias.data.copy_(torch.tensor(q))
+    following = {"action_mask": np.int8([[1, 1, 0]]), "place": np.array([1])}
+    step = Transitions(None, None, np.float32([1]), np.float32([0.5]), following)
+    assert learner.targets(step).item() == 1 + 0.5 * value
+
+
+class Lottery(gymnasium.Env):
+    """Pays 10 in one episode of ten, so that its value is 1."""
+
+    observation_space, action_space, episode = spaces.Discrete(1), spaces.Discrete(1), 0
+
+    def reset(self, **_):
+        self.episode += 1
+        return 0, {}
+
+    def step(self, action):
+        return 0, 10.0 * (self.episode % 10 == 0), True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("config", "low", "high"),
+    [
+        ({"prioritized_replay": True, "prioritized_replay_beta": 0}, 1.7, 3),
+        ({"prioritized_replay": True, "prioritized_replay_beta_schedule": [[0, 1]]}, 0.7, 1.3),
+        ({"clip_rewards": True}, 0.05, 0.15),
+        ({"clip_rewards": 4}, 0.3, 0.5),
+    ],
+)
+def test_what_is_learnt_follows_the_weights_and_rewards(make, config, low, high):
+    schedule = [[0, 0.05], [400, 0.002]]
+    config |= {"lr_schedule": schedule, "updates_per_step": 0.5, "model": {"hidden_sizes": []}}
+    trainer = make(
+        "DQN", Lottery, timesteps_per_iteration=480, rollout_fragment_length=10, **config
+    )
+    trainer.train()
+    assert low < trainer.get_policy().network(torch.ones(1, 1)).item() < high
+
+
+@pytest.mark.parametrize("overlap_sampling", [False, True])
+def test_replay_is_always_seen_at_the_filters_present_scale(make, overlap_sampling):
+    # The first batch has one episode, so later episode numbers lie far outside its statistics.
+    trainer = make(
+        "DQN",
+        Counter,
+        env_config={"lengths": (9,)},
+        num_envs_per_worker=1,
+        n_step=1,
+        observation_filter="MeanStdFilter",
+        overlap_sampling=overlap_sampling,
+    )
+    trainer.train()
+    learner, seen = trainer._learners["default"], []
+    raw = np.float32([[step // 9, step % 9, 9] for step in range(96)])
+    np.testing.assert_allclose(learner.replay[:].observations, raw, atol=1e-5)
+    learner.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    learner.q_values(learner.replay[:])
+    expected = (raw - raw.mean(0)) / (raw.std(0) + 1e-8)
+    np.testing.assert_allclose(seen[0], expected, atol=1e-4)
+
+
+def test_filtered_pixels_are_bytes_again_in_replay(make):
+    space = spaces.Dict(image=spaces.Box(0, 255, (3, 3), np.uint8), kind=spaces.Discrete(3))
+    config = {"env_config": {"observations": space}, "learning_starts": 999}
+    plain, filtered = (
+        make("DQN", Spaces, observation_filter=name, **config)
+        for name in ("NoFilter", "MeanStdFilter")
+    )
+    plain.train(), filtered.train()
+    first, second = (t._learners["default"].replay[:].observations for t in (plain, filtered))
+    np.testing.assert_equal(second, first)
+    assert second["image"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("prioritized_replay", [False, True])
+def test_checkpoint_may_hold_the_replay(make, prioritized_replay, caplog):
+    config = {"prioritized_replay": prioritized_replay, "buffer_size": 50}
+    trainer, restored = (
+        make("DQN", store_buffer_in_checkpoints=True, **config),
+        make("DQN", **config),
+    )
+    trainer.train()
+    restored.restore(trainer.save("with"))
+    first, second = (t._learners["default"].replay for t in (trainer, restored))
+    np.testing.assert_equal(second.get_state(), first.get_state())
+    assert len(second) == 50
+    restored.restore(restored.save("without"))
+    assert len(restored._learners["default"].replay) == 0
+    other = make("DQN", gamma=0.5, **config)
+    other.restore("with")
+    assert len(other._learners["default"].replay) == 0 and "replay is dropped" in caplog.text
+
+
+def test_learning_may_start_at_once(make):
+    trainer = make("DQN", learning_starts=0, rollout_fragment_length=1, timesteps_per_iteration=16)
+    before = flat_weights(trainer)
+    # The first two rounds complete no 3-step transition.
+    assert trainer.train()["learner"]["default"]["updates"] == 2
+    assert (flat_weights(trainer) != before).any()
