@@ -11,8 +11,6 @@ autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 autodoc_typehints_format = "short"
-# garage runs on only one Python version, and the manual should build on all of them.
-autodoc_mock_imports = ["garage", "gym"]
 napoleon_use_ivar = True
 add_module_names = False
 maximum_signature_line_length = 90

@@ -79,7 +79,7 @@ def _measure(workloads: Sequence[Workload], rounds: int, peers: bool, outputs: _
     status = 0
     for workload in workloads:
         try:
-            result = workload.run(rounds, peers=peers)
+            result = workload.run(rounds, peers=peers, earlier=outputs.report.results)
         except BenchError as error:
             click.echo(f"Error: workload {workload.name}: {error}", err=True)
             status = _FAILED

@@ -27,7 +27,7 @@ _MEMORY_CALLS = 5
 @dataclass(frozen=True)
 class Contender:
     name: str
-    builds: Sequence[Callable[[], Runner]]
+    builds: Sequence[Callable[..., Runner]]
     """One for each process that is driven; their rates add up."""
     versus: str | None = None
     """The contender whose rate, multiplied by ``times``, this one's is divided by."""

@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mpsampler.bench.capabilities import capability_workloads
 from mpsampler.bench.custom import custom_workload
@@ -56,6 +57,8 @@ def select(
     if not names and env_id is None:
         names = [name for name in earlier if name in WORKLOADS] if baseline else ["default"]
     workloads = [WORKLOADS[name].laid_out(*layout(name)) for name in dict.fromkeys(names)]
+    if {"default", "cartpole"} <= set(names):  # the peers need not run CartPole twice
+        workloads = [replace(w, has_peers=False) if w.name == "default" else w for w in workloads]
     for workload in workloads:
         try:
             require(workload.needs)

@@ -94,6 +94,7 @@ def vector_env_workloads() -> list[Workload]:
             task,
             partial(_beside_gymnasium, target, beat_async=beat_async),
             needs=("torch", *needs),
+            same_task_as=name,
         )
 
     return [

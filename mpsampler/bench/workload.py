@@ -1,6 +1,6 @@
 """What a workload is, and running one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -44,6 +44,8 @@ class Workload:
     """Figures other than the rows' ratios."""
     needs: tuple[str, ...] = ()
     has_peers: bool = False
+    same_task_as: str | None = None
+    """A workload whose trials of the peers' settings serve this one too, if it has run."""
     steps_per_env: int | None = None
     """If set, the size of a call follows the layout."""
 
@@ -58,9 +60,26 @@ class Workload:
             task = replace(task, steps=self.steps_per_env * task.total_envs)
         return replace(self, task=task)
 
-    def run(self, rounds: int, *, peers: bool = False, seconds: float = WINDOW_SECONDS) -> Result:
+    def _configured(self, contender: Contender, earlier: Sequence[Result]) -> Contender:
+        wanted = self.same_task_as, self.task.workers, self.task.envs_per_worker
+        for result in earlier:
+            if (result.name, result.workers, result.envs_per_worker) == wanted:
+                for row in result.rows:
+                    if row.peer and row.name == contender.name:
+                        build = partial(contender.builds[0], configuration=row.configuration)
+                        return replace(contender, builds=[build])
+        return contender
+
+    def run(
+        self,
+        rounds: int,
+        *,
+        peers: bool = False,
+        seconds: float = WINDOW_SECONDS,
+        earlier: Sequence[Result] = (),
+    ) -> Result:
         task = self.task
-        contenders = self.contenders(task)
+        contenders = [self._configured(each, earlier) for each in self.contenders(task)]
         if peers and self.has_peers:
             contenders += [peer.contender(task, versus=LIMIT) for peer in PEERS.values()]
         if "torch" in self.needs:

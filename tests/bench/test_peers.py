@@ -15,6 +15,8 @@ from mpsampler.bench.peers import PEERS
 from mpsampler.bench.peers.base import PeerRunner
 from mpsampler.bench.peers.trial import fastest
 from mpsampler.bench.process import BenchProcess
+from mpsampler.bench.results import Result, Row
+from mpsampler.bench.rounds import Contender
 from mpsampler.bench.runner import Window
 from mpsampler.bench.selection import WORKLOADS
 from mpsampler.bench.task import Task
@@ -151,3 +153,12 @@ class Tunable(PeerRunner):
 def test_trial_keeps_the_fastest_setting(fixed, chosen):
     best = fastest(Tunable, tiny("default"), fixed)
     assert (best.configuration, best.closed) == (chosen, False)
+
+
+@pytest.mark.parametrize(("workers", "chosen"), [(2, "a=2, b=4"), (3, "a=3, b=5")])
+def test_earlier_trial_is_reused_only_for_the_same_layout(workers, chosen):
+    peer = Contender("P", [partial(fastest, Tunable, tiny("default"), {})], peer=True)
+    workload = replace(WORKLOADS["vector-env-cartpole"], contenders=lambda _: [peer], needs=())
+    earlier = Result("cartpole", "", workers, 16, 1, [Row("P", True, configuration="a=2, b=4")])
+    (row,) = workload.run(1, seconds=0.01, earlier=[earlier]).rows
+    assert row.configuration == chosen

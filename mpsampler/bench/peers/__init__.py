@@ -20,9 +20,9 @@ class Peer:
     package: str
     runner: str
 
-    def build(self, task: Task, **fixed: Any) -> Runner:
+    def build(self, task: Task, configuration: str = "", **fixed: Any) -> Runner:
         require([self.package])
-        return fastest(resolve_name(f"{__name__}.{self.runner}"), task, fixed)
+        return fastest(resolve_name(f"{__name__}.{self.runner}"), task, fixed, configuration)
 
     def contender(self, task: Task, *, versus: str | None = None, **fixed: Any) -> Contender:
         """The peer in its fastest configuration among those that agree with ``fixed``."""

@@ -39,10 +39,19 @@ def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:
     return statistics.median(ratios) > 1
 
 
-def fastest(peer: type[PeerRunner], task: Task, fixed: Mapping[str, Any]) -> PeerRunner:
-    """Vary one setting at a time, keeping each change that helps."""
+def fastest(
+    peer: type[PeerRunner], task: Task, fixed: Mapping[str, Any], configuration: str = ""
+) -> PeerRunner:
+    """Vary one setting at a time, keeping each change that helps.
+
+    ``configuration`` is what an earlier trial on this task chose, and is not tried again.
+    """
     build: Callable[..., PeerRunner] = peer
-    choices = peer.choices(task) | {key: [value] for key, value in fixed.items()}
+    chosen = configuration.split(", ")
+    choices = {
+        key: [value for value in values if f"{key}={value}" in chosen] or values
+        for key, values in peer.choices(task).items()
+    } | {key: [value] for key, value in fixed.items()}
     settings = {key: values[0] for key, values in choices.items()}
     best = build(task, **settings)
     for key, values in choices.items():

@@ -18,7 +18,7 @@ class VectorLoop(StepLoop):
     def __init__(self, task: Task, envs: Any, mode: AutoresetMode) -> None:
         super().__init__(task, envs.num_envs)
         self._envs, self._mode = envs, mode
-        self._observations, _ = envs.reset(seed=0)
+        self._observations, _ = envs.reset()  # with a seed, each Atari env would load its ROM again
         self._resets_owed = 0
 
     def collect(self) -> int:

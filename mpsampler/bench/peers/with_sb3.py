@@ -14,7 +14,6 @@ class _VecEnvLoop(StepLoop):
     def __init__(self, task: Task, envs: VecEnv) -> None:
         super().__init__(task, envs.num_envs)
         self._envs = envs
-        envs.seed(0)
         self._observations = envs.reset()
 
     def collect(self) -> int:
