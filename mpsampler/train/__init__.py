@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
-from mpsampler.train.envs import register_env
+from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
-from mpsampler.train.registry import built_in_class, register_model
+from mpsampler.train.registry import ModelCatalog, built_in_class, register_model
 from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
+from mpsampler.train.script import Reporter, ScriptTrainer
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:
@@ -16,14 +18,19 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DQNTrainer",
+    "DefaultCallbacks",
     "ESTrainer",
+    "EpisodeView",
     "FailingTrainer",
     "IOContext",
     "InputReader",
+    "ModelCatalog",
     "PPOTrainer",
     "ParameterTrainer",
+    "Reporter",
     "SaturatingTrainer",
     "SavedAgent",
+    "ScriptTrainer",
     "Trainer",
     "describe_checkpoint",
     "get_trainer_class",

@@ -1,75 +1,80 @@
-"""The checkpoint format: a folder with ``checkpoint.json`` and ``arrays.npz``.
+"""The checkpoint format: a folder with ``checkpoint.json`` and ``arrays.npz``, in tagged JSON."""
 
-The JSON holds a tree of values. What JSON has no form for is a dict whose key "$" names its kind.
-"""
-
+import contextlib
 import hashlib
 import json
-import math
+import logging
 import os
-import pickle
 import re
-import secrets
+import reprlib
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium import Space
 
+from mpsampler.common import tagged_json
+from mpsampler.common.errors import one_line
+from mpsampler.common.files import UNFINISHED, PathLike, locked, replacing
 from mpsampler.envs.modules import search_working_directory
 
-FORMAT_VERSION = 1
+_log = logging.getLogger("mpsampler")
+
+FORMAT_VERSION = 2
 
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.npz"
+#: In a run that has gone back to an older checkpoint: a file that names the one saved last.
+LATEST = "latest"
 _FOLDER = re.compile(r"checkpoint_(\d+)(?:_(\d+))?")
 
-PathLike = str | os.PathLike[str]
 
+def write(
+    directory: PathLike, iteration: int, contents: Mapping[str, Any], origin: Path | None = None
+) -> Path:
+    """Add a checkpoint to ``directory``. It appears whole or not at all, and replaces nothing.
 
-@dataclass(frozen=True)
-class Pickled:
-    """A user's object in a checkpoint. Nothing is unpickled until ``load`` is called."""
-
-    name: str
-    data: bytes
-
-    def load(self) -> Any:
-        if not self.data:
-            raise ValueError(f"{self.name} could not be pickled when it was saved. Pass it again.")
-        search_working_directory()
-        try:
-            return pickle.loads(self.data)
-        except Exception as error:
-            raise ValueError(f"{self.name} cannot be unpickled: {error!r}") from error
-
-
-def write(directory: PathLike, iteration: int, contents: Mapping[str, Any]) -> Path:
-    """Add a checkpoint to ``directory``. It appears whole or not at all, and replaces nothing."""
+    Args:
+        origin: The checkpoint that the trainer was restored from.
+    """
     arrays: dict[str, Any] = {}
-    tree = _encode(dict(contents), arrays)
+    # Spaces have a form of their own, so that loading them unpickles nothing.
+    spaces = {key: own for key, own in contents["config"].items() if isinstance(own, Space)}
+    others = {**contents, "config": contents["config"] | dict.fromkeys(spaces)}
+    tree = tagged_json.encode(others, arrays, dumps=_pickle)
+    tree["config"] |= tagged_json.encode(spaces, arrays)
     parent = Path(directory).absolute()
-    partial = parent / f".partial_{secrets.token_hex(6)}"
-    partial.mkdir(parents=True)
-    try:
-        np.savez(partial / ARRAYS, **arrays)
+    parent.mkdir(parents=True, exist_ok=True)
+    remove_leftovers(parent)
+    existing = _numbered(parent)
+    repeat = max((n for (i, n) in existing if i == iteration), default=0) + 1
+    final = parent / (f"checkpoint_{iteration:06}" + (f"_{repeat}" if repeat > 1 else ""))
+    with contextlib.ExitStack() as until_renamed, replacing(final, unique=True) as draft:
+        draft.mkdir()
+        until_renamed.enter_context(locked(draft, f"{draft} is being removed."))
+        np.savez(draft / ARRAYS, **arrays)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "sha256": _digest(tree, partial / ARRAYS),
+            "sha256": _digest(tree, draft / ARRAYS),
             "contents": tree,
         }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "utf-8")
-        for path in partial / ARRAYS, partial / MANIFEST, partial:
-            _sync(path)
-        repeat = max((n for (i, n) in _numbered(parent) if i == iteration), default=0) + 1
-        final = parent / (f"checkpoint_{iteration:06}" + (f"_{repeat}" if repeat > 1 else ""))
-        partial.rename(final)
-        _sync(parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", "utf-8")
+    continues = origin is not None and origin.parent.resolve() == parent.resolve()
+    if _marked(parent) or (continues and max(existing, default=(0, 0))[0] > iteration):
+        with replacing(parent / LATEST) as draft:
+            draft.write_text(final.name + "\n", "utf-8")
     return final
+
+
+def remove_leftovers(directory: Path) -> None:
+    """Remove the drafts of saves that were killed. One that is still being written is locked."""
+    for draft in *directory.glob(f".checkpoint_*{UNFINISHED}"), *directory.glob(".partial_*"):
+        with contextlib.suppress(OSError, ValueError):
+            if any(draft.iterdir()):  # an empty one may be about to be locked
+                with locked(draft, "It is being written."):
+                    shutil.rmtree(draft)
 
 
 def find(path: PathLike) -> Path | None:
@@ -78,8 +83,13 @@ def find(path: PathLike) -> Path | None:
     if not os.path.isdir(path):
         return path.parent if path.name == MANIFEST and os.path.exists(path) else None
     if inside := _numbered(path):
-        return inside[max(inside)]
+        return _marked(path) or inside[max(inside)]
     return path if os.path.exists(path / MANIFEST) or _FOLDER.fullmatch(path.name) else None
+
+
+def is_numbered(checkpoint: Path) -> bool:
+    """Whether it still has the name under which it was saved."""
+    return _FOLDER.fullmatch(checkpoint.name) is not None
 
 
 def read(path: PathLike) -> tuple[Path, dict[str, Any]]:
@@ -89,13 +99,22 @@ def read(path: PathLike) -> tuple[Path, dict[str, Any]]:
         problem = "is not a checkpoint and holds none" if os.path.exists(path) else "does not exist"
         raise ValueError(f"{path} {problem}.")
     try:
+        return folder, _read(folder)
+    except ValueError as error:
+        advice = f" The one before it is {earlier}." if (earlier := _earlier(folder)) else ""
+        raise ValueError(f"{error}{advice}") from None
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["format_version"]
         if version <= FORMAT_VERSION:
             if manifest["sha256"] != _digest(manifest["contents"], folder / ARRAYS):
                 raise ValueError("its files do not match their checksum")
             with np.load(folder / ARRAYS, allow_pickle=False) as arrays:
-                return folder, {"format_version": version, **_decode(manifest["contents"], arrays)}
+                contents = tagged_json.decode(manifest["contents"], arrays)
+            return {"format_version": version, **contents}
     except OSError as error:
         cause = f"{Path(error.filename or '').name}: {error.strerror}"
         raise ValueError(f"The checkpoint {folder} is damaged or unreadable: {cause}.") from None
@@ -111,11 +130,21 @@ def read(path: PathLike) -> tuple[Path, dict[str, Any]]:
 
 def unpickled(value: Any) -> Any:
     """``value`` with each ``Pickled`` in it loaded."""
-    if isinstance(value, Pickled):
-        return value.load()
-    if type(value) is dict:
-        return {unpickled(key): unpickled(item) for key, item in value.items()}
-    return type(value)(map(unpickled, value)) if type(value) in (list, tuple) else value
+    search_working_directory()
+    return tagged_json.unpickled(value)
+
+
+def _marked(directory: Path) -> Path | None:
+    try:
+        name = (directory / LATEST).read_text("utf-8").strip()
+    except (OSError, ValueError):
+        return None
+    return directory / name if _FOLDER.fullmatch(name) and (directory / name).is_dir() else None
+
+
+def _earlier(folder: Path) -> Path | None:
+    ordered = [path for _, path in sorted(_numbered(folder.parent).items())]
+    return ordered[ordered.index(folder) - 1] if folder in ordered[1:] else None
 
 
 def _numbered(directory: Path) -> dict[tuple[int, int], Path]:
@@ -130,51 +159,14 @@ def _digest(tree: Any, arrays: Path) -> str:
     return digest.hexdigest()
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _pickle(value: Any) -> bytes:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _encode(value: Any, arrays: dict[str, Any]) -> Any:
-    if isinstance(value, np.integer | np.floating | np.bool_ | np.str_):
-        value = value.item()
-    if type(value) is float and not math.isfinite(value):
-        return {"$": "float", "value": repr(value)}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if type(value) is list:
-        return [_encode(item, arrays) for item in value]
-    if type(value) is tuple:
-        return {"$": "tuple", "value": _encode(list(value), arrays)}
-    if isinstance(value, dict):
-        if all(type(key) is str and key != "$" for key in value):
-            return {key: _encode(item, arrays) for key, item in value.items()}
-        return {"$": "dict", "value": _encode([list(pair) for pair in value.items()], arrays)}
-    key = f"array_{len(arrays)}"
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        arrays[key] = value
-        return {"$": "array", "value": key}
-    try:
-        data = cloudpickle.dumps(value)
-    except Exception:  # the weights are worth saving all the same, and loading says what is missing
-        data = b""
-    arrays[key] = np.frombuffer(data, np.uint8)
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    return {"$": "pickle", "value": key, "name": str(name)}
-
-
-def _decode(node: Any, arrays: Mapping[str, Any]) -> Any:
-    if isinstance(node, list):
-        return [_decode(item, arrays) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$" not in node:
-        return {key: _decode(item, arrays) for key, item in node.items()}
-    kind, value = node["$"], _decode(node["value"], arrays)
-    if kind == "pickle":
-        return Pickled(node["name"], arrays[value].tobytes())
-    builders: dict[str, Any] = {"float": float, "tuple": tuple, "dict": dict}
-    return arrays[value] if kind == "array" else builders[kind](value)
+        data: bytes = cloudpickle.dumps(value)
+    except Exception as error:  # the weights are worth saving all the same
+        _log.warning(
+            "The checkpoint cannot hold %s (%s). Pass it again when you load the checkpoint.",
+            reprlib.repr(value),
+            one_line(error),
+        )
+        return b""
+    return data

@@ -1,17 +1,22 @@
 """Where a trainer's experience comes from: its samplers, or the reader of its ``input``."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
 import mpsampler as mps
+from mpsampler.data.metrics import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
+from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.seeding import derive
-from mpsampler.train.config import ConfigError
-from mpsampler.train.episodes import Episode, EpisodeLog, summarise
+from mpsampler.train.config import ConfigError, evaluation_settings
+from mpsampler.train.envs import TrainingEnv
+from mpsampler.train.history import History
 from mpsampler.train.inputs import InputReader
+from mpsampler.train.output import OutputWriter
 from mpsampler.train.policies import Weights
-from mpsampler.train.policy_set import DEFAULT_POLICY_ID, PolicySet
+from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
 
 Batches = Mapping[str, mps.EpisodeBatch]
 
@@ -22,6 +27,21 @@ _BACKENDS: dict[str, type[mps.Sampler]] = {
 }
 
 
+class Workers:
+    """A sampler's envs, under RLlib's method names."""
+
+    def __init__(self, sampler: mps.Sampler) -> None:
+        self._sampler = sampler
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """``function(env)`` for each env, in (worker, env) order. No episode is abandoned."""
+        return self._sampler.call(function)
+
+    def foreach_worker(self, function: Callable[["Workers"], Any]) -> list[Any]:
+        """``function`` is called once, in this process, with a stand-in for all the workers."""
+        return [function(self)]
+
+
 class Collector:
     """Samples with the policies' current weights, and keeps their filters up to date.
 
@@ -29,9 +49,9 @@ class Collector:
 
     Args:
         options: Returns arguments for the training sampler, which replace the usual ones.
-        record: Called with each training batch's env steps, finished episodes and seconds waited.
 
     Attributes:
+        explore: Whether the policies explore while collecting for training.
         reader: Takes the place of the training sampler, if it is not None.
     """
 
@@ -39,16 +59,19 @@ class Collector:
         self,
         policies: PolicySet,
         config: Mapping[str, Any],
+        history: History,
         *,
+        algorithm: str,
         seed: int,
         explore: bool,
         options: Callable[[], dict[str, Any]],
-        record: Callable[[int, list[Episode], float], None],
     ) -> None:
-        self._policies, self._config, self._seed = policies, config, seed
-        self._explore, self._options, self._record = explore, options, record
+        self._policies, self._config, self._history = policies, config, history
+        self._algorithm, self._seed, self._options = algorithm, seed, options
+        self.explore = explore
         self._fragments = config["batch_mode"] == "truncate_episodes"
-        self._log = EpisodeLog(whole=not self._fragments or policies.env.turn_based)
+        self._log = self._new_log()
+        self._output: OutputWriter | None = None
         self._samplers: dict[str, mps.Sampler] = {}
         self.n_workers = max(config["num_workers"], 1)
         self.reader: InputReader | None = None
@@ -61,7 +84,8 @@ class Collector:
         if "training" not in self._samplers:
             kind = mps.FragmentWorker if self._fragments else mps.VecWorker
             options = {"worker_class": kind, **self._options()}
-            self._start("training", self._config["num_workers"], self._explore, options)
+            settings = {**self._config, "explore": self.explore}
+            self._start("training", self._policies.env, settings, options)
             self._share_filters(self._samplers["training"])
         return self._samplers["training"]
 
@@ -103,46 +127,78 @@ class Collector:
         if self.reader is None:
             self._policies.sampler_filter = self.sampler.observation_filter
         episodes = self._log.update(batch)
-        self._record(env_steps_of(batch), episodes, spent + perf_counter() - started)
-        return batch if isinstance(batch, mps.MultiAgentBatch) else {DEFAULT_POLICY_ID: batch}
+        seconds = spent + perf_counter() - started
+        if self._config["output"] is not None:
+            self._output = self._output or self._open_output()
+            self._output.add(batch, {episode.episode_id for episode in episodes})
+        self._history.record(env_steps_of(batch), episodes, seconds, batch)
+        if isinstance(batch, mps.MultiAgentBatch):
+            return batch
+        return ByPolicy({DEFAULT_POLICY_ID: batch})
 
-    def evaluate(self, seed: int) -> dict[str, Any]:
-        """Statistics of greedy episodes, on envs that training does not use."""
+    def evaluate(self, seed: int) -> list[Episode]:
+        """Episodes on envs that training does not use; greedy, unless the config says not."""
+        config, env = self._config, self._policies.env
         if "evaluation" not in self._samplers:
-            workers = self._config["evaluation_num_workers"]
-            self._start("evaluation", workers, False, {"worker_class": mps.VecWorker})
-        sampler, count = self._samplers["evaluation"], self._config["evaluation_num_episodes"]
+            settings = evaluation_settings(config)
+            if "env_config" in config["evaluation_config"]:
+                env = env.reconfigured(settings["env_config"], config["preset"])
+            settings["num_workers"] = config["evaluation_num_workers"]
+            self._start("evaluation", env, settings, {"worker_class": mps.VecWorker})
+        sampler = self._samplers["evaluation"]
         self._share_filters(sampler)
-        batch = sampler.obtain_episodes(count, self.update(), seed=seed)
-        return summarise(EpisodeLog(whole=True).update(batch)) | {"episodes_this_iter": count}
+        batch = sampler.obtain_episodes(config["evaluation_num_episodes"], self.update(), seed=seed)
+        return EpisodeLog(DEFAULT_POLICY_ID, whole=True).update(batch)
+
+    def flush(self) -> None:
+        """Put the episodes so far into the ``output`` store, where a kill cannot lose them."""
+        if self._output is not None:
+            self._output.flush()
 
     def restart(self, seed: int) -> None:
         """Start anew after a restore. Another seed keeps the first episodes from being replayed."""
-        self._close_samplers()
-        self._seed = seed
-        self._log = EpisodeLog(whole=not self._fragments or self._policies.env.turn_based)
+        self._end_sampling()
+        self._seed, self._log = seed, self._new_log()
 
     def close(self) -> None:
         try:
-            self._close_samplers()
+            self._end_sampling()
         finally:
             if self.reader is not None:
                 self.reader.close()
 
-    def _close_samplers(self) -> None:
-        while self._samplers:
-            self._samplers.popitem()[1].close()
+    def _end_sampling(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for own in filter(None, (self._output, *self._samplers.values())):
+                stack.callback(own.close)
+            self._output, self._samplers = None, {}
 
-    def _start(self, purpose: str, workers: int, explore: bool, options: dict[str, Any]) -> None:
-        config, policies = self._config, self._policies
-        if policies.env.source is None:
+    def _new_log(self) -> EpisodeLog:
+        env = self._policies.env
+        whole = not self._fragments or env.turn_based
+        return EpisodeLog(DEFAULT_POLICY_ID, whole=whole, join_lives=env.episodic_life)
+
+    def _open_output(self) -> OutputWriter:
+        env = self._policies.env
+        settings = {
+            "algorithm": self._algorithm,
+            "env": None if env.given is None else name_of_env(env.given),
+            "filtered": self._policies.filters is not None,
+        }
+        return OutputWriter(self._config["output"], self._config["seed"], settings)
+
+    def _start(
+        self, purpose: str, env: TrainingEnv, settings: Mapping[str, Any], options: dict[str, Any]
+    ) -> None:
+        config, policies, workers = self._config, self._policies, settings["num_workers"]
+        if env.source is None:
             raise ConfigError(f"For {purpose} the trainer needs an env that it can step itself.")
         arguments = {
-            "agents": policies.agent(explore=explore),
-            "envs": policies.env.source,
-            "n_workers": max(workers, 1),
-            "n_envs": config["num_envs_per_worker"],
-            "max_episode_length": config["horizon"],
+            "agents": policies.agent(explore=bool(settings["explore"])),
+            "envs": env.source,
+            "n_workers": env.layout.get("num_workers", max(workers, 1)),
+            "n_envs": settings["num_envs_per_worker"],
+            "max_episode_length": settings["horizon"],
             "seed": derive(self._seed, purpose),
             "observation_filter": None if policies.filters is None else mps.MeanStdFilter(),
             "check_finite": config["check_finite"],

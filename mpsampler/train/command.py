@@ -1,11 +1,9 @@
 """``mpsampler train``."""
 
 import contextlib
-import fcntl
 import math
-import os
 import pkgutil
-import signal
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,16 @@ from typing import Any
 import click
 
 from mpsampler import SamplerError
-from mpsampler.train import checkpoints
+from mpsampler.common.errors import one_line
+from mpsampler.common.files import locked, remove_drafts
+from mpsampler.common.signals import StopSignals
+from mpsampler.data.metrics import summarise
+from mpsampler.envs.resolver import name_of_env
+from mpsampler.train import checkpoints, registry
 from mpsampler.train.config import ConfigError
 from mpsampler.train.config_files import read_config, source_name
-from mpsampler.train.episodes import summarise
 from mpsampler.train.inputs import InputReader, IOContext
+from mpsampler.train.presets import PRESETS
 from mpsampler.train.reports import CURVE, RESULTS, Reports
 from mpsampler.train.saved import load_trainer
 from mpsampler.train.trainer import Trainer, get_trainer_class
@@ -26,29 +29,56 @@ __all__ = ["train"]
 
 Result = Mapping[str, Any]
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_EXAMPLES = """\b
+Examples:
+  mpsampler train --run PPO --env CartPole-v1 --out runs/pole --stop-reward 300
+  mpsampler train --restore runs/pole --stop-timesteps 100000
+"""
 
 
-@click.command()
-@click.option("--run", metavar="NAME", help="The algorithm: PPO, DQN or ES.")
-@click.option("--env", metavar="ID", help="A gymnasium id, MODULE:ID or MODULE:FACTORY.")
+@click.command(epilog=_EXAMPLES)
+@click.option("--run", metavar="NAME", help=f"The algorithm: {', '.join(registry.algorithms())}.")
+@click.option(
+    "--env",
+    metavar="ID",
+    show_default="the config's",
+    help="A gymnasium id, MODULE:ID or MODULE:FACTORY.",
+)
 @click.option(
     "--out",
-    required=True,
     type=click.Path(file_okay=False, path_type=Path),
+    show_default="with --restore, the folder of that run",
     help="The folder for checkpoints and results.",
 )
-@click.option("--config", metavar="JSON|FILE", help="Inline JSON, or a JSON or YAML file.")
+@click.option(
+    "--config",
+    metavar="JSON|FILE",
+    show_default="the algorithm's defaults",
+    help="Inline JSON, or a JSON or YAML file.",
+)
+@click.option(
+    "--preset",
+    type=click.Choice(list(PRESETS)),
+    show_default="none",
+    help="Tuned settings for a family of envs. --config is merged over them.",
+)
 @click.option(
     "--stop-reward",
     type=float,
+    show_default="no limit",
     help="Stop at this mean reward: of evaluation if the config asks for it, else of training.",
 )
-@click.option("--stop-timesteps", type=click.IntRange(1), help="Stop at this many steps in all.")
+@click.option(
+    "--stop-timesteps",
+    type=click.IntRange(1),
+    show_default="no limit",
+    help="Stop at this many steps in all.",
+)
 @click.option(
     "--checkpoint-freq",
     type=click.IntRange(0),
     default=0,
+    show_default="only at the end",
     help="Also save every this many iterations.",
 )
 @click.option(
@@ -62,12 +92,18 @@ _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
     metavar="PORT",
     help="Learn from clients that connect to this port of 127.0.0.1. --env gives the spaces.",
 )
-@click.option("--seed", type=click.IntRange(0), help="Overrides the config's.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    show_default="the config's, or a random one",
+    help="The root of every random stream.",
+)
 def train(
     run: str | None,
     env: str | None,
-    out: Path,
+    out: Path | None,
     config: str | None,
+    preset: str | None,
     stop_reward: float | None,
     stop_timesteps: int | None,
     checkpoint_freq: int,
@@ -81,30 +117,36 @@ def train(
     """
     if stop_reward is not None and math.isnan(stop_reward):
         raise click.BadParameter("it must be a number.", param_hint="--stop-reward")
-    overrides = {"seed": seed, "input": None if listen is None else _listener(listen)}
+    if out is None and restore is None:
+        raise click.UsageError("Give --out, or --restore.")
     try:
-        with _build(run, env, config, restore, overrides) as trainer, _claim(out, restore):
+        reader = None if listen is None else _listener(listen)
+        overrides = {"seed": seed, "preset": preset, "input": reader}
+        with _build(run, env, config, restore, overrides) as trainer:
             evaluates = trainer.config["evaluation_interval"] is not None
 
             def is_done(result: Result) -> bool:
                 judged = result.get("evaluation", {}) if evaluates else result
                 reward = judged.get("episode_reward_mean", math.nan)
                 return bool(
-                    (stop_reward is not None and reward >= stop_reward)
+                    result.get("done")
+                    or (stop_reward is not None and reward >= stop_reward)
                     or result["timesteps_total"] >= (stop_timesteps or math.inf)
                 )
 
-            latest = checkpoints.find(out)  # if there is one, it has just been restored
-            if latest and is_done(trainer._counters | summarise(trainer._recent)):
-                click.echo(latest.absolute())
-                return
-            status = _run(trainer, out, is_done, checkpoint_freq)
+            source = trainer._restored_from
+            folder = out or _folder_of_run(source)
+            with _claim(folder, source) as in_place:
+                if in_place and is_done(trainer._counters | summarise(trainer._history.recent)):
+                    click.echo(source)
+                    return
+                status = _run(trainer, folder, is_done, checkpoint_freq)
     except (ValueError, ImportError, FloatingPointError, SamplerError, OSError) as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(str(error) or one_line(error)) from None
     except click.ClickException:
         raise
     except Exception as error:  # users' envs, models and trainers can raise anything
-        text = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+        text = one_line(error)
         if isinstance(error, MemoryError) or "allocate memory" in text:
             text = f"Out of memory. Try a smaller 'model.hidden_sizes' or batch. {text}"
         raise click.ClickException(text) from None
@@ -124,39 +166,37 @@ def _build(
     try:
         if restore is not None:
             trainer = load_trainer(restore, env=env, config=settings)
-            if run not in (None, trainer.name):
+            if run not in (None, trainer.name) and get_trainer_class(run) is not type(trainer):
+                trainer.stop()
                 raise ValueError(f"--run is {run}, but {restore} was trained by {trainer.name}.")
             return trainer
         if run is None:
             raise click.UsageError("Give --run, or --restore.")
         trainer_class = get_trainer_class(run)
-        if not (env or settings.get("env") or trainer_class.default_config["env"]):
+        named = env or settings.get("env") or trainer_class.default_config["env"]
+        if not (named or settings.get("input") or trainer_class.name == "script"):
             raise click.UsageError('Give --env, or "env" in the config.')
         return trainer_class(settings, env)
     except ConfigError as error:
         raise ValueError(f"{source_name(config)}: {error}" if config else str(error)) from None
 
 
+def _folder_of_run(checkpoint: Path | None) -> Path:
+    if checkpoint is None or not checkpoints.is_numbered(checkpoint):
+        raise click.UsageError(f"{checkpoint} is not in the folder of a run. Give --out.")
+    return checkpoint.parent
+
+
 @contextlib.contextmanager
-def _claim(out: Path, restore: str | None) -> Iterator[None]:
-    """Keep a folder to one run, whose latest checkpoint is then its last."""
+def _claim(out: Path, source: Path | None) -> Iterator[bool]:
+    """Keep a folder to one run. Yields whether that goes on from one of its own checkpoints."""
     out.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(out, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another run is writing to {out}. Choose another --out.") from None
-        except OSError:  # some network file systems have no locks
-            pass
-        latest, source = (
-            checkpoints.find(out),
-            None if restore is None else checkpoints.find(restore),
-        )
+    with locked(out, f"Another run is writing to {out}. Choose another --out."):
+        latest = checkpoints.find(out)
+        in_place = source is not None and source.parent.samefile(out)
         if latest == out:
             raise ValueError(f"--out {out} is a checkpoint. Give the folder that holds it.")
-        if latest is not None and not (source and source.samefile(latest)):
+        if latest is not None and not in_place:
             raise ValueError(
                 f"{out} already holds a run, up to {latest.name}. Continue it with "
                 f"--restore {out}, or choose another --out."
@@ -164,24 +204,27 @@ def _claim(out: Path, restore: str | None) -> Iterator[None]:
         for name in RESULTS, CURVE:
             if latest is None and (out / name).exists():
                 raise ValueError(f"{out} already holds a {name}. Choose another --out.")
-        yield
+        remove_drafts(out)
+        checkpoints.remove_leftovers(out)
+        yield in_place
 
 
 def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequency: int) -> int:
     """Train, save and report. Returns the exit status."""
     config, first = trainer.config, trainer.iteration
-    title = f"{trainer.name} on {config['env']}"
+    title = trainer.name + (f" on {name_of_env(config['env'])}" if config["env"] else "")
     result: Result = dict(trainer._counters)
-    with (
-        contextlib.closing(Reports(out, first, result["timesteps_total"])) as reports,
-        _deferred_signals() as received,
-    ):
+    latest, source = checkpoints.find(out), trainer._restored_from
+    went_back = bool(latest and source and not latest.samefile(source))
+    reports = Reports(out, first, result["timesteps_total"], keep_dropped=went_back)
+    deferring = "Saving after this iteration. Press Ctrl-C again to save now."
+    with contextlib.closing(reports), StopSignals(defer=deferring) as stop:
         click.echo(f"{title}, seed {config['seed']}. Ctrl-C saves and stops.")
         if url := getattr(trainer._collector.reader, "url", None):
             click.echo(f"Listening at {url}")
         path, finished = None, False
         try:
-            while not (received or is_done(result)):
+            while not (stop.received or is_done(result)):
                 path = None
                 result = trainer.train()
                 reports.add(result)
@@ -192,42 +235,32 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
         except KeyboardInterrupt:
             finished = True
         finally:
-            for number in _STOP_SIGNALS:  # an impatient Ctrl-C must not abort the last save
-                signal.signal(number, signal.SIG_IGN)
+            stop.ignore()
             if finished or trainer.iteration > first:  # a failure must not cost the work before it
-                path = path or trainer.save(out)
+                path = path or _save(trainer, out)
                 reports.draw(title)
                 for note in reports.notes:
                     click.echo(note, err=True)
                 click.echo(path)
-            elif checkpoints.find(out) is None:  # leave the folder free for a second try
+            elif latest is None:  # leave the folder free for a second try
                 (out / RESULTS).unlink()
-    return 128 + received[0] if received else 0
+    return 128 + stop.received[0] if stop.received else 0
 
 
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """The first stop signal lets the iteration finish, and the second does not."""
-    received: list[int] = []
-
-    def handle(number: int, _: object) -> None:
-        received.append(number)
-        if len(received) > 1:
-            raise KeyboardInterrupt
-        # Not click.echo: the signal may have arrived in the middle of one.
-        with contextlib.suppress(OSError):
-            os.write(2, b"\nSaving after this iteration. Press Ctrl-C again to save now.\n")
-
-    before = {
-        number: signal.signal(number, handle)
-        for number in _STOP_SIGNALS
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN  # under nohup
-    }
+def _save(trainer: Trainer, out: Path) -> str:
+    """The last save. If the disk refuses it, the temporary folder may be on another."""
     try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        return trainer.save(out)
+    except OSError as error:
+        problem = f"Cannot save in {out}: {error.strerror or one_line(error)}."
+    try:
+        path = trainer.save(tempfile.mkdtemp(prefix="mpsampler-"))
+    except OSError:
+        latest = checkpoints.find(out)
+        raise OSError(
+            problem + (f" Its latest checkpoint is {latest}." if latest else "")
+        ) from None
+    raise OSError(f"{problem} The run is saved as {path} instead. Go on with --restore {path}.")
 
 
 def _progress_line(result: Result) -> str:

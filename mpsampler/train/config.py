@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -67,6 +68,7 @@ NOT_NEGATIVE = number("a number, 0 or more", lambda x: x >= 0)
 FRACTION = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 FUNCTION = Rule("a function", callable)
+MAPPING = Rule("a dict", lambda value: isinstance(value, Mapping))
 _SPACE = Rule("a gymnasium space", lambda value: isinstance(value, Space))
 _NAMES = list_of(Rule("", lambda value: isinstance(value, str)), "a list of policy ids (strings)")
 _SIZE, _SIDES = whole(1), list_of(whole(1), "", 2)
@@ -78,6 +80,10 @@ _SIZE_OR_SIDES = Rule(
 _TRIPLE = list_of(_SIZE_OR_SIDES, "", 3)
 _CONVOLUTION = _TRIPLE._replace(accepts=lambda x: _TRIPLE.accepts(x) and _SIZE.accepts(x[0]))
 
+CALLBACKS = "on_episode_start", "on_episode_step", "on_episode_end", "on_train_result"
+#: The keys that ``evaluation_config`` can change.
+EVALUATION_KEYS = "explore", "env_config", "horizon", "num_envs_per_worker"
+
 COMMON_DEFAULTS: dict[str, Any] = {
     "env": None,
     "env_config": {},
@@ -86,6 +92,12 @@ COMMON_DEFAULTS: dict[str, Any] = {
     "action_space": None,
     "preset": None,
     "device": "cpu",
+    "output": None,
+    "explore": None,
+    "log_level": None,
+    "min_iter_time_s": 0.0,
+    "min_timesteps_per_iteration": 0,
+    "metrics_smoothing_episodes": 100,
     "num_workers": 0,
     "num_envs_per_worker": 1,
     "backend": "multiprocessing",
@@ -100,7 +112,8 @@ COMMON_DEFAULTS: dict[str, Any] = {
     "evaluation_interval": None,
     "evaluation_num_episodes": 10,
     "evaluation_num_workers": 0,
-    "callbacks": {"on_episode_end": None, "on_train_result": None},
+    "evaluation_config": {},
+    "callbacks": dict.fromkeys(CALLBACKS),
     "model": {
         "hidden_sizes": [64, 64],
         "activation": "tanh",
@@ -118,11 +131,29 @@ COMMON_DEFAULTS: dict[str, Any] = {
     },
     "multiagent": {"policies": {}, "policy_mapping_fn": None, "policies_to_train": None},
 }
-COMMON_OPEN_KEYS = ("env_config", "model.custom_model_config", "multiagent.policies")
+COMMON_OPEN_KEYS = (
+    "env_config",
+    "evaluation_config",
+    "model.custom_model_config",
+    "multiagent.policies",
+)
+#: The keys that are read at each use, so that a change after construction takes effect.
+COMMON_LIVE_KEYS = (
+    *("rollout_fragment_length", "min_iter_time_s", "min_timesteps_per_iteration", "callbacks"),
+    *("evaluation_interval", "evaluation_num_episodes", "metrics_smoothing_episodes"),
+)
 COMMON_RULES = {
     "observation_space": optional(_SPACE),
     "action_space": optional(_SPACE),
     "device": Rule("'cpu', or a torch device such as 'cuda'", lambda value: isinstance(value, str)),
+    "output": optional(
+        Rule("a folder's path", lambda x: isinstance(x, str | os.PathLike), os.fspath)
+    ),
+    "explore": optional(FLAG),
+    "log_level": optional(one_of("DEBUG", "INFO", "WARN", "WARNING", "ERROR", "CRITICAL")),
+    "min_iter_time_s": NOT_NEGATIVE,
+    "min_timesteps_per_iteration": whole(0),
+    "metrics_smoothing_episodes": whole(1),
     "num_workers": whole(0),
     "num_envs_per_worker": whole(1),
     "backend": one_of("multiprocessing", "local", "ray"),
@@ -137,8 +168,7 @@ COMMON_RULES = {
     "evaluation_interval": optional(whole(1)),
     "evaluation_num_episodes": whole(1),
     "evaluation_num_workers": whole(0),
-    "callbacks.on_episode_end": optional(FUNCTION),
-    "callbacks.on_train_result": optional(FUNCTION),
+    **{f"callbacks.{name}": optional(FUNCTION) for name in CALLBACKS},
     "model.hidden_sizes": list_of(whole(1), "a list of layer widths"),
     "model.activation": one_of("tanh", "relu", "elu"),
     "model.conv_filters": optional(list_of(_CONVOLUTION, "a list of [channels, kernel, stride]")),
@@ -164,8 +194,12 @@ def resolve(
     open_keys: Collection[str] = (),
     rules: Mapping[str, Rule] | None = None,
     prefix: str = "",
+    other_names: Collection[str] = (),
 ) -> dict[str, Any]:
-    """``given`` merged over ``defaults`` and checked. Nested keys are named with dots."""
+    """``given`` merged over ``defaults`` and checked. Nested keys are named with dots.
+
+    ``other_names`` may be suggested for an unknown key, besides those of ``defaults``.
+    """
     if not isinstance(given, Mapping):
         what = f"The config key {prefix[:-1]!r}" if prefix else "A config"
         raise ConfigError(f"{what} must be a dict, not {reprlib.repr(given)}.")
@@ -173,30 +207,46 @@ def resolve(
         return merge(defaults, given)
     for key in given:
         if key not in defaults:
-            raise ConfigError(_unknown(str(key), prefix, defaults))
+            raise ConfigError(_unknown(str(key), prefix, defaults, other_names))
     config = merge(defaults, given)
     for key, default in defaults.items():
         name, value = prefix + key, config[key]
         if isinstance(default, dict):
-            config[key] = resolve(default, value, open_keys, rules, f"{name}.")
+            config[key] = resolve(default, value, open_keys, rules, f"{name}.", other_names)
         elif rule := (rules or {}).get(name):
-            if not rule.accepts(value):
-                raise ConfigError(
-                    f"The config key {name!r} must be {rule.wanted}, not {reprlib.repr(value)}."
-                )
-            config[key] = rule.convert(value)
+            config[key] = checked(name, value, rule)
     return config
 
 
-def _unknown(key: str, prefix: str, defaults: Mapping[str, Any]) -> str:
-    # A key of a nested dict is offered too, since bad indentation puts it one level up.
-    names = {
-        inner: f"{outer}.{inner}"
-        for outer, value in defaults.items()
-        if isinstance(value, dict)
-        for inner in map(str, value)
-    } | {name: name for name in defaults}
-    aliases = {"learning_rate": "lr", "discount": "gamma", "fcnet_hiddens": "hidden_sizes"}
-    nearest = difflib.get_close_matches(aliases.get(key, key.lower()), names, n=1, cutoff=0)
+def checked(name: str, value: Any, rule: Rule) -> Any:
+    if not rule.accepts(value):
+        raise ConfigError(
+            f"The config key {name!r} must be {rule.wanted}, not {reprlib.repr(value)}."
+        )
+    return rule.convert(value)
+
+
+def evaluation_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The ``EVALUATION_KEYS`` of ``config``, with its ``evaluation_config`` laid over them."""
+    prefix, defaults = "evaluation_config.", {key: config[key] for key in EVALUATION_KEYS}
+    if others := (config["evaluation_config"].keys() - defaults.keys()) & config.keys():
+        raise ConfigError(
+            f"The config key '{prefix}{min(others)}' is not offered. Evaluation can change only "
+            f"{', '.join(EVALUATION_KEYS)}."
+        )
+    rules = {prefix + key: rule for key, rule in COMMON_RULES.items()}
+    return resolve(defaults, config["evaluation_config"], [f"{prefix}env_config"], rules, prefix)
+
+
+def _unknown(key: str, prefix: str, defaults: Mapping[str, Any], others: Collection[str]) -> str:
+    paths = [
+        *(name.removeprefix(prefix) for name in others if name.startswith(prefix)),
+        # A key of a nested dict is offered too, since bad indentation puts it one level up.
+        *(f"{k}.{inner}" for k, v in defaults.items() if isinstance(v, dict) for inner in v),
+        *defaults,
+    ]
+    names = {path.rpartition(".")[2]: path for path in paths}
+    meant = {"learning_rate": "lr", "discount": "gamma"}.get(key, key.lower())
+    nearest = difflib.get_close_matches(meant, names, n=1, cutoff=0.8)
     hint = f" Did you mean {prefix + names[nearest[0]]!r}?" if nearest else ""
     return f"Unknown config key {prefix + key!r}.{hint}"

@@ -1,15 +1,22 @@
 """Reading JSON and YAML as people save them, and merging what was read."""
 
-import codecs
+import itertools
 import json
+import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 __all__ = ["merge", "read_config", "read_data_file"]
 
+MAX_FILE_BYTES = 2**20
+#: How much aliases may add to a config, counting each value and each character of YAML's.
+MAX_REPEATED = 1_000_000
+MAX_DEPTH = 50
+
+_OPENS_JSON = re.compile(rb"[^!-~]*[{[]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
@@ -22,6 +29,49 @@ def merge(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> dict[Any, An
     return result
 
 
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two config values are equal. Arrays and other objects must be identical."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and type(a) is type(b):
+        return a is b or (len(a) == len(b) and all(map(is_same, a, b)))
+    plain = isinstance(a, numbers.Real | str) and isinstance(b, numbers.Real | str)
+    return a is b or (plain and bool(a == b))
+
+
+def check_size(config: Any) -> None:
+    """Raise ``ValueError`` if copying ``config`` would never end, or multiply its size."""
+
+    def parts(value: Any) -> tuple[int, Iterable[Any]]:
+        items = value.values() if isinstance(value, Mapping) else value
+        return 1 + len(value), [item for item in items if isinstance(item, dict | list | tuple)]
+
+    _check_expansion(config, parts)
+
+
+def _check_expansion(root: Any, parts: Callable[[Any], tuple[int, Iterable[Any]]]) -> None:
+    """``parts`` gives a node's own size and its children. Each node is visited only once."""
+    sizes: dict[int, int] = {}
+    repeated = 0
+
+    def measure(node: Any, depth: int) -> int:
+        nonlocal repeated
+        if id(node) in sizes:
+            repeated += sizes[id(node)]
+            if repeated > MAX_REPEATED:
+                raise ValueError(
+                    f"it is too large: its aliases repeat more than {MAX_REPEATED:,} values."
+                )
+        elif depth > MAX_DEPTH:
+            raise ValueError(f"it contains itself, or is nested more than {MAX_DEPTH} deep.")
+        else:
+            own, children = parts(node)
+            sizes[id(node)] = own + sum(measure(child, depth + 1) for child in children)
+        return sizes[id(node)]
+
+    measure(root, 0)
+
+
 def read_data_file(path: str | os.PathLike[str]) -> Any:
     """The contents of a JSON or YAML file.
 
@@ -29,13 +79,14 @@ def read_data_file(path: str | os.PathLike[str]) -> Any:
         ValueError: With one line that names the file and the mistake.
     """
     try:
-        text, suffix = _decode(Path(path).read_bytes()), Path(path).suffix.lower()
-        is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _is_inline(text))
-        return _parse_json(text) if is_json else _parse_yaml(text)
+        with open(path, "rb") as file:
+            data, suffix = file.read(MAX_FILE_BYTES + 1), Path(path).suffix.lower()
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is too large: the limit is {MAX_FILE_BYTES:,} bytes.")
+        is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _OPENS_JSON.match(data))
+        return _parse_json(data) if is_json else _parse_yaml(data)
     except OSError as error:
         raise ValueError(f"{path}: {error.strerror}.") from None
-    except RecursionError:
-        raise ValueError(f"{path}: it is nested too deeply.") from None
     except ValueError as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
 
@@ -71,16 +122,6 @@ def _is_inline(text: str) -> bool:
     return text.lstrip().startswith(("{", "[")) and not os.path.exists(text)
 
 
-def _decode(data: bytes) -> str:
-    # JSON's rule, a BOM or the place of the zero bytes, holds for any text that starts in ASCII.
-    try:
-        text = codecs.decode(data, json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 or UTF-16. Save the file as UTF-8.") from None
-    return re.sub("\r\n?", "\n", text).lstrip("\ufeff")
-
-
 def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     result = {}
     for key, value in pairs:
@@ -90,15 +131,24 @@ def _without_duplicates(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return result
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(text: str | bytes) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise ValueError(f"{where} is not valid JSON: {error.msg}.") from None
+    except UnicodeDecodeError as error:
+        raise _not_text(error.object, error.start) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply.") from None
 
 
-def _parse_yaml(text: str) -> Any:
+def _not_text(data: bytes, position: int) -> ValueError:
+    line = data.count(b"\n", 0, position) + 1
+    return ValueError(f"line {line} is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _parse_yaml(data: bytes) -> Any:
     try:
         import yaml
     except ModuleNotFoundError:
@@ -106,7 +156,17 @@ def _parse_yaml(text: str) -> Any:
             'YAML needs PyYAML. Use JSON, or in a checkout of mpsampler run: pip install ".[train]"'
         ) from None
 
+    def parts(node: yaml.Node) -> tuple[int, Iterable[Any]]:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value), ()
+        is_mapping = isinstance(node, yaml.MappingNode)
+        return 1, itertools.chain.from_iterable(node.value) if is_mapping else node.value
+
     class Loader(yaml.SafeLoader):
+        def construct_document(self, node: yaml.Node) -> Any:
+            _check_expansion(node, parts)  # first, since expanding "<<" copies what it merges
+            return super().construct_document(node)  # type: ignore[no-untyped-call]
+
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             # Checked before "<<" is expanded, since overriding a merged key is no mistake.
             node = super().compose_mapping_node(anchor)
@@ -116,9 +176,11 @@ def _parse_yaml(text: str) -> Any:
     # PyYAML follows YAML 1.1, in which 1e-4 is text.
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMBER, list("-+.0123456789"))
     try:
-        return yaml.load(text, Loader)
+        return yaml.load(data, Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"line {line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"it is not valid YAML: {error}") from None
+    except yaml.reader.ReaderError as error:
+        raise _not_text(data, error.position) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply.") from None

@@ -1,41 +1,32 @@
-"""From a trainer's ``env`` and ``env_config`` to something that a sampler can build."""
+"""One look at a trainer's env: its spaces, and what its wrappers mean for training."""
 
 import copy
 import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
-from gymnasium.envs import registration
+from gymnasium import wrappers
 
 from mpsampler import EnvSpec
-from mpsampler.envs.modules import import_named
+from mpsampler.common.errors import one_line
+from mpsampler.envs import resolver, updates
+from mpsampler.envs.pettingzoo import is_game, is_turn_based
+from mpsampler.envs.vector import VectorGroup, is_vector
+from mpsampler.train import presets
 from mpsampler.train.config import ConfigError
 
-Creator = Callable[[dict[str, Any]], Any]
+_log = logging.getLogger("mpsampler")
 
-_creators: dict[str, Creator] = {}
-
-
-def register_env(name: str, creator: Creator) -> None:
-    """Let ``name`` stand for the gymnasium or PettingZoo env that ``creator(env_config)`` gives."""
-    if not isinstance(name, str) or not callable(creator):
-        raise TypeError(f"register_env takes a name and a function, not {name!r} and {creator!r}.")
-    _creators[name] = creator
-
-
-def is_registered(name: str) -> bool:
-    return name in _creators
-
-
-@dataclass(frozen=True)
-class NamedEnv:
-    """A registered env that a checkpoint has brought into a process that does not know it."""
-
-    name: str
-    creator: Creator
+_RECORDERS = wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics
+_REWARD_WRAPPERS = (
+    gymnasium.RewardWrapper,
+    gymnasium.vector.VectorRewardWrapper,
+    wrappers.NormalizeReward,
+    wrappers.vector.NormalizeReward,
+)
 
 
 @dataclass(frozen=True)
@@ -48,88 +39,115 @@ class TrainingEnv:
         source: For a sampler's ``envs``. None if there is no env that a sampler could step.
         specs: The spaces of each agent. A gymnasium env has one agent, None.
         external: An env that runs on its own. Its ``as_input(ioctx)`` gives a reader.
+        layout: The config keys that a list of envs or a vector env decides.
+        episodic_life: Whether a wrapper ends episodes at lost lives, above one that records games.
+        running_statistics: The names of the wrappers that adapt to the data they see.
     """
 
     given: Any
-    creator: Creator | None
+    creator: resolver.Creator | None
     source: Any
     specs: dict[Any, EnvSpec]
-    turn_based: bool
+    turn_based: bool = False
     external: Any = None
+    layout: dict[str, int] = field(default_factory=dict)
+    episodic_life: bool = False
+    running_statistics: tuple[str, ...] = ()
 
     @property
     def multi_agent(self) -> bool:
         return None not in self.specs
 
+    @property
+    def first_source(self) -> Any:
+        """``source`` as a single env, for any number of workers."""
+        return _first(self.source)
 
-def prepare_env(given: Any, env_config: dict[str, Any]) -> TrainingEnv:
+    def reconfigured(self, env_config: Mapping[str, Any], preset: str | None) -> "TrainingEnv":
+        named = self.given if self.creator is None else resolver.NamedEnv(self.given, self.creator)
+        return prepare_env(named, env_config, preset)
+
+
+def prepare_env(env: Any, env_config: Mapping[str, Any], preset: str | None = None) -> TrainingEnv:
     """Build the env once, to learn its spaces and to report a mistake before workers start."""
-    creator = None
-    if isinstance(given, NamedEnv):
-        given, creator = given.name, given.creator
-    elif isinstance(given, str):
-        creator = _creators.get(given)
-    elif _is_external(given):
-        return TrainingEnv(None, None, None, _specs(given), turn_based=False, external=given)
-    elif not callable(given) and not isinstance(given, registration.EnvSpec):
-        raise ValueError(
-            f"env must be an id, a class or a name given to register_env, not {given!r}."
-        )
-    try:
-        source = _factory(given, creator, env_config)
-        env = source()
-    except Exception as error:
-        settings = f" with env_config {env_config}" if env_config else ""
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        kind = ConfigError if env_config else ValueError
-        raise kind(f"Cannot make the env {given!r}{settings}. {cause}") from error
     if _is_external(env):
-        return TrainingEnv(given, creator, None, _specs(env), turn_based=False, external=env)
-    if not hasattr(env, "step"):
-        raise ValueError(f"The env {given!r} was built as {env!r}, which is not an env.")
+        return TrainingEnv(None, None, None, _specs(env), external=env)
+    given = env.name if isinstance(env, resolver.NamedEnv) else env
     try:
-        if isinstance(env, gymnasium.vector.VectorEnv):
-            raise ValueError(f"{given!r} is a vector env. Give one, and set num_envs_per_worker.")
-        if source.func is gymnasium.make:
-            source = env.spec  # which a worker can build without having registered the id
-        return TrainingEnv(given, creator, source, _specs(env), hasattr(env, "agent_iter"))
+        source = _each(lambda item: resolver.resolve(item, env_config), env)
+        built = _build(_first(source))
+    except Exception as error:  # users' envs can raise anything
+        settings = f" with env_config {env_config}" if env_config else ""
+        kind = ConfigError if env_config else ValueError
+        raise kind(f"Cannot make the env {given!r}{settings}. {one_line(error)}") from error
+    creator = env.creator if isinstance(env, resolver.NamedEnv) else _creator_of(given)
+    if _is_external(built):
+        return TrainingEnv(given, creator, None, _specs(built), external=built)
+    try:
+        if preset is not None and (wrapped := presets.wrap(preset, built)) is not built:
+            built, source = wrapped, _each(functools.partial(_with_preset, preset), source)
+        layers = updates.layers_of(built)
+        layers += [own for sub in updates.sub_envs_of(built)[:1] for own in updates.layers_of(sub)]
+        _say_which_reward(layers)
+        return TrainingEnv(
+            given,
+            creator,
+            source,
+            _specs(built),
+            turn_based=is_turn_based(built),
+            layout=_layout(source, built),
+            episodic_life=any(map(_is_recorder, layers))
+            and any(type(layer).__name__.startswith("EpisodicLife") for layer in layers),
+            running_statistics=tuple(type(own).__name__ for own in layers if _adapts(own)),
+        )
     finally:
-        if hasattr(env, "close"):
-            env.close()
+        updates.close_env(built)
+
+
+def _each(function: Any, env: Any) -> Any:
+    """Samplers take one env, a list with one for each worker, or lists of lists."""
+    return [_each(function, item) for item in env] if isinstance(env, list) else function(env)
+
+
+def _first(env: Any) -> Any:
+    if isinstance(env, list) and not env:
+        raise ValueError("The list is empty.")
+    return _first(env[0]) if isinstance(env, list) else env
+
+
+def _creator_of(given: Any) -> resolver.Creator | None:
+    return resolver.registered_creator(given) if isinstance(given, str) else None
+
+
+def _build(source: Any) -> Any:
+    """As ``make_env``, except that a creator may return an env that cannot be stepped."""
+    if not isinstance(source, updates.MakeFromCreator):
+        return resolver.make_env(source)
+    built = source(0)
+    return built if _is_external(built) else resolver.make_env(lambda: built)
 
 
 def _is_external(env: Any) -> bool:
     return hasattr(env, "as_input") and not isinstance(env, type)
 
 
-def _factory(given: Any, creator: Creator | None, env_config: dict[str, Any]) -> Any:
-    if creator is None and isinstance(given, str):
-        module, _, name = given.rpartition(":")
-        if module or name.startswith("ALE/"):
-            found = getattr(import_named(module or "ale_py"), name, None)
-            if callable(found) and name not in _creators and name not in gymnasium.registry:
-                given = found
-        creator = _creators.get(name)
-    if creator is None and not callable(given):
-        return functools.partial(gymnasium.make, given, **copy.deepcopy(env_config))
-    whole = creator is not None or _takes_whole_config(given, env_config)
-    return functools.partial(_create, creator or given, env_config, whole)
+def _with_preset(preset: str, source: Any) -> updates.MakeFromCreator:
+    return updates.MakeFromCreator(functools.partial(_preprocessed, preset, source), {}, whole=True)
 
 
-def _takes_whole_config(build: Callable[..., Any], env_config: dict[str, Any]) -> bool:
-    first = next(iter(inspect.signature(build).parameters.values()), None)
-    if first is None or first.name in env_config or first.kind > first.POSITIONAL_OR_KEYWORD:
-        return False
-    return first.name in ("config", "env_config") or first.default is first.empty
-
-
-def _create(build: Callable[..., Any], env_config: dict[str, Any], whole: bool) -> Any:
-    own = copy.deepcopy(env_config)  # creators often pop from it
-    return build(own) if whole else build(**own)
+def _preprocessed(preset: str, source: Any, config: updates.EnvContext, seed: int = 0) -> Any:
+    if "render_mode" in config:
+        source = resolver.with_render_mode(source, config["render_mode"])
+    place = config.worker_index, config.vector_index
+    own = copy.deepcopy(source) if updates.is_env(source) else source
+    return presets.wrap(preset, updates.apply_update(resolver.as_update(own), None, seed, place))
 
 
 def _specs(env: Any) -> dict[Any, EnvSpec]:
-    if not callable(env.observation_space):
+    if is_vector(env):
+        spec = VectorGroup(env, None).spec
+        return {None: EnvSpec(spec.observation_space, spec.action_space)}
+    if not is_game(env):
         return {None: EnvSpec(env.observation_space, env.action_space)}
     agents = getattr(env, "possible_agents", None)
     if not agents:
@@ -138,3 +156,35 @@ def _specs(env: Any) -> dict[Any, EnvSpec]:
     return {
         agent: EnvSpec(env.observation_space(agent), env.action_space(agent)) for agent in agents
     }
+
+
+def _layout(source: Any, built: Any) -> dict[str, int]:
+    layout = {"num_envs_per_worker": built.num_envs} if is_vector(built) else {}
+    if isinstance(source, list):
+        layout["num_workers"] = len(source)
+        if isinstance(source[0], list):
+            layout.setdefault("num_envs_per_worker", len(source[0]))
+    return layout
+
+
+def _say_which_reward(layers: list[Any]) -> None:
+    """``layers`` go from the outside in. A recorder sees only the wrappers after it."""
+    first = next((i for i, layer in enumerate(layers) if _is_recorder(layer)), 0)
+    if names := [type(own).__name__ for own in layers[first:] if isinstance(own, _REWARD_WRAPPERS)]:
+        _log.warning(
+            "Episode statistics sum the rewards as changed by %s, not the env's own. For those, "
+            "put gymnasium.wrappers.RecordEpisodeStatistics beneath it.",
+            " and ".join(names),
+        )
+
+
+def _is_recorder(layer: Any) -> bool:
+    return isinstance(layer, _RECORDERS) or type(layer).__name__ == "Monitor"  # SB3's
+
+
+def _adapts(layer: Any) -> bool:
+    """Whether it, or an attribute of it, keeps a running mean."""
+    own = getattr(layer, "__dict__", {})
+    states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
+    names = [{str(name).lstrip("_") for name in state} for state in states]
+    return any("mean" in found and found & {"count", "var", "n"} for found in names)

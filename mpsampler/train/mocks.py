@@ -3,8 +3,8 @@
 import math
 from typing import Any, ClassVar
 
+from mpsampler.data.metrics import Episode
 from mpsampler.train.config import FLAG, NUMBER, POSITIVE, Rule, optional, whole
-from mpsampler.train.episodes import Episode
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.trainer import Trainer
 
@@ -14,12 +14,16 @@ class _MockTrainer(Trainer):
 
     default_config: ClassVar[dict[str, Any]] = {"env": "CartPole-v1", "timesteps_per_iteration": 10}
     _rules: ClassVar[dict[str, Rule]] = {"timesteps_per_iteration": whole(1)}
+    _live_keys = (
+        *("timesteps_per_iteration", "fail_at", "persistent_error"),
+        *("height", "width", "reward_per_iteration"),
+    )
 
     def training_step(self) -> dict[str, Any]:
         reward, steps = self._reward(self.iteration + 1), self.config["timesteps_per_iteration"]
         episode = Episode(reward=reward, length=steps, policy_rewards={DEFAULT_POLICY_ID: [reward]})
-        self._recent.clear()  # so that the mean is the curve itself
-        self._record(steps, [episode], 0.0)
+        self._history.recent.clear()  # so that the mean is the curve itself
+        self._history.record(steps, [episode], 0.0)
         return {}
 
     def _reward(self, iteration: int) -> float:

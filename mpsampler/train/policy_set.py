@@ -1,8 +1,14 @@
 """A trainer's policies and filters, and the agents that they play."""
 
 import copy
+import functools
+import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
 from mpsampler.envs.seeding import derive
@@ -10,12 +16,24 @@ from mpsampler.train.config import ConfigError, resolve
 from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.policies import Policy, Weights
 
+_log = logging.getLogger("mpsampler")
+
 DEFAULT_POLICY_ID = "default"
+RLLIB_POLICY_ID = "default_policy"
 
 _POLICY_DEFAULTS: dict[str, Any] = {"run": None, "agent": None, "config": None}
 
 #: From an algorithm's name, the spaces, a policy's own config, that config's key and a seed.
 PolicyBuilder = Callable[[str, EnvSpec, Mapping[str, Any], str, int], Policy]
+
+
+class ByPolicy(dict[str, Any]):
+    """A dict by policy id, in which RLlib's name for the single policy finds it too."""
+
+    def __missing__(self, key: str) -> Any:
+        if key == RLLIB_POLICY_ID and DEFAULT_POLICY_ID in self:
+            return self[DEFAULT_POLICY_ID]
+        raise KeyError(key)
 
 
 class PolicySet:
@@ -34,16 +52,27 @@ class PolicySet:
         self.env = env
         settings = config["multiagent"]
         wanted = settings["policies"] or {DEFAULT_POLICY_ID: None}
-        if not env.multi_agent and (settings["policies"] or settings["policy_mapping_fn"]):
-            raise ConfigError("The config key 'multiagent' needs a PettingZoo env.")
+        if not env.multi_agent:
+            if list(wanted) not in ([DEFAULT_POLICY_ID], [RLLIB_POLICY_ID]) or (
+                settings["policy_mapping_fn"] and not settings["policies"]
+            ):
+                raise ConfigError(
+                    "The config key 'multiagent' needs a PettingZoo env, or one that returns "
+                    "dicts with '__all__'."
+                )
+            wanted = {DEFAULT_POLICY_ID: next(iter(wanted.values()))}
         self._mapping = _mapping(settings["policy_mapping_fn"], list(wanted), list(env.specs))
-        self.policies: dict[str, Any] = {}
+        self._warned = False
+        self.policies: dict[str, Any] = ByPolicy()
         self.networks: dict[str, Policy] = {}
         own = []
         for policy_id, entry in wanted.items():
             key = f"multiagent.policies.{policy_id}"
             if not isinstance(policy_id, str):
                 raise ConfigError(f"The config key {key!r} must be a string. Put it in quotes.")
+            spec = None
+            if isinstance(entry, tuple):
+                entry, spec = self._from_tuple(policy_id, entry, key)
             if callable(entry) or hasattr(entry, "get_actions") or hasattr(entry, "get_action"):
                 self.policies[policy_id] = entry
                 continue
@@ -51,10 +80,14 @@ class PolicySet:
             run = algorithm if entry["run"] is None else str(entry["run"])
             if run == algorithm:
                 own.append(policy_id)
-            spec, seed = self._spec(policy_id, entry["agent"]), derive(config["seed"], policy_id)
+            spec, seed = (
+                spec or self._spec(policy_id, entry["agent"]),
+                derive(config["seed"], policy_id),
+            )
             network = build(run, spec, entry["config"] or {}, f"{key}.config", seed)
             self.policies[policy_id] = self.networks[policy_id] = network
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
+        chosen = list(map(self._own_name, chosen))
         if not chosen or not set(chosen) <= set(own):
             raise ConfigError(
                 f"The config key 'multiagent.policies_to_train' is {chosen}, but must name some "
@@ -91,6 +124,8 @@ class PolicySet:
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Nothing changes unless all of them fit."""
+        if isinstance(weights, Mapping):
+            weights = {self._own_name(key): own for key, own in weights.items()}
         if not isinstance(weights, Mapping) or not weights.keys() <= self.networks.keys():
             raise ValueError(f"Weights must be a dict with keys from {list(self.networks)}.")
         for policy_id, own in weights.items():
@@ -106,9 +141,37 @@ class PolicySet:
         """``policy_id`` if there is such a policy; by default the only one that is trained."""
         if policy_id is None and len(self.trained) == 1:
             return next(iter(self.trained))
-        if policy_id is None or policy_id not in self.policies:
+        if policy_id is None or self._own_name(policy_id) not in self.policies:
             raise ValueError(f"policy_id must be one of {list(self.policies)}, not {policy_id!r}.")
+        return self._own_name(policy_id)
+
+    def choose_network(self, policy_id: str | None) -> str:
+        policy_id = self.choose(policy_id)
+        if policy_id not in self.networks:
+            raise ValueError(f"{policy_id!r} is your own fixed policy. Use get_policy to reach it.")
         return policy_id
+
+    def get_state(self, *, warn: bool = True) -> dict[str, Any]:
+        if warn:
+            self._warn_of_wrappers()
+        filters = {key: own.state_dict() for key, own in (self.filters or {}).items()}
+        return {"policies": self.signatures(), "weights": self.weights(), "filters": filters}
+
+    def set_state(self, state: Mapping[str, Any], *, warn: bool = True) -> None:
+        """Raises ``ValueError`` if the state does not fit, and may by then have taken part."""
+        saved = state["policies"]
+        _check_same("policies", sorted(saved), sorted(self.networks))
+        for policy_id, network in self.networks.items():
+            network.adopt(saved[policy_id])
+        for policy_id, signature in self.signatures().items():
+            for key, own in signature.items():
+                _check_same(key, saved[policy_id].get(key, own), own)
+        self.set_weights(state["weights"])
+        if self.filters is not None:
+            saved_filters = state["filters"].items()
+            self.filters = {key: MeanStdFilter.from_state_dict(own) for key, own in saved_filters}
+        if warn:
+            self._warn_of_wrappers()
 
     @property
     def sampler_filter(self) -> Any:
@@ -122,6 +185,48 @@ class PolicySet:
         self.filters = (
             value if value is None or self.env.multi_agent else {DEFAULT_POLICY_ID: value}
         )
+
+    def _own_name(self, policy_id: str) -> str:
+        is_alias = policy_id == RLLIB_POLICY_ID and policy_id not in self.policies
+        return DEFAULT_POLICY_ID if is_alias else policy_id
+
+    def _warn_of_wrappers(self) -> None:
+        if self.env.running_statistics and not self._warned:
+            self._warned = True
+            _log.warning(
+                "A checkpoint does not hold the running statistics of %s, which start anew in "
+                "each env that is built. Use the config's 'observation_filter' and PPO's "
+                "'normalize_rewards' instead: those are saved.",
+                " and ".join(self.env.running_statistics),
+            )
+
+    def _from_tuple(self, policy_id: str, entry: Any, key: str) -> tuple[Any, EnvSpec]:
+        """RLlib's ``(class, observation_space, action_space, config)`` as an entry and spaces."""
+        if len(entry) != 4:
+            raise ConfigError(
+                f"The config key {key!r} must have four items: a class or None, the observation "
+                "space, the action space and a config."
+            )
+        kind, observations, actions, config = entry
+        if observations is None or actions is None:
+            known = self._spec(policy_id, None)
+            observations = known.observation_space if observations is None else observations
+            actions = known.action_space if actions is None else actions
+        spec = EnvSpec(observations, actions)
+        if not any(_have_same_shapes(spec, own) for own in self.env.specs.values()):
+            raise ConfigError(
+                f"The config key {key!r} observes {observations} and acts in {actions}, but no "
+                f"agent of the env does."
+            )
+        if kind is None or isinstance(kind, str) or hasattr(kind, "training_step"):
+            return {"run": getattr(kind, "name", kind), "config": config}, spec
+        if not isinstance(kind, type) or issubclass(kind, Policy):
+            raise ConfigError(
+                f"The config key {key!r} must start with None, a trainer's class or name, or the "
+                f"class of a fixed policy of your own, not {kind!r}."
+            )
+        policy = kind(observations, actions, config or {})
+        return (_RLlibPolicy(policy) if hasattr(policy, "compute_actions") else policy), spec
 
     def _spec(self, policy_id: str, agent: Any) -> EnvSpec:
         specs = self.env.specs
@@ -140,7 +245,39 @@ class PolicySet:
         return found[0]
 
 
+class _RLlibPolicy:
+    """A user's policy that has RLlib's ``compute_actions``, in the form that samplers take."""
+
+    stateless = True
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def get_actions(self, observations: Any) -> tuple[Any, dict[str, Any]]:
+        return np.asarray(self.policy.compute_actions(observations)[0]), {}
+
+
+def _have_same_shapes(a: EnvSpec, b: EnvSpec) -> bool:
+    """Scripts often give looser bounds for observations than their env does."""
+    ours, theirs = a.observation_space, b.observation_space
+    loosely = isinstance(ours, Box) and isinstance(theirs, Box) and ours.shape == theirs.shape
+    return (loosely or ours == theirs) and a.action_space == b.action_space
+
+
+def _check_same(what: str, saved: Any, own: Any) -> None:
+    if saved != own:
+        raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")
+
+
+def _call_with_agent(function: Callable[..., Any], unused: int, agent: Any) -> Any:
+    return function(agent, *[None] * unused)
+
+
 def _mapping(given: Any, policy_ids: list[str], agents: list[Any]) -> Any:
+    if inspect.isfunction(given):
+        # Later versions of RLlib also pass the episode and the worker.
+        unused = given.__code__.co_argcount - len(given.__defaults__ or ()) - 1
+        return functools.partial(_call_with_agent, given, unused) if unused > 0 else given
     if callable(given):
         return given
     if given is None and len(policy_ids) == 1:

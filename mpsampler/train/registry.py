@@ -8,6 +8,7 @@ _BUILT_IN = {
     "PPO": "mpsampler.train.algorithms.ppo:PPOTrainer",
     "DQN": "mpsampler.train.algorithms.dqn:DQNTrainer",
     "ES": "mpsampler.train.algorithms.es:ESTrainer",
+    "script": "mpsampler.train.script:ScriptTrainer",
     "MockFailing": "mpsampler.train.mocks:FailingTrainer",
     "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",
@@ -19,6 +20,10 @@ _RLLIB_NAMES = {
 }
 _registered: dict[str, type] = {}
 _models: dict[str, Callable[..., Any]] = {}
+
+
+def algorithms() -> list[str]:
+    return [name for name in _BUILT_IN if name not in _RLLIB_NAMES.values()]
 
 
 def add_trainer(name: str, trainer_class: type) -> None:
@@ -57,6 +62,12 @@ def register_model(name: str, model: Callable[..., Any]) -> None:
     if not isinstance(name, str) or not callable(model):
         raise TypeError(f"register_model takes a name and a model, not {name!r} and {model!r}.")
     _models[name] = model
+
+
+class ModelCatalog:
+    """Where RLlib's scripts look for ``register_model``."""
+
+    register_custom_model = staticmethod(register_model)
 
 
 def find_model(name: str) -> Callable[..., Any]:

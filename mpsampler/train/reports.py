@@ -1,13 +1,17 @@
 """What a run leaves beside its checkpoints: a CSV of results, TensorBoard events and a curve."""
 
+import contextlib
 import csv
-import importlib
+import itertools
 import math
 import numbers
-import os
+import shutil
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from mpsampler.common.files import replacing
 
 RESULTS, CURVE = "progress.csv", "curve.png"
 
@@ -16,29 +20,34 @@ _INSTALL = 'In a checkout of mpsampler, run: pip install ".[train]"'
 
 
 class Reports:
-    """Adds results to a folder. Rows after ``iteration``, whose weights were lost, are dropped.
+    """Adds results to a folder. Rows after ``iteration`` are dropped.
+
+    Args:
+        keep_dropped: Whether the file is first copied, as their checkpoints still exist.
 
     Attributes:
         notes: What will not be written, and why.
     """
 
-    def __init__(self, folder: Path, iteration: int, timesteps: int) -> None:
+    def __init__(
+        self, folder: Path, iteration: int, timesteps: int, *, keep_dropped: bool = False
+    ) -> None:
         self._path = folder / RESULTS
         self._columns: list[str] = [_ITERATION]
         self.notes: list[str] = []
         rows: list[dict[str, str]] = []
         if self._path.exists():
             self._columns, rows = self._read()
-        self._rewrite([row for row in rows if int(row[_ITERATION]) <= iteration])
-        self._events: Any = None
+        kept = [row for row in rows if int(row[_ITERATION]) <= iteration]
+        if keep_dropped and len(kept) < len(rows):
+            names = (folder / f"progress_replaced_{n}.csv" for n in itertools.count(1))
+            shutil.copyfile(self._path, next(name for name in names if not name.exists()))
+        self._rewrite(kept)
+        self._events: _Events | None = None
         try:
-            tensorboard = importlib.import_module("tensorboardX")
+            self._events = _Events(folder, timesteps + 1)
         except ImportError:
             self.notes.append(f"No TensorBoard events without tensorboardX. {_INSTALL}")
-        else:
-            # An absolute path, since the writer takes a name such as "s3:x" for a remote store.
-            where = str(folder.absolute())
-            self._events = tensorboard.SummaryWriter(where, purge_step=timesteps + 1, flush_secs=10)
 
     def add(self, result: Mapping[str, Any]) -> None:
         row = dict(_numbers(result, ""))
@@ -49,8 +58,7 @@ class Reports:
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow(row)
         if self._events is not None:
-            for name, value in row.items():
-                self._events.add_scalar(name, value, row[_STEPS])
+            self._events.add(row, row[_STEPS])
 
     def close(self) -> None:
         if self._events is not None:
@@ -71,7 +79,11 @@ class Reports:
                 axes.legend()
         axes.set(xlabel="Steps", ylabel="Mean episode reward")
         axes.set_title(title, parse_math=False)
-        figure.savefig(self._path.with_name(CURVE))
+        try:
+            with replacing(self._path.with_name(CURVE), sync=False) as draft:
+                figure.savefig(draft, format="png")
+        except OSError as error:  # the checkpoint is saved, and its path is still to be printed
+            self.notes.append(f"No {CURVE}: {error.strerror}.")
 
     def _read(self) -> tuple[list[str], list[dict[str, str]]]:
         try:
@@ -87,12 +99,40 @@ class Reports:
         raise ValueError(f"{self._path} is no longer as training wrote it. Move it away.")
 
     def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        partial = self._path.with_name(f".partial_{RESULTS}")
-        with partial.open("w", newline="", encoding="utf-8") as file:
+        with replacing(self._path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns)
             writer.writeheader()
             writer.writerows(rows)
-        os.replace(partial, self._path)
+
+
+class _Events:
+    """A TensorBoard file. ``SummaryWriter`` would wait for ever once a write in its thread fails.
+
+    Args:
+        first_step: TensorBoard forgets what earlier files have from this step on.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        # An absolute path, since the writer takes a name such as "s3:x" for a remote store.
+        self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
+        start = SessionLog(status=SessionLog.START)
+        self._writer.write_event(Event(wall_time=time.time(), step=first_step, session_log=start))
+
+    def add(self, values: Mapping[str, float], step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.summary import scalar
+
+        for name, value in values.items():
+            event = Event(wall_time=time.time(), step=int(step), summary=scalar(name, value))
+            self._writer.write_event(event)
+        self._writer.flush()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # add has flushed, and has raised this already
+            self._writer.close()
 
 
 def _numbers(result: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

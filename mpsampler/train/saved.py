@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.common.errors import as_value_error
+from mpsampler.common.files import PathLike
+from mpsampler.common.tagged_json import Pickled
+from mpsampler.envs.resolver import NamedEnv, registered_creator
 from mpsampler.train import checkpoints
-from mpsampler.train.checkpoints import PathLike, Pickled
 from mpsampler.train.config_files import merge
-from mpsampler.train.envs import NamedEnv, is_registered
 from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]
@@ -23,7 +25,8 @@ class SavedAgent:
     Attributes:
         policy: A policy, or for a PettingZoo env a ``PolicyMap``. PPO and DQN report the agent
             info "value", and their layers are under ``network``.
-        env: For a sampler's ``envs``. An env that was given by id is a gymnasium spec.
+        env: For a sampler's ``envs``. An env that was given by id is a gymnasium spec. Of
+            a list with one for each worker, it is the first.
         observation_filter: None, a ``MeanStdFilter``, or for a PettingZoo env a dict of them by
             policy id. Build the sampler with ``MeanStdFilter()``, then assign this.
         config: The trainer's config, without callbacks.
@@ -91,9 +94,11 @@ def load_agent(
         raise ValueError(str(error)) from None
     with trainer:
         policies = trainer._policies
+        if trainer.name == "script" and policies.env.source is None:
+            raise ValueError(f"{path} is from a script with no env, so it holds no agent.")
         return SavedAgent(
             policy=policies.agent(explore=explore, reports_value=True),
-            env=policies.env.source,
+            env=policies.env.first_source,
             observation_filter=policies.sampler_filter,
             config=trainer.config,
             algorithm=trainer.name,
@@ -108,20 +113,26 @@ def load_trainer(
     folder, contents = checkpoints.read(path)
     if not isinstance(config, Mapping | None):
         raise ValueError(f"config must be a dict, not {config!r}.")
-    merged = merge(contents["config"], merge(config or {}, overrides))
+    name, creator = contents["config"]["env"], contents["env_creator"]
+    cannot = f"The checkpoint {folder} cannot be loaded"
+    with as_value_error(cannot):
+        own_class = checkpoints.unpickled(contents["trainer_class"])
+    trainer_class: type[Trainer] = own_class or get_trainer_class(contents["algorithm"])
+    saved = merge(trainer_class.default_config, contents["config"])
+    # Overrides come first, so that what they replace is never unpickled.
+    merged = merge(saved, trainer_class._translate(config or {}, saved)) | overrides
     if env is not None:
         merged["env"] = env
-    name, creator = contents["config"]["env"], contents["env_creator"]
-    try:
-        # Overrides come first, so that what they replace is never unpickled.
+    with as_value_error(cannot):
         merged = checkpoints.unpickled(merged)
-        if creator is not None and merged["env"] == name and not is_registered(name):
+        if creator is not None and merged["env"] == name and not registered_creator(name):
             merged["env"] = NamedEnv(name, creator.load())
-        own_class = checkpoints.unpickled(contents["trainer_class"])
-    except ValueError as error:
-        raise ValueError(f"The checkpoint {folder} cannot be loaded: {error}") from None
-    trainer: Trainer = (own_class or get_trainer_class(contents["algorithm"]))(merged)
-    trainer.restore(folder)
+    trainer = trainer_class(merged)
+    try:
+        trainer.restore(folder)
+    except BaseException:
+        trainer.stop()
+        raise
     return trainer
 
 

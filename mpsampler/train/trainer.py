@@ -1,35 +1,45 @@
 """The base of all trainers."""
 
+import contextlib
+import logging
+import re
+import reprlib
 import secrets
-from collections.abc import Iterable, Mapping
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from time import perf_counter
 from typing import Any, ClassVar, Self
 
-import numpy as np
-from gymnasium import spaces
-
-from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter
+from mpsampler import EnvSpec, EpisodeBatch, Sampler
+from mpsampler.common.files import PathLike
+from mpsampler.data.metrics import summarise
 from mpsampler.envs.seeding import derive
-from mpsampler.train import checkpoints, registry
-from mpsampler.train.checkpoints import PathLike
-from mpsampler.train.collector import Collector
+from mpsampler.train import checkpoints, presets, registry, rllib
+from mpsampler.train.callbacks import EpisodeView
+from mpsampler.train.collector import Collector, Workers
 from mpsampler.train.config import (
     COMMON_DEFAULTS,
+    COMMON_LIVE_KEYS,
     COMMON_OPEN_KEYS,
     COMMON_RULES,
+    MAPPING,
     ConfigError,
     Rule,
+    checked,
+    evaluation_settings,
+    one_of,
     resolve,
 )
-from mpsampler.train.config_files import merge
+from mpsampler.train.config_changes import ConfigWatcher
+from mpsampler.train.config_files import check_size, merge
 from mpsampler.train.envs import TrainingEnv, prepare_env
-from mpsampler.train.episodes import Episode, summarise
+from mpsampler.train.history import History
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.policies import NumpyPolicy, Policy, Weights
-from mpsampler.train.policy_set import PolicySet
+from mpsampler.train.policy_set import ByPolicy, PolicySet
 
-_RECENT_EPISODES = 100
+_log = logging.getLogger("mpsampler")
 
 
 class Trainer:
@@ -44,8 +54,10 @@ class Trainer:
         open_keys: Dotted names of the dicts in which any key is allowed.
 
     Args:
-        config: Merged deeply over the defaults.
-        env: An id, a class or a name given to ``register_env``; or give ``config["env"]``.
+        config: Merged deeply over the defaults. It may use RLlib's keys.
+        env: Anything that a sampler takes as ``envs``; or give ``config["env"]``.
+        logger_creator: Called with the config. What it returns gets each result through
+            ``on_result``, and is closed by ``stop``.
 
     Raises:
         ValueError: If a key is unknown, a value is bad, or the env cannot be made or learnt.
@@ -56,45 +68,58 @@ class Trainer:
     open_keys: ClassVar[tuple[str, ...]] = COMMON_OPEN_KEYS
 
     _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
-    _policy_class: ClassVar[type[Policy]] = NumpyPolicy
+    _policy_class: ClassVar[Callable[[EnvSpec, Mapping[str, Any], int], Policy]] = NumpyPolicy
     _policy_keys: ClassVar[tuple[str, ...]] = ("model",)
     _explores: ClassVar[bool] = True
     _off_policy: ClassVar[bool] = False
     #: The keys that the algorithm reads at each use, so that a later change takes effect.
-    _live_keys: ClassVar[tuple[str, ...]] = ()
+    _live_keys: ClassVar[tuple[str, ...]] = COMMON_LIVE_KEYS
 
     def __init_subclass__(cls) -> None:
         base: Any = super(cls, cls)
         cls.default_config = merge(base.default_config, cls.default_config)
         cls.open_keys = (*base.open_keys, *cls.open_keys)
+        cls._live_keys = (*base._live_keys, *cls._live_keys)
         cls._rules = base._rules | cls._rules
         if cls.name == Trainer.name:
             cls.name = cls.__name__
 
-    def __init__(self, config: Mapping[str, Any] | None = None, env: Any = None) -> None:
-        self.config = config = self._resolve({} if config is None else config)
+    def __init__(
+        self,
+        config: Mapping[str, Any] | None = None,
+        env: Any = None,
+        logger_creator: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> None:
+        given = {} if config is None else config
+        self._config = config = self._resolve(given)
+        prepared = self._prepare_env(config["env"] if env is None else env)
+        if prepared.layout:
+            config.update(self._resolve(_with_layout(given, prepared.layout)))
         if config["backend"] == "ray" and not config["num_workers"]:
             raise ConfigError("The config key 'backend' is 'ray', so 'num_workers' cannot be 0.")
         if config["seed"] is None:
             config["seed"] = secrets.randbits(31)
-        prepared = self._prepare_env(config["env"] if env is None else env)
         config["env"] = prepared.given
+        if config["log_level"]:
+            _log.setLevel(config["log_level"])
         self._policies = PolicySet(self.name, config, prepared, self._build_policy)
-        self._counters: dict[str, Any] = dict.fromkeys(
-            ("training_iteration", "timesteps_total", "episodes_total", "time_total_s"), 0
-        )
-        self._recent: list[Episode] = []
-        self._sampling_seconds = 0.0
-        self._stopped = False
+        self._history = History(config, self._call_back)
+        self._counters = self._history.counters
         self._collector = Collector(
             self._policies,
             config,
+            self._history,
+            algorithm=self.name,
             seed=self._seed_for("sampling"),
-            explore=self._explores,
+            explore=self._explores and config["explore"] is not False,
             options=self._sampler_options,
-            record=self._record,
         )
+        self._stopped = False
+        self._logdir: str | None = None
+        self._restored_from: Path | None = None
         self.setup()
+        self._watcher = ConfigWatcher(config, self._fixed_keys(), self._translate, self._resolve)
+        self._logger = None if logger_creator is None else logger_creator(config)
         self._collector.reader = self._open_input(self._io_context())
 
     def setup(self) -> None:
@@ -120,58 +145,114 @@ class Trainer:
         return self._collector.sample()
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The whole config. An edit takes effect in the next call, or is undone with a warning."""
+        return self._config
+
+    @config.setter
+    def config(self, config: Mapping[str, Any]) -> None:
+        vars(self).setdefault("_config", {}).update(config)
+
+    @property
     def iteration(self) -> int:
         """The number of iterations so far, including those before a restore."""
         return int(self._counters["training_iteration"])
 
+    @property
+    def sampler(self) -> Sampler:
+        """The sampler that collects for training. A restore replaces it."""
+        self._check_running()
+        return self._collector.sampler
+
+    @property
+    def workers(self) -> Workers:
+        """RLlib's way to the training envs: ``foreach_env`` and ``foreach_worker``."""
+        return Workers(self.sampler)
+
+    @property
+    def logdir(self) -> str:
+        """Where ``save()`` writes: the logger's ``logdir``, or a new folder in ``./runs``."""
+        self._logdir = self._logdir or getattr(self._logger, "logdir", None)
+        if self._logdir is None:
+            Path("runs").mkdir(exist_ok=True)
+            name = re.sub(r"[^\w-]", "_", self.name) + time.strftime("_%Y-%m-%d_%H-%M-%S_")
+            self._logdir = tempfile.mkdtemp(prefix=name, dir=Path("runs").absolute())
+        return self._logdir
+
+    def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Call ``function(env)`` on each training env, in its worker, and return the results."""
+        return self.workers.foreach_env(function)
+
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its statistics."""
         self._check_running()
-        started, before, counters = perf_counter(), dict(self._counters), self._counters
-        self._sampling_seconds = 0.0
+        self._watcher.apply()
+        history = self._history
+        history.start_iteration()
         own = self.training_step()
+        while not own.get("done") and history.continues():
+            own = self.training_step()
         self._weights_changed()
-        stepped = perf_counter()
-        counters["training_iteration"] += 1
-        episodes = counters["episodes_total"] - before["episodes_total"]
-        del self._recent[: -max(_RECENT_EPISODES, episodes)]
-        result = summarise(self._recent)
+        self._collector.flush()
+        history.end_iteration()
         interval = self.config["evaluation_interval"]
-        if interval and self.iteration % interval == 0:
-            result["evaluation"] = self._collector.evaluate(self._seed_for("evaluation"))
-        finished = perf_counter()
-        counters["time_total_s"] += finished - started
-        result = {
-            **counters,
-            "timesteps_this_iter": counters["timesteps_total"] - before["timesteps_total"],
-            "episodes_this_iter": episodes,
-            "time_this_iter_s": finished - started,
-            "timers": {
-                "sample_s": self._sampling_seconds,
-                "learn_s": stepped - started - self._sampling_seconds,
-                "evaluate_s": finished - stepped,
-            },
-            **result,
-        }
-        result = merge(result, own)
-        self._call_back("on_train_result", result=result)
+        evaluation = self._evaluate() if interval and self.iteration % interval == 0 else {}
+        result = merge(history.result() | evaluation, own)
+        if callback := self.config["callbacks"]["on_train_result"]:
+            callback({"trainer": self, "result": result})
+        if self._logger is not None:
+            self._logger.on_result(result)
         return result
 
+    def evaluate(self) -> dict[str, Any]:
+        """Play ``evaluation_num_episodes`` episodes now, on envs that training does not use.
+
+        Returns:
+            Their statistics, both directly and, as in a result, under the key ``evaluation``.
+        """
+        self._check_running()
+        self._watcher.apply()
+        result = self._evaluate()
+        return {**result["evaluation"], **result}
+
     def compute_action(
-        self, observation: Any, explore: bool = False, policy_id: str | None = None
+        self,
+        observation: Any,
+        explore: bool | None = None,
+        policy_id: str | None = None,
+        *,
+        state: list[Any] | None = None,
+        prev_action: Any = None,
+        prev_reward: float | None = None,
+        info: Any = None,
+        full_fetch: bool = False,
     ) -> Any:
-        """The action for one observation, as the env gave it."""
-        policy_id = self._network_id(policy_id)
-        policy = self._policies.networks[policy_id]
-        batch = _as_batch(observation, policy.encoder.space)
-        if observation_filter := (self._policies.filters or {}).get(policy_id):
-            batch = policy.encoder.filtered(batch, observation_filter)
-        before, policy.explore = policy.explore, explore
-        try:
-            action = policy.get_actions(batch)[0][0]
-        finally:
-            policy.explore = before
-        return int(action) if policy.discrete else action
+        """The action for one observation, as the env gave it.
+
+        Args:
+            explore: Whether to act as in training. By default only if the config's is true.
+            state: A recurrent policy's, starting from its ``get_initial_state()``. As in RLlib,
+                it may also be the second argument.
+            info: Not used; RLlib's callers pass it.
+
+        Returns:
+            The action; or with ``state`` or ``full_fetch``, the action, the next state and a dict
+            of the policy's infos.
+        """
+        if isinstance(explore, list | tuple):
+            state, explore = explore, None
+        policy_id = self._policies.choose_network(policy_id)
+        result = self._policies.networks[policy_id].compute_single_action(
+            observation,
+            state,
+            prev_action=prev_action,
+            prev_reward=prev_reward,
+            explore=bool(self.config["explore"] if explore is None else explore),
+            observation_filter=(self._policies.filters or {}).get(policy_id),
+        )
+        return result if full_fetch or state is not None else result[0]
+
+    compute_single_action = compute_action
 
     def get_policy(self, policy_id: str | None = None) -> Any:
         """The live policy, which any sampler takes. It expects filtered observations."""
@@ -180,32 +261,38 @@ class Trainer:
     def get_weights(self, policies: Iterable[str] | None = None) -> dict[str, Weights]:
         """Copies of the weights of those policies, or of all, by policy id."""
         weights = self._policies.weights()
-        wanted = [policies] if isinstance(policies, str) else policies
-        return (
-            weights if wanted is None else {key: weights[self._network_id(key)] for key in wanted}
+        wanted = (
+            weights if policies is None else [policies] if isinstance(policies, str) else policies
         )
+        return ByPolicy({key: weights[self._policies.choose_network(key)] for key in wanted})
 
     def set_weights(self, weights: Mapping[str, Weights]) -> None:
         """Take weights by policy id, for some or all policies."""
         self._policies.set_weights(weights)
         self._weights_changed()
 
-    def save(self, directory: PathLike) -> str:
-        """Add a checkpoint to ``directory``, and return its path."""
-        policies = self._policies
+    def save(
+        self, directory: PathLike | None = None, *, checkpoint_dir: PathLike | None = None
+    ) -> str:
+        """Add a checkpoint to ``directory``, by default ``logdir``, and return its path.
+
+        ``checkpoint_dir`` is RLlib's name for ``directory``.
+        """
+        self._watcher.apply()
+        # Callbacks, and a server that it runs, belong to this process.
+        own = ["callbacks", "input"] if callable(self.config["input"]) else ["callbacks"]
         contents = {
             "algorithm": self.name,
             "trainer_class": None if registry.is_built_in(type(self)) else type(self),
-            "env_creator": policies.env.creator,
-            "config": self._saved_config(),
-            "counters": self._counters,
-            "policies": policies.signatures(),
-            "weights": policies.weights(),
-            "filters": {key: own.state_dict() for key, own in (policies.filters or {}).items()},
+            "env_creator": self._policies.env.creator,
+            "config": {key: value for key, value in self.config.items() if key not in own},
             "learner": self.get_state(),
-            "recent_episodes": self._recent,
+            **self._policies.get_state(),
+            **self._history.get_state(),
         }
-        return str(checkpoints.write(directory, self.iteration, contents))
+        folder = next((d for d in (directory, checkpoint_dir) if d is not None), None)
+        where = self.logdir if folder is None else folder
+        return str(checkpoints.write(where, self.iteration, contents, self._restored_from))
 
     def restore(self, path: PathLike) -> None:
         """Continue from a checkpoint, or from the latest in a folder, with this trainer's config.
@@ -215,20 +302,19 @@ class Trainer:
                 spaces. The trainer is then as it was.
         """
         folder, contents = checkpoints.read(path)
-        policies, weights, state = self._policies, self._policies.weights(), self.get_state()
+        policies, state = self._policies.get_state(warn=False), self.get_state()
         try:
-            self._check_match(contents)
-            saved_filters = contents["filters"].items()
-            filters = {key: MeanStdFilter.from_state_dict(own) for key, own in saved_filters}
-            policies.set_weights(contents["weights"])
+            if contents["algorithm"] != self.name:
+                raise ValueError(f"it has algorithm {contents['algorithm']}, not {self.name}.")
+            self._policies.set_state(contents)
             self.set_state(checkpoints.unpickled(contents["learner"]))
         except ValueError as error:
-            policies.set_weights(weights)
+            self._policies.set_state(policies, warn=False)
             self.set_state(state)
             raise ValueError(f"The checkpoint {folder} does not fit: {error}") from None
-        policies.filters = None if policies.filters is None else filters
-        self._counters, self._recent = contents["counters"], contents["recent_episodes"]
         self.cleanup()
+        self._history.set_state(contents)
+        self._restored_from = folder.absolute()
         self._collector.restart(self._seed_for("sampling"))
         self._weights_changed()
 
@@ -238,19 +324,20 @@ class Trainer:
         Raises:
             FileExistsError: If ``directory`` already holds a model.
         """
-        policy_id = self._network_id(policy_id)
-        policy = self._policies.networks[policy_id]
-        preprocessing = policy.encoder.as_arrays((self._policies.filters or {}).get(policy_id))
-        Path(directory).mkdir(parents=True, exist_ok=True)
-        return str(policy.export(Path(directory), preprocessing))
+        policy_id = self._policies.choose_network(policy_id)
+        observation_filter = (self._policies.filters or {}).get(policy_id)
+        return str(self._policies.networks[policy_id].export_model(directory, observation_filter))
+
+    export_policy_model = export_model
 
     def stop(self) -> None:
         """Stop the workers. The trainer can still act and save, but not train."""
-        self._stopped = True
-        try:
-            self.cleanup()
-        finally:
-            self._collector.close()
+        if not self._stopped:
+            self._stopped = True
+            with contextlib.ExitStack() as stack:
+                stack.callback(getattr(self._logger, "close", lambda: None))
+                stack.callback(self._collector.close)
+                self.cleanup()
 
     def __enter__(self) -> Self:
         return self
@@ -259,23 +346,45 @@ class Trainer:
         self.stop()
 
     @classmethod
-    def _resolve(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        return resolve(cls.default_config, config, cls.open_keys, cls._rules)
+    def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+        return rllib.translate(rllib.without_ignored(given, base), base)
+
+    @classmethod
+    def _resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults, then the preset, then ``given``; all checked."""
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"A config must be a dict, not {reprlib.repr(given)}.")
+        try:
+            check_size(given)
+        except ValueError as error:
+            raise ConfigError(f"The config is refused, as {error}") from None
+        base = defaults = cls.default_config
+        if (preset := given.get("preset", defaults["preset"])) is not None:
+            checked("preset", preset, one_of(*presets.PRESETS))
+            base = merge(defaults, presets.preset_config(preset, cls.name, {}))
+        own = cls._translate(given, base)
+        if preset is not None:
+            own = merge(presets.preset_config(preset, cls.name, own), own)
+        others = rllib.known_keys(defaults)
+        config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
+        config["evaluation_config"] = rllib.without_ignored(config["evaluation_config"], defaults)
+        evaluation_settings(config)
+        return config
+
+    @classmethod
+    def _fixed_keys(cls) -> set[str]:
+        """Of a user's subclass, only the keys that our own code reads are known to be fixed."""
+        ours = next(filter(registry.is_built_in, cls.__mro__), None)
+        keys = ours.default_config.keys() if ours else COMMON_DEFAULTS.keys() - {"lr", "gamma"}
+        return set(keys) - set(cls._live_keys)
 
     def _seed_for(self, purpose: str) -> int:
-        return derive(self.config["seed"], purpose, self.iteration)
-
-    def _saved_config(self) -> dict[str, Any]:
-        """Without what belongs to the running process: its callbacks, and a server that it runs."""
-        config = {key: value for key, value in self.config.items() if key != "callbacks"}
-        if callable(config["input"]):
-            del config["input"]
-        return config
+        return derive(self.config["seed"], purpose, self.iteration, index=self._history.repeats)
 
     def _prepare_env(self, env: Any) -> TrainingEnv:
         config = self.config
         if env is not None:
-            prepared = prepare_env(env, config["env_config"])
+            prepared = prepare_env(env, config["env_config"], config["preset"])
             if prepared.given is None:  # a running env, of which a checkpoint keeps the spaces
                 config.update(
                     observation_space=env.observation_space, action_space=env.action_space
@@ -287,7 +396,7 @@ class Trainer:
                 "'input', the keys 'observation_space' and 'action_space' can stand in for it."
             )
         spec = EnvSpec(config["observation_space"], config["action_space"])
-        return TrainingEnv(None, None, None, {None: spec}, turn_based=False)
+        return TrainingEnv(None, None, None, {None: spec})
 
     def _build_policy(
         self, run: str, spec: EnvSpec, overrides: Mapping[str, Any], key: str, seed: int
@@ -295,7 +404,8 @@ class Trainer:
         owner = type(self) if run == self.name else get_trainer_class(run)
         config = self.config if owner is type(self) else owner._resolve({})
         defaults = {name: config[name] for name in owner._policy_keys}
-        own = resolve(defaults, overrides, [f"{key}.model.custom_model_config"], prefix=f"{key}.")
+        given = rllib.translate(checked(key, overrides, MAPPING), defaults, f"{key}.")
+        own = resolve(defaults, given, [f"{key}.model.custom_model_config"], prefix=f"{key}.")
         return owner._policy_class(spec, owner._resolve(config | own), seed)
 
     def _sampler_options(self) -> dict[str, Any]:
@@ -310,7 +420,7 @@ class Trainer:
             spec.observation_space,
             spec.action_space,
             self._seed_for("input"),
-            self._explores,
+            self._collector.explore,
             self.name,
             self._off_policy,
         )
@@ -334,39 +444,17 @@ class Trainer:
         if self._collector.reader is not None:
             self._collector.reader.update()
 
-    def _record(self, steps: int, episodes: list[Episode], seconds: float) -> None:
-        self._counters["timesteps_total"] += steps
-        self._counters["episodes_total"] += len(episodes)
-        self._sampling_seconds += seconds
-        self._recent += episodes
-        for episode in episodes:
-            self._call_back("on_episode_end", episode=dict(episode))
+    def _evaluate(self) -> dict[str, Any]:
+        episodes = self._collector.evaluate(self._seed_for("evaluation"))
+        return {"evaluation": summarise(episodes) | {"episodes_this_iter": len(episodes)}}
 
-    def _call_back(self, name: str, **info: Any) -> None:
+    def _call_back(self, name: str, episode: EpisodeView) -> None:
         if callback := self.config["callbacks"][name]:
-            callback({"trainer": self, **info})
-
-    def _network_id(self, policy_id: str | None) -> str:
-        policy_id = self._policies.choose(policy_id)
-        if policy_id not in self._policies.networks:
-            raise ValueError(f"{policy_id!r} is your own fixed policy. Use get_policy to reach it.")
-        return policy_id
+            callback({"trainer": self, "episode": episode, "policy": self._policies.policies})
 
     def _check_running(self) -> None:
         if self._stopped:
             raise RuntimeError("This trainer has been stopped.")
-
-    def _check_match(self, contents: Mapping[str, Any]) -> None:
-        ours, theirs = self._policies.signatures(), contents["policies"]
-        pairs: list[tuple[str, Any, Any]] = [
-            ("algorithm", contents["algorithm"], self.name),
-            ("policies", sorted(theirs), sorted(ours)),
-        ]
-        for policy_id in sorted(ours.keys() & theirs.keys()):
-            pairs += [(key, theirs[policy_id][key], own) for key, own in ours[policy_id].items()]
-        for what, saved, own in pairs:
-            if saved != own:
-                raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")
 
 
 def register_trainer(name: str, trainer_class: type[Trainer]) -> None:
@@ -388,13 +476,13 @@ def get_trainer_class(name: str) -> type[Trainer]:
     return registry.find_trainer(name)
 
 
-def _as_batch(observation: Any, space: Any) -> Any:
-    if isinstance(observation, Mapping):
-        # An observation of any other space may come in a dict with its action mask.
-        inner = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
-        return {key: _as_batch(item, inner.get(key)) for key, item in observation.items()}
-    if isinstance(space, spaces.Tuple):
-        if len(observation) != len(space):
-            raise ValueError(f"observation has {len(observation)} parts, not {len(space)}.")
-        return tuple(map(_as_batch, observation, space.spaces))
-    return np.asarray(observation)[None]
+def _with_layout(given: Mapping[str, Any], layout: Mapping[str, int]) -> dict[str, Any]:
+    """A config with the numbers of workers and envs that a list or a vector env has."""
+    config = {key: value for key, value in given.items() if key not in rllib.IGNORED}
+    for key, count in layout.items():
+        if max(config.setdefault(key, count), 1) != count:
+            raise ConfigError(
+                f"The config key {key!r} is {config[key]}, but the env that was given makes it "
+                f"{count}. Leave it out."
+            )
+    return config

@@ -1,13 +1,15 @@
 import pytest
 
-from mpsampler.train import envs, get_trainer_class, registry
+from mpsampler.envs import resolver
+from mpsampler.train import get_trainer_class, registry
 from tests.train.doubles import QUICK
 
 
 @pytest.fixture(autouse=True)
 def _own_registries(monkeypatch):
-    monkeypatch.setattr(envs, "_creators", {})
+    monkeypatch.setattr(resolver, "_creators", {})
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_models", {})
 
 
 @pytest.fixture(params=QUICK)

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from mpsampler import train
+from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
-from mpsampler.train import checkpoints, envs
+from mpsampler.train import checkpoints
 from tests.train.doubles import Counter, comparable, flat_weights
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -60,7 +61,7 @@ def test_own_parts_are_listed_and_come_back_in_a_process_that_lacks_them(make):
     train.register_env("counter", lambda env_config: Counter(env_config["lengths"]))
     env_config = {"lengths": (3,), "$": {1: float("inf")}}
     make("ES", "counter", env_config=env_config).save("out")
-    envs._creators.clear()
+    resolver._creators.clear()
     summary = json.loads(json.dumps(train.describe_checkpoint("out"), allow_nan=False))
     assert summary["env"] == "counter" and summary["pickled"][0].endswith("<lambda>")
     agent = train.load_agent("out")
@@ -113,7 +114,7 @@ def edit(path, old, new):
         (lambda p: (p / "checkpoint.json").write_text("[]"), "damaged"),
         (lambda p: (p / "checkpoint.json").unlink(), "checkpoint.json: No such file"),
         (lambda p: edit(p / "checkpoint.json", b"tanh", b"relu"), "damaged"),
-        (lambda p: edit(p / "checkpoint.json", b'version": 1', b'version": 2'), "Upgrade"),
+        (lambda p: edit(p / "checkpoint.json", b'version": ', b'version": 9'), "Upgrade"),
         (shutil.rmtree, "does not exist"),
     ],
 )

@@ -1,0 +1,220 @@
+"""RLlib's config keys, translated into ours."""
+
+import logging
+import math
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mpsampler.train import registry
+from mpsampler.train.callbacks import as_functions
+from mpsampler.train.config import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    ConfigError,
+    checked,
+    resolve,
+    whole,
+)
+from mpsampler.train.config_files import is_same, merge
+
+_log = logging.getLogger("mpsampler")
+
+#: Keys that differ only in name. Each applies to the trainers that have the key on the right.
+_RENAMED = {
+    "sample_batch_size": "rollout_fragment_length",
+    "sgd_minibatch_size": "minibatch_size",
+    "num_sgd_iter": "num_epochs",
+    "lambda": "gae_lambda",
+    "timesteps_per_iteration": "min_timesteps_per_iteration",
+    "exploration_final_eps": "final_epsilon",
+    "exploration_config.initial_epsilon": "initial_epsilon",
+    "exploration_config.final_epsilon": "final_epsilon",
+    "exploration_config.epsilon_timesteps": "epsilon_timesteps",
+    "grad_norm_clipping": "grad_clip",
+    "episodes_per_batch": "population_size",
+    "stepsize": "lr",
+    "vf_share_layers": "model.vf_share_layers",
+    "model.fcnet_hiddens": "model.hidden_sizes",
+    "model.fcnet_activation": "model.activation",
+    "model.custom_options": "model.custom_model_config",
+}
+#: Switches for what is not offered, with the values that ask for what is done here anyway.
+_ONLY: dict[str, tuple[Any, ...]] = {
+    "framework": ("torch",),
+    "use_gae": (True,),
+    "use_critic": (True,),
+    "clip_actions": (True,),
+    "clip_rewards": (None, False),
+    "kl_coeff": (0,),
+    "noisy": (False,),
+    "num_atoms": (1,),
+    "sample_async": (False,),
+    "monitor": (False,),
+    "num_gpus_per_worker": (0,),
+}
+#: Keys about Ray's resources, TensorFlow, or other machinery that does not exist here.
+IGNORED = (
+    *("compress_observations", "input_evaluation", "output_compress_columns", "log_sys_usage"),
+    *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
+    *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
+    *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args"),
+)
+_SECTIONS = "model", "exploration_config"
+
+Config = Mapping[str, Any]
+#: What RLlib's key was called, our key, and the value for that.
+Setting = tuple[str, str, Any]
+
+
+def without_ignored(given: Config, defaults: Config) -> dict[str, Any]:
+    """``given`` without the keys that cannot matter, which are named in one notice."""
+    if ignored := [key for key in given if key in IGNORED and key not in defaults]:
+        _log.warning("These keys of RLlib's have no effect here: %s.", ", ".join(ignored))
+    return {key: value for key, value in given.items() if key not in ignored}
+
+
+def known_keys(defaults: Config) -> list[str]:
+    """RLlib's keys that a trainer with these defaults takes, for suggestions."""
+    ours = _flat(defaults)
+    renamed = [theirs for theirs, own in _RENAMED.items() if own in ours]
+    return [*renamed, "framework", *(key for keys, _ in _DERIVED for key in keys)]
+
+
+def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
+    """``given`` in our keys. ``base`` has the values that hold where it says nothing.
+
+    Raises:
+        ConfigError: If a setting is not offered, or is given twice with different values.
+    """
+    flat, ours = _flat(given), _flat(base)
+    if "env" in base and base.keys() <= given.keys():
+        # In an edited copy of the defaults, only the edits were chosen.
+        chosen = {key for key, value in flat.items() if not is_same(value, ours.get(key, flat))}
+    else:
+        chosen = set(flat)
+    spelling = {key: key for key in chosen}
+
+    def put(theirs: str, key: str, value: Any) -> None:
+        if key in spelling and not is_same(_as_list(flat[key]), _as_list(value)):
+            raise ConfigError(
+                f"The config keys {prefix + theirs!r} and {prefix + spelling[key]!r} disagree: "
+                f"they set {key!r} to {reprlib.repr(value)} and to {reprlib.repr(flat[key])}. "
+                "Give only one."
+            )
+        flat[key], spelling[key] = value, theirs
+
+    greedy = "EpsilonGreedy", "PerWorkerEpsilonGreedy"
+    exploration = greedy if "n_step" in ours else ("StochasticSampling",)
+    only = _ONLY | {"exploration_config.type": exploration}
+    for key in [key for key in flat if key not in ours]:
+        if key in only:
+            _check_offered(prefix + key, flat.pop(key), only[key])
+        elif key == "exploration_config" and flat[key] is None:
+            del flat[key]
+        elif _RENAMED.get(key) in ours:
+            put(key, _RENAMED[key], flat.pop(key))
+    for keys, derive in _DERIVED:
+        if found := {key: flat.pop(key) for key in keys if key in flat and key not in ours}:
+            settings = list(derive(found, ours | flat, spelling))
+            if not settings:
+                raise ConfigError(
+                    f"The config key {prefix + next(iter(found))!r} is RLlib's, and has no "
+                    "meaning for this trainer."
+                )
+            for theirs, key, value in settings:
+                if theirs == "train_batch_size" and key == "rollout_fragment_length":
+                    spelling.pop(key, None)  # RLlib joins fragments until it has a batch
+                put(theirs, key, value)
+    if isinstance(name := flat.get("model.custom_model"), str):
+        try:
+            flat["model.custom_model"] = registry.find_model(name)
+        except ValueError as error:
+            raise ConfigError(f"The config key '{prefix}model.custom_model': {error}") from None
+    if "callbacks" in flat:
+        flat["callbacks"] = as_functions(flat["callbacks"])
+    return _nested(flat)
+
+
+def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
+    """The steps in an update from replay, and otherwise those in an iteration."""
+    theirs = "train_batch_size"
+    size = checked(theirs, found[theirs], whole(1))
+    if "buffer_size" in config:
+        yield theirs, "minibatch_size", size
+    elif config.get("rollout_fragment_length") is not None:
+        workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
+        envs = checked("num_envs_per_worker", config["num_envs_per_worker"], whole(1))
+        if "num_envs_per_worker" not in chosen and size % workers == 0:
+            envs = math.gcd(envs, size // workers)  # so that the batch has exactly that size
+            yield theirs, "num_envs_per_worker", envs
+        yield theirs, "rollout_fragment_length", math.ceil(size / (workers * envs))
+
+
+def _target_updates(found: Config, config: Config, _: Config) -> Iterator[Setting]:
+    """RLlib counts env steps between copies to the target network, and we count updates."""
+    if "target_update_interval" in config and "updates_per_step" in config:
+        theirs = "target_network_update_freq"
+        steps = checked(theirs, found[theirs], whole(0))
+        rate = checked("updates_per_step", config["updates_per_step"], POSITIVE)
+        yield theirs, "target_update_interval", max(round(steps * rate), 1)
+
+
+def _epsilon_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting]:
+    """Epsilon falls during that fraction of that many steps. The defaults are RLlib's."""
+    if "epsilon_timesteps" in config:
+        defaults = {"exploration_fraction": 0.1, "schedule_max_timesteps": 100_000}
+        rules = {"exploration_fraction": FRACTION, "schedule_max_timesteps": whole(1)}
+        steps = math.prod(resolve(defaults, found, rules=rules).values())
+        yield next(iter(found)), "epsilon_timesteps", max(round(steps), 1)
+
+
+def _device(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
+    count = checked("num_gpus", found["num_gpus"], NOT_NEGATIVE)
+    if count > 1:
+        raise ConfigError(f"The config key 'num_gpus' is {count:g}, but a learner uses only one.")
+    named = "device" in chosen and str(config["device"]).startswith("cuda")
+    yield "num_gpus", "device", "cpu" if not count else config["device"] if named else "cuda"
+
+
+#: Keys that need arithmetic. A function gets those that were given, the flat config, and the
+#: keys of that which the user chose. It yields nothing if they do not apply to the trainer.
+_DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterator[Setting]]]] = [
+    (("train_batch_size",), _train_batch_size),
+    (("target_network_update_freq",), _target_updates),
+    (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
+    (("num_gpus",), _device),
+]
+
+
+def _check_offered(key: str, value: Any, offered: tuple[Any, ...]) -> None:
+    if not any(is_same(value, own) for own in offered):
+        raise ConfigError(
+            f"The config key {key!r} is {reprlib.repr(value)}, which is not offered. "
+            f"Leave it out, or give {offered[0]!r}."
+        )
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    """With the keys under ``model`` and ``exploration_config`` named with dots."""
+    flat = {}
+    for key, value in config.items():
+        if key in _SECTIONS and isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _nested(flat: Config) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, inner = str(key).partition(".")
+        nested = {section: {inner: value}} if dot and section in _SECTIONS else {key: value}
+        config |= merge({name: config[name] for name in nested if name in config}, nested)
+    return config
