@@ -10,6 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from mpsampler.common.errors import as_value_error
 from mpsampler.envs import resolver, updates
+from mpsampler.train.envs import say_which_reward, wrapped
 
 __all__ = ["Wrapper", "built", "checked_env", "spec_as_json", "wrapped"]
 
@@ -24,6 +25,7 @@ def checked_env(env: Any, env_config: Mapping[str, Any]) -> Any:
     with as_value_error(f"Cannot make the env {name!r}{settings}"), built(source) as made:
         if isinstance(made, VectorEnv):
             raise ValueError("it is a vector env. Give a single one.")
+        say_which_reward(made)
     return source
 
 
@@ -34,23 +36,6 @@ def built(source: Any) -> Iterator[Any]:
         yield env
     finally:
         updates.close_env(env)
-
-
-def wrapped(source: Any, wrapper: Wrapper) -> Any:
-    """A source that builds ``wrapper(env)``, and can still be given a render mode."""
-    return resolver.resolve(_WrappingCreator(source, wrapper), {})
-
-
-@dataclasses.dataclass(frozen=True)
-class _WrappingCreator:
-    source: Any
-    wrapper: Wrapper
-
-    def __call__(self, config: updates.EnvContext, seed: int = 0) -> Any:
-        mode = config.get("render_mode")
-        source = resolver.with_render_mode(self.source, mode) if mode else self.source
-        place = config.worker_index, config.vector_index
-        return self.wrapper(updates.apply_update(resolver.as_update(source), None, seed, place))
 
 
 def spec_as_json(source: Any, horizon: int | None) -> str | None:

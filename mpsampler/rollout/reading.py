@@ -8,13 +8,14 @@ from typing import Any
 
 from mpsampler.common.files import PathLike
 from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.rollout.rllib_files import is_shelf, read_old_file
 from mpsampler.rollout.runner import Resets
 from mpsampler.rollout.sb3_models import describe_sb3, is_sb3_file
 from mpsampler.rollout.summary import RolloutStats, as_json
 from mpsampler.store import EpisodeStore
-from mpsampler.store.episodes import concatenate, episode_returns, whole_episodes
+from mpsampler.store.episodes import concatenate, whole_episodes
 from mpsampler.store.manifest import is_store
 from mpsampler.train.saved import describe_checkpoint, is_checkpoint
 

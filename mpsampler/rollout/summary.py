@@ -6,9 +6,12 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
+from mpsampler.data.metrics import episode_returns, policy_returns
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, env_steps_of
 from mpsampler.rollout.intervals import mean_interval
-from mpsampler.store.episodes import episode_returns, policy_returns, whole_episodes
+from mpsampler.store.episodes import whole_episodes
 
 __all__ = ["RolloutStats", "RolloutSummary", "as_json"]
 
@@ -71,9 +74,9 @@ class RolloutStats:
         self._whole_steps += int(batch.lengths[whole].sum())
         self._returns.extend(episode_returns(batch)[whole].tolist())
         if isinstance(batch, MultiAgentBatch):
-            for policy_id, (rows, returns) in policy_returns(batch).items():
-                if whole[rows].any():
-                    self._by_policy[policy_id].extend(returns[whole[rows]].tolist())
+            for policy_id, returns in policy_returns(batch).items():
+                if (counted := whole & ~np.isnan(returns)).any():
+                    self._by_policy[policy_id].extend(returns[counted].tolist())
 
     def summary(self, seed: int | None) -> RolloutSummary:
         whole, (mean, low, high) = len(self._returns), mean_interval(self._returns)

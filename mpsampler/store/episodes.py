@@ -1,4 +1,4 @@
-"""Batches that hold one episode: making them, cutting them short and scoring them.
+"""Batches that hold one episode: making them and cutting them short.
 
 An episode is *cut* if the step budget ended it. Like a fragment, it then has a last step that is
 neither terminated nor truncated.
@@ -13,6 +13,7 @@ import numpy as np
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.infos import Infos, column, mask_key
+from mpsampler.data.metrics import RECORD, episode_returns
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, parts_of
 from mpsampler.data.nest import Array, map_nest, take
 
@@ -22,10 +23,8 @@ __all__ = [
     "copy_of",
     "cut_to",
     "each_part",
-    "episode_returns",
     "info_rows",
     "is_cut",
-    "policy_returns",
     "rewards_without_action",
     "separate",
     "whole_episodes",
@@ -129,6 +128,8 @@ def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch])
 def without_infos(episode: AnyBatch, recorded: Collection[str] = ()) -> AnyBatch:
     """Drop what the env reported, but not what mpsampler itself noted or recorded among it."""
     ours = [*recorded, *(() if isinstance(episode, EpisodeBatch) else (ENV_STEP, EARLY_REWARD))]
+    if isinstance(episode, EpisodeBatch) and (episode_returns(episode) != episode.returns()).any():
+        ours.append(RECORD)  # a wrapper has changed the rewards, so only this has the return
 
     def keep(infos: Infos) -> Infos:
         return {k: v for k, v in infos.items() if k in ours or k in map(mask_key, ours)}
@@ -183,26 +184,6 @@ def whole_episodes(batch: AnyBatch) -> Array:
         ended = (part.terminations | part.truncations)[entries.last_rows(part.lengths)]
         whole[_episode_rows(batch, part)[~ended]] = False
     return whole
-
-
-def episode_returns(batch: AnyBatch) -> Array:
-    """Summed over all agents, including those that never acted and so have no policy."""
-    if isinstance(batch, EpisodeBatch):
-        return batch.returns()
-    returns = np.array([sum(own.values()) for own in batch.idle_rewards], np.float64)
-    for rows, own in policy_returns(batch).values():
-        returns[rows] += own
-    return returns
-
-
-def policy_returns(batch: MultiAgentBatch) -> dict[Any, tuple[Array, Array]]:
-    """For each policy, the places of the episodes in which it acted, and its agents' return."""
-    result = {}
-    for key, part in batch.items():
-        rows, inverse = np.unique(_episode_rows(batch, part), return_inverse=True)
-        returns = part.returns() + part.episode_infos_by_episode.get(EARLY_REWARD, 0)
-        result[key] = rows, np.bincount(inverse, returns)
-    return result
 
 
 def _episode_rows(batch: AnyBatch, part: EpisodeBatch) -> Array:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,11 +84,11 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], preset: str | None = No
     if _is_external(built):
         return TrainingEnv(given, creator, None, _specs(built), external=built)
     try:
-        if preset is not None and (wrapped := presets.wrap(preset, built)) is not built:
-            built, source = wrapped, _each(functools.partial(_with_preset, preset), source)
-        layers = updates.layers_of(built)
-        layers += [own for sub in updates.sub_envs_of(built)[:1] for own in updates.layers_of(sub)]
-        _say_which_reward(layers)
+        preprocess = functools.partial(presets.wrap, preset)
+        if (preprocessed := preprocess(built)) is not built:
+            built, source = preprocessed, _each(lambda item: wrapped(item, preprocess), source)
+        layers = _all_layers(built)
+        say_which_reward(built)
         return TrainingEnv(
             given,
             creator,
@@ -131,16 +131,22 @@ def _is_external(env: Any) -> bool:
     return hasattr(env, "as_input") and not isinstance(env, type)
 
 
-def _with_preset(preset: str, source: Any) -> updates.MakeFromCreator:
-    return updates.MakeFromCreator(functools.partial(_preprocessed, preset, source), {}, whole=True)
+def wrapped(source: Any, wrapper: Callable[[Any], Any]) -> Any:
+    """A source that builds ``wrapper(env)``, and can still be given a render mode."""
+    return resolver.resolve(_WrappingCreator(source, wrapper), {})
 
 
-def _preprocessed(preset: str, source: Any, config: updates.EnvContext, seed: int = 0) -> Any:
-    if "render_mode" in config:
-        source = resolver.with_render_mode(source, config["render_mode"])
-    place = config.worker_index, config.vector_index
-    own = copy.deepcopy(source) if updates.is_env(source) else source
-    return presets.wrap(preset, updates.apply_update(resolver.as_update(own), None, seed, place))
+@dataclass(frozen=True)
+class _WrappingCreator:
+    source: Any
+    wrapper: Callable[[Any], Any]
+
+    def __call__(self, config: updates.EnvContext, seed: int = 0) -> Any:
+        mode = config.get("render_mode")
+        source = resolver.with_render_mode(self.source, mode) if mode else self.source
+        own = copy.deepcopy(source) if updates.is_env(source) else source
+        place = config.worker_index, config.vector_index
+        return self.wrapper(updates.apply_update(resolver.as_update(own), None, seed, place))
 
 
 def _specs(env: Any) -> dict[Any, EnvSpec]:
@@ -167,8 +173,15 @@ def _layout(source: Any, built: Any) -> dict[str, int]:
     return layout
 
 
-def _say_which_reward(layers: list[Any]) -> None:
-    """``layers`` go from the outside in. A recorder sees only the wrappers after it."""
+def _all_layers(env: Any) -> list[Any]:
+    """From the outside in; of a vector env, on into the first of its envs."""
+    inner = [layer for sub in updates.sub_envs_of(env)[:1] for layer in updates.layers_of(sub)]
+    return updates.layers_of(env) + inner
+
+
+def say_which_reward(env: Any) -> None:
+    """Warn if a wrapper changes the rewards that episode statistics will sum."""
+    layers = _all_layers(env)
     first = next((i for i, layer in enumerate(layers) if _is_recorder(layer)), 0)
     if names := [type(own).__name__ for own in layers[first:] if isinstance(own, _REWARD_WRAPPERS)]:
         _log.warning(

@@ -21,7 +21,7 @@ from mpsampler.train.config_files import is_same, merge
 
 _log = logging.getLogger("mpsampler")
 
-#: Keys that differ only in name. Each applies to the trainers that have the key on the right.
+#: Keys that differ only in name. Each applies to the trainers that have the keys on the right.
 _RENAMED = {
     "sample_batch_size": "rollout_fragment_length",
     "sgd_minibatch_size": "minibatch_size",
@@ -38,6 +38,7 @@ _RENAMED = {
     "vf_share_layers": "model.vf_share_layers",
     "model.fcnet_hiddens": "model.hidden_sizes",
     "model.fcnet_activation": "model.activation",
+    "model.lstm_use_prev_action_reward": "model.lstm_use_prev_action model.lstm_use_prev_reward",
     "model.custom_options": "model.custom_model_config",
 }
 #: Switches for what is not offered, with the values that ask for what is done here anyway.
@@ -78,7 +79,7 @@ def without_ignored(given: Config, defaults: Config) -> dict[str, Any]:
 def known_keys(defaults: Config) -> list[str]:
     """RLlib's keys that a trainer with these defaults takes, for suggestions."""
     ours = _flat(defaults)
-    renamed = [theirs for theirs, own in _RENAMED.items() if own in ours]
+    renamed = [theirs for theirs in _RENAMED if _is_renamed(theirs, ours)]
     return [*renamed, "framework", *(key for keys, _ in _DERIVED for key in keys)]
 
 
@@ -113,8 +114,10 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
             _check_offered(prefix + key, flat.pop(key), only[key])
         elif key == "exploration_config" and flat[key] is None:
             del flat[key]
-        elif _RENAMED.get(key) in ours:
-            put(key, _RENAMED[key], flat.pop(key))
+        elif _is_renamed(key, ours):
+            value = flat.pop(key)
+            for own in _RENAMED[key].split():
+                put(key, own, value)
     for keys, derive in _DERIVED:
         if found := {key: flat.pop(key) for key in keys if key in flat and key not in ours}:
             settings = list(derive(found, ours | flat, spelling))
@@ -186,6 +189,10 @@ _DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterato
     (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
     (("num_gpus",), _device),
 ]
+
+
+def _is_renamed(key: str, ours: Config) -> bool:
+    return key in _RENAMED and all(own in ours for own in _RENAMED[key].split())
 
 
 def _check_offered(key: str, value: Any, offered: tuple[Any, ...]) -> None:

@@ -107,9 +107,7 @@ class ScriptTrainer(Trainer):
             if thread is not threading.current_thread():
                 thread.join(_SECONDS_TO_STOP)
                 if thread.is_alive():
-                    _log.warning(
-                        "The script's function is busy, and will end when it next reports."
-                    )
+                    _log.warning("The script is busy, and will end when it next reports.")
         self._waiting = self._ended = False
 
     def get_state(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from mpsampler.common.errors import one_line
+from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.envs.resolver import name_of_env, with_render_mode
 from mpsampler.envs.updates import as_update
@@ -22,7 +23,7 @@ from mpsampler.rollout.layers import with_all_layers
 from mpsampler.rollout.policies import with_filter
 from mpsampler.rollout.video import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
-from mpsampler.store.episodes import episode_returns, without_infos
+from mpsampler.store.episodes import without_infos
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
