@@ -113,11 +113,12 @@ class _Events:
     """
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX import event_file_writer
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         # An absolute path, since the writer takes a name such as "s3:x" for a remote store.
-        self._writer = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
+        prefix = str(folder.absolute() / "events")
+        self._writer = event_file_writer.EventsWriter(prefix, f".{time.time_ns()}")
         start = SessionLog(status=SessionLog.START)
         self._writer.write_event(Event(wall_time=time.time(), step=first_step, session_log=start))
 

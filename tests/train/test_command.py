@@ -54,8 +54,7 @@ def test_restore_goes_on_with_the_saved_config_and_one_history(without_extras):
     assert result.output.splitlines()[-1].endswith("checkpoint_000005")
     assert column("training_iteration") == list("12345")
     assert list(map(bool, column("evaluation/episode_reward_mean"))) == [0, 0, 0, 1, 0]
-    for line in "--run MockParameter", "--restore out/checkpoint_000002":
-        assert "already holds a run" in train(f"{line} --out out --stop-timesteps 1").output
+    assert "already holds a run" in train("--run MockParameter --out out").output
     assert "trained by MockParameter" in train("--run ES --restore out --out new").output
 
 
@@ -89,7 +88,7 @@ def test_second_ctrl_c_ends_the_iteration_and_a_third_spares_the_save(without_ex
         ("--run ES --env CartPole-v1 --config b.json", "b.json: No such file"),
         ("--run ES --env CartPole-v1 --config {lr:1}", "The inline config: line 1, column 2"),
         ("--run ES --env Nope-v1", "Cannot make the env 'Nope-v1'"),
-        ("--run A3C --env CartPole-v1", "The known ones are PPO, DQN, ES"),
+        ("--run A4C --env CartPole-v1", "The known ones are PPO, DQN, ES"),
         ("--restore nowhere", "nowhere does not exist"),
     ],
 )

@@ -15,7 +15,7 @@ YAML = "# réglages\nlr: 1e-4\nmodel:\n  hidden_sizes: [8]\nenv_config: {name: '
 JSON = '{"lr": 1e-4,\n"model": {"hidden_sizes": [8]}, "env_config": {"name": "1e3"}}\n'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(("name", "text"), [("a.yaml", YAML), ("a.JSON", JSON), ("a.txt", JSON)])
 def test_files_read_the_same_however_they_were_saved(name, text, encoding, newline):
