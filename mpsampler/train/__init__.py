@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mpsampler.envs.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
@@ -25,6 +26,7 @@ __all__ = [
     "IOContext",
     "InputReader",
     "ModelCatalog",
+    "MultiAgentEnv",
     "PPOTrainer",
     "ParameterTrainer",
     "Reporter",

@@ -11,7 +11,7 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, evaluation_settings
-from mpsampler.train.envs import TrainingEnv
+from mpsampler.train.envs import TrainingEnv, preparation
 from mpsampler.train.history import History
 from mpsampler.train.inputs import InputReader
 from mpsampler.train.output import OutputWriter
@@ -142,7 +142,7 @@ class Collector:
         if "evaluation" not in self._samplers:
             settings = evaluation_settings(config)
             if "env_config" in config["evaluation_config"]:
-                env = env.reconfigured(settings["env_config"], config["preset"])
+                env = env.reconfigured(settings["env_config"], preparation(config))
             settings["num_workers"] = config["evaluation_num_workers"]
             self._start("evaluation", env, settings, {"worker_class": mps.VecWorker})
         sampler = self._samplers["evaluation"]

@@ -226,7 +226,9 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
         try:
             while not (stop.received or is_done(result)):
                 path = None
-                result = trainer.train()
+                before, result = trainer.iteration, trainer.train()
+                if trainer.iteration == before:  # a script's function has returned
+                    break
                 reports.add(result)
                 click.echo(_progress_line(result))
                 if frequency and trainer.iteration % frequency == 0:
@@ -257,9 +259,8 @@ def _save(trainer: Trainer, out: Path) -> str:
         path = trainer.save(tempfile.mkdtemp(prefix="mpsampler-"))
     except OSError:
         latest = checkpoints.find(out)
-        raise OSError(
-            problem + (f" Its latest checkpoint is {latest}." if latest else "")
-        ) from None
+        kept = f" Its latest checkpoint is {latest}." if latest else ""
+        raise OSError(problem + kept) from None
     raise OSError(f"{problem} The run is saved as {path} instead. Go on with --restore {path}.")
 
 

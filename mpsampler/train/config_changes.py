@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from mpsampler.train.config import ConfigError
 from mpsampler.train.config_files import is_same, merge
 
 Config = dict[str, Any]
@@ -29,24 +30,37 @@ class ConfigWatcher:
         self._fixed, self._translate, self._check = fixed, translate, check
 
     def apply(self) -> None:
-        """Raises ``ValueError`` for a bad value, once: the config is then as it was."""
-        config, before = self._config, self._in_force
-        if is_same(config, before):
+        """Take the edits since the last call. A bad one must not stop a run, or its save."""
+        config = self._config
+        if is_same(config, self._in_force):
             return
         try:
-            edits = self._translate(_differences(config, before), before)
-            if refused := [key for key in _differences(edits, before) if key in self._fixed]:
-                warnings.warn(
-                    f"The change to trainer.config of {', '.join(map(repr, refused))} was undone, "
-                    "as that is read only when a trainer is built. Build another with the new "
-                    "config, and restore a checkpoint into it.",
-                    stacklevel=3,
-                )
-            allowed = {key: value for key, value in edits.items() if key not in self._fixed}
-            self._in_force = self._check(merge(before, allowed))
-        finally:
-            config.clear()
-            config.update(merge(self._in_force, {}))
+            problems = self._take(_differences(config, self._in_force))
+        except ConfigError as error:
+            problems = [f"The change to trainer.config was undone. {error}"]
+        config.update(merge(self._in_force, {}))
+        for key in config.keys() - self._in_force.keys():
+            del config[key]
+        for problem in problems:
+            warnings.warn(problem, stacklevel=3)
+
+    def _take(self, edits: Config) -> list[str]:
+        before = self._in_force
+        # Given as if chosen, so that a new train_batch_size is shared among the envs that exist.
+        envs = {"num_envs_per_worker": before["num_envs_per_worker"]}
+        edits = _differences(self._translate(envs | edits, before), before)
+        allowed = {key: value for key, value in edits.items() if key not in self._fixed}
+        self._in_force = self._check(merge(before, allowed))
+        return [
+            f"The change to trainer.config[{key!r}] was undone, as that key is read only when a "
+            "trainer is built. Build another with the new config, and restore a checkpoint into it."
+            for key in edits
+            if key not in allowed
+        ] + [
+            f"The change to trainer.config[{key!r}] has no effect while '{key}_schedule' is set."
+            for key in allowed
+            if self._in_force.get(f"{key}_schedule")
+        ]
 
 
 def _differences(new: Mapping[str, Any], old: Mapping[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from gymnasium import wrappers
 from mpsampler import EnvSpec
 from mpsampler.common.errors import one_line
 from mpsampler.envs import resolver, updates
+from mpsampler.envs.dict_envs import DictEnv
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.vector import VectorGroup, is_vector
 from mpsampler.train import presets
 from mpsampler.train.config import ConfigError
 
 _log = logging.getLogger("mpsampler")
+
+Wrapper = Callable[[Any], Any]
 
 _RECORDERS = wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics
 _REWARD_WRAPPERS = (
@@ -63,12 +67,42 @@ class TrainingEnv:
         """``source`` as a single env, for any number of workers."""
         return _first(self.source)
 
-    def reconfigured(self, env_config: Mapping[str, Any], preset: str | None) -> "TrainingEnv":
+    def reconfigured(self, env_config: Mapping[str, Any], prepare: Wrapper) -> "TrainingEnv":
         named = self.given if self.creator is None else resolver.NamedEnv(self.given, self.creator)
-        return prepare_env(named, env_config, preset)
+        return prepare_env(named, env_config, prepare)
 
 
-def prepare_env(env: Any, env_config: Mapping[str, Any], preset: str | None = None) -> TrainingEnv:
+def preparation(config: Mapping[str, Any]) -> Wrapper:
+    """What a config does to each env that is built. It returns None if there is nothing to do."""
+    settings = config["multiagent"]
+    specs = {
+        policy_id: EnvSpec(entry[1], entry[2])
+        for policy_id, entry in settings["policies"].items()
+        if isinstance(entry, tuple) and len(entry) == 4 and None not in entry[1:3]
+    }
+    return functools.partial(_prepared, config["preset"], specs, settings["policy_mapping_fn"])
+
+
+def _prepared(preset: str | None, specs: dict[str, EnvSpec], mapping: Any, env: Any) -> Any:
+    if not (specs and isinstance(env, DictEnv)):
+        return None if (result := presets.wrap(preset, env)) is env else result
+    if any(getattr(env.env, name, None) is not None for name in ("action_space", "action_spaces")):
+        return None
+    # In RLlib an env needs no spaces of its own, if the policies' tuples have them.
+    first, *others = specs.values()
+    if all(spec == first for spec in others):
+        vars(env.env).update(
+            observation_space=first.observation_space, action_space=first.action_space
+        )
+    else:
+        policy_of = as_mapping_function(mapping, list(specs), env.possible_agents)
+        own = {agent: specs[policy_of(agent)] for agent in env.possible_agents}
+        env.env.observation_spaces = {agent: spec.observation_space for agent, spec in own.items()}
+        env.env.action_spaces = {agent: spec.action_space for agent, spec in own.items()}
+    return env
+
+
+def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> TrainingEnv:
     """Build the env once, to learn its spaces and to report a mistake before workers start."""
     if _is_external(env):
         return TrainingEnv(None, None, None, _specs(env), external=env)
@@ -84,9 +118,8 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], preset: str | None = No
     if _is_external(built):
         return TrainingEnv(given, creator, None, _specs(built), external=built)
     try:
-        preprocess = functools.partial(presets.wrap, preset)
-        if (preprocessed := preprocess(built)) is not built:
-            built, source = preprocessed, _each(lambda item: wrapped(item, preprocess), source)
+        if (prepared := prepare(built)) is not None:
+            built, source = prepared, _each(lambda item: wrapped(item, prepare), source)
         layers = _all_layers(built)
         say_which_reward(built)
         return TrainingEnv(
@@ -131,7 +164,7 @@ def _is_external(env: Any) -> bool:
     return hasattr(env, "as_input") and not isinstance(env, type)
 
 
-def wrapped(source: Any, wrapper: Callable[[Any], Any]) -> Any:
+def wrapped(source: Any, wrapper: Wrapper) -> Any:
     """A source that builds ``wrapper(env)``, and can still be given a render mode."""
     return resolver.resolve(_WrappingCreator(source, wrapper), {})
 
@@ -139,7 +172,7 @@ def wrapped(source: Any, wrapper: Callable[[Any], Any]) -> Any:
 @dataclass(frozen=True)
 class _WrappingCreator:
     source: Any
-    wrapper: Callable[[Any], Any]
+    wrapper: Wrapper
 
     def __call__(self, config: updates.EnvContext, seed: int = 0) -> Any:
         mode = config.get("render_mode")
@@ -201,3 +234,25 @@ def _adapts(layer: Any) -> bool:
     states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
     names = [{str(name).lstrip("_") for name in state} for state in states]
     return any("mean" in found and found & {"count", "var", "n"} for found in names)
+
+
+def _call_with_agent(function: Callable[..., Any], unused: int, agent: Any) -> Any:
+    return function(agent, *[None] * unused)
+
+
+def as_mapping_function(given: Any, policy_ids: list[str], agents: list[Any]) -> Any:
+    """The config's ``policy_mapping_fn`` as a function from an agent to its policy id."""
+    if inspect.isfunction(given):
+        # Later versions of RLlib also pass the episode and the worker.
+        unused = given.__code__.co_argcount - len(given.__defaults__ or ()) - 1
+        return functools.partial(_call_with_agent, given, unused) if unused > 0 else given
+    if callable(given):
+        return given
+    if given is None and len(policy_ids) == 1:
+        return lambda agent: policy_ids[0]
+    table = {policy_id: policy_id for policy_id in policy_ids} if given is None else given
+    if lost := [agent for agent in agents if table.get(agent) not in policy_ids]:
+        raise ConfigError(
+            f"The config key 'multiagent.policy_mapping_fn' must map {lost} to one of {policy_ids}."
+        )
+    return table.get

@@ -1,8 +1,6 @@
 """A trainer's policies and filters, and the agents that they play."""
 
 import copy
-import functools
-import inspect
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +11,7 @@ from gymnasium.spaces import Box
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, resolve
-from mpsampler.train.envs import TrainingEnv
+from mpsampler.train.envs import TrainingEnv, as_mapping_function
 from mpsampler.train.policies import Policy, Weights
 
 _log = logging.getLogger("mpsampler")
@@ -61,7 +59,9 @@ class PolicySet:
                     "dicts with '__all__'."
                 )
             wanted = {DEFAULT_POLICY_ID: next(iter(wanted.values()))}
-        self._mapping = _mapping(settings["policy_mapping_fn"], list(wanted), list(env.specs))
+        self._mapping = as_mapping_function(
+            settings["policy_mapping_fn"], list(wanted), list(env.specs)
+        )
         self._warned = False
         self.policies: dict[str, Any] = ByPolicy()
         self.networks: dict[str, Policy] = {}
@@ -267,24 +267,3 @@ def _have_same_shapes(a: EnvSpec, b: EnvSpec) -> bool:
 def _check_same(what: str, saved: Any, own: Any) -> None:
     if saved != own:
         raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")
-
-
-def _call_with_agent(function: Callable[..., Any], unused: int, agent: Any) -> Any:
-    return function(agent, *[None] * unused)
-
-
-def _mapping(given: Any, policy_ids: list[str], agents: list[Any]) -> Any:
-    if inspect.isfunction(given):
-        # Later versions of RLlib also pass the episode and the worker.
-        unused = given.__code__.co_argcount - len(given.__defaults__ or ()) - 1
-        return functools.partial(_call_with_agent, given, unused) if unused > 0 else given
-    if callable(given):
-        return given
-    if given is None and len(policy_ids) == 1:
-        return lambda agent: policy_ids[0]
-    table = {policy_id: policy_id for policy_id in policy_ids} if given is None else given
-    if lost := [agent for agent in agents if table.get(agent) not in policy_ids]:
-        raise ConfigError(
-            f"The config key 'multiagent.policy_mapping_fn' must map {lost} to one of {policy_ids}."
-        )
-    return table.get

@@ -89,7 +89,9 @@ def load_agent(
     """
     try:
         # With no input, no server is opened and no stored data is read.
-        trainer = load_trainer(path, env=env, config=config, input=None)
+        trainer = load_trainer(
+            path, env=env, config=config, input=None, device="cpu", log_level=None
+        )
     except ImportError as error:
         raise ValueError(str(error)) from None
     with trainer:

@@ -30,16 +30,20 @@ class Reporter:
     """Call it with an iteration's result as keywords. It returns when the next one is asked for.
 
     Attributes:
-        state: A dict that checkpoints keep. After a restore, the function starts again with it.
         trainer: For a function that samples from the config's env, or sets the policy's weights.
     """
 
     def __init__(self, trainer: Trainer, state: dict[str, Any]) -> None:
-        self.trainer, self.state = trainer, state
+        self.trainer, self._state = trainer, state
         self._results: queue.SimpleQueue[dict[str, Any] | BaseException | None]
         self._results = queue.SimpleQueue()
         self._wanted = threading.Semaphore(0)
         self._stopped = False
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A dict that checkpoints keep. After a restore, the function starts again with it."""
+        return self._state
 
     def __call__(self, **result: Any) -> None:
         if not self._stopped:
@@ -90,6 +94,7 @@ class ScriptTrainer(Trainer):
             self._ended = True
             if result is not None:
                 raise result
+            self._counters["training_iteration"] -= 1  # returning is not an iteration
             return {**self._last, "done": True}
         for total in "timesteps_total", "episodes_total":
             this = total.replace("total", "this_iter")
@@ -102,7 +107,7 @@ class ScriptTrainer(Trainer):
     def cleanup(self) -> None:
         if self._running is not None:
             (thread, reporter), self._running = self._running, None
-            self._state, reporter._stopped = reporter.state, True
+            reporter._stopped = True
             reporter._wanted.release()
             if thread is not threading.current_thread():
                 thread.join(_SECONDS_TO_STOP)
@@ -111,10 +116,9 @@ class ScriptTrainer(Trainer):
         self._waiting = self._ended = False
 
     def get_state(self) -> dict[str, Any]:
-        return {"state": self._state if self._running is None else self._running[1].state}
+        return {"state": self._state}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.cleanup()
         self._state = state["state"]
 
     @classmethod

@@ -33,7 +33,7 @@ from mpsampler.train.config import (
 )
 from mpsampler.train.config_changes import ConfigWatcher
 from mpsampler.train.config_files import check_size, merge
-from mpsampler.train.envs import TrainingEnv, prepare_env
+from mpsampler.train.envs import TrainingEnv, preparation, prepare_env
 from mpsampler.train.history import History
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.policies import NumpyPolicy, Policy, Weights
@@ -118,9 +118,9 @@ class Trainer:
         self._logdir: str | None = None
         self._restored_from: Path | None = None
         self.setup()
-        self._watcher = ConfigWatcher(config, self._fixed_keys(), self._translate, self._resolve)
         self._logger = None if logger_creator is None else logger_creator(config)
         self._collector.reader = self._open_input(self._io_context())
+        self._watcher = ConfigWatcher(config, self._fixed_keys(), self._translate, self._resolve)
 
     def setup(self) -> None:
         """Build what the algorithm keeps between iterations."""
@@ -384,7 +384,7 @@ class Trainer:
     def _prepare_env(self, env: Any) -> TrainingEnv:
         config = self.config
         if env is not None:
-            prepared = prepare_env(env, config["env_config"], config["preset"])
+            prepared = prepare_env(env, config["env_config"], preparation(config))
             if prepared.given is None:  # a running env, of which a checkpoint keeps the spaces
                 config.update(
                     observation_space=env.observation_space, action_space=env.action_space

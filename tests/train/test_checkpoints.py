@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from mpsampler import train
+from mpsampler.common.files import locked
 from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
 from mpsampler.train import checkpoints
@@ -99,7 +100,19 @@ def test_kill_during_a_save_leaves_the_previous_checkpoint(make):
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING]).returncode == -signal.SIGKILL
     trainer = make("MockParameter")
     trainer.restore("out")
-    assert trainer.iteration == 1
+    assert trainer.iteration == 1 and len(os.listdir("out")) == 2
+    Path("out/.partial_old/arrays.npz").mkdir(parents=True)
+    Path("out/.partial_live/arrays.npz").mkdir(parents=True)
+    with locked(Path("out/.partial_live"), "busy"):
+        trainer.save("out")
+    assert [name for name in os.listdir("out") if name.startswith(".")] == [".partial_live"]
+
+
+def test_what_cannot_be_pickled_is_named_when_it_is_saved(make, caplog):
+    trainer = make("ES")
+    trainer.get_state = lambda: {"source": (x for x in ())}
+    trainer.save("out")
+    assert "cannot hold <generator" in caplog.text
 
 
 def edit(path, old, new):

@@ -1,10 +1,12 @@
 """``mpsampler train``."""
 
 import csv
+import errno
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mpsampler.cli import main
-from mpsampler.train import ParameterTrainer, describe_checkpoint, register_trainer
+from mpsampler.train import ParameterTrainer, Trainer, describe_checkpoint, register_trainer
 from mpsampler.train.reports import Reports
 
 
@@ -128,3 +130,46 @@ def test_es_on_the_base_install_saves_on_ctrl_c(without_extras):
         finally:
             process.kill()
     assert describe_checkpoint(lines[-1])["training_iteration"] == len(column("timesteps_total"))
+
+
+def test_a_run_goes_back_from_a_damaged_checkpoint(without_extras):
+    train("--run MockParameter --out out --stop-timesteps 40 --checkpoint-freq 1")
+    os.truncate("out/checkpoint_000004/arrays.npz", 9)
+    assert "The one before it is out/checkpoint_000003" in train("--restore out").output
+    config = '{"reward_per_iteration": 1}'
+    path = train("--restore out/checkpoint_000001 --stop-timesteps 20 --config", config).output
+    assert os.path.samefile(path.splitlines()[-1], describe_checkpoint("out")["path"])
+    train("--restore out --stop-timesteps 30")
+    assert column("episode_reward_mean") == ["10.0", "2.0", "3.0"]
+    assert len(Path("out/progress_replaced_1.csv").read_text().splitlines()) == 5
+    assert describe_checkpoint("out/checkpoint_000003")["episode_reward_mean"] == 30
+
+
+FULL_DISK = """
+import resource, signal
+import matplotlib.figure, tensorboardX
+from mpsampler.cli import main
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+main()
+"""
+
+
+def test_a_write_that_fails_ends_the_run_with_a_checkpoint():
+    command = [sys.executable, "-c", FULL_DISK, "train", "--run", "MockParameter", "--out", "out"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "File too large" in result.stderr.splitlines()[-1]
+    assert describe_checkpoint("out")["training_iteration"] == len(column("timesteps_total"))
+
+
+def test_a_last_save_that_the_disk_refuses_goes_elsewhere(without_extras, monkeypatch):
+    def save(self, directory):
+        if Path(directory) == Path("out"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return Trainer.save(self, directory)
+
+    monkeypatch.setattr(ParameterTrainer, "save", save)
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    result = train("--run MockParameter --out out --stop-timesteps 20")
+    assert result.exit_code == 1 and "No space left on device" in result.output
+    assert describe_checkpoint(result.output.split()[-1].rstrip("."))["training_iteration"] == 2

@@ -128,3 +128,60 @@ def test_registered_trainer_extends_its_base():
         train.get_trainer_class("ppo")
     with pytest.raises(ValueError, match="built-in"):
         train.register_trainer("PPO", Own)
+
+
+def bomb(repeat):
+    lines = [f"k{i}: &k{i} " + repeat.format(", ".join([f"*k{i - 1}"] * 9)) for i in range(1, 12)]
+    return "\n".join(["k0: &k0 {x: 0}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (bomb("[{}]"), "its aliases repeat more than 1,000,000"),
+        (bomb("{{<<: [{}]}}"), "its aliases repeat more than 1,000,000"),
+        ("a: &a {x: *a}", "it contains itself"),
+        ("#" * (2**20 + 1), "the limit is 1,048,576 bytes"),
+        ("[" * 5000, "nested too deeply"),
+    ],
+    ids=["lists", "merges", "cycle", "long", "deep"],
+)
+def test_a_config_that_is_too_large_is_refused(text, message):
+    Path("a.yaml").write_text(text)
+    with pytest.raises(ValueError, match=f"a.yaml: .*{message}"):
+        read_config("a.yaml")
+
+
+def test_a_dict_that_contains_itself_is_refused(make):
+    env_config = {}
+    env_config["again"] = env_config
+    with pytest.raises(ValueError, match="contains itself"):
+        make("ES", env_config=env_config)
+
+
+def test_a_later_change_takes_effect_or_warns(make):
+    trainer = make("PPO", lr_schedule=[[0, 1e-3], [10, 1e-4]])
+    trainer.config["train_batch_size"] = 10
+    assert trainer.train()["timesteps_this_iter"] == 10
+    for key, value, message in [
+        ("model", {"hidden_sizes": [1]}, r"\['model'\] was undone"),
+        ("num_epochs", 0, "undone.*must be a whole number"),
+        ("lr", 0.5, "no effect while 'lr_schedule' is set"),
+    ]:
+        trainer.config[key] = value
+        with pytest.warns(UserWarning, match=message):
+            path = trainer.save("out")
+    config = train.load_agent(path).config
+    assert (config["model"]["hidden_sizes"], config["num_epochs"]) == ([64, 64], 2)
+
+
+def test_a_preset_lies_between_the_defaults_and_the_config(make):
+    config = make("PPO", preset="classic", **{"lambda": 0.5}).config
+    preset = train.presets.PRESETS["classic"]["PPO"]
+    assert (config["gae_lambda"], config["gamma"]) == (0.5, preset["gamma"])
+
+
+def test_mocks_answer_to_rllibs_names():
+    names = "__fake", "__sigmoid_fake_data", "__parameter_tuning"
+    classes = train.FailingTrainer, train.SaturatingTrainer, train.ParameterTrainer
+    assert tuple(map(train.get_trainer_class, names)) == classes

@@ -1,0 +1,251 @@
+"""What scripts that were written for RLlib rely on."""
+
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from mpsampler import train
+from tests.train.doubles import Counter, flat_weights
+
+
+@pytest.mark.parametrize(
+    ("run", "theirs", "ours"),
+    [
+        (
+            "PPO",
+            {"sgd_minibatch_size": 32, "num_sgd_iter": 3, "lambda": 0.5, "gae_lambda": 0.5},
+            {"minibatch_size": 32, "num_epochs": 3, "gae_lambda": 0.5},
+        ),
+        ("PPO", {"sample_batch_size": 7, "framework": "torch"}, {"rollout_fragment_length": 7}),
+        (
+            "PPO",
+            {"train_batch_size": 4000, "sample_batch_size": 200, "num_workers": 2, "num_gpus": 0},
+            {"rollout_fragment_length": 250, "num_workers": 2},
+        ),
+        (
+            "PPO",
+            {"model": {"fcnet_hiddens": (5,), "fcnet_activation": "elu"}, "vf_share_layers": True},
+            {"model": {"hidden_sizes": [5], "activation": "elu", "vf_share_layers": True}},
+        ),
+        (
+            "DQN",
+            {"train_batch_size": 16, "target_network_update_freq": 500, "hiddens": [8]},
+            {"minibatch_size": 16, "target_update_interval": 125, "hiddens": [8]},
+        ),
+        (
+            "DQN",
+            {"exploration_fraction": 0.5, "schedule_max_timesteps": 80, "exploration_final_eps": 0},
+            {"epsilon_timesteps": 40, "final_epsilon": 0},
+        ),
+        (
+            "DQN",
+            {"exploration_config": {"type": "EpsilonGreedy", "epsilon_timesteps": 9}},
+            {"epsilon_timesteps": 9},
+        ),
+    ],
+)
+def test_keys_have_rllibs_meaning(run, theirs, ours):
+    kind = train.get_trainer_class(run)
+    configs = [kind(config={**own, "seed": 0}, env="CartPole-v1").config for own in (theirs, ours)]
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("size", [100, 97])
+def test_train_batch_size_is_the_steps_in_an_iteration(size):
+    with train.PPOTrainer({"train_batch_size": size, "num_sgd_iter": 1}, "CartPole-v1") as trainer:
+        assert trainer.train()["timesteps_total"] == size
+
+
+@pytest.mark.parametrize(
+    ("run", "config", "message"),
+    [
+        ("PPO", {"lambda": 0.9, "gae_lambda": 0.95}, "'lambda' and 'gae_lambda' disagree"),
+        ("DQN", {"train_batch_size": 8, "minibatch_size": 9}, "disagree"),
+        ("PPO", {"num_gpus": 1, "device": "cpu"}, "'num_gpus' and 'device' disagree"),
+        ("PPO", {"framework": "tf"}, "'tf', which is not offered"),
+        ("PPO", {"exploration_config": {"type": "Curiosity"}}, "not offered"),
+        ("PPO", {"target_network_update_freq": 5}, "no meaning for this trainer"),
+        ("PPO", {"train_batch_size": "many"}, "'train_batch_size' must be a whole number"),
+        ("PPO", {"num_sgd_iters": 1}, "Did you mean 'num_sgd_iter'?"),
+        ("PPO", {"model": {"custom_model": "absent"}}, "No model is registered as 'absent'"),
+        ("PPO", {"evaluation_config": {"lr": 1}}, "'evaluation_config.lr' is not offered"),
+    ],
+)
+def test_mistakes_are_named(run, config, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        train.get_trainer_class(run)(config, "CartPole-v1")
+
+
+def test_only_a_close_key_is_suggested(make):
+    with pytest.raises(ValueError, match=r"Unknown config key 'zebra_crossing'\.$"):
+        make("ES", zebra_crossing=1)
+
+
+def test_an_edited_copy_of_the_defaults_is_no_conflict():
+    config = {**train.PPOTrainer.default_config, "lambda": 0.5}
+    assert train.PPOTrainer(config, "CartPole-v1").config["gae_lambda"] == 0.5
+
+
+def test_keys_that_cannot_matter_get_one_notice(make, caplog):
+    make("DQN", compress_observations=True, input_evaluation=[], learning_starts=0).train()
+    assert caplog.messages == [
+        "These keys of RLlib's have no effect here: compress_observations, input_evaluation."
+    ]
+
+
+def test_log_level_and_the_least_length_of_an_iteration(make, caplog):
+    caplog.set_level(logging.INFO, "mpsampler")  # which also undoes the trainer's level
+    trainer = make("PPO", log_level="ERROR", min_iter_time_s=0.1, timesteps_per_iteration=96)
+    result = trainer.train()
+    assert logging.getLogger("mpsampler").level == logging.ERROR
+    assert result["time_this_iter_s"] >= 0.1 and result["timesteps_total"] >= 96
+
+
+def test_a_registered_model_comes_back_from_a_checkpoint(make):
+    train.ModelCatalog.register_custom_model("wide", lambda shape, n: torch.nn.Linear(shape[0], n))
+    trainer = make("DQN", model={"custom_model": "wide", "custom_options": {"n": 7}})
+    train.registry._models.clear()
+    assert train.load_agent(trainer.save("out")).policy.network.body.out_features == 7
+
+
+def test_logger_default_policy_and_save_without_a_folder():
+    class Logger:
+        def __init__(self, config):
+            self.seen = [config["seed"]]
+            loggers.append(self)
+
+        def on_result(self, result):
+            self.seen.append(result["training_iteration"])
+
+        def close(self):
+            self.seen.append("closed")
+
+    loggers, config = [], {"seed": 5, "population_size": 2, "horizon": 5}
+    with train.ESTrainer(config=config, env="CartPole-v1", logger_creator=Logger) as trainer:
+        paths = [Path(trainer.train() and trainer.save()) for _ in range(2)]
+    assert loggers[0].seen == [5, 1, 2, "closed"]
+    assert paths[0].parent == paths[1].parent and paths[0].parents[1].samefile("runs")
+    other = train.ESTrainer({}, "CartPole-v1")
+    other.set_weights({"default_policy": trainer.get_weights()["default_policy"]})
+    assert (flat_weights(other) == flat_weights(trainer)).all()
+    assert trainer.get_policy("default_policy") is trainer.get_policy()
+
+
+def test_compute_action_carries_a_recurrent_state(make):
+    trainer = make("PPO", model={"use_lstm": True, "lstm_cell_size": 4})
+    first = trainer.get_policy().get_initial_state()
+    action, state, _ = trainer.compute_action([1.0] * 4, state=first, prev_action=0, prev_reward=0)
+    again = trainer.compute_action([1.0] * 4, first)
+    assert action == again[0] and np.array_equal(state, again[1]) and np.any(state)
+
+
+@pytest.mark.parametrize("run", ["PPO", "DQN"])
+def test_explore_false_trains_on_greedy_actions(make, run):
+    actions = set()
+    callbacks = {
+        "on_episode_step": lambda info: actions.add(int(info["episode"].last_action_for()))
+    }
+    env_config = {"lengths": [1]}
+
+    class Still(Counter):
+        def reset(self, **kwargs):
+            return np.ones(3, np.float32), super().reset(**kwargs)[1]
+
+    trainer = make(run, Still, env_config=env_config, explore=False, callbacks=callbacks)
+    trainer.sample()
+    assert actions == {trainer.compute_action(np.ones(3))}
+
+
+def test_evaluation_on_demand_has_its_own_env_config(make):
+    own = {"env_config": {"lengths": [4]}, "explore": True}
+    trainer = make("ES", Counter, env_config={"lengths": [2]}, evaluation_config=own)
+    assert trainer.evaluate()["evaluation"]["episode_reward_mean"] == 10
+    assert trainer.train()["episode_reward_mean"] == 3
+
+
+class Telling(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"square": self.t**2}
+
+
+class Squares(train.DefaultCallbacks):
+    def on_episode_start(self, worker, base_env, policies, episode, **kwargs):
+        episode.user_data["seen"] = []
+
+    def on_episode_step(self, worker, base_env, episode, **kwargs):
+        assert episode.last_observation_for()[1] == episode.length
+        episode.user_data["seen"].append(episode.last_info_for()["square"])
+
+    def on_episode_end(self, worker, base_env, policies, episode, **kwargs):
+        assert episode.user_data["seen"] == [info["square"] for info in episode.infos]
+        episode.custom_metrics["squares"] = sum(episode.user_data["seen"])
+
+    def on_train_result(self, trainer, result, **kwargs):
+        result["seen"] = trainer.iteration
+
+
+def test_callbacks_follow_episodes_across_fragments(make):
+    config = {"env_config": {"lengths": [2, 5]}, "rollout_fragment_length": 3}
+    trainer = make("PPO", Telling, callbacks=Squares, **config)
+    result = [trainer.train() for _ in range(3)][-1]
+    expected = {"squares_mean": (5 + 55 + 5) / 3, "squares_min": 5, "squares_max": 55}
+    assert (result["custom_metrics"], result["seen"]) == (pytest.approx(expected), 3)
+
+
+def test_creators_know_their_place_and_foreach_env_reaches_them(make):
+    train.register_env("placed", lambda own: Counter([10 * own.worker_index + own.vector_index]))
+    trainer = make("PPO", "placed", num_workers=2, backend="local")
+    assert trainer.foreach_env(lambda env: env.lengths[0]) == [10, 11, 20, 21]
+    trainer.workers.foreach_worker(lambda w: w.foreach_env(lambda env: env.lengths.insert(0, 1)))
+    assert trainer.train()["episode_reward_min"] == 1
+    assert trainer.sampler.total_env_steps == 64
+
+
+class Pair(train.MultiAgentEnv):
+    """RLlib's older form, with no spaces. "b" is paid its action, and "a" ten times that."""
+
+    def __init__(self, config):
+        self.sights = {"a": 0, "b": np.zeros(2, np.float32)}
+
+    def reset(self):
+        self.t = 0
+        return self.sights
+
+    def step(self, actions):
+        self.t += 1
+        rewards = {"a": 10.0 * actions["a"], "b": float(actions["b"])}
+        return self.sights, rewards, {"__all__": self.t == 3}, {"a": {"t": self.t}}
+
+
+class AlwaysTwo:
+    def __init__(self, observation_space, action_space, config):
+        self.action = config["action"]
+
+    def compute_actions(self, obs_batch, **kwargs):
+        return [self.action] * len(obs_batch), [], {}
+
+
+def test_policies_as_tuples_in_an_env_that_ends_with_all(make):
+    small = {"model": {"fcnet_hiddens": [3]}}
+    policies = {
+        "fixed": (AlwaysTwo, spaces.Discrete(1), spaces.Discrete(3), {"action": 2}),
+        "learnt": (None, spaces.Box(-1, 1, (2,)), spaces.Discrete(2), small),
+    }
+    mapping = lambda agent, episode, **_: "fixed" if agent == "a" else "learnt"  # noqa: E731
+    times = []
+    trainer = make(
+        "PPO",
+        Pair,
+        multiagent={"policies": policies, "policy_mapping_fn": mapping},
+        callbacks={"on_episode_end": lambda i: times.append(i["episode"].last_info_for("a")["t"])},
+    )
+    result = trainer.train()
+    assert result["policy_reward_mean"]["fixed"] == 60 and list(result["learner"]) == ["learnt"]
+    assert times == [3] * result["episodes_total"] and times
+    weights = train.load_agent(trainer.save("out")).policy.policies["learnt"].get_param_values()
+    assert weights["head.weight"].shape == (2, 3)
