@@ -35,7 +35,7 @@ def test_every_form_that_a_sampler_takes(env, length, steps):
 
 
 def test_a_list_decides_the_number_of_workers(make):
-    with pytest.raises(ValueError, match="'num_workers' is 3, but the env .* makes it 2"):
+    with pytest.raises(ValueError, match=r"'num_workers' is 3, but the env .* makes it 2"):
         make("ES", [three, three], num_workers=3)
 
 
