@@ -21,8 +21,9 @@ from mpsampler.data.nest import leaves
 
 _MOST_OBJECTS = 100_000
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), np.float32, np.float64})
+_CONTAINERS = frozenset({list, tuple, dict})
 # These lead to the rest of the process, rather than to anything of the object's own.
-_OUTSIDE = (types.ModuleType, types.FrameType, logging.Filterer, threading.Thread, io.IOBase)
+_OUTSIDE = (type, types.ModuleType, types.FrameType, logging.Filterer, threading.Thread, io.IOBase)
 _OUR_MACHINERY = ("mpsampler.samplers.", "mpsampler.pool.", "mpsampler.workers.")
 _FRAMEWORKS = {"builtins", "gymnasium", "jax", "mpsampler", "numpy", "pettingzoo", "torch"}
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -44,7 +45,13 @@ def reachable_generators(roots: list[Any], kinds: tuple[type, ...]) -> tuple[lis
         if _package(definition) in packages - _FRAMEWORKS or _is_users(definition.__module__):
             queue.extend(_used_by(definition))
 
-    return held, _search(dict.fromkeys(code), kinds, follow, queue)
+    for definition in code:
+        is_closure = isinstance(definition, types.FunctionType) and "<" in definition.__qualname__
+        if is_closure:  # it is the roots' own, and only its globals are shared
+            follow(definition)
+        else:
+            queue.append(definition)
+    return held, _search((), kinds, follow, queue)
 
 
 def _search(
@@ -64,23 +71,25 @@ def _search(
         if id(obj) in seen:
             continue
         seen[id(obj)], cls = obj, type(obj)
-        if issubclass(cls, (*kinds, JaxKeys)):
-            found.append(obj)
-        elif issubclass(cls, type):
-            on_code(obj)
-        elif not (issubclass(cls, _OUTSIDE) or str(cls.__module__).startswith(_OUR_MACHINERY)):
-            if cls is types.FunctionType:
+        if cls not in _CONTAINERS:
+            if issubclass(cls, (*kinds, JaxKeys)):
+                found.append(obj)
+                continue
+            if issubclass(cls, type | types.FunctionType):
                 on_code(obj)
-            if with_jax:
-                found += _keys_in(obj, _items(obj))
-            inside = itertools.islice(_inside(obj), _MOST_OBJECTS)
+            if issubclass(cls, _OUTSIDE) or str(cls.__module__).startswith(_OUR_MACHINERY):
+                continue
+        inside = list(itertools.islice(_inside(obj), _MOST_OBJECTS))
+        if not _PLAIN.issuperset(map(type, inside)):
             queue.extend([item for item in inside if type(item) not in _PLAIN])
+            if with_jax and cls is not tuple:
+                found += _keys_in(obj, _items(obj))
     return found
 
 
 def _inside(obj: Any) -> Iterable[Any]:
     cls = type(obj)
-    if cls is list or cls is tuple or cls is dict:
+    if cls in _CONTAINERS:
         return obj.values() if cls is dict else obj  # type: ignore[no-any-return]
     if cls is types.FunctionType:
         return obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)
@@ -92,7 +101,8 @@ def _inside(obj: Any) -> Iterable[Any]:
 
 def _attributes(obj: Any) -> dict[str, Any]:
     """The object's ``__dict__``, past any ``__getattr__``."""
-    return object.__getattribute__(obj, "__dict__") if type(obj).__dictoffset__ else {}
+    has_one = any("__dict__" in vars(cls) for cls in type(obj).__mro__)
+    return object.__getattribute__(obj, "__dict__") if has_one else {}
 
 
 def _used_by(definition: Any) -> Iterator[Any]:
@@ -108,7 +118,7 @@ def _used_by(definition: Any) -> Iterator[Any]:
         named = {name: scope[name] for name in wanted if name in scope}
         yield from (*named.values(), *_keys_in(scope, named.items()))
         for value in named.values():
-            is_own = isinstance(value, types.ModuleType) and _is_users(value.__name__)
+            is_own = type(value) is types.ModuleType and _is_users(value.__name__)
             if is_own and all(vars(value) is not other for other, _ in scopes):
                 scopes.append((vars(value), attributes))
 
@@ -125,7 +135,7 @@ def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
 
 
 def _package(obj: Any) -> str:
-    definition = obj if isinstance(obj, type | types.FunctionType) else type(obj)
+    definition = obj if issubclass(type(obj), type | types.FunctionType) else type(obj)
     return str(definition.__module__).partition(".")[0]
 
 
@@ -134,7 +144,7 @@ def _is_users(module: Any) -> bool:
     package = str(module).partition(".")[0]
     if package == "__main__":
         return True
-    file = vars(sys.modules[module]).get("__file__") if module in sys.modules else None
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     known = package in _FRAMEWORKS or package in sys.stdlib_module_names
     return not (known or (file or "").startswith(_INSTALLED))
 
@@ -187,7 +197,7 @@ def _items(obj: Any) -> Iterable[tuple[Any, Any]]:
     """The places in ``obj`` that can be assigned to, and what they hold."""
     if issubclass(type(obj), dict | list):
         items = dict.items(obj) if isinstance(obj, dict) else enumerate(obj)
-        return itertools.islice(items, _MOST_OBJECTS)
+        return list(itertools.islice(items, _MOST_OBJECTS))
     if type(obj) is types.CellType:
         return [("cell_contents", value) for value in gc.get_referents(obj)]
     slots = [name for cls in type(obj).__mro__ for name in vars(cls).get("__slots__", ())]
@@ -199,6 +209,6 @@ def _keys_in(holder: Any, items: Iterable[tuple[Any, Any]]) -> list[JaxKeys]:
     return [
         JaxKeys(holder, name)
         for name, value in (items if "jax" in sys.modules else ())
-        if type(value) not in _PLAIN and not issubclass(type(value), dict)
+        if issubclass(type(value), tuple) or _package(type(value)).startswith("jax")
         if any(is_jax_key(leaf, name) for leaf in leaves(value))
     ]

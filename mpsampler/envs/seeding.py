@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -54,21 +54,21 @@ def find_generators(obj: Any, *, thorough: bool = True) -> list[Any]:
         return []
     kinds = (*_generator_types(), Space)
     found = find_instances(obj, kinds)
+    copied = set(map(id, found))
     if lending.borrow is not None:
-        copied = set(map(id, found))
         found = find_instances(obj, kinds, in_own_classes=True)
         for generator in found:
             if id(generator) not in copied:
                 lending.borrow(generator)
-    return found + _further([obj], found) if thorough else found
+    return found + _further([obj], found, copied) if thorough else found
 
 
-def _further(roots: list[Any], found: list[Any]) -> list[Any]:
+def _further(roots: list[Any], found: list[Any], copied: Collection[int] = ()) -> list[Any]:
     """The generators that ``roots`` can reach, other than those already ``found``."""
     held, in_code = reachable_generators(
         roots, (*_generator_types(), np.random.BitGenerator, Space)
     )
-    known = {*GLOBAL_GENERATORS, *map(id, torch_generators())}
+    known = {*GLOBAL_GENERATORS, *map(id, torch_generators()), *copied}
     for generator in in_code:
         if lending.borrow is not None and id(generator) not in known:
             lending.borrow(generator)
@@ -115,7 +115,7 @@ def generators_of_env(env: Any, seed: int) -> list[Any]:
 
 def _has_seed(generator: Any, seed: int) -> bool:
     """Whether the generator is just as seeding it with ``seed`` would leave it."""
-    if isinstance(generator, Space | JaxKeys):
+    if isinstance(generator, Space | JaxKeys | random.SystemRandom):
         return False
     _seed(twin := copy.deepcopy(generator), seed)
     if hasattr(twin, "initial_seed"):

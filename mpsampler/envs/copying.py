@@ -1,0 +1,34 @@
+"""The state that an env loses when it is copied, or built again."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gymnasium.utils import EzPickle
+
+from mpsampler.envs.updates import layers_of, sub_envs_of
+from mpsampler.ipc.pickling import find_instances
+
+
+def copy_warning(obj: Any) -> str | None:
+    """What to tell the user if ``obj`` holds an env, anywhere, that copying builds anew."""
+    for env in find_instances(obj, (EzPickle,)):
+        return (
+            f"{type(env).__name__} uses EzPickle, so each worker rebuilds it from its "
+            "constructor's arguments, and attributes changed since then are lost. Pass a "
+            "factory that builds it and makes those changes."
+        )
+    return None
+
+
+def running_statistics(envs: Iterable[Any]) -> tuple[str, ...]:
+    """The names of the wrappers that adapt to the data they see, such as NormalizeObservation."""
+    layers = [layer for env in envs for own in (env, *sub_envs_of(env)) for layer in layers_of(own)]
+    return tuple(dict.fromkeys(type(layer).__name__ for layer in layers if _adapts(layer)))
+
+
+def _adapts(layer: Any) -> bool:
+    """Whether it, or an attribute of it, keeps a running mean."""
+    own = getattr(layer, "__dict__", {})
+    states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
+    names = [{str(name).lstrip("_") for name in state} for state in states]
+    return any("mean" in found and found & {"count", "var", "n"} for found in names)
