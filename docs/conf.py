@@ -10,13 +10,17 @@ autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
-autodoc_typehints_format = "short"
+# Spelled out, numpy's array types would take most of the page.
+autodoc_typehints = "none"
 napoleon_use_ivar = True
 add_module_names = False
 maximum_signature_line_length = 90
-python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 highlight_language = "none"
+
+# A link to one of our own names must resolve. Other libraries' manuals are not fetched.
+nitpicky = True
+nitpick_ignore_regex = [("py:.*", r"(?!mpsampler\.).*")]
 
 html_theme = "furo"
 html_title = "mpsampler"

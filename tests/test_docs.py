@@ -8,6 +8,7 @@ import pytest
 from docutils import nodes
 from docutils.core import publish_doctree
 
+import mpsampler
 from tests.failures.helpers import ROOT, run_python
 from tests.ray_guard import require_loopback_only
 
@@ -66,3 +67,15 @@ def test_readme_renders_without_sphinx_and_its_links_exist():
     local = [target for target in targets if target and ":" not in target]
     assert local
     assert [target for target in local if not (ROOT / target).exists()] == []
+
+
+def test_reference_lists_every_top_level_name():
+    page = (ROOT / "docs/reference/sampler.rst").read_text()
+    assert set(mpsampler.__all__) - set(re.findall(r"^\.\. auto\w+:: (\w+)$", page, re.M)) == set()
+
+
+def test_pages_link_to_each_other_in_a_way_that_survives_the_build():
+    pages = [page for page in PAGES.values() if page != README]
+    assert [
+        page.name for page in pages if re.search(r"<[^<>:]*\.(rst|py)>`_", page.read_text())
+    ] == []
