@@ -110,8 +110,8 @@ def _numpy(_: object) -> dict[str, _Setting]:
         "buffer": _Setting(np.getbufsize, np.setbufsize),
         "printing": _Setting(np.get_printoptions, lambda options: np.set_printoptions(**options)),
         "bit_generator": _Setting(
-            lambda: type(np.random.get_bit_generator()),
-            lambda kind: np.random.set_bit_generator(kind()),
+            lambda: type(np.random.mtrand.get_bit_generator()),
+            lambda kind: np.random.mtrand.set_bit_generator(kind()),
         ),
     }
 

@@ -170,15 +170,15 @@ def _capacity(strategy: object) -> list[Resources]:
     """All the resources of each node or bundle that ``strategy`` may use."""
     if isinstance(strategy, PlacementGroupSchedulingStrategy):
         return list(_bundles(strategy).values())
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    return _allowed(nodes, strategy)
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return _allowed({n["NodeID"]: n["Resources"] for n in nodes if n["Alive"]}, strategy)
 
 
 def _free(strategy: object) -> list[Resources]:
     """Like ``_capacity``, without what is in use."""
-    if ray.util.client.ray.is_connected():  # Ray Client does not tell what is free on a node
-        return _capacity(strategy)
-    nodes: dict[str, Resources] = available_resources_per_node()
+    if ray.util.client.ray.is_connected():  # type: ignore[no-untyped-call]
+        return _capacity(strategy)  # Ray Client does not tell what is free on a node
+    nodes: dict[str, Resources] = available_resources_per_node()  # type: ignore[no-untyped-call]
     if not isinstance(strategy, PlacementGroupSchedulingStrategy):
         return _allowed(nodes, strategy)
     # A bundle's resources appear on its node, under names that hold its index and its group.
