@@ -1,92 +1,136 @@
-"""Trains each learner with five seeds until it reaches its target, and draws the curves.
+"""Trains each task with several seeds, and prints the table in docs/algorithms.rst.
 
-The best of many small evaluations flatters a policy. So when one (20 greedy episodes) meets the
-target, the agent is saved, loaded and run on 100 new episodes, and the run stops only if their mean
-meets it too, or when its budget is spent.
+A result is taken at the end of a fixed number of steps, never at a run's best. It is either the
+mean return of the last 100 training episodes, or that of 100 new greedy episodes.
 
-The exit status is 1 if more than one seed in five misses a target.
+The exit status is 1 if a task's mean is below its reference.
 """
 
-import math
+import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import gymnasium
 from matplotlib.figure import Figure
 
-from mpsampler import LocalSampler
-from mpsampler.train import Trainer, get_trainer_class, load_agent
+from mpsampler.train import get_trainer_class, register_env
+
+BLIND_CARTPOLE = "CartPole-v1 without velocities"
+CLASSIC, MUJOCO = {"preset": "classic"}, {"preset": "mujoco"}
 
 
-class Target(NamedTuple):
+class Task(NamedTuple):
+    """``reference`` is the least mean that passes: a published one, or a threshold for solving."""
+
     run: str
     env: str
-    reward: float
     config: dict[str, Any]
-    steps: float = math.inf
-    seconds: float = math.inf
+    steps: int
+    greedy: bool
+    reference: float
+    published: str
 
 
-TARGETS = {
-    "ppo-cartpole": Target("PPO", "CartPole-v1", 475, {}, steps=100_000),
-    "ppo-pendulum": Target(
-        "PPO", "Pendulum-v1", -250, {"gamma": 0.9, "lr": 1e-3, "minibatch_size": 128}, steps=300_000
+class Outcome(NamedTuple):
+    score: float
+    curve: list[tuple[int, float]]
+
+
+TASKS = {
+    "ppo-hopper": Task("PPO", "Hopper-v4", MUJOCO, 1_000_000, False, 2383, "2,383 (CleanRL)"),
+    "ppo-cheetah": Task("PPO", "HalfCheetah-v4", MUJOCO, 1_000_000, False, 1443, "1,443 (CleanRL)"),
+    "ppo-lstm": Task(
+        "PPO",
+        BLIND_CARTPOLE,
+        CLASSIC | {"model": {"use_lstm": True}},
+        200_000,
+        True,
+        475,
+        "500 (SB3)",
     ),
-    "dqn-cartpole": Target("DQN", "CartPole-v1", 400, {}, steps=150_000),
-    "es-cartpole": Target("ES", "CartPole-v1", 475, {}, seconds=120),
+    "dqn-acrobot": Task("DQN", "Acrobot-v1", CLASSIC, 100_000, True, -85, "-76.6 (SB3)"),
+    "ppo-cartpole": Task("PPO", "CartPole-v1", CLASSIC, 50_000, True, 475, ""),
+    "ppo-pendulum": Task("PPO", "Pendulum-v1", CLASSIC, 150_000, True, -250, ""),
+    "dqn-cartpole": Task("DQN", "CartPole-v1", CLASSIC, 100_000, True, 475, ""),
+    "es-cartpole": Task("ES", "CartPole-v1", {}, 300_000, True, 475, ""),
 }
 
 
-def learn(target: Target, seed: int) -> tuple[list[tuple[int, float]], float | None, float]:
-    """Each evaluation's steps and mean; the confirmed mean, if there is one; the seconds taken."""
-    config = {"seed": seed, "evaluation_interval": 2, "evaluation_num_episodes": 20}
-    trainer_class, curve = get_trainer_class(target.run), []
-    started = time.perf_counter()
-    with trainer_class(config | target.config, target.env) as trainer:
-        while True:
+def blind_cartpole(env_config: dict[str, Any]) -> gymnasium.Env:
+    env = gymnasium.make("CartPole-v1")
+    space = gymnasium.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x[::2], space)
+
+
+def learn(task: Task, config: dict[str, Any]) -> Outcome:
+    curve = [(0, float("nan"))]
+    config = task.config | config | {"evaluation_num_episodes": 100}
+    with get_trainer_class(task.run)(config, task.env) as trainer:
+        while curve[-1][0] < task.steps:
             result = trainer.train()
-            steps, seconds = result["timesteps_total"], time.perf_counter() - started
-            if steps > target.steps or seconds > target.seconds:
-                return curve, None, seconds
-            if "evaluation" in result:
-                curve.append((steps, result["evaluation"]["episode_reward_mean"]))
-                if curve[-1][1] >= target.reward and (mean := confirm(trainer)) >= target.reward:
-                    return curve, mean, seconds
+            curve.append((result["timesteps_total"], result["episode_reward_mean"]))
+        final = trainer.evaluate()["evaluation"] if task.greedy else result
+    return Outcome(final["episode_reward_mean"], curve)
 
 
-def confirm(trainer: Trainer) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        agent = load_agent(trainer.save(folder))
-    with LocalSampler(agent.policy, agent.env, n_workers=1, n_envs=100) as sampler:
-        return float(sampler.obtain_episodes(100, seed=trainer.iteration).returns().mean())
+def draw(task: Task, outcomes: dict[int, Outcome], path: Path) -> None:
+    figure = Figure(figsize=(4.8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for seed, outcome in outcomes.items():
+        axes.plot(*zip(*outcome.curve, strict=True), label=f"seed {seed}")
+    axes.set(title=f"{task.run} on {task.env}", xlabel="Steps", ylabel="Training return")
+    axes.locator_params(axis="x", nbins=5)
+    axes.legend(fontsize="small")
+    figure.savefig(path, dpi=90)
+
+
+def table_row(task: Task, scores: list[float]) -> str:
+    cells = [
+        f"{task.run}, {task.env}",
+        f"{task.steps:,}",
+        "greedy" if task.greedy else "training",
+        "; ".join(f"{score:,.0f}" for score in scores),
+        f"{statistics.mean(scores):,.0f}",
+        task.published,
+    ]
+    return "   * - " + "\n     - ".join(cells)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.argument("names", nargs=-1, type=click.Choice(list(TARGETS)))
-@click.option("--seeds", default=5, type=click.IntRange(1))
-@click.option("--out", default="docs", type=click.Path(exists=True, file_okay=False))
-def main(names: tuple[str, ...], seeds: int, out: str) -> None:
-    failed = False
-    for name in names or TARGETS:
-        target, reached = TARGETS[name], 0
-        figure = Figure(figsize=(4.8, 3.2), layout="constrained")
-        axes = figure.subplots()
-        for seed in range(seeds):
-            curve, mean, seconds = learn(target, seed)
-            reached += mean is not None
-            outcome = "missed" if mean is None else f"{mean:.1f} at {curve[-1][0]:,} steps"
-            click.echo(f"{name} seed {seed}: {outcome}, {seconds:.0f} s")
-            axes.plot(*zip(*curve, strict=True), marker=".", label=f"seed {seed}")
-        click.echo(f"{name}: {reached} of {seeds} seeds reached {target.reward}")
-        failed |= reached < 0.8 * seeds
-        axes.axhline(target.reward, color="grey", linestyle="--", linewidth=1)
-        axes.set(title=f"{target.run} on {target.env}", xlabel="Steps", ylabel="Evaluation mean")
-        axes.locator_params(axis="x", nbins=5)
-        axes.legend(fontsize="small")
-        figure.savefig(Path(out) / f"training-{name}.png", dpi=90)
+@click.argument("names", nargs=-1, type=click.Choice(list(TASKS)))
+@click.option("--seeds", default=3, type=click.IntRange(1))
+@click.option("--first-seed", default=0, type=click.IntRange(0))
+@click.option(
+    "--backend",
+    default="multiprocessing",
+    type=click.Choice(["multiprocessing", "local"]),
+    help="Both give the same results; local keeps to one process.",
+)
+@click.option("--out", type=click.Path(exists=True, file_okay=False), help="Gets the curves.")
+def main(
+    names: tuple[str, ...], seeds: int, first_seed: int, backend: str, out: str | None
+) -> None:
+    register_env(BLIND_CARTPOLE, blind_cartpole)
+    rows, failed = [], False
+    for name in names or TASKS:
+        task, outcomes = TASKS[name], {}
+        for seed in range(first_seed, first_seed + seeds):
+            wall, cpu = time.perf_counter(), time.process_time()
+            outcomes[seed] = learn(task, {"seed": seed, "backend": backend})
+            click.echo(
+                f"{name} seed {seed}: {outcomes[seed].score:.1f} in {time.perf_counter() - wall:.0f} "
+                f"s, with {time.process_time() - cpu:.0f} s of CPU in this process",
+                err=True,
+            )
+        scores = [outcome.score for outcome in outcomes.values()]
+        failed |= statistics.mean(scores) < task.reference
+        rows.append(table_row(task, scores))
+        if out is not None:
+            draw(task, outcomes, Path(out) / f"training-{name}.png")
+    click.echo("\n".join(rows))
     sys.exit(failed)
 
 
