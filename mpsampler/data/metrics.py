@@ -119,7 +119,7 @@ class Episode:
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The means and extremes in a trainer's result; NaN before any episode has ended."""
     rewards = [episode.reward for episode in episodes] or [math.nan]
-    lengths = [episode.length for episode in episodes] or [math.nan]
+    lengths = [float(episode.length) for episode in episodes] or [math.nan]
     by_policy: dict[Any, list[float]] = defaultdict(list)
     by_metric: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
@@ -343,8 +343,12 @@ def _records(batch: EpisodeBatch) -> Array:
     found = np.full(len(batch.lengths), np.nan)
     if RECORD in batch.env_infos:
         for row, record in enumerate(batch.env_infos[RECORD][entries.last_rows(batch.lengths)]):
-            if isinstance(record, Mapping) and "l" in record and np.size(record.get("r")) == 1:
-                value = np.asarray(record.get("r")).item()
+            if (
+                isinstance(record, Mapping)
+                and {"r", "l"} <= set(record)
+                and np.size(record["r"]) == 1
+            ):
+                value = np.asarray(record["r"]).item()
                 found[row] = value if isinstance(value, numbers.Real) else np.nan
     return found
 

@@ -1,6 +1,7 @@
 """Where a trainer's experience comes from: its samplers, or the reader of its ``input``."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -147,7 +148,12 @@ class Collector:
             self._start("evaluation", env, settings, {"worker_class": mps.VecWorker})
         sampler = self._samplers["evaluation"]
         self._share_filters(sampler)
-        batch = sampler.obtain_episodes(config["evaluation_num_episodes"], self.update(), seed=seed)
+        count = config["evaluation_num_episodes"]
+        if env.vector:  # whose episodes cannot be seeded one by one
+            each = math.ceil(count / len(sampler.worker_pids))
+            batch = sampler.obtain_exact_episodes(each, self.update())
+        else:
+            batch = sampler.obtain_episodes(count, self.update(), seed=seed)
         return EpisodeLog(DEFAULT_POLICY_ID, whole=True).update(batch)
 
     def flush(self) -> None:

@@ -165,7 +165,7 @@ def _parse_yaml(data: bytes) -> Any:
     class Loader(yaml.SafeLoader):
         def construct_document(self, node: yaml.Node) -> Any:
             _check_expansion(node, parts)  # first, since expanding "<<" copies what it merges
-            return super().construct_document(node)  # type: ignore[no-untyped-call]
+            return super().construct_document(node)
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             # Checked before "<<" is expanded, since overriding a merged key is no mistake.

@@ -14,7 +14,7 @@ from gymnasium import wrappers
 from mpsampler import EnvSpec
 from mpsampler.common.errors import one_line
 from mpsampler.envs import resolver, updates
-from mpsampler.envs.dict_envs import DictEnv
+from mpsampler.envs.dict_envs import DictEnv, as_pettingzoo
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.vector import VectorGroup, is_vector
 from mpsampler.train import presets
@@ -43,6 +43,7 @@ class TrainingEnv:
         source: For a sampler's ``envs``. None if there is no env that a sampler could step.
         specs: The spaces of each agent. A gymnasium env has one agent, None.
         external: An env that runs on its own. Its ``as_input(ioctx)`` gives a reader.
+        vector: Whether it is a vector env.
         layout: The config keys that a list of envs or a vector env decides.
         episodic_life: Whether a wrapper ends episodes at lost lives, above one that records games.
         running_statistics: The names of the wrappers that adapt to the data they see.
@@ -53,6 +54,7 @@ class TrainingEnv:
     source: Any
     specs: dict[Any, EnvSpec]
     turn_based: bool = False
+    vector: bool = False
     external: Any = None
     layout: dict[str, int] = field(default_factory=dict)
     episodic_life: bool = False
@@ -84,8 +86,9 @@ def preparation(config: Mapping[str, Any]) -> Wrapper:
 
 
 def _prepared(preset: str | None, specs: dict[str, EnvSpec], mapping: Any, env: Any) -> Any:
-    if not (specs and isinstance(env, DictEnv)):
+    if not (specs and isinstance(adapted := as_pettingzoo(env), DictEnv)):
         return None if (result := presets.wrap(preset, env)) is env else result
+    env = adapted
     if any(getattr(env.env, name, None) is not None for name in ("action_space", "action_spaces")):
         return None
     # In RLlib an env needs no spaces of its own, if the policies' tuples have them.
@@ -128,6 +131,7 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
             source,
             _specs(built),
             turn_based=is_turn_based(built),
+            vector=is_vector(built),
             layout=_layout(source, built),
             episodic_life=any(map(_is_recorder, layers))
             and any(type(layer).__name__.startswith("EpisodicLife") for layer in layers),
@@ -135,6 +139,11 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
         )
     finally:
         updates.close_env(built)
+
+
+def _create(build: Callable[..., Any], env_config: dict[str, Any], whole: bool) -> Any:
+    """Samplers that were pickled with a saved agent's env refer to this by its name."""
+    return updates.MakeFromCreator(build, env_config, whole)()
 
 
 def _each(function: Any, env: Any) -> Any:

@@ -225,7 +225,8 @@ class PolicySet:
                 f"The config key {key!r} must start with None, a trainer's class or name, or the "
                 f"class of a fixed policy of your own, not {kind!r}."
             )
-        policy = kind(observations, actions, config or {})
+        build: Callable[..., Any] = kind
+        policy = build(observations, actions, config or {})
         return (_RLlibPolicy(policy) if hasattr(policy, "compute_actions") else policy), spec
 
     def _spec(self, policy_id: str, agent: Any) -> EnvSpec:

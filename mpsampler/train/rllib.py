@@ -209,7 +209,7 @@ def _as_list(value: Any) -> Any:
 
 def _flat(config: Config) -> dict[str, Any]:
     """With the keys under ``model`` and ``exploration_config`` named with dots."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if key in _SECTIONS and isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": item for inner, item in value.items()}

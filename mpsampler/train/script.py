@@ -133,7 +133,8 @@ class ScriptTrainer(Trainer):
 
     def _prepare_env(self, env: Any) -> TrainingEnv:
         if env is None and self.config["observation_space"] is None:
-            return TrainingEnv(None, None, None, {None: EnvSpec(*[spaces.Discrete(1)] * 2)})
+            nothing: Any = spaces.Discrete(1)
+            return TrainingEnv(None, None, None, {None: EnvSpec(nothing, nothing)})
         return super()._prepare_env(env)
 
     def _start(self) -> tuple[threading.Thread, Reporter]:

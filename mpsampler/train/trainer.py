@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import reprlib
 import secrets
 import tempfile
 import time
@@ -15,24 +14,13 @@ from mpsampler import EnvSpec, EpisodeBatch, Sampler
 from mpsampler.common.files import PathLike
 from mpsampler.data.metrics import summarise
 from mpsampler.envs.seeding import derive
-from mpsampler.train import checkpoints, presets, registry, rllib
+from mpsampler.train import checkpoints, registry, rllib
 from mpsampler.train.callbacks import EpisodeView
 from mpsampler.train.collector import Collector, Workers
-from mpsampler.train.config import (
-    COMMON_DEFAULTS,
-    COMMON_LIVE_KEYS,
-    COMMON_OPEN_KEYS,
-    COMMON_RULES,
-    MAPPING,
-    ConfigError,
-    Rule,
-    checked,
-    evaluation_settings,
-    one_of,
-    resolve,
-)
+from mpsampler.train.config import MAPPING, ConfigError, checked, resolve
 from mpsampler.train.config_changes import ConfigWatcher
-from mpsampler.train.config_files import check_size, merge
+from mpsampler.train.config_files import merge
+from mpsampler.train.configurable import Configurable, with_layout
 from mpsampler.train.envs import TrainingEnv, preparation, prepare_env
 from mpsampler.train.history import History
 from mpsampler.train.inputs import InputReader, IOContext
@@ -42,7 +30,7 @@ from mpsampler.train.policy_set import ByPolicy, PolicySet
 _log = logging.getLogger("mpsampler")
 
 
-class Trainer:
+class Trainer(Configurable):
     """Learns policies for an env, one iteration at a time. Workers start with the first.
 
     A subclass defines ``training_step``, and may define ``setup``, ``get_state``, ``set_state``
@@ -63,26 +51,11 @@ class Trainer:
         ValueError: If a key is unknown, a value is bad, or the env cannot be made or learnt.
     """
 
-    name: ClassVar[str] = "Trainer"
-    default_config: ClassVar[dict[str, Any]] = COMMON_DEFAULTS
-    open_keys: ClassVar[tuple[str, ...]] = COMMON_OPEN_KEYS
-
-    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
-    _policy_class: ClassVar[Callable[[EnvSpec, Mapping[str, Any], int], Policy]] = NumpyPolicy
+    #: Builds a policy from an ``EnvSpec``, the config and a seed.
+    _policy_class: ClassVar[Callable[..., Policy]] = NumpyPolicy
     _policy_keys: ClassVar[tuple[str, ...]] = ("model",)
     _explores: ClassVar[bool] = True
     _off_policy: ClassVar[bool] = False
-    #: The keys that the algorithm reads at each use, so that a later change takes effect.
-    _live_keys: ClassVar[tuple[str, ...]] = COMMON_LIVE_KEYS
-
-    def __init_subclass__(cls) -> None:
-        base: Any = super(cls, cls)
-        cls.default_config = merge(base.default_config, cls.default_config)
-        cls.open_keys = (*base.open_keys, *cls.open_keys)
-        cls._live_keys = (*base._live_keys, *cls._live_keys)
-        cls._rules = base._rules | cls._rules
-        if cls.name == Trainer.name:
-            cls.name = cls.__name__
 
     def __init__(
         self,
@@ -94,7 +67,7 @@ class Trainer:
         self._config = config = self._resolve(given)
         prepared = self._prepare_env(config["env"] if env is None else env)
         if prepared.layout:
-            config.update(self._resolve(_with_layout(given, prepared.layout)))
+            config.update(self._resolve(with_layout(given, prepared.layout)))
         if config["backend"] == "ray" and not config["num_workers"]:
             raise ConfigError("The config key 'backend' is 'ray', so 'num_workers' cannot be 0.")
         if config["seed"] is None:
@@ -345,39 +318,6 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    @classmethod
-    def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
-        return rllib.translate(rllib.without_ignored(given, base), base)
-
-    @classmethod
-    def _resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The defaults, then the preset, then ``given``; all checked."""
-        if not isinstance(given, Mapping):
-            raise ConfigError(f"A config must be a dict, not {reprlib.repr(given)}.")
-        try:
-            check_size(given)
-        except ValueError as error:
-            raise ConfigError(f"The config is refused, as {error}") from None
-        base = defaults = cls.default_config
-        if (preset := given.get("preset", defaults["preset"])) is not None:
-            checked("preset", preset, one_of(*presets.PRESETS))
-            base = merge(defaults, presets.preset_config(preset, cls.name, {}))
-        own = cls._translate(given, base)
-        if preset is not None:
-            own = merge(presets.preset_config(preset, cls.name, own), own)
-        others = rllib.known_keys(defaults)
-        config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
-        config["evaluation_config"] = rllib.without_ignored(config["evaluation_config"], defaults)
-        evaluation_settings(config)
-        return config
-
-    @classmethod
-    def _fixed_keys(cls) -> set[str]:
-        """Of a user's subclass, only the keys that our own code reads are known to be fixed."""
-        ours = next(filter(registry.is_built_in, cls.__mro__), None)
-        keys = ours.default_config.keys() if ours else COMMON_DEFAULTS.keys() - {"lr", "gamma"}
-        return set(keys) - set(cls._live_keys)
-
     def _seed_for(self, purpose: str) -> int:
         return derive(self.config["seed"], purpose, self.iteration, index=self._history.repeats)
 
@@ -474,15 +414,3 @@ def get_trainer_class(name: str) -> type[Trainer]:
         ImportError: If the trainer needs torch, and that is not installed.
     """
     return registry.find_trainer(name)
-
-
-def _with_layout(given: Mapping[str, Any], layout: Mapping[str, int]) -> dict[str, Any]:
-    """A config with the numbers of workers and envs that a list or a vector env has."""
-    config = {key: value for key, value in given.items() if key not in rllib.IGNORED}
-    for key, count in layout.items():
-        if max(config.setdefault(key, count), 1) != count:
-            raise ConfigError(
-                f"The config key {key!r} is {config[key]}, but the env that was given makes it "
-                f"{count}. Leave it out."
-            )
-    return config

@@ -17,6 +17,7 @@ from mpsampler.common.files import locked
 from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
 from mpsampler.train import checkpoints
+from mpsampler.train.saved import load_trainer
 from tests.train.doubles import Counter, comparable, flat_weights
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -165,6 +166,16 @@ def test_samples_of_format_1_open(make, run):
     trainer.restore(path)
     np.testing.assert_equal(trainer.get_weights(), checkpoints.read(path)[1]["weights"])
     assert trainer.train()["training_iteration"] == 2
+
+
+def test_sample_of_format_2_opens():
+    trainer = load_trainer(SAMPLES / "checkpoint_v2_PPO")
+    with trainer:
+        saved = checkpoints.read(SAMPLES / "checkpoint_v2_PPO")[1]
+        assert (saved["format_version"], trainer.config["action_space"].n) == (2, 2)
+        np.testing.assert_equal(dict(trainer.get_weights()), saved["weights"])
+        np.testing.assert_equal(trainer.get_state(), saved["learner"])
+        assert trainer.train()["training_iteration"] == 2
 
 
 def test_exported_sample_of_format_1_is_what_export_still_writes(make):

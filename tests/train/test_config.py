@@ -142,7 +142,7 @@ def bomb(repeat):
         (bomb("{{<<: [{}]}}"), "its aliases repeat more than 1,000,000"),
         ("a: &a {x: *a}", "it contains itself"),
         ("#" * (2**20 + 1), "the limit is 1,048,576 bytes"),
-        ("[" * 5000, "nested too deeply"),
+        ("[" * 60 + "]" * 60, "nested more than 50 deep"),
     ],
     ids=["lists", "merges", "cycle", "long", "deep"],
 )

@@ -1,0 +1,86 @@
+"""A trainer class's config keys, and turning what a user gives into a whole config."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from mpsampler.train import presets, registry, rllib
+from mpsampler.train.config import (
+    COMMON_DEFAULTS,
+    COMMON_LIVE_KEYS,
+    COMMON_OPEN_KEYS,
+    COMMON_RULES,
+    ConfigError,
+    Rule,
+    checked,
+    evaluation_settings,
+    one_of,
+    resolve,
+)
+from mpsampler.train.config_files import check_size, merge
+
+
+class Configurable:
+    """Each subclass's defaults, open keys, rules and live keys add to those of its bases."""
+
+    name: ClassVar[str] = "Trainer"
+    default_config: ClassVar[dict[str, Any]] = COMMON_DEFAULTS
+    open_keys: ClassVar[tuple[str, ...]] = COMMON_OPEN_KEYS
+
+    _rules: ClassVar[dict[str, Rule]] = COMMON_RULES
+    #: The keys that the algorithm reads at each use, so that a later change takes effect.
+    _live_keys: ClassVar[tuple[str, ...]] = COMMON_LIVE_KEYS
+
+    def __init_subclass__(cls) -> None:
+        base: Any = super(cls, cls)
+        cls.default_config = merge(base.default_config, cls.default_config)
+        cls.open_keys = (*base.open_keys, *cls.open_keys)
+        cls._live_keys = (*base._live_keys, *cls._live_keys)
+        cls._rules = base._rules | cls._rules
+        if cls.name == Configurable.name:
+            cls.name = cls.__name__
+
+    @classmethod
+    def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+        return rllib.translate(rllib.without_ignored(given, base), base)
+
+    @classmethod
+    def _resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults, then the preset, then ``given``; all checked."""
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"A config must be a dict, not {reprlib.repr(given)}.")
+        try:
+            check_size(given)
+        except ValueError as error:
+            raise ConfigError(f"The config is refused, as {error}") from None
+        base = defaults = cls.default_config
+        if (preset := given.get("preset", defaults["preset"])) is not None:
+            checked("preset", preset, one_of(*presets.PRESETS))
+            base = merge(defaults, presets.preset_config(preset, cls.name, {}))
+        own = cls._translate(given, base)
+        if preset is not None:
+            own = merge(presets.preset_config(preset, cls.name, own), own)
+        others = rllib.known_keys(defaults)
+        config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
+        config["evaluation_config"] = rllib.without_ignored(config["evaluation_config"], defaults)
+        evaluation_settings(config)
+        return config
+
+    @classmethod
+    def _fixed_keys(cls) -> set[str]:
+        """Of a user's subclass, only the keys that our own code reads are known to be fixed."""
+        ours: Any = next(filter(registry.is_built_in, cls.__mro__), None)
+        keys = ours.default_config.keys() if ours else COMMON_DEFAULTS.keys() - {"lr", "gamma"}
+        return set(keys) - set(cls._live_keys)
+
+
+def with_layout(given: Mapping[str, Any], layout: Mapping[str, int]) -> dict[str, Any]:
+    """A config with the numbers of workers and envs that a list or a vector env has."""
+    config = {key: value for key, value in given.items() if key not in rllib.IGNORED}
+    for key, count in layout.items():
+        if max(config.setdefault(key, count), 1) != count:
+            raise ConfigError(
+                f"The config key {key!r} is {config[key]}, but the env that was given makes it "
+                f"{count}. Leave it out."
+            )
+    return config
