@@ -1,6 +1,8 @@
 """The ``mpsampler`` command."""
 
+import os
 import pkgutil
+import sys
 
 import click
 
@@ -26,8 +28,25 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup)
+@click.version_option(package_name="mpsampler", message="mpsampler %(version)s")
 def main() -> None:
-    """Train agents, roll them out and compare them, on all of a machine's cores."""
+    """Train agents, roll them out and compare them, on all of a machine's cores.
+
+    \b
+    Example:
+      mpsampler train --run PPO --env CartPole-v1 --stop-reward 195 --out runs/ppo
+      mpsampler rollout runs/ppo --episodes 20
+      mpsampler compare runs/ppo random
+    """
+    _quiet_sdl()
+
+
+def _quiet_sdl() -> None:
+    """Or pygame greets from every worker, and SDL complains of each device that it cannot open."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Keeping the random policy to the actions that an env has marked as legal."""
 
+import inspect
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -140,7 +141,18 @@ class _LegalActions(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _find_attribute(self) -> None:
         places = itertools.product(self._layers, _MASKS)
-        self._attribute = next((place for place in places if hasattr(*place)), None)
+        self._attribute = next((place for place in places if _gives_mask(*place)), None)
+
+
+def _gives_mask(env: Any, name: str) -> bool:
+    """Not if it is a method that needs arguments, such as Taxi's ``action_mask(state)``."""
+    if not callable(method := getattr(env, name, None)):
+        return hasattr(env, name)
+    try:
+        inspect.signature(method).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def note_legal_actions(batch: AnyBatch) -> None:

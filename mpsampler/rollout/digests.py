@@ -46,8 +46,8 @@ def digest_of_files(source: str | Path) -> str:
     return total.hexdigest()
 
 
-def digest_of_agent(agent: LoadedAgent, env: str = "") -> str:
-    """Of the weights, what shapes their use, and the modules that the agent and ``env`` name.
+def digest_of_agent(agent: LoadedAgent, *names: str) -> str:
+    """Of the weights, what shapes their use, and the modules that the agent and ``names`` name.
 
     No path counts, because checkpoints get moved, and replaced by later ones.
 
@@ -55,8 +55,8 @@ def digest_of_agent(agent: LoadedAgent, env: str = "") -> str:
         ValueError: If such a module has been edited since it was imported.
     """
     total = hashlib.sha256()
-    own, of_env = (sys.modules.get(name.rpartition(":")[0]) for name in (agent.algorithm, env))
-    for module in filter(None, (own, of_env)):
+    own, *others = (sys.modules.get(n.rpartition(":")[0]) for n in (agent.algorithm, *names))
+    for module in filter(None, (own, *others)):
         total.update(digest_of_module(module))
     for piece in _contents(agent, own):
         total.update(piece)

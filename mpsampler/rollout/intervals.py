@@ -1,5 +1,6 @@
 """How sure a mean return is."""
 
+import functools
 import math
 
 import numpy as np
@@ -23,6 +24,7 @@ def mean_interval(returns: ArrayLike) -> tuple[float, float, float]:
     return mean, mean - margin, mean + margin
 
 
+@functools.cache
 def _critical_value(degrees: int) -> float:
     """With t = sqrt(degrees) tan(a), the density of a is proportional to cos(a)^(degrees - 1)."""
     angles = np.linspace(0, min(math.pi / 2, 12 / math.sqrt(degrees)), 20_001)

@@ -16,7 +16,7 @@ from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout import resuming
 from mpsampler.rollout.agents import LoadedAgent, open_agent
 from mpsampler.rollout.envs import spec_as_json
-from mpsampler.rollout.layers import with_all_layers
+from mpsampler.rollout.layers import with_hooks
 from mpsampler.rollout.monitor import OVERLAYS, Monitor, record_one_episode, rendering
 from mpsampler.rollout.outputs import RolloutProgress, Writer, open_writer
 from mpsampler.rollout.recording import StepRecorder, state_function
@@ -263,7 +263,7 @@ def _budget(
 
 
 def _with_activations(agent: LoadedAgent) -> LoadedAgent:
-    policy = with_all_layers(agent.policy)
+    policy = with_hooks(agent.policy, record=True)
     if policy is None:
         raise ValueError(f"--save-activations needs torch layers, and {agent.algorithm} has none.")
     return dataclasses.replace(agent, policy=policy)

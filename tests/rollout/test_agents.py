@@ -93,6 +93,13 @@ def test_callable_in_the_working_directory_may_build_the_policy():
         ("rollout random --env CartPole-v1 --config {bad", "not valid JSON"),
         ('rollout random --env CartPole-v1 --config {"lr":1}', "no key 'lr'"),
         ("rollout random --steps -1", "steps must be at least 0"),
+        ("rollout model.onnx", "it is an ONNX model"),
+        ("rollout random --reset-seeds 1,2 --episodes 3", "listed for only 2"),
+        ("rollout random --reset-options [1]", "must be a dict"),
+        ("rollout random --reset-options {", "--reset-options is not valid JSON"),
+        ("rollout random --save-frames", "--save-frames needs --out"),
+        ("rollout random --env CartPole-v1 --backend local --out s --save-state no", "'no'"),
+        ("rollout random --env maze.py", "Write maze:Maze"),
         ("rollout random --seed -1", "seed must be at least 0"),
         ("rollout random --track-progress", "needs --out"),
         ("rollout random --out a.pkl --resume", "needs a store"),
@@ -107,6 +114,8 @@ def test_callable_in_the_working_directory_may_build_the_policy():
 )
 def test_bad_input_gets_one_line(command, cause, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "egl")
+    Path("model.onnx").touch()
+    Path("maze.py").write_text("class Maze(gymnasium.Env): ...")
     Path("broken.zip").write_bytes(b"PK")
     Path("checkpoint_000001").mkdir()
     result = cli(*command.split())

@@ -18,7 +18,7 @@ _WIDTH = 920
 _MOST_POINTS = 160  # in one line of a spectrum
 
 
-class Mark(NamedTuple):
+class Style(NamedTuple):
     """How one agent is drawn in every chart. ``number`` is its place in the list, from 1."""
 
     number: int
@@ -42,39 +42,39 @@ class Mark(NamedTuple):
         return self.name if len(self.name) <= 26 else f"{self.name[:15]}…{self.name[-10:]}"
 
 
-def swatch(mark: Mark) -> str:
-    return f'<svg class="swatch" viewBox="0 0 28 8"><path d="M0 4H28" {mark.stroke}/></svg>'
+def swatch(style: Style) -> str:
+    return f'<svg class="swatch" viewBox="0 0 28 8"><path d="M0 4H28" {style.stroke}/></svg>'
 
 
 def returns_chart(
-    marks: Sequence[Mark],
+    styles: Sequence[Style],
     returns: Sequence[Array],
     intervals: Sequence[tuple[float, float | None, float | None]],
 ) -> str:
     """A row for each agent: its episodes as dots, their mean, and the mean's interval."""
     ends = [end for interval in intervals for end in interval if end is not None]
     low, high = _padded(np.concatenate([*returns, ends]))
-    x, bottom = _scale(low, high, 230, _WIDTH - 30), 26 * len(marks) + 10
+    x, bottom = _scale(low, high, 230, _WIDTH - 30), 26 * len(styles) + 10
     parts = [
         f'<path class="grid" d="M{x(tick):.1f} 0V{bottom}"/>'
         + _text(x(tick), bottom + 16, f"{tick:,.10g}", "middle")
         for tick in _ticks(low, high, 7)
     ]
-    for row, (mark, own, (mean, lower, upper)) in enumerate(
-        zip(marks, returns, intervals, strict=True)
+    for row, (style, own, (mean, lower, upper)) in enumerate(
+        zip(styles, returns, intervals, strict=True)
     ):
         y = 18 + 26 * row
-        parts += [f'<g fill="{mark.colour}">', mark.title, _text(220, y + 4, mark.label, "end")]
+        parts += [f'<g fill="{style.colour}">', style.title, _text(220, y + 4, style.label, "end")]
         spots = sorted({round(x(value)) for value in own.tolist()})
         parts += [f'<circle cx="{spot}" cy="{y}" r="3" opacity=".3"/>' for spot in spots]
         if lower is not None and upper is not None:
             path = f"M{x(lower):.1f} {y - 5}v10v-5H{x(upper):.1f}v-5v10"
-            parts.append(f'<path d="{path}" stroke="{mark.colour}" stroke-width="2" fill="none"/>')
+            parts.append(f'<path d="{path}" stroke="{style.colour}" stroke-width="2" fill="none"/>')
         parts.append(f'<path d="M{x(mean):.1f} {y - 7}l7 7l-7 7l-7 -7z"/></g>')
     return _svg(_WIDTH, bottom + 24, "Returns", parts)
 
 
-def spectrum_chart(title: str, marks: Sequence[Mark], spectra: Array, length: int) -> str:
+def spectrum_chart(title: str, styles: Sequence[Style], spectra: Array, length: int) -> str:
     """One dimension's magnitudes, a line for each agent, on a logarithmic axis of periods."""
     spectra = spectra[:, 1:]
     bins = spectra.shape[1]
@@ -90,15 +90,38 @@ def spectrum_chart(title: str, marks: Sequence[Mark], spectra: Array, length: in
         parts.append(_text(x(math.log(length / period)), 156, str(period), "middle"))
     parts.append(_text(168, 172, "period in steps", "middle"))
     starts = np.unique(np.geomspace(1, bins, _MOST_POINTS).round().astype(int))
-    for mark, heights in zip(marks, np.maximum.reduceat(spectra, starts - 1, axis=1), strict=True):
+    for style, heights in zip(
+        styles, np.maximum.reduceat(spectra, starts - 1, axis=1), strict=True
+    ):
         pairs = zip(np.log(starts).tolist(), heights.tolist(), strict=True)
         points = " ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in pairs)
-        parts.append(f'<polyline points="{points}" {mark.stroke}>{mark.title}</polyline>')
+        parts.append(f'<polyline points="{points}" {style.stroke}>{style.title}</polyline>')
     caption = f"<figcaption>{escape(title)}</figcaption>"
     return f"<figure>{caption}{_svg(300, 178, title, parts)}</figure>"
 
 
-def map_chart(marks: Sequence[Mark], places: Array) -> str:
+def curves_chart(styles: Sequence[Style], curves: Sequence[Array]) -> str:
+    """Mean training return against env steps, a line for each run."""
+    points = np.concatenate(curves)
+    (low, high), last = _padded(points[:, 1]), float(points[:, 0].max()) or 1.0
+    x, y = _scale(0, last, 70, _WIDTH - 40), _scale(low, high, 270, 10)
+    parts = [
+        f'<path class="grid" d="M70 {y(tick):.1f}H{_WIDTH - 40}"/>'
+        + _text(64, y(tick) + 4, f"{tick:,.10g}", "end")
+        for tick in _ticks(low, high, 6)
+    ]
+    parts += [_text(x(tick), 288, f"{tick:,.10g}", "middle") for tick in _ticks(0, last, 7)]
+    parts.append(_text(_WIDTH / 2, 306, "env steps", "middle"))
+    for style, curve in zip(styles, curves, strict=True):
+        means = [own.mean(axis=0) for own in np.array_split(curve, min(len(curve), 400))]
+        line = " ".join(f"{x(steps):.1f},{y(value):.1f}" for steps, value in means)
+        parts.append(f'<polyline points="{line}" {style.stroke}>{style.title}</polyline>')
+        end = f'cx="{x(means[-1][0]):.1f}" cy="{y(means[-1][1]):.1f}"'
+        parts.append(f'<circle {end} r="3" fill="{style.colour}">{style.title}</circle>')
+    return _svg(_WIDTH, 312, "Learning curves", parts)
+
+
+def map_chart(styles: Sequence[Style], places: Array) -> str:
     """Agents as points, with one scale for both axes so that distances can be read."""
     spans = np.ptp(places, axis=0)
     shrink = float((spans / (_WIDTH - 300, 340)).max()) or 1.0
@@ -106,9 +129,9 @@ def map_chart(marks: Sequence[Mark], places: Array) -> str:
     points = (places - places.min(axis=0) - spans / 2) / shrink + (_WIDTH / 2 - 80, height / 2)
     parts, dots = [], []
     taken = [(x - 8, x + 4, y) for x, y in points.tolist()]
-    for mark, (x, y) in zip(marks, points.tolist(), strict=True):
+    for style, (x, y) in zip(styles, points.tolist(), strict=True):
         # With many agents, names would bury the points; the table gives each number's name.
-        label = mark.label if len(marks) <= 20 else str(mark.number)
+        label = style.label if len(styles) <= 20 else str(style.number)
         left, right = x + 12, x + 12 + 7 * len(label)
         rows = [y + 15 * shift for shift in (0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5)]
         free = (
@@ -119,11 +142,11 @@ def map_chart(marks: Sequence[Mark], places: Array) -> str:
         )
         row = next(free, y)
         taken.append((left, right, row))
-        parts.append(f'<path d="M{x:.1f} {y:.1f}L{left - 2:.1f} {row:.1f}" {mark.stroke}/>')
+        parts.append(f'<path d="M{x:.1f} {y:.1f}L{left - 2:.1f} {row:.1f}" {style.stroke}/>')
         parts.append(_text(left, row + 4, label, "start"))
         dots.append(
-            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="6" fill="{mark.colour}" opacity=".8">'
-            f"{mark.title}</circle>"
+            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="6" fill="{style.colour}" opacity=".8">'
+            f"{style.title}</circle>"
         )
     return _svg(_WIDTH, height, "Map of behaviour", parts + dots)
 

@@ -25,10 +25,10 @@ _LABEL_CANVAS = 336  # draw_text sizes its letters by the image, and a tile's wo
 _GAP = 4
 
 
-class Camera:
+class FrameRecorder:
     """Shrinks frames in the worker, and numbers them, as a game deals them out to its players."""
 
-    _info_key = "mpsampler_camera"
+    _info_key = "mpsampler_frame"
 
     def __init__(self) -> None:
         self._step = -1
@@ -47,7 +47,7 @@ class Camera:
 
 def save_clip(path: Path, batch: AnyBatch) -> None:
     """One member for each frame, so that a grid holds only one frame of each clip at a time."""
-    shots = (shot for part in parts_of(batch) for shot in part.env_infos[Camera._info_key])
+    shots = (shot for part in parts_of(batch) for shot in part.env_infos[FrameRecorder._info_key])
     frames = {str(shot["step"]): shot["frame"] for shot in shots}
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **frames)

@@ -4,71 +4,81 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from mpsampler.common.errors import one_line
 from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
-from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout.compare import folders
-from mpsampler.rollout.compare.charts import Mark
+from mpsampler.rollout.compare.agent_list import Agents, read_agents
+from mpsampler.rollout.compare.charts import Style
 from mpsampler.rollout.compare.clips import CLIPS_PER_GRID, write_grid
-from mpsampler.rollout.compare.fingerprints import families_of
-from mpsampler.rollout.compare.listing import read_listing
+from mpsampler.rollout.compare.evaluation import Evaluation
+from mpsampler.rollout.compare.fingerprints import similarity_maps
 from mpsampler.rollout.compare.pool import Pool
 from mpsampler.rollout.compare.report import write_report
 from mpsampler.rollout.compare.results import (
+    COLUMNS,
+    Comparison,
     Result,
     Settings,
     summarise,
     write_csv,
     write_fingerprints,
 )
-from mpsampler.rollout.compare.schedule import run_trials
-from mpsampler.rollout.compare.spectra import NORMALIZATIONS
-from mpsampler.rollout.compare.trials import Trial
+from mpsampler.rollout.compare.schedule import run_evaluations
+from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
+from mpsampler.rollout.compare.statistics import DIFFERENCE_COLUMNS, GROUP_COLUMNS
+from mpsampler.rollout.runner import BACKENDS
 
 _log = logging.getLogger("mpsampler")
 
 
 def compare_agents(
-    agents: PathLike | Sequence[Mapping[str, Any]],
+    agents: Agents,
     out: PathLike,
     *,
+    env: str | None = None,
     episodes: int = 10,
     seed: int = 0,
     workers: int | None = None,
+    backend: str = "multiprocessing",
     explore: bool = False,
     max_episode_length: int | None = None,
     length: int = 256,
+    padding: Literal["mean", "zeros", "last", "repeat"] = "mean",
     normalize: Literal["std", "range", "none"] = "std",
     activations: bool = False,
     video: bool = True,
     force_rewrite: bool = False,
-) -> list[dict[str, Any]]:
+) -> Comparison:
     """Run agents on the same episodes, and write a report, a CSV and fingerprints to ``out``.
 
     Loading an agent may unpickle it or import its code, so list only agents that you trust.
 
     Args:
-        agents: A YAML or JSON file, or the list that it would hold: a ``name`` and a ``path`` for
-            each agent, and optionally ``env_name`` and ``run_name``.
+        agents: Paths of agents, a YAML or JSON file, or the list that it would hold: a ``name``
+            and a ``path`` for each agent, and optionally ``env_name``, ``env_config``,
+            ``wrapper``, ``vec_normalize``, ``unit_mask`` and ``run_name``.
         out: A folder. Episodes that an earlier comparison finished there are reused, unless the
             agent or a setting that affects them has changed.
+        env: The ``env_name`` of agents that have none.
         episodes: How many each agent runs. Episode k is seeded from ``(seed, k)``.
         workers: The number of processes; by default one for each CPU. It changes no result.
+        backend: "multiprocessing", "ray", or "local" for one worker in this process.
         explore: Whether agents sample actions as in training, instead of taking the best.
         max_episode_length: Episodes are truncated here, unless the agent or env does so sooner.
         length: Episodes are cut or padded to this many steps for their fingerprints.
+        padding: What fills up a shorter episode.
         normalize: How each dimension of each episode is scaled before its FFT.
         activations: Whether to store the outputs of each policy's layers with its episodes.
         video: Whether to film each agent's first episode.
         force_rewrite: Whether to run every agent again.
 
     Returns:
-        The rows of the CSV, in the list's order. An agent that fails does not stop the others:
+        A row for each agent, in the list's order. An agent that fails does not stop the others:
         it is logged as a warning, and its row's ``"error"`` gives the cause.
 
     Raises:
@@ -76,6 +86,8 @@ def compare_agents(
         OSError: If ``out`` cannot be written.
     """
     one_of("normalize", normalize, *NORMALIZATIONS)
+    one_of("padding", padding, *PADDINGS)
+    one_of("backend", backend, *BACKENDS)
     settings = Settings(
         episodes=whole_number("episodes", episodes),
         seed=whole_number("seed", seed, 0),
@@ -83,19 +95,22 @@ def compare_agents(
         max_episode_length=optional_limit("max_episode_length", max_episode_length),
         activations=bool(activations),
         length=whole_number("length", length, 8),
+        padding=padding,
         normalize=normalize,
         video=bool(video),
         force_rewrite=bool(force_rewrite),
     )
-    workers = usable_cpus() if workers is None else whole_number("workers", workers)
+    workers = None if workers is None else whole_number("workers", workers)
     if not os.fspath(out):
         raise ValueError("out is empty, but must name a folder.")
-    entries, home = read_listing(agents)
+    specs, home = read_agents(agents, env)
     folder = Path(out).absolute()
-    results = [Result(entry, folders.folder_of(folder, entry.name)) for entry in entries]
+    results = [Result(spec, folders.folder_of(folder, spec.name)) for spec in specs]
     with folders.claimed(folder):
-        with _importing_from(home), Pool(workers, settings.seed) as pool:
-            run_trials([Trial(result, settings, workers) for result in results], pool)
+        with _importing_from(home), Pool(backend, workers, settings.seed) as pool:
+            run_evaluations(
+                [Evaluation(result, settings, pool.workers) for result in results], pool
+            )
         return _write_outputs(folder, results, settings)
 
 
@@ -110,16 +125,18 @@ def _importing_from(home: Path) -> Iterator[None]:
         sys.path[:] = before
 
 
-def _write_outputs(out: Path, results: list[Result], settings: Settings) -> list[dict[str, Any]]:
+def _write_outputs(out: Path, results: list[Result], settings: Settings) -> Comparison:
     grids = _write_grids(out, results)
-    families = families_of({r.entry.name: r.fingerprint for r in results if r.fingerprint})
-    rows = summarise(results, families)
+    maps = similarity_maps({r.spec.name: r.fingerprint for r in results if r.fingerprint})
+    rows = summarise(results, maps)
     for row in rows:
         if row["error"] or row["note"]:
             _log.warning("%r: %s", row["name"], row["error"] or row["note"])
-    write_csv(out / "summary.csv", rows)
+    write_csv(out / "summary.csv", COLUMNS, rows)
+    write_csv(out / "differences.csv", DIFFERENCE_COLUMNS, rows.differences)
+    write_csv(out / "groups.csv", GROUP_COLUMNS, rows.groups)
     write_fingerprints(out / "fingerprints.npz", results, settings)
-    write_report(out / "report.html", results, rows, families, grids, settings)
+    write_report(out / "report.html", results, rows, maps, grids, settings)
     return rows
 
 
@@ -130,12 +147,12 @@ def _write_grids(out: Path, results: list[Result]) -> dict[Path, list[str]]:
         page = filmed[start : start + CLIPS_PER_GRID]
         path = out / f"grid-{start // CLIPS_PER_GRID + 1}.mp4"
         try:
-            write_grid(path, {f"{n}. {Mark(n, r.entry.name).label}": clip for n, r, clip in page})
+            write_grid(path, {f"{n}. {Style(n, r.spec.name).label}": clip for n, r, clip in page})
         except Exception as error:  # the numbers are still worth a report
             for _, result, _ in page:
                 result.notes.append(f"No video: {one_line(error)}")
         else:
-            grids[path] = [result.entry.name for _, result, _ in page]
+            grids[path] = [result.spec.name for _, result, _ in page]
     for path in out.glob("grid-*.mp4"):
         if path not in grids and path.stem.removeprefix("grid-").isdigit():
             path.unlink()  # it shows an earlier list's agents

@@ -10,7 +10,7 @@ from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
 from mpsampler.rollout.compare.signals import signals_of
-from mpsampler.rollout.compare.spectra import Rhythm, dominant_period, magnitudes
+from mpsampler.rollout.compare.spectra import PowerSpectrum, dominant_period, magnitudes
 
 
 class Fingerprint(NamedTuple):
@@ -25,12 +25,13 @@ class Fingerprint(NamedTuple):
 class FingerprintSum:
     """Takes one episode at a time, so that memory does not grow with their number."""
 
-    def __init__(self, length: int, normalize: str) -> None:
+    def __init__(self, length: int, normalize: str, padding: str = "mean") -> None:
         self._length = length
         self._normalize = normalize
+        self._padding = padding
         self._sums: dict[tuple[str, ...], Array] = {}
         self._counts: Counter[tuple[str, ...]] = Counter()
-        self._rhythms: dict[tuple[str, ...], Rhythm] = {}
+        self._powers: dict[tuple[str, ...], PowerSpectrum] = {}
         self._left_out: set[str] = set()
 
     def add(self, episode: AnyBatch) -> None:
@@ -46,13 +47,13 @@ class FingerprintSum:
         self._left_out.update(left_out)
         if not names:
             return
-        spectra = magnitudes(values, self._length, self._normalize)
+        spectra = magnitudes(values, self._length, self._normalize, self._padding)
         self._sums[names] = self._sums.get(names, 0.0) + spectra
         self._counts[names] += 1
         if kind == "observation":
-            if names not in self._rhythms:
-                self._rhythms[names] = Rhythm(len(names), self._length)
-            self._rhythms[names].add(values)
+            if names not in self._powers:
+                self._powers[names] = PowerSpectrum(len(names), self._length)
+            self._powers[names].add(values)
 
     def result(self) -> Fingerprint:
         groups = sorted(self._sums)
@@ -60,12 +61,12 @@ class FingerprintSum:
         return Fingerprint(
             tuple(name for names in groups for name in names),
             np.concatenate([np.empty((0, self._length // 2 + 1)), *means]),
-            dominant_period(list(self._rhythms.values())) if self._rhythms else None,
+            dominant_period(list(self._powers.values())) if self._powers else None,
             tuple(sorted(self._left_out)),
         )
 
 
-class Family(NamedTuple):
+class SimilarityMap(NamedTuple):
     """Agents with the same dimensions. Only their fingerprints can be compared.
 
     Attributes:
@@ -85,18 +86,18 @@ class Family(NamedTuple):
         return min((pair for pair in row if pair[0] != name), key=lambda p: p[1], default=None)
 
 
-def families_of(fingerprints: Mapping[str, Fingerprint]) -> list[Family]:
+def similarity_maps(fingerprints: Mapping[str, Fingerprint]) -> list[SimilarityMap]:
     members: dict[tuple[str, ...], list[str]] = {}
     for name, fingerprint in fingerprints.items():
         if fingerprint.dimensions:
             members.setdefault(fingerprint.dimensions, []).append(name)
     return [
-        _family(names, np.stack([fingerprints[name].magnitudes for name in names]))
+        _similarity_map(names, np.stack([fingerprints[name].magnitudes for name in names]))
         for names in members.values()
     ]
 
 
-def _family(names: list[str], spectra: Array) -> Family:
+def _similarity_map(names: list[str], spectra: Array) -> SimilarityMap:
     points = spectra.reshape(len(names), -1) / np.sqrt(spectra.shape[1])
     distances = np.stack([np.linalg.norm(points - point, axis=1) for point in points])
     points = points - points[0]  # so that equal agents are exactly, not nearly, at one place
@@ -106,4 +107,6 @@ def _family(names: list[str], spectra: Array) -> Family:
         # The sign of a singular vector is arbitrary, and would flip the map between machines.
         places[:, index] = column * np.sign(column[np.abs(column).argmax()])
     total = float(sizes @ sizes)
-    return Family(names, distances, places, float(sizes[:2] @ sizes[:2]) / total if total else 1.0)
+    return SimilarityMap(
+        names, distances, places, float(sizes[:2] @ sizes[:2]) / total if total else 1.0
+    )

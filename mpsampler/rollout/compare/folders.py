@@ -1,7 +1,6 @@
 """The output folder, and each agent's folder of finished episodes within it."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import re
@@ -10,13 +9,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import UNFINISHED, replacing
+from mpsampler.common.files import locked, replacing
 
 FORMAT_VERSION = 1
 
 _MARKER = "comparison.json"
 _RECIPE = "recipe.json"
-_OUTPUTS = ("agents", "report.html", "summary.csv", "fingerprints.npz", "grid-*.mp4")
+_OUTPUTS = (
+    "agents",
+    "report.html",
+    "summary.csv",
+    "fingerprints.npz",
+    "grid-*.mp4",
+    "differences.csv",
+    "groups.csv",
+)
 
 
 @contextlib.contextmanager
@@ -32,13 +39,8 @@ def claimed(out: Path) -> Iterator[None]:
     if not marker.exists() and (found := [path for name in _OUTPUTS for path in out.glob(name)]):
         raise ValueError(f"{found[0]} was not made by a comparison. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
-    with marker.open("a+", encoding="utf-8") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"Another comparison is writing to {out}.") from None
-        except OSError:
-            pass  # some network file systems have no locks
+    busy = f"Another comparison is writing to {out}."
+    with marker.open("a+", encoding="utf-8") as file, locked(marker, busy):
         if file.tell():
             _check_version(marker)
         else:
@@ -67,11 +69,6 @@ def was_made_by(folder: Path, recipe: Mapping[str, Any]) -> bool:
         return bool(json.loads((folder / _RECIPE).read_bytes()) == recipe)
     except (OSError, ValueError):
         return False
-
-
-def draft_of(folder: Path) -> Path:
-    """A sibling to sample into, so that earlier results outlive a run that fails."""
-    return folder.with_name(f".{folder.name}{UNFINISHED}")
 
 
 def commit(draft: Path, folder: Path, recipe: Mapping[str, Any]) -> None:

@@ -11,7 +11,9 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive
 from mpsampler.envs.updates import EnvUpdate, NewEnvUpdate, apply_update
 from mpsampler.errors import SamplerError
-from mpsampler.samplers.processes import MultiprocessingSampler
+from mpsampler.ipc.resources import usable_cpus
+from mpsampler.rollout.runner import BACKENDS
+from mpsampler.samplers.base import Sampler
 from mpsampler.workers.builtin import DefaultWorker
 from mpsampler.workers.engine import Engine
 
@@ -47,13 +49,17 @@ class Pool:
     would leave workers idle whenever an agent has fewer episodes than there are workers.
     """
 
-    def __init__(self, workers: int, seed: int) -> None:
-        self.workers = workers
-        self._seed = seed
-        self._threads = ThreadPoolExecutor(workers, "mpsampler-compare")
+    def __init__(self, backend: str, workers: int | None, seed: int) -> None:
+        self._sampler_class, self._seed = BACKENDS[backend], seed
+        self._ray: Any = None
+        if backend == "ray":
+            self._ray, workers = _connect_to_ray(workers)
+        # Local workers would share this process's global generators.
+        self.workers = 1 if backend == "local" else workers or usable_cpus()
+        self._threads = ThreadPoolExecutor(self.workers, "mpsampler-compare")
         self._own = threading.local()
         self._lock = threading.Lock()
-        self._samplers: list[MultiprocessingSampler] = []
+        self._samplers: list[Sampler] = []
         self._closed = False
 
     def submit(self, policy: Any, stage: Stage, episodes: range) -> "Future[AnyBatch]":
@@ -69,8 +75,8 @@ class Pool:
         )
         return batch
 
-    def _start(self, env: EnvUpdate) -> MultiprocessingSampler:
-        sampler = MultiprocessingSampler(
+    def _start(self, env: EnvUpdate) -> Sampler:
+        sampler = self._sampler_class(
             None,
             env,
             n_workers=1,
@@ -94,5 +100,23 @@ class Pool:
         with self._lock:
             self._closed = True
         with ThreadPoolExecutor(self.workers) as closers:
-            list(closers.map(MultiprocessingSampler.close, self._samplers))
+            list(closers.map(Sampler.close, self._samplers))
         self._threads.shutdown()
+        if self._ray is not None:
+            self._ray.close()
+
+
+def _connect_to_ray(workers: int | None) -> tuple[Any, int | None]:
+    """On the caller's thread, and for longer than any one sampler. Also gives the worker count."""
+    try:
+        from mpsampler.pool.backends.ray_cluster import Connection, Placement
+    except ImportError as error:
+        raise ImportError(
+            'Cannot import Ray. In a checkout of mpsampler, run: pip install ".[ray]"'
+        ) from error
+
+    connection = Connection()
+    connection.open()
+    # Each worker is a sampler, and one that Ray has no room for would fail its agents.
+    room = Placement({}, 1).workers_that_fit()
+    return connection, min(filter(None, (workers, room)), default=None)

@@ -11,15 +11,16 @@ import numpy as np
 
 from mpsampler.common.files import replacing
 from mpsampler.data.nest import Array
-from mpsampler.rollout.compare.fingerprints import Family, Fingerprint
-from mpsampler.rollout.compare.listing import Entry
+from mpsampler.rollout.compare import statistics
+from mpsampler.rollout.compare.agent_list import AgentSpec
+from mpsampler.rollout.compare.fingerprints import Fingerprint, SimilarityMap
 from mpsampler.rollout.intervals import mean_interval
 
 FINGERPRINTS_VERSION = 1
 
 COLUMNS = (
     *("name", "env", "algorithm", "episodes", "mean_return", "ci_low", "ci_high", "mean_length"),
-    *("period", "nearest", "distance", "reused", "folder", "note", "error"),
+    *("period", "nearest", "distance", "reused", "folder", "note", "error", "group"),
 )
 
 
@@ -33,6 +34,7 @@ class Settings:
     max_episode_length: int | None
     activations: bool
     length: int
+    padding: str
     normalize: str
     video: bool
     force_rewrite: bool
@@ -42,7 +44,7 @@ class Settings:
 class Result:
     """What is known of one agent. In the end it has either a ``fingerprint`` or an ``error``."""
 
-    entry: Entry
+    spec: AgentSpec
     folder: Path
     env: str | None = None
     algorithm: str | None = None
@@ -50,23 +52,38 @@ class Result:
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     fingerprint: Fingerprint | None = None
+    curve: Array | None = None
     clip: Path | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None
 
 
-def summarise(results: Sequence[Result], families: Sequence[Family]) -> list[dict[str, Any]]:
-    """A dict of ``COLUMNS`` for each agent, with None for what is unknown."""
-    nearest = {name: family.nearest(name) for family in families for name in family.names}
-    rows = []
+class Comparison(list[dict[str, Any]]):
+    """The rows of ``summary.csv``, one for each agent, with None for what is unknown.
+
+    Attributes:
+        differences: The rows of ``differences.csv``: one for each two agents, or groups of runs,
+            of one env.
+        groups: The rows of ``groups.csv``: one for each group of runs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.differences: list[dict[str, Any]] = []
+        self.groups: list[dict[str, Any]] = []
+
+
+def summarise(results: Sequence[Result], maps: Sequence[SimilarityMap]) -> Comparison:
+    nearest = {name: similar.nearest(name) for similar in maps for name in similar.names}
+    rows = Comparison()
     for result in results:
         row: dict[str, Any] = dict.fromkeys(COLUMNS)
-        row.update(name=result.entry.name, env=result.env or result.entry.env_name)
+        row.update(name=result.spec.name, env=result.env or result.spec.env_name)
         row.update(algorithm=result.algorithm, reused=result.reused, error=result.error)
         if result.fingerprint is not None:
             interval = [None if math.isnan(end) else end for end in mean_interval(result.returns)]
             row["mean_return"], row["ci_low"], row["ci_high"] = interval
-            row["nearest"], row["distance"] = nearest.get(result.entry.name) or (None, None)
+            row["nearest"], row["distance"] = nearest.get(result.spec.name) or (None, None)
             row.update(
                 episodes=len(result.returns),
                 mean_length=float(np.mean(result.lengths)),
@@ -75,16 +92,37 @@ def summarise(results: Sequence[Result], families: Sequence[Family]) -> list[dic
                 note=" ".join(result.notes) or None,
             )
         rows.append(row)
+    for env in dict.fromkeys(result.env for result in results if result.fingerprint):
+        returns = {
+            r.spec.name: np.array(r.returns) for r in results if r.fingerprint and r.env == env
+        }
+        _add_statistics(rows, str(env), returns)
     return rows
 
 
-def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+def _add_statistics(rows: Comparison, env: str, returns: dict[str, Array]) -> None:
+    # Runs that failed count here, or a gap in the numbers would break up their group.
+    groups = statistics.group_names([row["name"] for row in rows if row["env"] in (env, None)])
+    scores: dict[str, list[float]] = {}
+    for row in rows:
+        if row["name"] in returns and row["name"] in groups:
+            scores.setdefault(groups[row["name"]], []).append(row["mean_return"])
+    runs = {group: np.array(own) for group, own in scores.items() if len(own) > 1}
+    for row in rows:
+        if row["name"] in returns and groups.get(row["name"]) in runs:
+            row["group"] = groups[row["name"]]
+    summaries, differences = statistics.compare_groups(env, runs)
+    rows.groups += summaries
+    rows.differences += differences + statistics.paired_differences(env, returns)
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
     # Excel needs the mark to read UTF-8. Quotes keep a semicolon from starting a cell where that
     # is the separator.
     with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(COLUMNS)
-        writer.writerows([_as_cell(row[column]) for column in COLUMNS] for row in rows)
+        writer.writerow(columns)
+        writer.writerows([_as_cell(row[column]) for column in columns] for row in rows)
 
 
 def _as_cell(value: Any) -> Any:
@@ -102,8 +140,9 @@ def write_fingerprints(path: Path, results: Sequence[Result], settings: Settings
     arrays: dict[str, Any] = {
         "format_version": FINGERPRINTS_VERSION,
         "normalize": settings.normalize,
+        "padding": settings.padding,
         "frequencies": np.fft.rfftfreq(settings.length),
-        "names": _texts([result.entry.name for result, _ in done]),
+        "names": _texts([result.spec.name for result, _ in done]),
         "periods": np.array([own.period or math.nan for _, own in done]),
     }
     for index, (result, own) in enumerate(done):

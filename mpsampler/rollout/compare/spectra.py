@@ -1,12 +1,15 @@
 """The spectra of signals, and their dominant period. Rows are steps, and columns are signals."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from mpsampler.data.nest import Array
 
 NORMALIZATIONS = ("std", "range", "none")
+#: Each way of padding, and what numpy calls it.
+PADDINGS: dict[str, Any] = {"mean": "mean", "zeros": "constant", "last": "edge", "repeat": "wrap"}
 
 _OVERSAMPLING = 4  # so that a parabola through three bins finds a peak's true place
 _FEWEST_CYCLES = 3  # a random walk often seems to swing once or twice
@@ -15,14 +18,16 @@ _NOISE_CONTRAST = 6.0  # white noise stays under this, divided by the root of it
 _ROUNDING = 1e-6  # a change this small, relative to the value, may be float32's alone
 
 
-def magnitudes(values: Array, length: int, normalize: str) -> Array:
+def magnitudes(values: Array, length: int, normalize: str, padding: str) -> Array:
     """The FFT magnitudes of at most ``length`` rows, with shape ``(columns, length // 2 + 1)``.
 
     Bin 0 is the size of the mean. A sine that fills ``length`` steps peaks at its amplitude.
-    Fewer rows are padded with their mean, as zeros would add a jump that no agent made, and are
-    scaled up to the power that they would have at full length.
+    Padding with the mean adds no motion, so the rows are then scaled up to the power that they
+    would have at full length.
     """
     values = _normalized(values, normalize)
+    if padding != "mean":
+        values = np.pad(values, [(0, length - len(values)), (0, 0)], PADDINGS[padding])
     mean = values.mean(axis=0)
     result = np.abs(np.fft.rfft(values - mean, length, axis=0))
     result /= math.sqrt(len(values) * length)
@@ -46,7 +51,7 @@ def _scaled(changes: Array, scale: Array, values: Array) -> Array:
     return result
 
 
-class Rhythm:
+class PowerSpectrum:
     """Adds up the power of episodes, without their drift and whatever their units."""
 
     def __init__(self, columns: int, length: int) -> None:
@@ -89,9 +94,9 @@ class Rhythm:
         return result
 
 
-def dominant_period(rhythms: list[Rhythm]) -> float | None:
+def dominant_period(spectra: list[PowerSpectrum]) -> float | None:
     """The period, in steps, of the strongest repeating motion; None if nothing repeats."""
-    power = np.sum([rhythm.power() for rhythm in rhythms], axis=0)
+    power = np.sum([spectrum.power() for spectrum in spectra], axis=0)
     peaks = _peaks(power)
     if not peaks.any():
         return None

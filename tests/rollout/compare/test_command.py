@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from mpsampler.cli import main
 from mpsampler.rollout.compare import command
-from mpsampler.rollout.compare.listing import Entry, read_listing
+from mpsampler.rollout.compare.agent_list import AgentSpec, read_agents
 from tests.rollout.compare.doubles import entry
 
 NAMES = ['<img src=//x>"&amp;', "=1+1", "../../up; @x", "Ünï 日本", "ünï 日本", "-" * 300]
@@ -133,8 +133,8 @@ def test_yaml_saved_on_windows_is_read_relative_to_its_folder():
     Path("lab").mkdir()
     text = "agents:\r\n- name: 'é '\r\n  path: runs\\a\r\n  run_name: PPO\r\n  env_name:\r\n"
     Path("lab/list.yaml").write_bytes(text.encode("utf-16"))
-    entries, _ = read_listing("lab/list.yaml")
-    assert entries == [Entry("é", Path("lab/runs/a").absolute(), None, "PPO")]
+    entries, _ = read_agents("lab/list.yaml")
+    assert entries == [AgentSpec("é", Path("lab/runs/a").absolute(), None, "PPO")]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import mpsampler as mps
-from mpsampler.rollout.compare.fingerprints import Fingerprint, FingerprintSum, families_of
+from mpsampler.rollout.compare.fingerprints import Fingerprint, FingerprintSum, similarity_maps
 
 TIME = np.arange(256)
 
@@ -12,8 +12,8 @@ def sine(period, steps=256, phase=0.3):
     return np.sin(2 * np.pi * np.arange(steps) / period + phase)
 
 
-def fingerprint(*episodes, normalize="none", length=256, actions=None):
-    total, spec = FingerprintSum(length, normalize), mps.EnvSpec(*[spaces.Discrete(2)] * 2)
+def fingerprint(*episodes, normalize="none", length=256, actions=None, padding="mean"):
+    total, spec = FingerprintSum(length, normalize, padding), mps.EnvSpec(*[spaces.Discrete(2)] * 2)
     for seen in episodes:
         nested = isinstance(seen, dict)
         n = len(next(iter(seen.values())) if nested else seen)
@@ -125,8 +125,17 @@ def test_map_keeps_distances_and_separates_other_dimensions():
         n: Fingerprint(("x",), np.array([[x, 7, y]]), None, ()) for n, (x, y) in corners.items()
     }
     prints["other"] = prints["a"]._replace(dimensions=("y",))
-    family, alone = families_of(prints)
+    family, alone = similarity_maps(prints)
     drawn = np.linalg.norm(family.places[:, None] - family.places, axis=2)
     np.testing.assert_allclose(drawn, [[0, 3, 4], [3, 0, 5], [4, 5, 0]], atol=1e-12)
     assert (family.nearest("c"), family.shown) == (("a", 4), pytest.approx(1))
     assert alone.nearest("other") is None
+
+
+@pytest.mark.parametrize(
+    ("padding", "rest"), [("zeros", [0] * 5), ("last", [2] * 5), ("repeat", [1, 4, 2, 1, 4])]
+)
+def test_other_paddings_equal_an_episode_that_went_on_so(padding, rest):
+    padded = fingerprint(np.array([1.0, 4, 2]), length=8, padding=padding)
+    whole = fingerprint(np.array([1.0, 4, 2, *rest]), length=8)
+    np.testing.assert_allclose(spectrum(padded), spectrum(whole))

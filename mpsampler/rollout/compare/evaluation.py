@@ -1,29 +1,36 @@
 """One agent's way through a comparison: loaded, then sampled or reused, measured and filmed."""
 
 import contextlib
+import functools
 import math
 import re
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsampler.common.errors import one_line
+from mpsampler.common.errors import as_value_error, one_line
+from mpsampler.common.files import draft_of
 from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.envs.resolver import name_of_env, with_render_mode
 from mpsampler.envs.updates import as_update
 from mpsampler.rollout import digests
-from mpsampler.rollout.agents import LoadedAgent, open_agent
+from mpsampler.rollout.action_masks import note_legal_actions
+from mpsampler.rollout.agents import LoadedAgent, import_object, open_agent
 from mpsampler.rollout.compare import clips, folders
+from mpsampler.rollout.compare.curves import learning_curve
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
 from mpsampler.rollout.compare.pool import Stage
 from mpsampler.rollout.compare.results import Result, Settings
-from mpsampler.rollout.layers import with_all_layers
+from mpsampler.rollout.layers import with_hooks
 from mpsampler.rollout.policies import with_filter
+from mpsampler.rollout.summary import as_json
 from mpsampler.rollout.video import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
-from mpsampler.store.episodes import without_infos
+from mpsampler.store.episodes import separate, without_infos
+from mpsampler.train.saved import is_checkpoint
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
@@ -35,7 +42,7 @@ class Job(NamedTuple):
     episodes: range
 
 
-class Trial:
+class Evaluation:
     """Fills in one ``Result``. What the agent's files or code raise ends up there, as one line."""
 
     def __init__(self, result: Result, settings: Settings, workers: int) -> None:
@@ -43,7 +50,7 @@ class Trial:
         self._settings = settings
         self._job_size = min(math.ceil(settings.episodes / workers), _MOST_EPISODES_IN_A_JOB)
         self._recipe: dict[str, Any] = {}
-        self._draft = folders.draft_of(result.folder)
+        self._draft = draft_of(result.folder)
         self._writer: StoreWriter | None = None
         self._clip = result.folder / "clip.npz"
 
@@ -82,30 +89,54 @@ class Trial:
             shutil.rmtree(self._draft, ignore_errors=True)
 
     def _open(self) -> LoadedAgent:
-        result, entry = self._result, self._result.entry
+        result, spec = self._result, self._result.spec
         # Before loading: if a trainer replaces the file in between, the next run notices.
-        files = digests.digest_of_files(entry.source)
+        files = digests.digest_of_files(spec.source)
+        if spec.vec_normalize and is_checkpoint(spec.source):
+            raise ValueError("vec_normalize is for SB3 zips. A checkpoint has its own filter.")
+        scaling = spec.vec_normalize and str(spec.vec_normalize)
+        config = {"env_config": spec.env_config, "vec_normalize": scaling}
+        with as_value_error("Cannot import its wrapper"):
+            wrappers = [import_object(name) for name in spec.wrappers]
         agent = open_agent(
-            entry.source, run=entry.run_name, env=entry.env_name, explore=self._settings.explore
+            spec.source,
+            run=spec.run_name,
+            env=spec.env_name,
+            config={key: value for key, value in config.items() if value},
+            explore=self._settings.explore,
+            wrapper=functools.partial(_wrap, wrappers) if wrappers else None,
         )
-        result.algorithm = agent.algorithm
-        result.env = entry.env_name or name_of_env(agent.config.get("env", agent.env))
+        result.algorithm, result.curve = agent.algorithm, learning_curve(spec.source)
+        result.env = spec.env_name or name_of_env(agent.config.get("env", agent.env))
+        variant = {
+            "env_config": spec.env_config,
+            "wrapper": spec.wrappers,
+            "unit_mask": spec.unit_mask,
+        }
         self._recipe = {
-            "name": entry.name,
-            "agent": entry.source if isinstance(entry.source, str) else "checkpoint",
+            "name": spec.name,
+            "agent": spec.source if isinstance(spec.source, str) else "checkpoint",
             "env": result.env,
             "files": files,
-            "code": digests.digest_of_agent(agent, result.env),
+            "code": digests.digest_of_agent(agent, result.env, *spec.wrappers),
             **{name: getattr(self._settings, name) for name in _SAMPLING_SETTINGS},
+            **{name: as_json(value) for name, value in variant.items() if value},
         }
         return agent
+
+    def _policy(self, agent: LoadedAgent, *, record: bool) -> Any:
+        masks = self._result.spec.unit_mask
+        hooked = with_hooks(agent.policy, record=record, masks=masks) if record or masks else None
+        if hooked is None and masks:
+            raise ValueError(f"unit_mask needs torch layers, and {agent.algorithm} has none.")
+        return with_filter(agent.policy if hooked is None else hooked, agent.observation_filter)
 
     def _reuse(self) -> bool:
         folder = self._result.folder
         if self._settings.force_rewrite or not folders.was_made_by(folder, self._recipe):
             return False
         try:
-            self._measure(iter(EpisodeStore(folder / "episodes")))
+            self._measure(folder)
         except ValueError:  # the store is damaged, and sampling makes the same one again
             return False
         return True
@@ -119,13 +150,12 @@ class Trial:
 
     def _sampling_jobs(self, agent: LoadedAgent) -> list[Job]:
         settings, size = self._settings, self._job_size
-        policy = (settings.activations and with_all_layers(agent.policy)) or agent.policy
-        policy = with_filter(policy, agent.observation_filter)
-        stage = self._stage(agent, agent.env, None, None)
+        policy = self._policy(agent, record=settings.activations)
+        stage = self._stage(agent, agent.stepped_env(), None, None)
         shutil.rmtree(self._draft, ignore_errors=True)  # left by a run that was killed
-        self._writer = StoreWriter(self._draft / "episodes", resume=False, overwrite=False)
+        self._writer = StoreWriter(self._draft / "episodes", allow_pickle=True)
         self._writer.describe(
-            checkpoint=str(self._result.entry.source),
+            checkpoint=str(self._result.spec.source),
             seed=settings.seed,
             settings={"algorithm": agent.algorithm, **self._recipe},
             budget={"steps": None, "episodes": settings.episodes},
@@ -138,23 +168,26 @@ class Trial:
         if self._result.reused and clips.is_whole(self._clip):
             self._result.clip = self._clip
             return []
-        env = with_render_mode(agent.env, "rgb_array")
-        stage = self._stage(agent, env, clips.CLIP_STEPS, clips.Camera())
-        return [Job(with_filter(agent.policy, agent.observation_filter), stage, range(1))]
+        env = with_render_mode(agent.stepped_env(), "rgb_array")
+        stage = self._stage(agent, env, clips.CLIP_STEPS, clips.FrameRecorder())
+        return [Job(self._policy(agent, record=False), stage, range(1))]
 
     def _store(self, episodes: range, batch: AnyBatch) -> None:
         assert self._writer is not None
+        note_legal_actions(batch)
         self._writer.add(without_infos(batch))
         if episodes.stop == self._settings.episodes:
             self._writer.finish()
-            self._measure(iter(EpisodeStore(self._draft / "episodes")))
+            self._measure(self._draft)
             folders.commit(self._draft, self._result.folder, self._recipe)
             self.close()
 
-    def _measure(self, episodes: Iterator[AnyBatch]) -> None:
+    def _measure(self, folder: Path) -> None:
         """Always from the store, so that reused results are the same as fresh ones."""
         result, settings = self._result, self._settings
-        total = FingerprintSum(settings.length, settings.normalize)
+        total = FingerprintSum(settings.length, settings.normalize, settings.padding)
+        batches = EpisodeStore(folder / "episodes").batches(unpickle=False)
+        episodes = (episode for batch in batches for episode in separate(batch, 0))
         returns, lengths, has_layers = [], [], False
         for index, episode in enumerate(episodes):
             returns.append(float(episode_returns(episode)[0]))
@@ -190,6 +223,12 @@ class Trial:
             yield
         except Exception as error:
             self._result.notes.append(f"No video: {_reason(error)}")
+
+
+def _wrap(wrappers: list[Callable[[Any], Any]], env: Any) -> Any:
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env
 
 
 def _reason(error: BaseException) -> str:

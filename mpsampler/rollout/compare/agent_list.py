@@ -1,0 +1,215 @@
+"""Reading and checking the agents to compare, from lists and from paths."""
+
+import os
+import reprlib
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpsampler.common.files import PathLike
+from mpsampler.rollout.agents import is_import_path
+from mpsampler.rollout.sb3_models import is_sb3_file
+from mpsampler.train.config_files import read_data_file
+from mpsampler.train.saved import describe_checkpoint, is_checkpoint
+
+_KEYS = (
+    *("name", "path", "env_name", "run_name"),
+    *("env_config", "wrapper", "vec_normalize", "unit_mask"),
+)
+
+Agents = PathLike | Sequence[PathLike | Mapping[str, Any]]
+
+
+class AgentSpec(NamedTuple):
+    """One agent to compare. ``source`` is a string only for "random" and ``module:callable``."""
+
+    name: str
+    source: str | Path
+    env_name: str | None
+    run_name: str | None
+    env_config: Mapping[str, Any] | None = None
+    wrappers: tuple[str, ...] = ()
+    vec_normalize: Path | None = None
+    unit_mask: Mapping[str, Any] | None = None
+
+
+def read_agents(agents: Agents, env: str | None = None) -> tuple[list[AgentSpec], Path]:
+    """The agents, and the folder in which their modules are looked for first.
+
+    Args:
+        env: For those that name none.
+
+    Raises:
+        ValueError: With one line, if the list is malformed.
+    """
+    items, where, folder = _items(agents)
+    if not isinstance(items, list | tuple) or not items:
+        raise ValueError(
+            f"{where} must be a list of agents, each with a name and a path, "
+            f"not {reprlib.repr(items)}."
+        )
+    seen: dict[str, list[tuple[int, AgentSpec]]] = {}
+    specs = []
+    for number, item in enumerate(items, 1):
+        try:
+            own = _specs(item, folder, env)
+        except ValueError as error:
+            raise ValueError(f"{where}: agent {number} {error}") from None
+        for spec in own:
+            # A page shows names alike that differ only in spaces or in how an accent is coded.
+            shown = unicodedata.normalize("NFC", " ".join(spec.name.split()))
+            for earlier, other in seen.setdefault(shown, []):
+                if other.name != spec.name or other.source == spec.source:
+                    raise ValueError(
+                        f"{where}: agents {earlier} and {number} are both named {spec.name!r}."
+                    )
+            seen[shown].append((number, spec))
+        specs += own
+    return _with_run_numbers(specs, where), folder
+
+
+def _items(agents: Agents) -> tuple[Any, str, Path]:
+    """What a list holds, what errors call it, and the folder that its paths are relative to."""
+    items: Any = [agents] if isinstance(agents, str | os.PathLike) else agents
+    where, folder = "agents", Path()
+    if isinstance(items, list | tuple):
+        if len(items) == 1 and _is_list_file(items[0]):
+            items, where, folder = read_data_file(items[0]), os.fspath(items[0]), Path(items[0])
+            folder = folder.parent
+        else:
+            items = _with_named_paths(items)
+    if isinstance(items, Mapping) and list(items) == ["agents"]:
+        items = items["agents"]
+    return items, where, folder.absolute()
+
+
+def _is_list_file(item: Any) -> bool:
+    if not isinstance(item, str | os.PathLike):
+        return False
+    path = Path(item)
+    if is_checkpoint(path) or is_sb3_file(path):
+        return False
+    return path.is_file() or path.suffix.lower() in (".json", ".yaml", ".yml")
+
+
+def _with_named_paths(items: Sequence[Any]) -> list[Any]:
+    """An agent that is only a path is named by it. With no env, it takes a checkpoint's."""
+    paths = [item for item in items if isinstance(item, str | os.PathLike)]
+    for path in paths:
+        if Path(path).suffix.lower() in (".json", ".yaml", ".yml") and not is_checkpoint(path):
+            raise ValueError(f"{os.fspath(path)} is a list of agents. Give it alone.")
+    checkpoints = [path for path in paths if is_checkpoint(path)]
+    shared = _env_of(checkpoints[0]) if 0 < len(checkpoints) < len(paths) else None
+    return [
+        _Path(item, None if item in checkpoints else shared)
+        if isinstance(item, str | os.PathLike)
+        else item
+        for item in items
+    ]
+
+
+class _Path(NamedTuple):
+    path: PathLike
+    checkpoint_env: dict[str, Any] | None
+
+
+def _env_of(checkpoint: PathLike) -> dict[str, Any] | None:
+    try:
+        config = describe_checkpoint(checkpoint)["config"]
+    except ValueError:  # its own row will say what is wrong with it
+        return None
+    if not isinstance(config["env"], str) or config["env"].startswith("<"):
+        return None
+    return {"env_name": config["env"], "env_config": config["env_config"]}
+
+
+def _specs(item: Any, folder: Path, env: str | None) -> list[AgentSpec]:
+    if isinstance(item, _Path):
+        name = os.path.normpath(item.path)
+        item = {"name": name, "path": item.path, **({} if env else item.checkpoint_env or {})}
+    if not isinstance(item, Mapping):
+        raise ValueError(f"must be a mapping with a name and a path, not {reprlib.repr(item)}.")
+    if unknown := [key for key in item if key not in _KEYS]:
+        raise ValueError(f"has the unknown key {unknown[0]!r}. The keys are {', '.join(_KEYS)}.")
+    name, env_name, run_name, scaling = (
+        _text(item.get(key), key) for key in ("name", "env_name", "run_name", "vec_normalize")
+    )
+    paths, wrappers = _texts(item, "path"), _texts(item, "wrapper")
+    if name is None or not paths:
+        raise ValueError(f"has no {'name' if name is None else 'path'}.")
+    for text in *paths, *wrappers, env_name or "":
+        _check_module(text.rpartition(":")[0], folder)
+    if wrong := [text for text in wrappers if not is_import_path(text)]:
+        raise ValueError(f"has the wrapper {wrong[0]!r}, which is not written as module:callable.")
+    env_config, unit_mask = _mapping(item, "env_config"), _mapping(item, "unit_mask")
+    scaling_file = _file(scaling, folder) if scaling else None
+    variant = env_config, tuple(wrappers), scaling_file, unit_mask
+    return [
+        AgentSpec(name, _source(path, folder), env_name or env, run_name, *variant)
+        for path in paths
+    ]
+
+
+def _with_run_numbers(specs: list[AgentSpec], where: str) -> list[AgentSpec]:
+    """Runs that share a name become "name #1", "name #2" and so on."""
+    totals, counts = Counter(spec.name for spec in specs), Counter[str]()
+    numbered = []
+    for spec in specs:
+        counts[spec.name] += 1
+        name = f"{spec.name} #{counts[spec.name]}" if totals[spec.name] > 1 else spec.name
+        if name != spec.name and name in totals:
+            raise ValueError(f"{where}: a run of {spec.name!r} needs the name {name!r}.")
+        numbered.append(spec._replace(name=name))
+    return numbered
+
+
+def _mapping(item: Mapping[Any, Any], key: str) -> Mapping[str, Any] | None:
+    value = item.get(key)
+    if not isinstance(value, Mapping | None):
+        raise ValueError(f"has the {key} {reprlib.repr(value)}, which is not a mapping.")
+    if wrong := [own for own in value or () if not isinstance(own, str)]:
+        raise ValueError(f"has the key {wrong[0]!r} in its {key}, which is not text. Quote it.")
+    return value or None
+
+
+def _texts(item: Mapping[Any, Any], key: str) -> list[str]:
+    values = item[key] if isinstance(item.get(key), list | tuple) else [item.get(key)]
+    return [text for value in values if (text := _text(value, key))]
+
+
+def _text(value: Any, key: str) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    # YAML has already turned 010, 1.10 or "no" into something that would print differently.
+    if not isinstance(value, str):
+        raise ValueError(f"has the {key} {reprlib.repr(value)}, which is not text. Quote it.")
+    value = value.strip()
+    if any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in value):
+        raise ValueError(f"has a line break or control character in its {key}, {value!r}.")
+    return value or None
+
+
+def _check_module(name: str, folder: Path) -> None:
+    """Python would quietly give the module that it already has, perhaps another list's."""
+    meant = folder / f"{name}.py"
+    if name in sys.modules and os.path.isfile(meant):
+        loaded = getattr(sys.modules[name], "__file__", None)
+        if loaded is None or Path(loaded).resolve() != meant.resolve():
+            raise ValueError(f"needs {meant}, but another module {name!r} is loaded. Rename it.")
+
+
+def _source(text: str, folder: Path) -> str | Path:
+    path = _file(text, folder)
+    return text if text == "random" or (is_import_path(text) and not os.path.exists(path)) else path
+
+
+def _file(text: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(text)
+    if "\\" in text and not os.path.exists(path):  # the list was written on Windows
+        return folder / text.replace("\\", "/")
+    return path

@@ -1,0 +1,131 @@
+import dataclasses
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import mpsampler as mps
+from mpsampler.rollout import describe, load_episodes, run_rollout
+from mpsampler.store import EpisodeStore, StoreWriter
+from tests.rollout.doubles import HERE, Sampled, Walk, check_against_env, contents, lean
+
+SAMPLES = Path(__file__).parent / "samples"
+LOCAL = {"seed": 0, "backend": "local"}
+
+
+@dataclasses.dataclass
+class Order:
+    size: int
+
+
+class Custom(gym.Space):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def sample(self, mask=None):
+        return self.make(int(self.np_random.integers(1000)))
+
+    def contains(self, x):
+        return True
+
+    def __eq__(self, other):
+        return isinstance(other, Custom)
+
+
+@pytest.fixture
+def small_files(monkeypatch):
+    monkeypatch.setattr("mpsampler.store.writer._FILE_EPISODES", 3)
+
+
+def test_episodes_are_found_by_number_while_a_writer_adds_more(small_files):
+    with mps.LocalSampler(lean, Walk, n_workers=1) as sampler, StoreWriter("s") as writer:
+        writer.add(sampler.obtain_episodes(7, seed=0))
+        writer.flush()
+        early = EpisodeStore("s")
+        assert (len(early), early.n_batches) == (7, 3)
+        writer.add(sampler.obtain_episodes(4, seed=0, first=7))
+    assert len(list(early)) == 7
+    store = EpisodeStore("s")
+    check_against_env(Walk(), [store[k] for k in range(10, -1, -1)][::-1], 0)
+    assert store[-1].episode_ids.tolist() == [10]
+    assert store.env_spec.action_space == spaces.Discrete(3)
+    with pytest.raises(IndexError):
+        store[11]
+    Path("s/episodes-000003.npz").unlink()
+    with pytest.raises(ValueError, match="episode 3 is missing"):
+        list(EpisodeStore("s"))
+
+
+def test_fragments_are_appended_across_writers(small_files):
+    with mps.LocalSampler(lean, Walk, n_workers=2, worker_class=mps.FragmentWorker) as sampler:
+        batches = [sampler.obtain_samples(0, 14, None) for _ in range(3)]
+    for batch in batches:
+        with StoreWriter("s", resume=True) as writer:
+            writer.add(batch)
+            writer.finish()
+    expected, stored = mps.EpisodeBatch.concatenate(*batches), load_episodes("s")
+    for name in "observations", "last_observations", "lengths", "start_steps", "step_types":
+        np.testing.assert_array_equal(getattr(stored, name), getattr(expected, name))
+    with pytest.raises(ValueError, match="not made by a rollout"):
+        run_rollout("random", env=Walk, out="s", resume=True, **LOCAL)
+
+
+def test_keys_stay_text():
+    info = {"x": 1, "x.npy": 2, "../../k": 3, "X": 4, "a/b": 5, "": 6, "header.json": 7}
+    options = {"episodes": 1, "out": "s", "save_info": True, **LOCAL}
+    run_rollout("random", env=lambda: Sampled(spaces.Discrete(2), info), **options)
+    assert {key: own[0] for key, own in load_episodes("s").env_infos.items()} == info
+    with zipfile.ZipFile("s/episodes-000000.npz") as archive:
+        assert not any(".." in name or name.startswith("/") for name in archive.namelist())
+
+
+@pytest.mark.parametrize("make", [str, Order])
+def test_custom_spaces_are_stored_and_resumed(make):
+    def env():
+        return Sampled(spaces.Dict(own=Custom(make), box=spaces.Box(0, 1)))
+
+    for out, episodes in ("s", 1), ("s", 3), ("whole", 3):
+        run_rollout("random", env=env, episodes=episodes, out=out, resume=True, **LOCAL)
+    assert contents("s") == contents("whole")
+    assert "CustomSpace(tests.store.test_store.Custom)" in describe("s")["observation_space"]
+    if make is Order:
+        with pytest.raises(ValueError, match="allow_pickle"):
+            load_episodes("s")
+    first = EpisodeStore("s", allow_pickle=make is Order)[0]
+    seed = json.loads(Path("s/manifest.json").read_text())["seed"]
+    with mps.LocalSampler(lambda _: [0], env, n_workers=1) as sampler:
+        expected = sampler.obtain_episodes(1, seed=seed)
+    assert first.observations["own"].tolist() == expected.observations["own"].tolist()
+
+
+def test_infos_are_pickled_on_request():
+    def env():
+        return Sampled(spaces.Discrete(2), {"odd": Order(1)})
+
+    run_rollout("random", env=env, episodes=1, out="s", save_info=True, allow_pickle=True, **LOCAL)
+    assert load_episodes("s", allow_pickle=True).env_infos["odd"].tolist() == [Order(1)] * 3
+
+
+def test_store_of_format_1_resumes_and_keeps_its_files():
+    old = contents(shutil.copytree(SAMPLES / "resumable_1", "s"))
+    options = {"env": f"{HERE}:Walk", "episodes": 5, **LOCAL}
+    assert run_rollout("random", out="s", resume=True, **options) == run_rollout(
+        "random", out="whole", **options
+    )
+    check_against_env(Walk(), EpisodeStore("s"), 0)
+    assert (load_episodes("s").actions == load_episodes("whole").actions).all()
+    assert contents("s")["episode-000000.npz"] == old["episode-000000.npz"]
+    assert describe("s")["format_version"] == 2
+
+
+def test_store_of_format_2_opens():
+    store = EpisodeStore(SAMPLES / "store_2")
+    check_against_env(Walk(), store, 0)
+    assert len(store) == 3
+    assert store[0].env_infos["t"].tolist() == list(range(1, store[0].lengths[0] + 1))
