@@ -17,7 +17,7 @@ from mpsampler.envs.pettingzoo import is_game
 from mpsampler.policies.interface import check_agent
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.action_masks import with_legal_actions
-from mpsampler.rollout.envs import Wrapper, built, checked_env, wrapped
+from mpsampler.rollout.envs import Wrapper, built, checked_env, each_env, single_space, wrapped
 from mpsampler.rollout.policies import RandomPolicy, with_filter
 from mpsampler.rollout.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
 from mpsampler.train import checkpoints
@@ -61,7 +61,7 @@ class LoadedAgent:
     def stepped_env(self) -> Any:
         """For a sampler's ``envs``. Its batches need ``note_legal_actions``."""
         is_random = isinstance(self.policy, RandomPolicy)
-        return wrapped(self.env, with_legal_actions) if is_random else self.env
+        return each_env(wrapped, self.env, with_legal_actions) if is_random else self.env
 
 
 class _Request(NamedTuple):
@@ -148,7 +148,8 @@ def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:
         plain, source = source, wrapped(source, wrapper)
         with built(plain) as before, built(source) as after:
             for name in () if is_game(before) else ("observation_space", "action_space"):
-                if outline(trained := getattr(before, name)) != outline(getattr(after, name)):
+                trained = single_space(before, name)
+                if outline(trained) != outline(single_space(after, name)):
                     raise ValueError(f"the wrapper changes the {name}, which must stay {trained}.")
     named = {**saved.config, "env": request.env} if env is not request.env else saved.config
     return LoadedAgent(
@@ -163,7 +164,7 @@ def _open_random(request: _Request) -> LoadedAgent:
     with built(agent.env) as env:
         policy: Any
         if not is_game(env):
-            policy = RandomPolicy(env.action_space)
+            policy = RandomPolicy(single_space(env, "action_space"))
         elif names := getattr(env, "possible_agents", None):
             policy = PolicyMap({name: RandomPolicy(env.action_space(name)) for name in names})
         else:
@@ -181,7 +182,9 @@ def _open_callable(name: str, request: _Request) -> LoadedAgent:
         raise ValueError("it cannot be told to explore, because it has no explore parameter.")
     if wanted is not None:
         with built(agent.env) as env:
-            policy = policy(**{k: explore if k == "explore" else getattr(env, k) for k in wanted})
+            policy = policy(
+                **{k: explore if k == "explore" else single_space(env, k) for k in wanted}
+            )
     check_agent(policy)
     return dataclasses.replace(agent, policy=policy)
 
@@ -225,5 +228,5 @@ def _without_policy(algorithm: str, request: _Request, *more_keys: str) -> Loade
     if not isinstance(env_config, Mapping | None):
         raise ValueError(f"the config key 'env_config' must be a dict, not {env_config!r}.")
     source = checked_env(request.env, env_config or {})
-    source = wrapped(source, request.wrapper) if request.wrapper else source
+    source = each_env(wrapped, source, request.wrapper) if request.wrapper else source
     return LoadedAgent(None, source, algorithm, {**config, "env": request.env}, horizon)

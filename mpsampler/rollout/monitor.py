@@ -15,7 +15,7 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.resolver import with_render_mode
 from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.envs import built
+from mpsampler.rollout.envs import built, each_env
 from mpsampler.rollout.recording import StepRecorder
 from mpsampler.rollout.runner import EpisodeRunner, RecordedEpisode, Resets
 from mpsampler.rollout.video import draw_text, write_video
@@ -30,7 +30,7 @@ _ATTEMPTS = 10
 
 def rendering(agent: LoadedAgent, mode: str) -> LoadedAgent:
     """The agent in an env with this ``render_mode``."""
-    source = with_render_mode(agent.env, mode)
+    source = each_env(with_render_mode, agent.env, mode)
     with as_value_error("Cannot show the env"), built(source) as env:
         if getattr(env, "render_mode", None) != mode:
             raise ValueError(f"it does not take render_mode={mode!r}.")

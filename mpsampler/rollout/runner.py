@@ -1,19 +1,19 @@
 """Running an agent's numbered episodes on a sampler, a bounded number at a time."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
-from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
-from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive
+from mpsampler.envs.vector import is_vector
 from mpsampler.rollout.action_masks import note_legal_actions
 from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.envs import built
+from mpsampler.rollout.envs import built, episode_limit
 from mpsampler.rollout.recording import Frame, StepRecorder
 from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
@@ -59,8 +59,9 @@ class Resets(NamedTuple):
 
     @classmethod
     def of_store(cls, manifest: Mapping[str, Any]) -> "Resets | None":
-        """None for a store whose episodes were not seeded one by one, such as a trainer's."""
-        if manifest["seed"] is None or not manifest["budget"]:
+        """None if the episodes were not seeded one by one: a trainer's, or a vector env's."""
+        seeded = manifest["budget"] and not manifest["settings"].get("vector_env")
+        if manifest["seed"] is None or not seeded:
             return None
         return cls(manifest["seed"], manifest["settings"].get("reset_seeds"))
 
@@ -109,9 +110,12 @@ class EpisodeRunner:
             multi_agent = is_game(env)
             self._turn_based = multi_agent and is_turn_based(env)
             self.fps: float = getattr(env, "metadata", {}).get("render_fps") or 30
-            self._limit = agent.horizon
-            if not multi_agent:
-                self._limit = EnvList([env], agent.horizon, Recording()).spec.max_episode_length
+            self._limit = agent.horizon if multi_agent else episode_limit(env, agent.horizon)
+            self._is_vector = is_vector(env)
+        if self._is_vector:
+            if resets.seeds or resets.options:
+                raise ValueError("A vector env resets itself, so it takes no seeds or options.")
+            most_steps = None  # most cannot be cut short
         recorder = recorder or StepRecorder()
         self._recorder = recorder if multi_agent or recorder.renders or recorder.keys else None
         self._resets = resets
@@ -121,7 +125,7 @@ class EpisodeRunner:
             agent.acting_policy(),
             agent.stepped_env(),
             seed=resets.seed,
-            n_workers=workers,
+            n_workers=len(agent.env) if isinstance(agent.env, list) else workers,
             max_episode_length=min(filter(None, limits), default=None),
             worker_args={"record_state": recorder} if self._recorder else None,
             check_finite=agent.config.get("check_finite", False),
@@ -155,13 +159,17 @@ class EpisodeRunner:
             rounds = max(1, round(min(count * growth, _CALL_EPISODES) / workers))
 
     def episodes(self, first: int, count: int) -> list[RecordedEpisode]:
-        batch = self._sampler.obtain_episodes(count, **self._resets.arguments(first, count))
+        if self._is_vector:
+            each = math.ceil(count / len(self._sampler.worker_pids))
+            batch = self._sampler.obtain_exact_episodes(each, None)
+        else:
+            batch = self._sampler.obtain_episodes(count, **self._resets.arguments(first, count))
         note_legal_actions(batch)
         for part in parts_of(batch):
             part.env_spec = dataclasses.replace(part.env_spec, max_episode_length=self._limit)
         return [
             RecordedEpisode(episode, self._recorder.unpack(episode) if self._recorder else [])
-            for episode in separate(batch, first)
+            for episode in itertools.islice(separate(batch, first), count)
         ]
 
     def _first_steps(

@@ -12,10 +12,11 @@ from typing import Any
 from mpsampler.common.errors import as_value_error
 from mpsampler.common.files import PathLike, check_writable
 from mpsampler.data.arguments import one_of, whole_number
+from mpsampler.envs.vector import is_vector
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout import resuming
 from mpsampler.rollout.agents import LoadedAgent, open_agent
-from mpsampler.rollout.envs import spec_as_json
+from mpsampler.rollout.envs import built, spec_as_json
 from mpsampler.rollout.layers import with_hooks
 from mpsampler.rollout.monitor import OVERLAYS, Monitor, record_one_episode, rendering
 from mpsampler.rollout.outputs import RolloutProgress, Writer, open_writer
@@ -133,14 +134,20 @@ def run_rollout(
         store = writer if isinstance(writer, StoreWriter) else None
         resumed = store and store.resumed
         if resumed and not Resets.of_store(resumed):
-            raise ValueError(f"Cannot resume: {path} was not made by a rollout.")
+            raise ValueError(f"Cannot resume: the episodes in {path} have no seeds of their own.")
         if resumed and seed is None:
             resets = resets._replace(seed=resumed["seed"])
         budget = budget or (resumed and _budget(**resumed["budget"])) or Budget(DEFAULT_STEPS, None)
         stats = RolloutStats()
         if store:
             # Those that are off are left out, as stores of format 1 do not know them.
-            optional = {**extras, "reset_seeds": resets.seeds, "reset_options": resets.options}
+            optional: dict[str, Any] = {
+                **extras,
+                "reset_seeds": resets.seeds,
+                "reset_options": resets.options,
+            }
+            with built(agent.env) as made:
+                optional["vector_env"] = is_vector(made)
             settings = resuming.settings_of(
                 agent,
                 explore=explore,

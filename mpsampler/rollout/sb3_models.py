@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 
 from mpsampler.common.errors import as_value_error
 from mpsampler.envs.pettingzoo import is_game
+from mpsampler.rollout.envs import single_space
 
 __all__ = ["check_is_model", "describe_sb3", "is_sb3_file", "load_sb3", "outline"]
 
@@ -62,13 +63,11 @@ def load_sb3(
             raise ValueError(f"it holds SB3's {network.__name__}, which {run} does not train.")
     if is_game(env):
         raise ValueError("an SB3 model cannot play a PettingZoo env.")
-    trained, seen = saved["observation_space"], env.observation_space
+    trained, seen = saved["observation_space"], single_space(env, "observation_space")
     if outline(_as_sb3_sees(seen, trained)) != outline(trained):
         raise ValueError(f"it observes {trained}, but the env gives {seen}.")
-    if env.action_space != saved["action_space"]:
-        raise ValueError(
-            f"it acts in {saved['action_space']}, but the env takes {env.action_space}."
-        )
+    if (actions := single_space(env, "action_space")) != saved["action_space"]:
+        raise ValueError(f"it acts in {saved['action_space']}, but the env takes {actions}.")
     return policy, network.__name__
 
 

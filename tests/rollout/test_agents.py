@@ -122,3 +122,22 @@ def test_bad_input_gets_one_line(command, cause, monkeypatch):
     (line,) = result.stderr.splitlines()
     assert result.exit_code == 1
     assert cause in line
+
+
+def three_carts():
+    return gym.make_vec("CartPole-v1", 3, vectorization_mode="sync")
+
+
+def test_vector_env_and_its_checkpoint_are_run(roll):
+    ESTrainer({"population_size": 2}, three_carts).save("run")
+    for agent, env in ("random", three_carts), ("run", None):
+        summary = roll(agent, env=env, steps=100, out="store", overwrite=True)
+        batch = load_episodes("store")
+        assert summary.steps == len(batch.observations) == 100
+        assert batch.terminations.sum() == summary.episodes > 1
+        assert batch.env_spec.max_episode_length == 500
+
+
+def test_each_env_of_a_list_has_a_worker(roll):
+    roll(env=[lambda: Walk(2, 2), lambda: Walk(5, 5)], episodes=6, out="store")
+    assert sorted(load_episodes("store").lengths) == [2, 2, 2, 5, 5, 5]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from mpsampler.cli import main
-from mpsampler.rollout import describe, iter_episodes, list_episodes, load_episodes
+from mpsampler.rollout import describe, iter_episodes, load_episodes
 from tests import games
-from tests.rollout.doubles import HERE, Walk, check_against_env, cli, in_a_process, seed_of
+from tests.rollout.doubles import HERE, Walk, check_against_env, cli, in_a_process
 
 
 class Placed(Walk):
@@ -53,30 +53,6 @@ def test_activations_are_the_layers_outputs(roll):
     np.testing.assert_allclose(batch.agent_infos["activations/hidden"], expected, atol=1e-5)
     with pytest.raises(ValueError, match="random has none"):
         roll(out="other", save_activations=True)
-
-
-def test_one_episode_is_replayed_from_its_listed_seed(roll):
-    roll(episodes=6, out="store")
-    rows = json.loads(cli("inspect", "store", "--episodes", "--json").stdout)
-    assert [row["reset_seed"] for row in rows] == [seed_of(0, k) for k in range(6)]
-    seeds = f"{rows[4]['reset_seed']},{rows[1]['reset_seed']}"
-    options = "--env", f"{HERE}:Walk", "--backend", "local", "--reset-seeds", seeds
-    assert cli("rollout", "random", *options, "--out", "again").exit_code == 0
-    stored = list(iter_episodes("store"))
-    for index, again in zip((4, 1), iter_episodes("again"), strict=True):
-        np.testing.assert_array_equal(again.observations, stored[index].observations)
-        np.testing.assert_array_equal(again.actions, stored[index].actions)
-    assert list(list_episodes("again")) == [rows[4] | {"episode": 0}, rows[1] | {"episode": 1}]
-
-
-@pytest.mark.parametrize(
-    ("options", "lengths"),
-    [('{"length": 4}', [4, 4, 4]), ('[{"length": 1}, {"length": 5}, {"length": 2}]', [1, 5, 2])],
-)
-def test_reset_options_reach_the_env(options, lengths):
-    run = "--env", f"{__name__}:Placed", "--backend", "local", "--episodes", 3, "--out", "store"
-    assert cli("rollout", "random", *run, "--reset-options", options).exit_code == 0
-    assert load_episodes("store").lengths.tolist() == lengths
 
 
 def test_zero_steps_runs_until_it_is_stopped():

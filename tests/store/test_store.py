@@ -72,7 +72,7 @@ def test_fragments_are_appended_across_writers(small_files):
     expected, stored = mps.EpisodeBatch.concatenate(*batches), load_episodes("s")
     for name in "observations", "last_observations", "lengths", "start_steps", "step_types":
         np.testing.assert_array_equal(getattr(stored, name), getattr(expected, name))
-    with pytest.raises(ValueError, match="not made by a rollout"):
+    with pytest.raises(ValueError, match="no seeds of their own"):
         run_rollout("random", env=Walk, out="s", resume=True, **LOCAL)
 
 
