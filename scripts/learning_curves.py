@@ -120,11 +120,9 @@ def main(
         for seed in range(first_seed, first_seed + seeds):
             wall, cpu = time.perf_counter(), time.process_time()
             outcomes[seed] = learn(task, {"seed": seed, "backend": backend})
-            click.echo(
-                f"{name} seed {seed}: {outcomes[seed].score:.1f} in {time.perf_counter() - wall:.0f} "
-                f"s, with {time.process_time() - cpu:.0f} s of CPU in this process",
-                err=True,
-            )
+            wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+            times = f"{wall:.0f} s, with {cpu:.0f} s of CPU in this process"
+            click.echo(f"{name} seed {seed}: {outcomes[seed].score:.1f} in {times}", err=True)
         scores = [outcome.score for outcome in outcomes.values()]
         failed |= statistics.mean(scores) < task.reference
         rows.append(table_row(task, scores))

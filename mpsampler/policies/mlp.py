@@ -38,13 +38,15 @@ def forward(layers: Sequence[Layer], x: Array) -> Array:
     return x
 
 
-def initial_weights(sizes: Sequence[int], rng: np.random.Generator) -> dict[str, Array]:
-    """``w0``, ``b0``, ``w1`` and so on, for the widths from the input to the output."""
+def initial_weights(
+    sizes: Sequence[int], draw: Callable[[tuple[int, int]], Array]
+) -> dict[str, Array]:
+    """``w0``, ``b0``, ``w1`` and so on, for these widths. ``draw`` gives standard normals."""
     weights = {}
     for layer, (n_in, n_out) in enumerate(itertools.pairwise(sizes)):
         # A small last layer starts a policy close to uniform.
         scale = (0.01 if layer == len(sizes) - 2 else 1.0) / math.sqrt(n_in)
-        weights[f"w{layer}"] = rng.normal(0, scale, (n_in, n_out)).astype(np.float32)
+        weights[f"w{layer}"] = (scale * draw((n_in, n_out))).astype(np.float32)
         weights[f"b{layer}"] = np.zeros(n_out, np.float32)
     return weights
 
@@ -86,7 +88,7 @@ class MLPPolicy:
         self._rng = np.random.default_rng(seed)
         sizes = [spaces.flatdim(observation_space), *hidden_sizes, spaces.flatdim(action_space)]
         self._depth = len(sizes) - 1
-        self._params = initial_weights(sizes, self._rng)
+        self._params = initial_weights(sizes, self._rng.standard_normal)
         if isinstance(action_space, spaces.Box):
             self._params["log_std"] = np.zeros(sizes[-1], np.float32)
 

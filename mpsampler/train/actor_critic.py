@@ -154,7 +154,9 @@ def _categorical(
 
 def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
     constant = log_std.sum() + len(log_std) * _LOG_ROOT_2PI
-    log_probs = -0.5 * ((numbers - means) / log_std.exp()).square().sum(1) - constant
+    squares = nn.functional.mse_loss(means, numbers, reduction="none")
+    # -0.5 * squares @ (1 / variances) - constant
+    log_probs = torch.addmv(constant, squares, (-2 * log_std).exp(), beta=-1, alpha=-0.5)
     return log_probs, constant + 0.5 * len(log_std)
 
 

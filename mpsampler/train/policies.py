@@ -207,7 +207,8 @@ class NumpyPolicy(Policy):
                 raise ConfigError(f"The config key 'model.{key}' needs a torch trainer.")
         sizes = [math.prod(self.encoder.shape), *self.model["hidden_sizes"], self.n_outputs]
         self._depth = len(sizes) - 1
-        self._weights = mlp.initial_weights(sizes, self.rng)
+        draw = functools.partial(self.rng.standard_normal, dtype=np.float32)
+        self._weights = mlp.initial_weights(sizes, draw)
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
         weights, actions = self.get_param_values(), self.actions
