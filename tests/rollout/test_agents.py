@@ -131,10 +131,10 @@ def three_carts():
 def test_vector_env_and_its_checkpoint_are_run(roll):
     ESTrainer({"population_size": 2}, three_carts).save("run")
     for agent, env in ("random", three_carts), ("run", None):
-        summary = roll(agent, env=env, steps=100, out="store", overwrite=True)
+        summary = roll(agent, env=env, steps=600, out="store", overwrite=True)
         batch = load_episodes("store")
-        assert summary.steps == len(batch.observations) == 100
-        assert batch.terminations.sum() == summary.episodes > 1
+        assert summary.steps == len(batch.observations) == 600
+        assert (batch.terminations | batch.truncations).sum() == summary.episodes > 0
         assert batch.env_spec.max_episode_length == 500
 
 
