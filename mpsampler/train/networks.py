@@ -119,20 +119,34 @@ def _image_layers(shape: Shape, filters: Filters, activation: str) -> nn.Sequent
     layers = nn.Sequential()
     if filters and len(shape) == 2:
         layers.append(nn.Unflatten(1, (1, shape[0])))
-        channels = 1
+        channels, sides = 1, shape
     elif filters:
-        channels = min(shape[-3], shape[-1])
+        channels, sides = min(shape[-3], shape[-1]), shape[-2:]
         if shape[-1] == channels:
             layers.append(_ChannelsFirst())
+            sides = shape[-3:-1]
         if len(shape) == 4:
             layers.append(nn.Flatten(1, 2))
             channels *= shape[0]
-    for out, kernel, stride in filters:
+    # RLlib writes kernels as [height, width], and pads before each layer but the last.
+    n_padded = len(filters) - 1 if all(np.ndim(kernel) for _, kernel, _ in filters) else 0
+    for index, (out, kernel, stride) in enumerate(filters):
+        if index < n_padded:
+            padding, sides = _same_padding(sides, kernel, stride)
+            layers.append(padding)
         convolution = nn.Conv2d(channels, out, kernel, stride)
         _initialise(convolution, math.sqrt(2))
         layers.append(convolution).append(_ACTIVATIONS[activation]())
         channels = out
     return layers.append(nn.Flatten())
+
+
+def _same_padding(sides: Shape, kernel: Any, stride: Any) -> tuple[nn.Module, Shape]:
+    """The padding after which a convolution divides each side by its stride, and those sides."""
+    outputs = np.ceil(np.divide(sides, stride)).astype(int)
+    high, wide = np.maximum((outputs - 1) * stride + kernel - np.array(sides), 0).tolist()
+    edges = wide // 2, wide - wide // 2, high // 2, high - high // 2
+    return nn.ZeroPad2d(edges), tuple(outputs)
 
 
 def _custom_body(shape: Shape, model: Mapping[str, Any]) -> nn.Module:

@@ -85,3 +85,17 @@ def test_the_models_keys_shape_the_layers(make):
 def test_bad_convolution_is_refused(make, layer):
     with pytest.raises(ValueError, match=r"'model.conv_filters' must be a list of \[channels"):
         make("PPO", model={"conv_filters": [layer]})
+
+
+@pytest.mark.parametrize(
+    ("side", "filters"),
+    [
+        (84, [[2, [8, 8], 4], [3, [4, 4], 2], [5, [11, 11], 1]]),
+        (42, [[2, [4, 4], 2], [3, [4, 4], 2], [5, [11, 11], 1]]),
+    ],
+)
+def test_rllibs_usual_filters_end_in_one_pixel(make, side, filters):
+    env_config = {"observations": image(side, side, 4)}
+    model = {"conv_filters": filters, "hidden_sizes": []}
+    weights = make("PPO", Spaces, env_config=env_config, model=model).get_weights()["default"]
+    assert weights["head.weight"].shape == (3, 5)
