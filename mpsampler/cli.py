@@ -1,10 +1,10 @@
 """The ``mpsampler`` command."""
 
-import os
 import pkgutil
-import sys
 
 import click
+
+from mpsampler.common.simulator_output import quiet_simulators
 
 __all__ = ["main"]
 
@@ -38,15 +38,7 @@ def main() -> None:
       mpsampler rollout runs/ppo --episodes 20
       mpsampler compare runs/ppo random
     """
-    _quiet_sdl()
-
-
-def _quiet_sdl() -> None:
-    """Or pygame greets from every worker, and SDL complains of each device that it cannot open."""
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
-        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    quiet_simulators()
 
 
 if __name__ == "__main__":
