@@ -261,7 +261,7 @@ def _save(trainer: Trainer, out: Path) -> str:
         latest = checkpoints.find(out)
         kept = f" Its latest checkpoint is {latest}." if latest else ""
         raise OSError(problem + kept) from None
-    raise OSError(f"{problem} The run is saved as {path} instead. Go on with --restore {path}.")
+    raise OSError(f"{problem} It is saved elsewhere. Go on with a new --out and --restore {path}")
 
 
 def _progress_line(result: Result) -> str:

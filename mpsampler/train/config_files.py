@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
+
 __all__ = ["merge", "read_config", "read_data_file"]
 
 MAX_FILE_BYTES = 2**20
@@ -25,6 +27,7 @@ def merge(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> dict[Any, An
     result = {key: _copy(value) for key, value in base.items()}
     for key, value in overrides.items():
         both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        both = both and not isinstance(value, Space)  # a Dict space is one value
         result[key] = merge(result[key], value) if both else _copy(value)
     return result
 

@@ -1,5 +1,6 @@
 """A trainer class's config keys, and turning what a user gives into a whole config."""
 
+import logging
 import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ from mpsampler.train.config import (
     resolve,
 )
 from mpsampler.train.config_files import check_size, merge
+
+_log = logging.getLogger("mpsampler")
 
 
 class Configurable:
@@ -42,7 +45,10 @@ class Configurable:
 
     @classmethod
     def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
-        return rllib.translate(rllib.without_ignored(given, base), base)
+        kept, ignored = rllib.without_ignored(given, base)
+        if ignored:
+            _log.warning("These keys of RLlib's have no effect here: %s.", ", ".join(ignored))
+        return rllib.translate(kept, base)
 
     @classmethod
     def _resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +68,6 @@ class Configurable:
             own = merge(presets.preset_config(preset, cls.name, own), own)
         others = rllib.known_keys(defaults)
         config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
-        config["evaluation_config"] = rllib.without_ignored(config["evaluation_config"], defaults)
         evaluation_settings(config)
         return config
 
@@ -76,7 +81,7 @@ class Configurable:
 
 def with_layout(given: Mapping[str, Any], layout: Mapping[str, int]) -> dict[str, Any]:
     """A config with the numbers of workers and envs that a list or a vector env has."""
-    config = {key: value for key, value in given.items() if key not in rllib.IGNORED}
+    config = rllib.without_ignored(given, {})[0]  # which have been named once
     for key, count in layout.items():
         if max(config.setdefault(key, count), 1) != count:
             raise ConfigError(

@@ -14,6 +14,7 @@ from gymnasium import wrappers
 from mpsampler import EnvSpec
 from mpsampler.common.errors import one_line
 from mpsampler.envs import resolver, updates
+from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.dict_envs import DictEnv, as_pettingzoo
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.vector import VectorGroup, is_vector
@@ -135,7 +136,7 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
             layout=_layout(source, built),
             episodic_life=any(map(_is_recorder, layers))
             and any(type(layer).__name__.startswith("EpisodicLife") for layer in layers),
-            running_statistics=tuple(type(own).__name__ for own in layers if _adapts(own)),
+            running_statistics=running_statistics([built]),
         )
     finally:
         updates.close_env(built)
@@ -235,14 +236,6 @@ def say_which_reward(env: Any) -> None:
 
 def _is_recorder(layer: Any) -> bool:
     return isinstance(layer, _RECORDERS) or type(layer).__name__ == "Monitor"  # SB3's
-
-
-def _adapts(layer: Any) -> bool:
-    """Whether it, or an attribute of it, keeps a running mean."""
-    own = getattr(layer, "__dict__", {})
-    states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
-    names = [{str(name).lstrip("_") for name in state} for state in states]
-    return any("mean" in found and found & {"count", "var", "n"} for found in names)
 
 
 def _call_with_agent(function: Callable[..., Any], unused: int, agent: Any) -> Any:

@@ -1,6 +1,5 @@
 """RLlib's config keys, translated into ours."""
 
-import logging
 import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +17,6 @@ from mpsampler.train.config import (
     whole,
 )
 from mpsampler.train.config_files import is_same, merge
-
-_log = logging.getLogger("mpsampler")
 
 #: Keys that differ only in name. Each applies to the trainers that have the keys on the right.
 _RENAMED = {
@@ -56,7 +53,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "num_gpus_per_worker": (0,),
 }
 #: Keys about Ray's resources, TensorFlow, or other machinery that does not exist here.
-IGNORED = (
+_IGNORED = (
     *("compress_observations", "input_evaluation", "output_compress_columns", "log_sys_usage"),
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
@@ -69,11 +66,16 @@ Config = Mapping[str, Any]
 Setting = tuple[str, str, Any]
 
 
-def without_ignored(given: Config, defaults: Config) -> dict[str, Any]:
-    """``given`` without the keys that cannot matter, which are named in one notice."""
-    if ignored := [key for key in given if key in IGNORED and key not in defaults]:
-        _log.warning("These keys of RLlib's have no effect here: %s.", ", ".join(ignored))
-    return {key: value for key, value in given.items() if key not in ignored}
+def without_ignored(given: Config, defaults: Config) -> tuple[dict[str, Any], list[str]]:
+    """``given`` without the keys that cannot matter, and the names of those."""
+    ignored = [key for key in given if key in _IGNORED and key not in defaults]
+    kept = {key: value for key, value in given.items() if key not in ignored}
+    if isinstance(evaluation := kept.get("evaluation_config"), Mapping):
+        kept["evaluation_config"], more = without_ignored(evaluation, {})
+        ignored += [f"evaluation_config.{key}" for key in more]
+        if is_same(evaluation.get("input"), "sampler"):  # evaluation always steps an env
+            del kept["evaluation_config"]["input"]
+    return kept, ignored
 
 
 def known_keys(defaults: Config) -> list[str]:

@@ -120,6 +120,12 @@ def load_trainer(
     with as_value_error(cannot):
         own_class = checkpoints.unpickled(contents["trainer_class"])
     trainer_class: type[Trainer] = own_class or get_trainer_class(contents["algorithm"])
+    preset = contents["config"].get("preset")
+    if (config or {}).get("preset", preset) != preset:
+        raise ValueError(
+            f"{cannot} with another preset, as its config already has a value for every key. "
+            "Give the keys that are to change."
+        )
     saved = merge(trainer_class.default_config, contents["config"])
     # Overrides come first, so that what they replace is never unpickled.
     merged = merge(saved, trainer_class._translate(config or {}, saved)) | overrides

@@ -136,6 +136,7 @@ def test_a_run_goes_back_from_a_damaged_checkpoint(without_extras):
     train("--run MockParameter --out out --stop-timesteps 40 --checkpoint-freq 1")
     os.truncate("out/checkpoint_000004/arrays.npz", 9)
     assert "The one before it is out/checkpoint_000003" in train("--restore out").output
+    assert "another preset" in train("--restore out/checkpoint_000001 --preset classic").output
     config = '{"reward_per_iteration": 1}'
     path = train("--restore out/checkpoint_000001 --stop-timesteps 20 --config", config).output
     assert os.path.samefile(path.splitlines()[-1], describe_checkpoint("out")["path"])
@@ -172,4 +173,4 @@ def test_a_last_save_that_the_disk_refuses_goes_elsewhere(without_extras, monkey
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
     result = train("--run MockParameter --out out --stop-timesteps 20")
     assert result.exit_code == 1 and "No space left on device" in result.output
-    assert describe_checkpoint(result.output.split()[-1].rstrip("."))["training_iteration"] == 2
+    assert describe_checkpoint(result.output.split()[-1])["training_iteration"] == 2

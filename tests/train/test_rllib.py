@@ -92,9 +92,11 @@ def test_an_edited_copy_of_the_defaults_is_no_conflict():
 
 
 def test_keys_that_cannot_matter_get_one_notice(make, caplog):
-    make("DQN", compress_observations=True, input_evaluation=[], learning_starts=0).train()
+    evaluation = {"input": "sampler", "input_evaluation": []}
+    make("DQN", compress_observations=True, evaluation_config=evaluation, learning_starts=0).train()
     assert caplog.messages == [
-        "These keys of RLlib's have no effect here: compress_observations, input_evaluation."
+        "These keys of RLlib's have no effect here: compress_observations, "
+        "evaluation_config.input_evaluation."
     ]
 
 
