@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mpsampler.data.nest import Array, take
+from mpsampler.data.infos import Infos
+from mpsampler.data.nest import Array, Nest, take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.external import checks, protocol
 from mpsampler.external.protocol import Message, RequestError
@@ -24,10 +25,10 @@ _STEP_FIELDS = ("observation", "action", "reward", "policy_version", "agent_info
 
 @dataclass(frozen=True)
 class Memory:
-    """What a recurrent policy needs from an episode's last step."""
+    """What a recurrent policy needs from an episode's last step. Arrays have one row."""
 
-    state: list[Array] = field(default_factory=list)
-    action: Any = None
+    state: Infos = field(default_factory=dict)
+    action: Nest = None
     reward: float = 0.0
 
 
@@ -81,11 +82,19 @@ class ActingPolicy:
         """The action for a raw observation, the step that it begins, and the memory after it."""
         rows = self.observations.read(observation)
         seen = rows if self._filter is None else self._filter(rows)
-        self._policy.explore = self._explore and training
-        actions, infos = self._policy.get_actions(seen)
-        action = checks.first_row(actions)
-        step = Step(rows, actions, self.version, take(infos, 0), {})
-        return action, step, memory
+        policy, state = self._policy, {}
+        policy.explore = self._explore and training
+        if not policy.stateless:  # its one row serves every episode in turn
+            policy.reset(np.ones(1, bool))
+            if memory.state:
+                policy.set_row_states(memory.state)
+                policy.observe(memory.action, np.array([memory.reward]))
+            state = dict(policy.get_row_states())
+        actions, infos = policy.get_actions(seen)
+        if not policy.stateless:
+            memory = Memory(dict(policy.get_row_states()), actions)
+        step = Step(rows, actions, self.version, take(infos, 0), state)
+        return checks.first_row(actions), step, memory
 
     def as_message(self, ioctx: IOContext) -> Message:
         """For ``from_message``: settings, and arrays. No code is sent."""
@@ -125,8 +134,11 @@ class ActingPolicy:
             )
             trainer = get_trainer_class(server["algorithm"])
             keys = (*trainer._policy_keys, "observation_filter")
-            config = trainer._resolve({key: message["config"][key] for key in keys})
-            policy = trainer._policy_class(spec, config, secrets.randbits(31))
+            config = {key: message["config"][key] for key in keys}
+            if (name := config["model"]["custom_model"]) is not None:
+                config["model"]["custom_model"] = registry.find_model(name)
+            policy = trainer._policy_class(spec, trainer._resolve(config), secrets.randbits(31))
+            policy.adopt(signature)
         policy.set_param_values(message["weights"])
         state = message["filter"]
         observation_filter = None if state is None else MeanStdFilter.from_state_dict(state)

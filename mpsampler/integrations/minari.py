@@ -14,6 +14,7 @@ import numpy as np
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.infos import InfoLog, Infos, concatenate_infos, mask_key
 from mpsampler.data.nest import Array, map_nest
+from mpsampler.data.spec import EnvSpec
 
 try:
     import minari
@@ -100,6 +101,17 @@ def to_minari(
             create_namespace(namespace)
         draft.rename(target)
     return minari.load_dataset(dataset_id)
+
+
+def read_episode(dataset: Any, index: int) -> EpisodeBatch:
+    """One episode of a dataset, without its infos."""
+    episode, spec = dataset[index], EnvSpec(dataset.observation_space, dataset.action_space)
+    names = "observations", "actions", "rewards", "terminations", "truncations"
+    path = {name: getattr(episode, name) for name in names} | {"episode_id": episode.id}
+    try:
+        return EpisodeBatch.from_list(spec, [path])
+    except ValueError as error:
+        raise ValueError(f"Episode {episode.id} of {dataset.id} is damaged: {error}") from None
 
 
 def _entries(batch: EpisodeBatch) -> list[EpisodeBatch]:

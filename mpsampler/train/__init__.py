@@ -14,10 +14,13 @@ from mpsampler.train.script import Reporter, ScriptTrainer
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:
+    from mpsampler.train.algorithms.bc import BCTrainer
     from mpsampler.train.algorithms.dqn import DQNTrainer
+    from mpsampler.train.algorithms.pg import PGTrainer
     from mpsampler.train.algorithms.ppo import PPOTrainer
 
 __all__ = [
+    "BCTrainer",
     "DQNTrainer",
     "DefaultCallbacks",
     "ESTrainer",
@@ -27,6 +30,7 @@ __all__ = [
     "InputReader",
     "ModelCatalog",
     "MultiAgentEnv",
+    "PGTrainer",
     "PPOTrainer",
     "ParameterTrainer",
     "Reporter",
@@ -45,7 +49,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """PPO and DQN need torch, so they are imported on first use."""
-    if name in ("DQNTrainer", "PPOTrainer"):
-        return built_in_class(name.removesuffix("Trainer"))
+    """The trainers that need torch are imported on first use."""
+    if name in __all__:
+        return built_in_class(name.removesuffix("Trainer").upper())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,6 +19,8 @@ from mpsampler.train.recurrent import LSTMPolicy
 from mpsampler.train.reward_scale import RewardScale
 
 _ROWS_AT_ONCE = 1024
+# Weights that are very old could otherwise make a probability ratio overflow.
+_LARGEST_LOG_RATIO = 10.0
 
 
 class Evaluation(NamedTuple):
@@ -60,7 +62,10 @@ class ActorCriticLearner(Learner[StochasticPolicy]):
         values = torch.cat([part.values for part in parts])
         log_probs = torch.cat([part.log_probs for part in parts])
         if "log_prob" in batch.agent_infos:  # the actor may have had older weights
-            log_probs = self.tensor(batch.agent_infos["log_prob"].astype(np.float32))
+            reported = self.tensor(batch.agent_infos["log_prob"].astype(np.float32))
+            log_probs = reported.clamp(
+                log_probs - _LARGEST_LOG_RATIO, log_probs + _LARGEST_LOG_RATIO
+            )
 
         scaled = copy.copy(batch)
         scaled.rewards = self._rewards(batch)

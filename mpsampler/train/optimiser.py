@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mpsampler.data.nest import Array
 from mpsampler.train.adam import check_size
 
 # A checkpoint's name for each of Adam's moments, and torch's.
@@ -49,6 +50,19 @@ class Optimiser:
         for weight in self._weights:
             weight.grad = None
         torch.autograd.backward(loss)
+        self.step(lr, max_norm)
+
+    def gradient(self, loss: Tensor) -> Array:
+        """The gradient of ``loss`` as one flat array, for ``apply`` in any process."""
+        parts = torch.autograd.grad(loss, self._weights, materialize_grads=True)
+        return torch.cat([part.ravel() for part in parts]).cpu().numpy()
+
+    def apply(self, gradient: Array, lr: float, max_norm: float | None) -> None:
+        """Take one step against what ``gradient`` returned."""
+        flat = torch.tensor(gradient, device=self._weights[0].device)
+        sizes = [weight.numel() for weight in self._weights]
+        for weight, part in zip(self._weights, flat.split(sizes), strict=True):
+            weight.grad = part.view_as(weight)
         self.step(lr, max_norm)
 
     def step(self, lr: float, max_norm: float | None) -> None:

@@ -81,6 +81,9 @@ class LSTMPolicy(StochasticPolicy):
     def get_row_states(self) -> dict[str, Array]:
         return self._rows
 
+    def set_row_states(self, states: Mapping[str, Array]) -> None:
+        self._rows = {name: states[name] for name in self._rows}
+
     def get_initial_state(self) -> list[Array]:
         return [np.zeros(self.model["lstm_cell_size"], np.float32) for _ in "hc"]
 

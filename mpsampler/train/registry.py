@@ -9,6 +9,8 @@ _BUILT_IN = {
     "DQN": "mpsampler.train.algorithms.dqn:DQNTrainer",
     "ES": "mpsampler.train.algorithms.es:ESTrainer",
     "script": "mpsampler.train.script:ScriptTrainer",
+    "PG": "mpsampler.train.algorithms.pg:PGTrainer",
+    "BC": "mpsampler.train.algorithms.bc:BCTrainer",
     "MockFailing": "mpsampler.train.mocks:FailingTrainer",
     "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",

@@ -143,10 +143,10 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
 
 
 def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
-    """The steps in an update from replay, and otherwise those in an iteration."""
+    """The steps in an update from replay or from a store, and otherwise those in an iteration."""
     theirs = "train_batch_size"
     size = checked(theirs, found[theirs], whole(1))
-    if "buffer_size" in config:
+    if "buffer_size" in config or "shuffle_buffer_bytes" in config:
         yield theirs, "minibatch_size", size
     elif config.get("rollout_fragment_length") is not None:
         workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)

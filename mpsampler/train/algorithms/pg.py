@@ -1,0 +1,46 @@
+"""The plain policy gradient, or REINFORCE (Williams, 1992)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mpsampler import EpisodeBatch
+from mpsampler.data import entries
+from mpsampler.train.actor import ActorLearner, ActorPolicy
+from mpsampler.train.learner import TorchTrainer
+
+
+class PGLearner(ActorLearner):
+    def learn(self, batch: EpisodeBatch) -> dict[str, float]:
+        """One update, which makes each action likelier by how much the rewards after it paid."""
+        rewards = self.clipped(batch.rewards)
+        returns = entries.discounted_sums(rewards, batch.lengths, self.config["gamma"])
+        # The mean is the paper's baseline. The spread makes the step independent of reward units.
+        advantages = (returns - returns.mean()) / (returns.std() or 1.0)
+        log_probs, entropy = self.evaluate_actions(self.policy.step_arrays(batch))
+        loss = -(log_probs * self.tensor(advantages.astype(np.float32))).mean()
+        self.minimise(loss)
+        return {"policy_loss": loss.item(), "entropy": entropy.item(), "lr": self.setting("lr")}
+
+
+class PGTrainer(TorchTrainer[PGLearner]):
+    """Collects whole episodes, and makes one update from them."""
+
+    name = "PG"
+    default_config: ClassVar[dict[str, Any]] = {
+        "num_envs_per_worker": 2,
+        "rollout_fragment_length": 400,
+        "batch_mode": "complete_episodes",
+        "lr": 4e-3,
+    }
+    _live_keys = (*TorchTrainer._live_keys, "gamma")
+    _policy_class = ActorPolicy
+    _learner_class = PGLearner
+
+    def training_step(self) -> dict[str, Any]:
+        timestep, batches, statistics = self._timestep, self.sample(), {}
+        for policy_id, learner in self._learners.items():
+            if policy_id in batches:
+                with learner.learning(timestep):
+                    statistics[policy_id] = learner.learn(batches[policy_id])
+        return {"learner": statistics}
