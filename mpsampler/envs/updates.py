@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.common.simulator_output import quiet_if_asked
 from mpsampler.data.arguments import parameters_of
 from mpsampler.envs.registries import portable
 
@@ -172,6 +173,7 @@ def apply_update(
     update: EnvUpdate, old_env: Any, seed: int, place: tuple[int, int] = (0, 0)
 ) -> Any:
     """The env that ``update`` leaves. ``place`` is its ``worker_index`` and ``vector_index``."""
+    quiet_if_asked()
     maker = _constructor_of(update)
     if isinstance(maker, MakeFromCreator):
         close_env(old_env)
