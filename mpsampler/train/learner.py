@@ -115,7 +115,7 @@ class Learner(Generic[PolicyT]):
 
     def _attach(self) -> None:
         """Build all that depends on the policy's network."""
-        self._attached_to = self.policy.network
+        self._attached_to = list(self.policy.network.parameters())
         self.network: Any = self.policy.network
         if self.device != torch.device("cpu"):
             self.network = copy.deepcopy(self.network).to(self.device)
@@ -125,8 +125,8 @@ class Learner(Generic[PolicyT]):
         self.optimiser = Optimiser(self.network, self.adam_epsilon, self._gradient_groups())
 
     def _follow_policy(self) -> None:
-        """A policy rebuilds its network for a checkpoint that had other layers."""
-        if self._attached_to is not self.policy.network:
+        """Start afresh if a user has replaced weights, or a checkpoint has rebuilt the network."""
+        if list(map(id, self.policy.network.parameters())) != list(map(id, self._attached_to)):
             self._attach()
 
 

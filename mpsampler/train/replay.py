@@ -135,9 +135,12 @@ class Replay:
         self._added += count
         rows = np.arange(self._added - kept, self._added) % self._capacity
         for name, values in transitions._asdict().items():
-            if name not in self._columns:
-                self._columns[name] = np.empty((self._capacity, *values.shape[1:]), values.dtype)
-            self._columns[name][rows] = values[count - kept :]
+            column = self._columns.get(name, values[:0])
+            if len(column) < len(self):  # grown as needed, since a capacity may be far too large
+                size = min(2 * len(self), self._capacity)
+                column = np.resize(column, (size, *values.shape[1:]))
+            column[rows] = values[count - kept :]
+            self._columns[name] = column
         return rows
 
 
@@ -161,7 +164,7 @@ class PrioritizedReplay(Replay):
 
     def sample(self, size: int, rng: np.random.Generator) -> Array:
         # Draws are above 0 and at most the total, so they never select a priority of 0.
-        totals = self._sums.cumsum()
+        totals = self._sums[: len(self) // self._BLOCK + 1].cumsum()
         blocks = totals.searchsorted((1 - rng.random(size)) * totals[-1])
         within = self._blocks[blocks].cumsum(axis=1)
         draws = (1 - rng.random((size, 1))) * within[:, -1:]

@@ -50,6 +50,15 @@ def test_the_usual_torch_calls_leave_learning_as_it_is(make, run, meddle):
     assert (flat_weights(plain) != flat_weights(make(run))).any()
 
 
+def test_a_replaced_layer_is_learnt(make):
+    trainer = make("PPO")
+    trainer.train()
+    head = trainer.get_policy().network.head = torch.nn.Linear(64, 2)
+    before = head.weight.clone()
+    trainer.train()
+    assert not torch.equal(head.weight, before)
+
+
 def test_a_frozen_layer_stays(make):
     trainer = make("PPO")
     trainer.train()
