@@ -1,4 +1,4 @@
-"""What the five algorithms share: starting, replacing and closing the workers."""
+"""What the algorithms share: starting, replacing and closing the workers."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""SAC, TD3 and DQN: SB3's own loop, given recorded actions and their outcomes."""
+"""SAC, TD3, DDPG and DQN: SB3's own loop, given recorded actions and their outcomes."""
 
 import functools
 from dataclasses import dataclass
@@ -163,6 +163,10 @@ class SAC(OffPolicyModel, sb3.SAC):
 
 class TD3(OffPolicyModel, sb3.TD3):
     """SB3's TD3, collecting in ``n_workers`` processes with ``n_envs`` envs each."""
+
+
+class DDPG(OffPolicyModel, sb3.DDPG):
+    """SB3's DDPG, collecting in ``n_workers`` processes with ``n_envs`` envs each."""
 
 
 class DQN(OffPolicyModel, sb3.DQN):

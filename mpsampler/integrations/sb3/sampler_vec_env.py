@@ -57,6 +57,10 @@ class SamplerVecEnv(RemoteVecEnv):
         self._interrupted = False
         spec, total = self.sampler.env_spec, self.n_workers * self.envs_per_worker
         super().__init__(int(total), spec.observation_space, spec.action_space)
+        self.metadata = self.get_attr("metadata", 0)[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_structure": None, "_unsent": None}  # they hold the model's policy
 
     def use_policy(self, policy: BasePolicy) -> None:
         """Have the next ``record`` send a copy of ``policy``, unless its weights are enough.

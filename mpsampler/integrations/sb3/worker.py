@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 
-from mpsampler.envs.seeding import seed_globals
+from mpsampler.envs.seeding import lending, seed_globals
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.monitor import InnerRewardMonitor, monitor_for_factory
 from mpsampler.ipc import pickling
@@ -49,19 +50,21 @@ class AutoresetEnv:
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         # Only a rebuilt worker takes the sampler's seed: SB3's would replay old episodes.
         observation, _ = self._unused_reset or self.start_episode(None if self._started else seed)
-        return observation, {}
+        return _as_stored(observation, self.observation_space), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, bytes]]:
         self._unused_reset = None
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated):
-            return observation, reward, terminated, truncated, {INFO: _pack(info)} if info else {}
+            stored = _as_stored(observation, self.observation_space)
+            return stored, reward, terminated, truncated, {INFO: _pack(info)} if info else {}
         observation, info = copy.deepcopy((observation, info))  # the reset may reuse their buffers
         info["terminal_observation"] = observation
         if isinstance(self.env, InnerRewardMonitor):
             self._unused_reset = copy.deepcopy(self.env.reset_after(info))
         first = self._unused_reset or self.start_episode(None)
-        return observation, reward, terminated, truncated, {EPISODE_END: _pack((info, *first))}
+        stored = _as_stored(observation, self.observation_space)
+        return stored, reward, terminated, truncated, {EPISODE_END: _pack((info, *first))}
 
     def close(self) -> None:
         self.env.close()
@@ -69,6 +72,18 @@ class AutoresetEnv:
     def apply(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> Any:
         """Run ``function`` on this object if its index is among those that have ``arguments``."""
         return function(self, *arguments[self._index]) if self._index in arguments else None
+
+
+def _as_stored(observation: Any, space: Any) -> Any:
+    """``DummyVecEnv`` assigns to a buffer, which broadcasts and casts where a sampler refuses."""
+    if type(observation) is np.ndarray:
+        if observation.shape == space.shape and observation.dtype == space.dtype:
+            return observation
+    elif isinstance(space, gymnasium.spaces.Dict):
+        return {key: _as_stored(observation[key], part) for key, part in space.items()}
+    buffer = np.empty((1, *space.shape), space.dtype)
+    buffer[0] = observation
+    return buffer[0]
 
 
 def _pack(value: Any) -> bytes:
@@ -102,9 +117,10 @@ class SB3Worker(FragmentWorker):
         self._from_factory = from_factory
 
     def update_env(self, env_update: Any) -> None:
-        super().update_env(env_update)
         if isinstance(self.env, AutoresetEnv):
+            self._update_without_reseeding(env_update)
             return
+        super().update_env(env_update)
         for env in self.envs:
             if not isinstance(env, gymnasium.Env):
                 raise TypeError(
@@ -113,4 +129,12 @@ class SB3Worker(FragmentWorker):
                 )
         first = self._worker_number * len(self.envs)
         indices = range(first, first + len(self.envs))
-        super().update_env([_Wrap(index, self._from_factory) for index in indices])
+        self._update_without_reseeding([_Wrap(index, self._from_factory) for index in indices])
+
+    def _update_without_reseeding(self, env_update: Any) -> None:
+        """The envs' own generators were seeded when they were built, and gymnasium's are SB3's."""
+        search, lending.search = lending.search, False
+        try:
+            super().update_env(env_update)
+        finally:
+            lending.search = search

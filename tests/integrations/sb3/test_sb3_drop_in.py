@@ -121,7 +121,32 @@ def test_env_made_from_an_id_renders():
     with build(ours, "A2C", "CartPole-v1", n_workers=1) as model:
         env = model.get_env()
         env.reset()
-        assert env.render().shape == (400, 600, 3)
+        assert env.render().shape == (400, 600, 3) and env.metadata["render_fps"] == 50
+
+
+def test_observations_are_broadcast_and_cast_as_by_a_dummy_vec_env():
+    def make():
+        space = gymnasium.spaces.Box(-9, 9, (3,), np.int32)
+        return wrappers.TransformObservation(Walk(), lambda seen: 1.5 * seen[None], space)
+
+    watcher = Watcher()
+    with build(ours, "A2C", make, n_workers=1, n_steps=1) as model:
+        model.learn(1, watcher)
+    plain = make_vec_env(make, seed=0)
+    plain.reset()
+    expected = plain.step(watcher.column("clipped_actions")[0])[0]
+    np.testing.assert_array_equal(watcher.column("new_obs")[0], expected, strict=True)
+
+
+def test_envs_with_their_own_generators_do_not_share_noise():
+    def make():
+        generator = np.random.default_rng(0)
+        return wrappers.TransformReward(Walk(), lambda _: generator.random())
+
+    watcher = Watcher()
+    with build(ours, "A2C", make, n_workers=2, n_envs=2) as model:
+        model.learn(20, watcher).learn(20, watcher)
+    assert len(np.unique(watcher.column("rewards"))) == 40
 
 
 def odd_info(step):

@@ -33,6 +33,7 @@ def build(library, name, envs, **options):
         ("DQN", "poles", DQN),
         ("DQN", "poles", {**DQN, **COMPACT, "buffer_size": 80, "train_freq": 1}),
         ("TD3", "walks", TD3),
+        ("DDPG", "walks", {"action_noise": Ramp()}),
         ("TD3", "walks", {**TD3, "train_freq": 8, "gradient_steps": -1, "n_steps": 3}),
         ("TD3", "one_walk", {**TD3, "train_freq": (2, "episode")}),
         ("TD3", "goals", {**TD3, **HER, "train_freq": 8}),
