@@ -66,9 +66,11 @@ class TrainingEnv:
         return None not in self.specs
 
     @property
-    def first_source(self) -> Any:
-        """``source`` as a single env, for any number of workers."""
-        return _first(self.source)
+    def flat_source(self) -> Any:
+        """``source``, with each env of a list of lists on a worker of its own."""
+        if not isinstance(self.source, list):
+            return self.source
+        return [env for own in self.source for env in (own if isinstance(own, list) else [own])]
 
     def reconfigured(self, env_config: Mapping[str, Any], prepare: Wrapper) -> "TrainingEnv":
         named = self.given if self.creator is None else resolver.NamedEnv(self.given, self.creator)

@@ -40,6 +40,7 @@ class PolicySet:
     Attributes:
         policies: Every policy by id, including the user's own fixed ones.
         networks: Those whose weights the trainer keeps.
+        own_configs: For each of those, the keys that its entry in the config changes.
         trained: Those that it learns.
         filters: By policy id, once they have seen data. None if observations are not filtered.
     """
@@ -63,6 +64,7 @@ class PolicySet:
             settings["policy_mapping_fn"], list(wanted), list(env.specs)
         )
         self._warned = False
+        self.own_configs: dict[str, Mapping[str, Any]] = {}
         self.policies: dict[str, Any] = ByPolicy()
         self.networks: dict[str, Policy] = {}
         own = []
@@ -84,7 +86,8 @@ class PolicySet:
                 spec or self._spec(policy_id, entry["agent"]),
                 derive(config["seed"], policy_id),
             )
-            network = build(run, spec, entry["config"] or {}, f"{key}.config", seed)
+            self.own_configs[policy_id] = entry["config"] or {}
+            network = build(run, spec, self.own_configs[policy_id], f"{key}.config", seed)
             self.policies[policy_id] = self.networks[policy_id] = network
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
         chosen = list(map(self._own_name, chosen))

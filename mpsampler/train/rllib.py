@@ -44,6 +44,12 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "use_gae": (True,),
     "use_critic": (True,),
     "clip_actions": (True,),
+    "normalize_actions": (True,),
+    "shuffle_sequences": (True,),
+    "synchronize_filters": (True,),
+    "soft_horizon": (False,),
+    "no_done_at_end": (False,),
+    "ignore_worker_failures": (False,),
     "clip_rewards": (None, False),
     "kl_coeff": (0,),
     "noisy": (False,),
@@ -57,8 +63,9 @@ _IGNORED = (
     *("compress_observations", "input_evaluation", "output_compress_columns", "log_sys_usage"),
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
-    *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args"),
+    *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args", "kl_target"),
 )
+_BETA_KEYS = "prioritized_replay_beta_annealing_timesteps", "final_prioritized_replay_beta"
 _SECTIONS = "model", "exploration_config"
 
 Config = Mapping[str, Any]
@@ -175,6 +182,16 @@ def _epsilon_schedule(found: Config, config: Config, _: Config) -> Iterator[Sett
         yield next(iter(found)), "epsilon_timesteps", max(round(steps), 1)
 
 
+def _beta_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting]:
+    """Beta moves to its final value in that many steps. The defaults are RLlib's."""
+    if "prioritized_replay_beta_schedule" in config:
+        defaults = dict(zip(_BETA_KEYS, (20_000, 0.4), strict=True))
+        rules = dict(zip(_BETA_KEYS, (whole(1), FRACTION), strict=True))
+        last = list(resolve(defaults, found, rules=rules).values())
+        first = [0, config["prioritized_replay_beta"]]
+        yield next(iter(found)), "prioritized_replay_beta_schedule", [first, last]
+
+
 def _device(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
     count = checked("num_gpus", found["num_gpus"], NOT_NEGATIVE)
     if count > 1:
@@ -189,6 +206,7 @@ _DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterato
     (("train_batch_size",), _train_batch_size),
     (("target_network_update_freq",), _target_updates),
     (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
+    (_BETA_KEYS, _beta_schedule),
     (("num_gpus",), _device),
 ]
 

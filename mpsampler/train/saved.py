@@ -25,8 +25,8 @@ class SavedAgent:
     Attributes:
         policy: A policy, or for a PettingZoo env a ``PolicyMap``. PPO and DQN report the agent
             info "value", and their layers are under ``network``.
-        env: For a sampler's ``envs``. An env that was given by id is a gymnasium spec. Of
-            a list with one for each worker, it is the first.
+        env: For a sampler's ``envs``. An env that was given by id is a gymnasium spec. A
+            list of envs is a list with one for each worker.
         observation_filter: None, a ``MeanStdFilter``, or for a PettingZoo env a dict of them by
             policy id. Build the sampler with ``MeanStdFilter()``, then assign this.
         config: The trainer's config, without callbacks.
@@ -100,7 +100,7 @@ def load_agent(
             raise ValueError(f"{path} is from a script with no env, so it holds no agent.")
         return SavedAgent(
             policy=policies.agent(explore=explore, reports_value=True),
-            env=policies.env.first_source,
+            env=policies.env.flat_source,
             observation_filter=policies.sampler_filter,
             config=trainer.config,
             algorithm=trainer.name,

@@ -6,6 +6,7 @@ import re
 import secrets
 import tempfile
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -347,6 +348,12 @@ class Trainer(Configurable):
         given = rllib.translate(checked(key, overrides, MAPPING), defaults, f"{key}.")
         own = resolve(defaults, given, [f"{key}.model.custom_model_config"], prefix=f"{key}.")
         return owner._policy_class(spec, owner._resolve(config | own), seed)
+
+    def _learner_config(self, policy_id: str) -> Mapping[str, Any]:
+        """The live config, under the policy's own discount if ``_policy_keys`` allows one."""
+        gamma = self._policies.own_configs[policy_id].get("gamma")
+        own = {} if gamma is None else {"gamma": gamma, "gamma_schedule": None}
+        return ChainMap(own, self.config) if own else self.config
 
     def _sampler_options(self) -> dict[str, Any]:
         """Arguments for the training sampler, in place of the usual ones."""

@@ -31,7 +31,8 @@ def test_every_form_that_a_sampler_takes(env, length, steps):
         result = trainer.train()
         assert result["episode_len_mean"] == length and steps in (None, result["timesteps_total"])
         assert trainer.evaluate()["episode_reward_max"] == 6
-        assert train.load_agent(trainer.save("out")).algorithm == "PPO"
+        summary = run_rollout(trainer.save("out"), episodes=6, workers=1, backend="local")
+    assert summary.mean_length == (3 if length == 3 else 2.5)
 
 
 def test_a_list_decides_the_number_of_workers(make):

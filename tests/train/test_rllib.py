@@ -47,6 +47,11 @@ from tests.train.doubles import Counter, flat_weights
             {"exploration_config": {"type": "EpsilonGreedy", "epsilon_timesteps": 9}},
             {"epsilon_timesteps": 9},
         ),
+        (
+            "DQN",
+            {"final_prioritized_replay_beta": 1, "normalize_actions": True},
+            {"prioritized_replay_beta_schedule": [[0, 0.4], [20_000, 1]]},
+        ),
     ],
 )
 def test_keys_have_rllibs_meaning(run, theirs, ours):
