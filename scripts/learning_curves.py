@@ -72,7 +72,7 @@ def learn(task: Task, config: dict[str, Any]) -> Outcome:
         while curve[-1][0] < task.steps:
             result = trainer.train()
             curve.append((result["timesteps_total"], result["episode_reward_mean"]))
-        final = trainer.evaluate()["evaluation"] if task.greedy else result
+        final = trainer.evaluate() if task.greedy else result
     return Outcome(final["episode_reward_mean"], curve)
 
 

@@ -110,8 +110,9 @@ class Learner(Generic[PolicyT]):
         self._follow_policy()
         self.optimiser.set_state(state["optimisers"])
 
-    def _gradient_groups(self) -> list[list[nn.Parameter]] | None:
-        return None
+    def _gradient_group(self, weight_name: str) -> str:
+        """The gradients of different groups are clipped separately."""
+        return "network"
 
     def _attach(self) -> None:
         """Build all that depends on the policy's network."""
@@ -122,7 +123,7 @@ class Learner(Generic[PolicyT]):
             for module in self.network.modules():
                 if isinstance(module, nn.RNNBase) and not module.dropout:
                     module.train()  # cuDNN gives no gradients in eval mode
-        self.optimiser = Optimiser(self.network, self.adam_epsilon, self._gradient_groups())
+        self.optimiser = Optimiser(self.network, self.adam_epsilon, self._gradient_group)
 
     def _follow_policy(self) -> None:
         """Start afresh if a user has replaced weights, or a checkpoint has rebuilt the network."""

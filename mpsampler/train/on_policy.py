@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data import entries
@@ -107,13 +107,9 @@ class ActorCriticLearner(Learner[StochasticPolicy]):
     def _tensors(self, arrays: Mapping[str, Array]) -> Steps:
         return {name: self.tensor(array) for name, array in arrays.items()}
 
-    def _gradient_groups(self) -> list[list[nn.Parameter]]:
-        """The actor and the critic, so that large returns cannot shrink the actor's gradient."""
-        weights = dict(self.network.named_parameters())
-        return [
-            [weight for name, weight in weights.items() if name.startswith("value_") == is_critic]
-            for is_critic in (False, True)
-        ]
+    def _gradient_group(self, weight_name: str) -> str:
+        """Apart, so that large returns cannot shrink the actor's gradient."""
+        return "critic" if weight_name.startswith("value_") else "actor"
 
 
 def minibatches(steps: Steps, size: int, rng: np.random.Generator | None = None) -> Iterator[Steps]:

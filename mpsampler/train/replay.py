@@ -138,7 +138,8 @@ class Replay:
             column = self._columns.get(name, values[:0])
             if len(column) < len(self):  # grown as needed, since a capacity may be far too large
                 size = min(2 * len(self), self._capacity)
-                column = np.resize(column, (size, *values.shape[1:]))
+                room = np.empty((size - len(column), *values.shape[1:]), values.dtype)
+                column = np.concatenate([column, room])
             column[rows] = values[count - kept :]
             self._columns[name] = column
         return rows

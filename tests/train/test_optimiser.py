@@ -18,7 +18,7 @@ def test_agrees_with_plain_adam_across_a_checkpoint():
     oracle = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-2, foreach=False)
     state = Optimiser(ours, 1e-2).get_state()
     for inputs in torch.tensor(rng.normal(size=(2, 60, 3)), dtype=torch.float32):
-        optimiser = Optimiser(ours, 1e-2, [[ours.weight], [ours.bias]])
+        optimiser = Optimiser(ours, 1e-2, lambda name: name)
         optimiser.set_state(state)
         for x in inputs:
             optimiser.minimise(ours(x).square().sum(), 0.01, 2.0)

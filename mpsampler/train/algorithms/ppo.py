@@ -58,7 +58,10 @@ def clipped_surrogate_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Te
     if len(advantages) > 1:
         std, mean = torch.std_mean(advantages)
         advantages = (advantages - mean) / (std + 1e-8)
-    return -torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
+    unclipped = ratio * advantages
+    # The clipped term counts only where it is constant, so it needs no gradient.
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip) * advantages
+    return -torch.where(unclipped <= clipped, unclipped, clipped).mean()
 
 
 def clipped_value_loss(values: Tensor, steps: Steps, clip: float | None) -> Tensor:

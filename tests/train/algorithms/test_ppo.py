@@ -101,6 +101,11 @@ def test_losses():
     ratio, advantages = torch.tensor([1.5, 0.5, 0.5, 1.5]), torch.tensor([3.0, 3, 1, 1])
     expected = -(1.2 + 0.5 - 0.8 - 1.5) / 4 * 0.75**0.5
     assert clipped_surrogate_loss(ratio, advantages, 0.2).item() == pytest.approx(expected)
+    ratio = torch.linspace(0.5, 1.5, 40, requires_grad=True)
+    signs = (-1.0) ** torch.arange(40) * (39 / 40) ** 0.5
+    paper = -torch.min(ratio * signs, ratio.clamp(0.8, 1.2) * signs).mean()
+    losses = clipped_surrogate_loss(ratio, signs, 0.2), paper
+    torch.testing.assert_close(*(torch.autograd.grad(loss, ratio) for loss in losses))
     steps = {"old_values": torch.zeros(3), "targets": torch.full((3,), 4.0)}
     values = torch.tensor([3.0, 0.5, -2])
     assert clipped_value_loss(values, steps, None).item() == pytest.approx((1 + 12.25 + 36) / 3)
