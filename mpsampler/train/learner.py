@@ -159,7 +159,7 @@ class TorchTrainer(Generic[LearnerT], Trainer):
 
     def setup(self) -> None:
         self._learners: dict[str, LearnerT] = {
-            policy_id: self._learner_class(policy, self.config)
+            policy_id: self._learner_class(policy, self._learner_config(policy_id))
             for policy_id, policy in self._policies.trained.items()
         }
 

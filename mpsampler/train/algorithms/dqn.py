@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from mpsampler import EpisodeBatch, MeanStdFilter
+from mpsampler.common.files import PathLike
 from mpsampler.data.nest import Array, Nest
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, Choices
-from mpsampler.train.checkpoints import PathLike
 from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
 from mpsampler.train.encoding import Inputs
 from mpsampler.train.learner import Learner, TorchTrainer, schedule_of
@@ -232,14 +232,13 @@ class DQNTrainer(TorchTrainer[QLearner]):
         "learning_starts": whole(0),
     }
     _live_keys = (
-        *TorchTrainer._live_keys,
         *("timesteps_per_iteration", "overlap_sampling", "store_buffer_in_checkpoints"),
         *("prioritized_replay_beta", "prioritized_replay_beta_schedule", "learning_starts"),
         *("minibatch_size", "updates_per_step", "target_update_interval", "double_q"),
         *("initial_epsilon", "final_epsilon", "epsilon_timesteps"),
     )
     _policy_class = DQNPolicy
-    _policy_keys = ("model", "dueling", "hiddens")
+    _policy_keys = ("model", "dueling", "hiddens", "gamma")
     _learner_class = QLearner
     _off_policy = True
 

@@ -102,7 +102,8 @@ class PPOTrainer(OnPolicyTrainer[PPOLearner]):
         "entropy_coeff_schedule": schedule_of(NOT_NEGATIVE),
         "target_kl": optional(POSITIVE),
     }
-    _live_keys = (*OnPolicyTrainer._live_keys, *_rules)
+    _live_keys = tuple(_rules)
+    _policy_keys = ("model", "gamma")
     _learner_class = PPOLearner
 
     def training_step(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from mpsampler.train.replay import Transitions
-from tests.train.doubles import Chain, Counter, Spaces, flat_weights
+from tests.train.doubles import Chain, Counter, Relay, Spaces, flat_weights
 
 
 @pytest.mark.parametrize(
@@ -132,3 +132,11 @@ def test_learning_may_start_at_once(make):
     # The first two rounds complete no 3-step transition.
     assert trainer.train()["learner"]["default"]["updates"] == 2
     assert (flat_weights(trainer) != before).any()
+
+
+def test_each_policy_may_have_its_own_discount(make):
+    multiagent = {"policies": {"a": {"config": {"gamma": 0.5}}, "b": None}}
+    trainer = make("DQN", Relay, gamma=0.25, n_step=1, learning_starts=999, multiagent=multiagent)
+    trainer.train()
+    discounts = {key: own.replay[:].discounts.max() for key, own in trainer._learners.items()}
+    assert discounts == {"a": 0.5, "b": 0.25}
