@@ -99,7 +99,8 @@ class ActionCoder:
 
     def encode(self, actions: Nest) -> Choices:
         """The inverse of ``decode``, but for its clipping."""
-        indices, numbers = [], []
+        indices: list[Array] = []
+        numbers: list[Array] = []
         for path, leaf in self._leaves:
             values = np.asarray(item_at(actions, path)) - _start(leaf)
             values = values.reshape(len(values), -1)

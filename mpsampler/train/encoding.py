@@ -17,7 +17,7 @@ Path = tuple[Any, ...]
 
 # Filtered features are cut off at this many standard deviations, also if the filter does not clip.
 _FILTERED_LIMIT = 10.0
-_READABLE = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+_READABLE: tuple[type, ...] = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class Inputs(NamedTuple):
@@ -49,7 +49,7 @@ class Encoder:
         self._parts: list[_Part] = []
         column = 0
         for path, leaf in leaf_spaces(space):
-            if not isinstance(leaf, _READABLE):
+            if not issubclass(type(leaf), _READABLE):
                 raise ValueError(f"Trainers cannot read observations of the space {leaf}.")
             is_bytes = isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8
             pixels = is_bytes and not filtered and bool(leaf.high.max() == 255)

@@ -154,7 +154,7 @@ class TorchTrainer(Generic[LearnerT], Trainer):
         ),
         "learner_threads": whole(1),
     }
-    _live_keys = ("lr", "lr_schedule", "grad_clip", "learner_threads")
+    _live_keys: ClassVar[tuple[str, ...]] = ("lr", "lr_schedule", "grad_clip", "learner_threads")
     _learner_class: type[LearnerT]
 
     def setup(self) -> None:

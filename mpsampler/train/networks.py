@@ -116,12 +116,12 @@ class _Branches(nn.Module):
 
 def _image_layers(shape: Shape, filters: Filters, activation: str) -> nn.Sequential:
     """From an image or a stack of frames to a vector. The shorter end axis holds the channels."""
-    layers = nn.Sequential()
+    layers, sides = nn.Sequential(), shape[-2:]
     if filters and len(shape) == 2:
         layers.append(nn.Unflatten(1, (1, shape[0])))
-        channels, sides = 1, shape
+        channels = 1
     elif filters:
-        channels, sides = min(shape[-3], shape[-1]), shape[-2:]
+        channels = min(shape[-3], shape[-1])
         if shape[-1] == channels:
             layers.append(_ChannelsFirst())
             sides = shape[-3:-1]
@@ -150,8 +150,8 @@ def _same_padding(sides: Shape, kernel: Any, stride: Any) -> tuple[nn.Module, Sh
 
 
 def _custom_body(shape: Shape, model: Mapping[str, Any]) -> nn.Module:
-    usual_sizes = [], COMMON_DEFAULTS["model"]["hidden_sizes"]
-    if model["conv_filters"] or model["hidden_sizes"] not in usual_sizes:
+    usual_sizes = COMMON_DEFAULTS["model"]["hidden_sizes"]
+    if model["conv_filters"] or model["hidden_sizes"] not in ([], usual_sizes):
         raise ConfigError(
             "The config key 'model.custom_model' replaces 'model.hidden_sizes' and "
             "'model.conv_filters'. Leave those out."

@@ -150,7 +150,7 @@ class OnPolicyTrainer(TorchTrainer[LearnerT]):
         "gae_lambda": FRACTION,
         "normalize_rewards": FLAG,
     }
-    _live_keys = ("gamma", "gamma_schedule", "gae_lambda")
+    _live_keys: ClassVar[tuple[str, ...]] = ("gamma", "gamma_schedule", "gae_lambda")
     _policy_class = staticmethod(make_policy)
 
     def sample(self) -> Mapping[str, EpisodeBatch]:

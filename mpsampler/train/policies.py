@@ -207,8 +207,9 @@ class NumpyPolicy(Policy):
                 raise ConfigError(f"The config key 'model.{key}' needs a torch trainer.")
         sizes = [math.prod(self.encoder.shape), *self.model["hidden_sizes"], self.n_outputs]
         self._depth = len(sizes) - 1
-        draw = functools.partial(self.rng.standard_normal, dtype=np.float32)
-        self._weights = mlp.initial_weights(sizes, draw)
+        self._weights = mlp.initial_weights(
+            sizes, lambda shape: self.rng.standard_normal(shape, np.float32)
+        )
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
         weights, actions = self.get_param_values(), self.actions

@@ -27,7 +27,7 @@ class RewardScale:
     def value(self) -> float:
         """What to divide rewards by. It is 1 until there has been a reward."""
         count, mean, squares = self._moments
-        return float(max(math.sqrt(squares / max(count, 1)), abs(mean) / 10)) or 1.0
+        return max(math.sqrt(squares / max(count, 1)), abs(float(mean)) / 10) or 1.0
 
     def update(self, batch: EpisodeBatch, rewards: Array, gamma: float) -> None:
         """Count the sampler's next batch, whose rewards are replaced by ``rewards``."""

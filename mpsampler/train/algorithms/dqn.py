@@ -84,6 +84,9 @@ class QLearner(Learner[DQNPolicy]):
     they are drawn, so that old ones have the scale at which the policy now acts.
     """
 
+    replay: Replay
+    _owed: float
+
     def __init__(self, policy: DQNPolicy, config: Mapping[str, Any]) -> None:
         super().__init__(policy, config)
         self.observation_filter: MeanStdFilter | None = None
@@ -231,7 +234,7 @@ class DQNTrainer(TorchTrainer[QLearner]):
         "hiddens": list_of(whole(1), "a list of layer widths"),
         "learning_starts": whole(0),
     }
-    _live_keys = (
+    _live_keys: ClassVar[tuple[str, ...]] = (
         *("timesteps_per_iteration", "overlap_sampling", "store_buffer_in_checkpoints"),
         *("prioritized_replay_beta", "prioritized_replay_beta_schedule", "learning_starts"),
         *("minibatch_size", "updates_per_step", "target_update_interval", "double_q"),
