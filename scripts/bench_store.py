@@ -2,13 +2,16 @@
 
 A rollout that fills a store and one that saves nothing each have a process and workers of their
 own, and take turns. The exit status is 1 if the median ratio misses the target.
+With --reading, it instead times inspect and load_episodes on a store of random CartPole episodes.
 """
 
 import functools
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import click
@@ -17,6 +20,7 @@ from mpsampler.bench.results import Figure
 from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.runner import Runner
 from mpsampler.ipc.resources import usable_cpus
+from mpsampler.rollout import load_episodes, run_rollout
 from mpsampler.rollout.agents import open_agent
 from mpsampler.rollout.runner import Budget, EpisodeRunner, Resets
 from mpsampler.rollout.summary import RolloutStats
@@ -64,11 +68,24 @@ class Rollout(Runner):
         return stats.steps
 
 
+def time_reading(store: Path, episodes: int, rounds: int) -> None:
+    run_rollout("random", env="CartPole-v1", episodes=episodes, seed=0, out=store)
+    inspect = [sys.executable, "-m", "mpsampler.cli", "inspect", str(store)]
+    tasks = {
+        "inspect, with start-up": lambda: subprocess.run(inspect, check=True, capture_output=True),
+        "load_episodes": lambda: load_episodes(store),
+    }
+    for name, task in tasks.items():
+        seconds = statistics.median(timeit.repeat(task, number=1, repeat=rounds))
+        click.echo(f"{name:<24}{seconds:.2f} s")
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--agent", default="mpsampler:MLPPolicy", help="As CHECKPOINT in mpsampler rollout.")
 @click.option("--env", default="HalfCheetah-v5")
 @click.option("--workers", default=usable_cpus(), type=click.IntRange(1))
 @click.option("--rounds", default=11, type=click.IntRange(1))
+@click.option("--reading", type=click.IntRange(1), metavar="EPISODES")
 @click.option("--save-info", is_flag=True)
 @click.option(
     "--folder",
@@ -76,8 +93,19 @@ class Rollout(Runner):
     type=click.Path(exists=True, file_okay=False),
     help="Where to write for a while. It decides which disk is measured.",
 )
-def main(agent: str, env: str, workers: int, rounds: int, save_info: bool, folder: str) -> None:
+def main(
+    agent: str,
+    env: str,
+    workers: int,
+    rounds: int,
+    save_info: bool,
+    reading: int | None,
+    folder: str,
+) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if reading:
+            time_reading(Path(scratch, "store"), reading, rounds)
+            return
         outs = {"not saving": None, "saving": Path(scratch, "store").absolute()}
         contenders = [
             Contender(name, [functools.partial(Rollout, agent, env, workers, out, save_info)])

@@ -14,6 +14,7 @@ from mpsampler.rollout.compare.charts import Style
 from mpsampler.rollout.compare.clips import CLIP_STEPS
 from mpsampler.rollout.compare.fingerprints import Fingerprint, SimilarityMap
 from mpsampler.rollout.compare.results import Comparison, Result, Settings, format_number
+from mpsampler.rollout.compare.statistics import FEWEST_RUNS
 from mpsampler.rollout.compare.verdicts import answer, interval, shown_differences
 
 _MOST_SPECTRA = 30
@@ -28,7 +29,8 @@ _NORMALIZED = {
 _DIFFERENCES = {
     "groups": (
         "Groups",
-        "The difference of the interquartile means. Each run of A is set against each run of B.",
+        f"The difference of the interquartile means. An answer takes {FEWEST_RUNS} runs in each "
+        "group. For wins and losses, each run of A is set against each run of B.",
     ),
     "agents": (
         "Single agents",

@@ -8,14 +8,16 @@ from mpsampler.rollout.compare.statistics import FEWEST_RUNS
 
 
 def shown_differences(comparison: Comparison, most: int) -> list[dict[str, Any]]:
-    """The differences between groups, then between agents that are not runs of a group.
+    """The differences between groups, then between agents, except those that the former cover.
 
     Where an env has more than ``most`` of a kind, only those of its best are kept.
     """
     groups = {row["name"]: row["group"] for row in comparison}
+    with_groups = {row["env"] for row in comparison.differences if row["kind"] == "groups"}
     by_table: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for row in comparison.differences:
-        if row["kind"] == "groups" or not (groups[row["a"]] and groups[row["b"]]):
+        covered = row["kind"] == "agents" and row["env"] in with_groups
+        if not (covered and groups[row["a"]] and groups[row["b"]]):
             by_table.setdefault((row["kind"], row["env"]), []).append(row)
     return [
         row

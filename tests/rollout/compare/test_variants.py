@@ -50,7 +50,7 @@ def test_paths_are_grouped_paired_and_shown_with_their_curves():
     assert len(tables["differences"]) == 3
     for row in tables["differences"]:
         assert float(row["difference"]) == pytest.approx(means[row["a"]] - means[row["b"]])
-    assert result.stdout.count("better than") == 2
+    assert result.stdout.count("better than") == 3
     page = Path("comparison/report.html").read_text()
     curves = page[page.index("Learning curves") : page.index("behave alike")]
     assert curves.count("<polyline") == 2
