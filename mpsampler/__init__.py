@@ -6,7 +6,13 @@ from mpsampler.data.multi_agent import MultiAgentBatch
 from mpsampler.data.spec import EnvSpec, StepType
 from mpsampler.envs.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
-from mpsampler.envs.updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
+from mpsampler.envs.updates import (
+    EnvUpdate,
+    ExistingEnvUpdate,
+    NewEnvUpdate,
+    SetAttrUpdate,
+    SetTaskUpdate,
+)
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.mlp import MLPPolicy
@@ -15,6 +21,7 @@ from mpsampler.samplers.base import Sampler
 from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
 from mpsampler.samplers.ray_sampler import RaySampler
+from mpsampler.samplers.stream import Stream
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.worker import Worker
@@ -39,8 +46,10 @@ __all__ = [
     "RaySampler",
     "Sampler",
     "SamplerError",
+    "SetAttrUpdate",
     "SetTaskUpdate",
     "StepType",
+    "Stream",
     "VecWorker",
     "Worker",
     "WorkerError",

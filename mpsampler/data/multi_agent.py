@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -83,6 +83,14 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
+
+#: What a sampler returns: by default an ``EpisodeBatch``.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    BatchT = typing_extensions.TypeVar("BatchT", bound=AnyBatch, default=EpisodeBatch)
+else:
+    BatchT = TypeVar("BatchT", bound=AnyBatch)
 
 
 def parts_of(batch: AnyBatch) -> list[EpisodeBatch]:

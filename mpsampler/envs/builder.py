@@ -47,8 +47,10 @@ class EnvBuilder:
         n = self._n_envs or 1
         if per_env and len(source) != n:
             raise ValueError(f"The worker has {n} envs, but was given a list of {len(source)}.")
-        self.group = None
         items = source if per_env else [source] * n
+        if self.group is not None:
+            self.group.before_change()
+        self.group = None
         items = [None if item is None else as_update(item) for item in items]
         for row, update in enumerate(items):
             cells[ITEM] = row
@@ -71,6 +73,17 @@ class EnvBuilder:
         self.group.cells = cells
         self.seed(seed)
         return self.group
+
+    def set_attributes(self, source: Any, cells: Any) -> None:
+        """Like ``update`` for ``SetAttrUpdate``s, but nothing is seeded and episodes go on."""
+        if self.group is None:
+            raise ValueError("SetAttrUpdate changes an env, so it cannot be a worker's first.")
+        self.group.before_change()
+        items = source if isinstance(source, list) else [source] * len(self.envs)
+        for cells[ITEM], (env, update) in enumerate(zip(self.envs, items, strict=True)):
+            if update is not None:
+                update(env)
+        cells[ITEM] = -1
 
     def _apply(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
         self.envs += [None] * (row + 1 - len(self.envs))

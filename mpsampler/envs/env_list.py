@@ -1,12 +1,15 @@
 """Ordinary envs, stepped one after another."""
 
+import copy
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
-from mpsampler.data.fields import DataError, StepFields, as_reward
+from mpsampler.data.fields import DataError, StepFields, as_flag, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
@@ -18,6 +21,8 @@ from mpsampler.ipc.progress_counters import ITEM
 
 
 class EnvList(group.EnvGroup):
+    """Checks and copies all that an env returns before the next one runs: they may share it."""
+
     def __init__(
         self, envs: Sequence[Any], max_episode_length: int | None, recording: Recording
     ) -> None:
@@ -29,6 +34,11 @@ class EnvList(group.EnvGroup):
         field = self.fields.observation.single
         plain = field is not None and not field.dtype.hasobject
         self._expected = (np.ndarray, field.shape, field.dtype) if field and plain else (None,) * 3
+        self._checkers = _Checkers(envs)
+
+    def view(self) -> Self:
+        """The same envs, with arrays of observations of its own."""
+        return copy.copy(self)
 
     def seed_env(self, row: int, seed: int) -> None:
         super().seed_env(row, seed)
@@ -40,18 +50,25 @@ class EnvList(group.EnvGroup):
             # In place, because the env may have put another kind of generator there.
             seed_generators([env.unwrapped.np_random], seed)
 
+    def before_call(self) -> None:
+        if self._checkers.waiting:
+            self._checkers.bypass_finished()
+
+    def before_change(self) -> None:
+        self._checkers.restore()
+
     def forget_episodes(self) -> None:
         self.observations = self.fields.observation.empty(self.n)
 
-    def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
+    def reset(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
         infos = []
         kind, shape, dtype = self._expected
-        if seeds is not None:
-            for row, seed in zip(rows, seeds, strict=True):
-                self.seed_env(row, seed)
         for row in rows:
             self.cells[ITEM] = row
-            result = self._seeded_reset(row) if row in self._seeds else self.envs[row].reset()
+            if row in self._seeds or row in self._options or self.reset_options is not None:
+                result = self._reset_with_keywords(row)
+            else:
+                result = self.envs[row].reset()
             if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
                 result = group.unpack_reset(result)
             first, info = result
@@ -63,13 +80,17 @@ class EnvList(group.EnvGroup):
         self.cells[ITEM] = -1
         return infos
 
-    def _seeded_reset(self, row: int) -> Any:
-        seed = self._seeds.pop(row)
+    def _reset_with_keywords(self, row: int) -> Any:
+        keywords, seed = self.take_options(row), self._seeds.pop(row, None)
+        if seed is None:
+            return self.envs[row].reset(**keywords)
         try:
-            return self.envs[row].reset(seed=seed)
+            return self.envs[row].reset(seed=seed, **keywords)
         except BaseException as error:
             self._seeds[row] = derive(seed, "again")
-            if isinstance(error, TypeError) and "unexpected keyword argument 'seed'" in str(error):
+            if isinstance(error, TypeError) and not all(
+                map(_takes_seed, layers_of(self.envs[row]))
+            ):
                 raise DataError(
                     f"reset() must take seed= ({error}). {group.OLD_GYM_ADVICE}"
                 ) from error
@@ -78,23 +99,28 @@ class EnvList(group.EnvGroup):
     def step(
         self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
     ) -> tuple[Any, list[group.End]]:
-        envs, cells, fields = self._stepped, self.cells, self.fields
-        kind, shape, dtype = self._expected
         # With the old arrays freed first, the allocator hands back the same memory, still cached.
         self.observations = []
-        self.observations = arrays = fields.observation.empty(self.n)
-        observations = arrays[0] if arrays else np.empty(0)
-        by_row: Any = actions[0] if fields.action.single else _by_row(fields, actions, rows)
+        self.observations = self.fields.observation.empty(self.n)
+        by_row = actions[0] if self.fields.action.single else _by_row(self.fields, actions, rows)
+        return self.step_in_place(by_row, rows, infos, position)
+
+    def step_in_place(
+        self, actions: Any, rows: Sequence[int], infos: InfoLog, position: int
+    ) -> tuple[list[float], list[group.End]]:
+        """Like ``step``, with ``actions[row]`` for each env, and into the same ``observations``."""
+        envs, cells, arrays = self._stepped, self.cells, self.observations
+        kind, shape, dtype = self._expected
+        observations: Any = arrays[0] if arrays else None
         rewards = [0.0] * self.n
         ends = []
         for row in rows:
             cells[ITEM] = row
-            result = envs[row].step(by_row[row])
+            result = envs[row].step(actions[row])
             try:
                 observation, reward, terminated, truncated, info = result
             except (TypeError, ValueError):
                 raise group.wrong_step_result(result) from None
-            # Everything is copied before the next env runs: envs may share their buffers.
             if (
                 type(observation) is kind
                 and observation.shape == shape
@@ -102,14 +128,66 @@ class EnvList(group.EnvGroup):
             ):
                 observations[row] = observation
             else:
-                fields.observation.write(arrays, row, observation)
+                self.fields.observation.write(arrays, row, observation)
             rewards[row] = reward if isinstance(reward, float) else as_reward(reward)
             if info:
                 infos.add(position + row, info)
-            if terminated or truncated:
-                ends.append((row, bool(terminated)))
+            try:
+                if not (terminated or truncated):
+                    continue
+            except (ValueError, RuntimeError):
+                pass  # an array or a tensor of several flags, which the next line explains
+            ends.append(self._end(row, result))
         cells[ITEM] = -1
         return rewards, ends
+
+    def _end(self, row: int, result: tuple[Any, ...]) -> group.End:
+        if type(result[2]) is type(result[3]) is bool:
+            return row, result[2]
+        as_flag("truncated", result[3])
+        return row, as_flag("terminated", result[2])
+
+
+class _Checkers:
+    """Takes two of the wrappers that ``gymnasium.make`` adds out of the path of ``step``.
+
+    OrderEnforcing and PassiveEnvChecker check an env's first reset and first two steps. After
+    that they only pass each step on, which is a twentieth of the cost of a cheap env.
+    """
+
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self._envs = envs
+        self._bypassed: list[Any] = []
+        self.restore()
+
+    def bypass_finished(self) -> None:
+        for outer in [outer for outer in self.waiting if _has_finished(outer.env)]:
+            self._bypassed.append(outer)
+            self.waiting.remove(outer)
+            outer.step = outer.env.env.step
+
+    def restore(self) -> None:
+        """Leave the envs as they were made, for code that may look at them or change them."""
+        while self._bypassed:
+            vars(self._bypassed[-1]).pop("step", None)
+            self._bypassed.pop()
+        self.waiting: list[Any] = [
+            layer
+            for env in self._envs
+            for layer in layers_of(env)
+            if type(layer) is OrderEnforcing
+            and type(layer.env) is PassiveEnvChecker
+            and "step" not in vars(layer) | vars(layer.env)
+        ]
+
+
+def _has_finished(checker: Any) -> bool:
+    return bool(checker.checked_step and getattr(checker, "checked_data_reuse", True))
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:

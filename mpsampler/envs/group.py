@@ -2,18 +2,19 @@
 
 import abc
 import copy
+import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from mpsampler.data.fields import DataError, StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.seeding import derive
-from mpsampler.envs.updates import attribute_of
+from mpsampler.envs.updates import attribute_of, sub_envs_of
 from mpsampler.ipc.progress_counters import ITEM
 
 #: The row of an env whose episode ended, and whether it terminated rather than was truncated.
@@ -40,14 +41,28 @@ class Envs:
         self.envs = list(envs)
         self.n = len(envs)
         self.spec = spec
-        #: Shared with the board: its ITEM cell is the row being worked on, or -1.
+        #: The worker's progress counters: the ITEM cell is the row being worked on, or -1.
         self.cells: Any = [0] * 8
-        self._seeds: dict[int, int] = {}  # for each env's next reset
+        #: What every reset is given as ``options``.
+        self.reset_options: Mapping[str, Any] | None = None
+        # For each env's next reset only.
+        self._seeds: dict[int, int] = {}
+        self._options: dict[int, Mapping[str, Any]] = {}
 
     @property
     def broken(self) -> bool:
         """Whether an error has left the envs unusable, so that they must be built again."""
         return False
+
+    def outline(self) -> str:
+        """All about these envs that a batch's arrays and a network's shape depend on."""
+        return f"{self.n} x ({outline(self.spec)})"
+
+    def before_call(self) -> None:
+        """A stepper is about to collect from these envs."""
+
+    def before_change(self) -> None:
+        """The user's code is about to look at these envs, or to change them."""
 
     def seed(self, seed: int) -> None:
         """Have the next reset of each env start a random stream of its own."""
@@ -56,13 +71,35 @@ class Envs:
 
     def seed_env(self, row: int, seed: int) -> None:
         self._seeds[row] = seed
+        self._options.pop(row, None)
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """Call a method, or read an attribute, of every env."""
+    def prescribe_reset(
+        self, row: int, seed: int | None, options: Mapping[str, Any] | None
+    ) -> None:
+        """Give the env's next reset exactly this seed and these options, unless they are None."""
+        if seed is not None:
+            self._seeds[row] = seed
+        if options is not None:
+            self._options[row] = options
+
+    def take_options(self, row: int) -> dict[str, Any]:
+        """The keywords that pass a reset its options: none, or a copy that the env may change."""
+        options = self._options.pop(row, self.reset_options)
+        return {} if options is None else {"options": copy.deepcopy(options)}
+
+    def each_env(self) -> list[Any]:
+        """The envs as objects: those inside a vector env, if they are in this process."""
+        return [inner for env in self.envs for inner in sub_envs_of(env) or [env]]
+
+    def call(
+        self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        """Call a method or read an attribute of every env, or pass every env to a function."""
+        self.before_change()
         results = []
-        for row, env in enumerate(self.envs):
+        for row, env in enumerate(self.each_env() if callable(name) else self.envs):
             self.cells[ITEM] = row
-            attribute = attribute_of(env, name)
+            attribute = functools.partial(name, env) if callable(name) else attribute_of(env, name)
             if callable(attribute):
                 own_args, own_kwargs = copy.deepcopy((args, kwargs))
                 attribute = attribute(*own_args, **own_kwargs)
@@ -87,7 +124,7 @@ class EnvGroup(Envs, abc.ABC):
         """Have the next ``reset`` ignore whatever episodes are running."""
 
     @abc.abstractmethod
-    def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
+    def reset(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
         """Start episodes, put their first observations in place, and return copies of the infos."""
 
     @abc.abstractmethod
@@ -108,6 +145,21 @@ def make_spec(observation_space: Any, action_space: Any, *limits: int | None) ->
                 + OLD_GYM_ADVICE
             )
     return EnvSpec(observation_space, action_space, min(filter(None, limits), default=None))
+
+
+def outline(spec: EnvSpec) -> str:
+    """The shapes and dtypes of an env's arrays, and the numbers of its choices."""
+
+    def choices(space: Space[Any]) -> list[Any]:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            inner = space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces
+            return [n for own in inner for n in choices(own)]
+        if isinstance(space, spaces.MultiDiscrete):
+            return list(space.nvec.ravel().tolist())
+        return [int(space.n)] if isinstance(space, spaces.Discrete) else []
+
+    counts = ", ".join(map(str, choices(spec.action_space)))
+    return StepFields(spec).describe() + (f" of {counts} choices" if counts else "")
 
 
 def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:

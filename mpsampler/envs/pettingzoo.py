@@ -65,8 +65,8 @@ class ParallelAdapter:
         self._finished: set[Any] = set()
         self._known: set[Any] = set()
 
-    def reset(self, seed: int | None) -> Iterator[AgentStep]:
-        observations, infos = group.unpack_reset(self.env.reset(seed=seed))
+    def reset(self, **keywords: Any) -> Iterator[AgentStep]:
+        observations, infos = group.unpack_reset(self.env.reset(**keywords))
         self._finished, self._known = set(), set(self.env.agents)
         for agent in list(self.env.agents):
             observation = _observation_of(observations, agent)
@@ -115,8 +115,8 @@ class AECAdapter(ParallelAdapter):
 
     turn_based = True
 
-    def reset(self, seed: int | None) -> Iterator[AgentStep]:
-        self.env.reset(seed=seed)
+    def reset(self, **keywords: Any) -> Iterator[AgentStep]:
+        self.env.reset(**keywords)
         return self._until_someone_acts()
 
     def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
@@ -151,8 +151,8 @@ class PettingZooEnvs(group.Envs):
     """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
 
     def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
-        self.games = list(map(_adapter, envs))
-        self.turn_based = any(game.turn_based for game in self.games)
+        self.adapters = list(map(_adapter, envs))
+        self.turn_based = any(adapter.turn_based for adapter in self.adapters)
         first, agents = envs[0], getattr(envs[0], "possible_agents", ())
         super().__init__(
             envs,
@@ -163,10 +163,8 @@ class PettingZooEnvs(group.Envs):
             ),
         )
 
-    def reset(self, row: int, seed: int | None) -> Iterator[AgentStep]:
-        if seed is not None:
-            self.seed_env(row, seed)
-        return self.games[row].reset(self._seeds.pop(row, None))
+    def reset(self, row: int) -> Iterator[AgentStep]:
+        return self.adapters[row].reset(seed=self._seeds.pop(row, None), **self.take_options(row))
 
     def seed_env(self, row: int, seed: int) -> None:
         super().seed_env(row, seed)

@@ -113,6 +113,37 @@ class SetTaskUpdate(EnvUpdate):
         return next((layer for layer in layers if type_name(type(layer)) == name), None)
 
 
+class SetAttrUpdate(EnvUpdate):
+    """Sets attributes of the env, as in ``SetAttrUpdate(level=3)``, and lets its episode go on.
+
+    Each is set on the outermost wrapper that has it, or else on the env, which must have it. It
+    may be a property. A rebuilt worker gets the latest value of each, until the env is replaced.
+    """
+
+    def __init__(self, **attributes: Any) -> None:
+        self.attributes = attributes
+
+    def __call__(self, old_env: Any = None) -> Any:
+        for env in sub_envs_of(old_env) or [old_env]:
+            layers = layers_of(env)
+            for name, value in self.attributes.items():
+                # PettingZoo's wrappers forward what is read from them, but not what is set.
+                owners = [layer for layer in layers if name in dir(layer)]
+                if owners:
+                    setattr(owners[0], name, copy.deepcopy(value))
+                elif isinstance(layers[-1], gymnasium.vector.AsyncVectorEnv):
+                    layers[-1].set_attr(name, [value] * env.num_envs)
+                else:
+                    raise AttributeError(f"Neither {env} nor a wrapper has the attribute {name!r}.")
+        return old_env
+
+
+def only_sets_attributes(source: Any) -> bool:
+    """Whether an update, or a list of them, leaves the envs' episodes running."""
+    items = source if isinstance(source, list) else [source]
+    return {SetAttrUpdate} == {type(item) for item in items if item is not None}
+
+
 def type_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,10 +141,10 @@ class VectorGroup(group.EnvGroup):
     def forget_episodes(self) -> None:
         self._running = False
 
-    def reset(self, rows: Sequence[int], seeds: Sequence[int] | None) -> list[dict[Any, Any]]:
+    def reset(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
         if not self._running:
-            seed = self._seeds.pop(0, None)
-            result = self.env.reset() if seed is None else self.env.reset(seed=seed)
+            seeded = {"seed": self._seeds.pop(0)} if 0 in self._seeds else {}
+            result = self.env.reset(**seeded, **self.take_options(0))
             self._running = True
             self._take_reset(result, None)
         elif self._mode is AutoresetMode.DISABLED:
@@ -165,7 +165,8 @@ class VectorGroup(group.EnvGroup):
     def _reset_rows(self, rows: Sequence[int]) -> None:
         mask = np.zeros(self.n, bool)
         mask[rows] = True
-        self._take_reset(self.env.reset(options=_KeptOptions(reset_mask=mask.copy())), mask)
+        options = _KeptOptions(self.take_options(0).get("options", {}), reset_mask=mask.copy())
+        self._take_reset(self.env.reset(options=options), mask)
 
     def _take_reset(self, result: Any, mask: Array | None) -> None:
         observations, info = group.unpack_reset(result)
@@ -265,7 +266,11 @@ class VectorGroup(group.EnvGroup):
         left_out = _ENVPOOL_BOOKKEEPING if self._envpool else _FINAL_KEYS
         return unbatch("info", {k: v for k, v in info.items() if k not in left_out}, self.n)
 
-    def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def call(
+        self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        if not isinstance(name, str):
+            return super().call(name, args, kwargs)
         *wrappers, inner = layers = layers_of(self.env)
         wrappers_own = not hasattr(inner, name) and any(hasattr(each, name) for each in wrappers)
         if any(hasattr(layer, "call") for layer in layers) and not wrappers_own:

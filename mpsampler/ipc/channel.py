@@ -1,12 +1,14 @@
 """A pair of queues between two processes, over a socket pair."""
 
 import array
+import errno
 import os
 import socket
 import struct
 import weakref
 from collections.abc import Iterable
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.ipc.segments import Segment
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
@@ -15,6 +17,11 @@ _MOST_DESCRIPTORS = 128
 _ATOMIC = 96 << 10
 # A program that restored SIGPIPE's default action must not die of writing to a dead worker.
 NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_BROKEN = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EAGAIN)
+
+
+class ChannelClosedError(Exception):
+    """The other end has gone, or has let a message wait for longer than the timeout."""
 
 
 class Channel:
@@ -26,6 +33,11 @@ class Channel:
     """
 
     def __init__(self, sock: socket.socket) -> None:
+        # The kernel keeps the socket's timeout, because Python would poll before every call.
+        timeout = struct.pack("ll", int(sock.gettimeout() or 0), 0)
+        sock.setblocking(True)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _ATOMIC)
         self._socket = sock
         self._room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
@@ -44,15 +56,22 @@ class Channel:
         """Returns the number of bytes sent.
 
         Raises:
-            ConnectionError: If the other end is closed.
+            ChannelClosedError: If the other end is closed.
         """
-        new = {segment.id: segment for segment in segments if segment.id not in self._delivered}
+        new = {}
+        for segment in segments:
+            if segment.id not in self._delivered:
+                new[segment.id] = segment
         self.torn = len(body) > _ATOMIC
-        if new or self._deaths:
-            message = self._send_with_changes(tag, body, new)
-        else:
-            message = _HEADER.pack(tag, len(body), 0, 0) + body
-            self._socket.sendall(message, NO_SIGNAL)
+        try:
+            if new or self._deaths:
+                message = self._send_with_changes(tag, body, new)
+            else:
+                message = _HEADER.pack(tag, len(body), 0, 0) + body
+                self._socket.sendall(message, NO_SIGNAL)
+        except OSError as error:
+            _raise_if_broken(error)
+            raise
         self.torn = False
         return len(message)
 
@@ -82,12 +101,16 @@ class Channel:
         """Block until messages arrive, and return the tag, body and full size of each.
 
         Raises:
-            ConnectionError: If the other end is closed.
+            ChannelClosedError: If the other end is closed.
         """
         self._leaving.clear()
         fds: list[int] = []
         try:
-            data, messages = self._read(b"", 1, fds), []
+            data, messages = self._read_some(fds), []
+            if len(data) >= _HEADER.size:
+                tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
+                if len(data) == _HEADER.size + size and not (n_new or n_dropped):  # as is usual
+                    return [(tag, data[_HEADER.size :], len(data))]
             while data:
                 data = self._read(data, _HEADER.size, fds)
                 tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
@@ -109,15 +132,22 @@ class Channel:
             return data
         pieces, missing = [data], size - len(data)
         while missing > 0:
-            self.torn = size > 1
-            count, rights, _, _ = self._socket.recvmsg_into([self._buffer], self._room)
-            for _, _, packed in rights:
-                fds.extend(array.array("i", packed))
-            if not count:
-                raise ConnectionResetError("The other end of the channel is closed.")
-            pieces.append(bytes(self._buffer[:count]))
-            missing -= count
+            self.torn = True
+            pieces.append(self._read_some(fds))
+            missing -= len(pieces[-1])
         return b"".join(pieces)
+
+    def _read_some(self, fds: list[int]) -> bytes:
+        try:
+            count, rights, _, _ = self._socket.recvmsg_into([self._buffer], self._room)
+        except OSError as error:
+            _raise_if_broken(error)
+            raise
+        for _, _, packed in rights:
+            fds.extend(array.array("i", packed))
+        if not count:
+            raise ChannelClosedError
+        return self._buffer[:count].tobytes()
 
     def _change(self, ids: "array.array[int]", n_new: int, fds: list[int]) -> None:
         if len(fds) < n_new:
@@ -134,3 +164,8 @@ class Channel:
         self._socket.close()
         self._attached.clear()
         self._leaving.clear()
+
+
+def _raise_if_broken(error: OSError) -> None:
+    if error.errno in _BROKEN and not raised_by_signal_handler(error):
+        raise ChannelClosedError from error

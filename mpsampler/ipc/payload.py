@@ -1,6 +1,8 @@
 """An object frozen once, for any number of processes to load."""
 
+import functools
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +10,12 @@ from mpsampler.ipc import pickling
 from mpsampler.ipc.segments import Lease, Segment, SegmentPool
 
 _LARGE = 64 << 10
-_MOST_LEASES = 24  # each costs descriptors; past this, even large payloads go inline
+_MOST_LEASES = 24  # each costs a descriptor; past this, even large payloads go inline
 
 _serials = itertools.count(1)
-_unpicklable: dict[int, Any] = {}
+# The callbacks of these references are C functions, so they cannot swallow an interrupt.
+_in_segments: "set[weakref.ref[Payload]]" = set()
+_unpicklable: "dict[int, tuple[Any, weakref.ref[Payload]]]" = {}
 
 
 class Payload:
@@ -24,13 +28,14 @@ class Payload:
         self.segment: Segment | None = None
         self._lease: Lease | None = None
         # The frames themselves, or only their sizes if they are in the segment.
-        self._frames: list[Any] = [len(frame) for frame in frames]
-        if pool is not None and sum(self._frames) >= _LARGE and pool.leases_out < _MOST_LEASES:
+        self._frames: list[Any] = list(map(len, frames))
+        if pool is not None and sum(self._frames) >= _LARGE and len(_in_segments) < _MOST_LEASES:
             self._lease = pool.lease(sum(self._frames), may_grow=True)
             self.segment = self._lease.segment
+            _in_segments.add(weakref.ref(self, _in_segments.discard))
             write_frames(self.segment, frames)
         else:
-            self._frames = [bytes(frame) for frame in frames]
+            self._frames = list(map(bytes, frames))
 
     def frames(self) -> list[Any]:
         return self._frames if self.segment is None else read_frames(self.segment, self._frames)
@@ -56,30 +61,27 @@ def received(serial: int, frames: list[Any], segment: Segment | None) -> Payload
 class Inherited(Payload):
     """Stands in for an object that cannot be pickled, here and in processes forked later."""
 
-    __slots__ = ("_key", "_reason")
+    __slots__ = ("_reason",)
 
     def __init__(self, obj: Any, reason: str) -> None:
         super().__init__([])
-        self._key, self._reason = self.serial, reason
-        _unpicklable[self._key] = obj
+        self._reason = reason
+        forget = functools.partial(_unpicklable.pop, self.serial)
+        _unpicklable[self.serial] = obj, weakref.ref(self, forget)
 
     def frames(self) -> list[Any]:
         raise pickling.NotPicklableError(self._reason)
 
     def load(self) -> Any:
-        return _unpicklable[self.serial]
+        return _unpicklable[self.serial][0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherited, (self.serial,)
 
-    def __del__(self) -> None:
-        if self._key:
-            _unpicklable.pop(self._key, None)
-
 
 def _inherited(serial: int) -> Inherited:
     payload = Inherited.__new__(Inherited)
-    payload.serial, payload._key = serial, 0
+    payload.serial, payload.segment = serial, None
     return payload
 
 

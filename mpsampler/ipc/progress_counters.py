@@ -1,11 +1,12 @@
 """Shared counters, through which a parent watches and cancels its workers without messages."""
 
+import mmap
 from collections.abc import Callable
-from typing import Any
 
-# A worker's cells. The worker writes all but CANCEL, which the parent writes; the parent also
-# clears DONE and BYTES while the worker is idle.
-BEAT, ITEM, PHASE, DONE, BYTES, CANCEL = range(6)
+# A worker's cells. BEAT rises while it makes progress, ITEM is the env that it is working on,
+# PHASE what it is doing, and UPDATE the serial number of the payload that it is applying. DONE and
+# BYTES measure its batch so far. The parent writes CANCEL, and others only while the worker idles.
+BEAT, ITEM, PHASE, UPDATE, DONE, BYTES, CANCEL = range(7)
 
 _CELLS = 16  # two cache lines per worker, so that neighbours do not slow each other
 
@@ -19,10 +20,11 @@ def counters_size(n_workers: int) -> int:
 
 
 class ProgressCounters:
-    """All workers' cells, in any writable buffer of at least ``counters_size`` bytes."""
+    """All workers' cells, in shared ``memory`` of ``counters_size`` bytes or else in private."""
 
-    def __init__(self, buffer: Any, n_workers: int) -> None:
-        cells = memoryview(buffer)[: counters_size(n_workers)].cast("q")
+    def __init__(self, n_workers: int, memory: mmap.mmap | None = None) -> None:
+        size = counters_size(n_workers)
+        cells = memoryview(memory or bytearray(size))[:size].cast("q")
         self.rows = [cells[w * _CELLS : (w + 1) * _CELLS] for w in range(n_workers)]
         self._columns = [cells[cell::_CELLS] for cell in range(_CELLS)]
 
@@ -31,12 +33,13 @@ class ProgressCounters:
 
 
 class Heartbeat:
-    """One worker's view of the board. Without arguments, a view of a private one."""
+    """One worker's view of the counters. Without arguments, a view of private ones."""
 
-    def __init__(self, board: ProgressCounters | None = None, worker: int = 0) -> None:
-        self.board = board or ProgressCounters(bytearray(counters_size(1)), 1)
-        self.cells = self.board.rows[worker]
-        self.command = 1
+    def __init__(self, counters: ProgressCounters | None = None, worker: int = 0) -> None:
+        self.counters = counters or ProgressCounters(1)
+        self.cells = self.counters.rows[worker]
+        #: The sequence number of the command that the worker is on.
+        self.sequence = 1
         #: Called at each beat, for a worker that shares its thread with the parent.
         self.listener: Callable[[], None] | None = None
 
@@ -49,7 +52,7 @@ class Heartbeat:
         cells = self.cells
         cells[BEAT] += 1
         cells[DONE] = done
-        if cells[CANCEL] >= self.command:
+        if cells[CANCEL] >= self.sequence:
             raise CancelledError
         if self.listener is not None:
             self.listener()

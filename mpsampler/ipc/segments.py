@@ -138,11 +138,10 @@ def _grow(fd: int, size: int) -> int:
 class Lease:
     """The use of a segment, which lasts as long as ``root`` or any view of it."""
 
-    __slots__ = ("key", "root", "segment")
+    __slots__ = ("root", "segment")
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self.key = 0
         # numpy makes this array the base of every view and every view of a view, so it is the
         # one object whose death proves that nobody can read the memory any more.
         self.root: NDArray[np.uint8] = np.frombuffer(segment.memory, np.uint8)
@@ -170,13 +169,7 @@ class SegmentPool:
         """At least ``size`` bytes. ``may_grow`` leaves room for a somewhat larger request."""
         size = max(size, _SMALLEST)
         with self._lock:
-            self._clock += 1
-            while self._returned:
-                entry = self._out.pop(id(self._returned.popleft()), None)
-                if entry is not None and entry[1] is not None:
-                    self._free.append((entry[1], self._clock))
-            if self._free and self._clock - self._free[0][1] > _STALE_AFTER:
-                del self._free[0]
+            self.tick()
             for index in range(len(self._free) - 1, -1, -1):
                 segment = self._free[index][0]
                 if size <= segment.size <= 2 * size:
@@ -188,13 +181,19 @@ class SegmentPool:
                 self.allocated += 1
             lease = Lease(segment)
             reference = weakref.ref(lease.root, self._returned.append)
-            lease.key = id(reference)
-            self._out[lease.key] = reference, segment
+            self._out[id(reference)] = reference, segment
             return lease
 
-    def withdraw(self, lease: Lease) -> None:
-        """Never reuse this lease's segment, because another process may still be using it."""
-        self._forget(lease.key)
+    def tick(self) -> None:
+        """Take back the leases that have ended, and age the free segments as a lease would."""
+        with self._lock:
+            self._clock += 1
+            while self._returned:
+                entry = self._out.pop(id(self._returned.popleft()), None)
+                if entry is not None and entry[1] is not None:
+                    self._free.append((entry[1], self._clock))
+            if self._free and self._clock - self._free[0][1] > _STALE_AFTER:
+                del self._free[0]
 
     def _forget(self, key: int) -> None:
         if entry := self._out.get(key):  # it still counts as out: its segment holds a descriptor

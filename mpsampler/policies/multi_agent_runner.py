@@ -18,7 +18,7 @@ from mpsampler.policies.runner import PolicyRunner
 class AgentRunner:
     """One policy and the agents that it plays. This base class serves a policy with no state.
 
-    Each agent has a *memory*, which ``join`` makes and only the crew looks into.
+    Each agent has a *memory*, which ``join`` makes and only its runner looks into.
     """
 
     def __init__(self, policy: Any, fields: StepFields) -> None:
@@ -136,14 +136,14 @@ class CopyPerAgentRunner(AgentRunner):
 
 
 class MultiAgentRunner:
-    """A worker's agent, as one crew for each policy. The counterpart of ``PolicyRunner``."""
+    """A worker's agent, as one runner for each policy. The counterpart of ``PolicyRunner``."""
 
     def __init__(self, agent: Any) -> None:
         self._single = not isinstance(agent, PolicyMap)
         if self._single:
             agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
         self._map: PolicyMap = agent
-        self._crews: dict[Any, AgentRunner] = {}
+        self._runners: dict[Any, AgentRunner] = {}
 
     @property
     def generators(self) -> list[Any]:
@@ -155,19 +155,19 @@ class MultiAgentRunner:
     def choose_policy(self, agent_id: Any) -> Any:
         return choose_policy(self._map, agent_id)
 
-    def crew(self, policy_id: Any, fields: StepFields) -> AgentRunner:
-        if policy_id not in self._crews:
+    def runner_of(self, policy_id: Any, fields: StepFields) -> AgentRunner:
+        if policy_id not in self._runners:
             policy, kind = self._map.policies[policy_id], AgentRunner
             if interface.is_stateful(policy):
                 swaps = hasattr(policy, "set_row_states") and interface.batched(policy) is not None
                 kind = SwappedStateRunner if swaps else CopyPerAgentRunner
-            self._crews[policy_id] = kind(policy, fields)
-        return self._crews[policy_id]
+            self._runners[policy_id] = kind(policy, fields)
+        return self._runners[policy_id]
 
     def set_parameters(self, params: Any) -> None:
         given = {DEFAULT_POLICY_ID: params} if self._single else params
         for policy_id, own in interface.parameters_by_policy(self._map, given).items():
-            if policy_id in self._crews:
-                self._crews[policy_id].set_parameters(own)
+            if policy_id in self._runners:
+                self._runners[policy_id].set_parameters(own)
             else:
                 interface.set_parameters(self._map.policies[policy_id], own)

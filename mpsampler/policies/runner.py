@@ -12,6 +12,7 @@ from mpsampler.data.nest import Array, Nest, take
 from mpsampler.envs.seeding import find_generators
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
+from mpsampler.policies.remote import RemotePolicy
 
 
 class PolicyRunner:
@@ -20,6 +21,8 @@ class PolicyRunner:
     def __init__(self, policy: Any, fields: StepFields, n: int) -> None:
         if isinstance(policy, PolicyMap):
             raise TypeError("A PolicyMap needs a PettingZoo env.")
+        if isinstance(policy, RemotePolicy):
+            policy.bind(fields)
         self.policy = policy
         self.n = n
         self.fields = fields
@@ -65,6 +68,11 @@ class PolicyRunner:
             for p in self._copies
         ]
         return {key: np.concatenate([own[key] for own in states]) for key in states[0]}
+
+    def ask_ahead(self, observations: list[Array], active: Array | None) -> None:
+        """Have a ``RemotePolicy`` start on the actions that a later call will take."""
+        own = observations if active is None else [array.take(active, 0) for array in observations]
+        self.policy.ask_ahead(own)
 
     def act_for(
         self, observations: list[Array], active: Array, infos: InfoLog, position: int

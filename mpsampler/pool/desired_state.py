@@ -1,17 +1,22 @@
 """What each worker should hold, kept so that any worker can be brought up to date or rebuilt."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from mpsampler.ipc.payload import Payload
 from mpsampler.workers.messages import Holdings, Updates
+
+T = TypeVar("T")
+
+#: What parameters set that are one array, or anything else that has no keys.
+WHOLE: frozenset[tuple[Any, ...]] = frozenset({()})
 
 
 class AgentChange(NamedTuple):
     """A whole agent, or parameters.
 
     ``keys`` are the keys that a dict of parameters sets, or the ids of a PolicyMap's policies.
-    ``paths`` go one level deeper, for a PolicyMap, each of whose policies takes a dict of its own.
+    ``paths`` lead through nested dicts and tuples to each value that parameters set.
     """
 
     payload: Payload
@@ -24,29 +29,36 @@ class AgentChange(NamedTuple):
 class EnvChange(NamedTuple):
     """An env update, or a list of them with one for each of a worker's envs (``per_env``).
 
-    ``effect`` is "replace", "task", "nothing" or "other". ``rows`` are the envs that it changes,
-    if not all. ``tasks`` has, for each env that a "task" change sets, its row, its type and
-    whether it is wrapped anew: a change of type or wrapper outlasts later tasks.
+    ``effect`` is "replace", "task", "attributes", "nothing" or "other". ``rows`` are the envs
+    that it changes, if not all. ``sets`` has, for each env that a "task" change sets, its row, its
+    type and whether it is wrapped anew: a change of type or wrapper outlasts later tasks. For
+    "attributes" it has each row and name.
     """
 
     payload: Payload
     effect: str
     per_env: bool
     rows: frozenset[int] | None = None
-    tasks: frozenset[tuple[int, str, bool]] = frozenset()
+    sets: frozenset[tuple[Any, ...]] = frozenset()
 
-    def supersedes(self, earlier: "EnvChange", later_tasks: frozenset[Any]) -> bool:
-        """Whether a replay that includes this change, and those tasks, can skip an earlier one."""
+    def replaces(self, earlier: "EnvChange") -> bool:
         covers = self.rows is None or (earlier.rows is not None and earlier.rows <= self.rows)
-        repeated = earlier.effect == "task" and earlier.tasks <= later_tasks
-        return earlier.effect == "nothing" or repeated or (covers and self.effect == "replace")
+        return covers and self.effect == "replace"
+
+
+class ParentPolicy(NamedTuple):
+    """With inference in the parent: the caller's object, and it or a copy, which acts."""
+
+    original: Any
+    acting: Any
 
 
 class Changes(NamedTuple):
     """One call's updates, with an item for each worker; None leaves a worker alone."""
 
-    agents: Sequence[AgentChange | None] | None
-    envs: Sequence[EnvChange | None] | None
+    agents: Sequence[AgentChange | None] | None = None
+    envs: Sequence[EnvChange | None] | None = None
+    policy: ParentPolicy | None = None
 
 
 class WorkerState(NamedTuple):
@@ -55,62 +67,76 @@ class WorkerState(NamedTuple):
     agent: AgentChange | None = None
     params: tuple[AgentChange, ...] = ()
     envs: tuple[EnvChange, ...] = ()
-    # The serial of the change that the latest one followed. A worker that holds it needs only
-    # the latest; one that holds anything else is rebuilt from the start of the recipe.
-    params_before: int = 0
+    #: The serial number of the env change that the latest one followed. A worker that holds it
+    #: needs only the latest; one that holds anything else builds its envs again.
     envs_before: int = 0
+    #: Whether any of ``envs`` tells the worker's envs apart.
+    per_env: bool = False
 
     def with_agent(self, change: AgentChange | None) -> "WorkerState":
         if change is None:
             return self
         if not change.is_parameters:
-            return WorkerState(change, (), self.envs, 0, self.envs_before)
-        # A dict may name only some policies or layers, and then earlier ones still count.
-        by_policy = self.agent is not None and self.agent.keys is not None
-        kept, covered = [change], change.paths if by_policy else change.keys
+            return WorkerState(change, (), *self[2:])
+        # Parameters may name only some policies or layers, and then earlier ones still count.
+        kept, covered = [change], WHOLE if change.paths is None else change.paths
         for earlier in reversed(self.params):
-            named = earlier.paths if by_policy else earlier.keys
-            if covered is not None and (named is None or not named <= covered):
+            paths = WHOLE if earlier.paths is None else earlier.paths
+            if not paths <= covered:
                 kept.insert(0, earlier)
-                covered = None if named is None else covered | named
-        return WorkerState(
-            self.agent, tuple(kept), self.envs, _latest(self.params), self.envs_before
-        )
+                covered |= paths
+        return WorkerState(self.agent, tuple(kept), *self[2:])
 
     def with_envs(self, change: EnvChange | None) -> "WorkerState":
         if change is None:
             return self
-        # Without this, a task that is set at every iteration would pile up for weeks.
-        kept, tasks, settled = [change], change.tasks, False
-        for earlier in reversed(self.envs):
-            if settled or not change.supersedes(earlier, tasks):
+        # Without dropping any, a task that is set at every iteration would pile up for weeks.
+        kept, covered, older = [change], change.sets, len(self.envs)
+        while older and (change.effect == "replace" or kept[0].effect != "other"):
+            earlier = self.envs[older := older - 1]
+            repeated = bool(earlier.sets) and earlier.sets <= covered
+            if not (earlier.effect == "nothing" or repeated or change.replaces(earlier)):
                 kept.insert(0, earlier)
-                tasks |= earlier.tasks
-                settled |= earlier.effect == "other"  # it may depend on all that came before it
-        if self.envs and kept[0].rows is not None:  # something must make all the envs first
-            kept.insert(0, self.envs[0])
-        return self._replace(envs=tuple(kept), envs_before=_latest(self.envs))
+                covered |= earlier.sets
+                if earlier.effect == "attributes":  # they need the env that earlier tasks built
+                    covered = frozenset(item for item in covered if len(item) == 2)
+                if earlier.effect == "other":  # it may depend on all that came before it
+                    break
+        envs = self.envs[:older] + tuple(kept)
+        if self.envs and envs[0].rows is not None:  # something must make all the envs first
+            envs = (self.envs[0], *envs)
+        per_env = (self.per_env and older > 0) or any(own.per_env for own in kept)
+        return WorkerState(self.agent, self.params, envs, _latest(self.envs), per_env)
 
-    def updates_for(self, held: Holdings) -> Updates | None:
-        """What to send to a worker that holds ``held``."""
-        agent, params, envs = self.agent and self.agent.payload, self.params, self.envs
-        if held.agent == (agent.serial if agent else 0):
-            if held.params == _latest(params):
-                agent, params = None, ()
-            elif params and held.params == self.params_before:
-                agent, params = None, params[-1:]
-        rebuild = False
-        if held.envs == _latest(envs):
-            envs = ()
-        elif held.envs and held.envs == self.envs_before:
-            envs = envs[-1:]
-        else:
-            rebuild = True
-        if not (agent or params or envs):
-            return None
-        return Updates(
-            agent, tuple([c.payload for c in params]), tuple([c.payload for c in envs]), rebuild
-        )
+    def holdings(self) -> Holdings:
+        """What a worker reports once it is up to date."""
+        agent = self.agent.payload.serial if self.agent else 0
+        return agent, _latest(self.params), _latest(self.envs)
+
+    def envs_serial(self) -> int:
+        """The serial number of the latest change that may have given the envs other spaces."""
+        changes = (change for change in reversed(self.envs) if change.effect != "attributes")
+        return next(changes).payload.serial
+
+    def has(self, serial: int) -> bool:
+        changes = (self.agent, *self.params, *self.envs)
+        return any(change and change.payload.serial == serial for change in changes)
+
+    def missing_from(self, held: Holdings) -> tuple[tuple[Payload, ...], Updates | None]:
+        """The parameters and the other updates to send to a worker that holds ``held``."""
+        agent, _, envs = wanted = self.holdings()
+        if held == wanted:
+            return (), None
+        same_agent = held[0] == agent
+        params = [change.payload for change in self.params]
+        if same_agent and held[1]:
+            params = [payload for payload in params if payload.serial > held[1]]
+        if same_agent and held[2] == envs:
+            return tuple(params), None
+        follows = held[2] == envs or 0 < held[2] == self.envs_before
+        changes = () if held[2] == envs else self.envs[-1:] if follows else self.envs
+        new_agent = None if same_agent or self.agent is None else self.agent.payload
+        return tuple(params), Updates(new_agent, tuple(c.payload for c in changes), not follows)
 
 
 def _latest(changes: Sequence[AgentChange | EnvChange]) -> int:
@@ -118,34 +144,37 @@ def _latest(changes: Sequence[AgentChange | EnvChange]) -> int:
 
 
 class DesiredState(NamedTuple):
-    """Every worker's recipe. It never changes, so undoing an update is keeping the old one."""
+    """Every worker's state. It never changes, so undoing an update is keeping the old one."""
 
-    recipes: tuple[WorkerState, ...]
+    workers: tuple[WorkerState, ...]
     version: int = 0
+    policy: ParentPolicy | None = None
 
     def after(self, changes: Changes) -> "DesiredState":
-        recipes, version = self
+        workers, version, policy = self
         if changes.agents is not None:
-            recipes = tuple(map(WorkerState.with_agent, recipes, changes.agents))
-            version += 1
+            workers, version = _apply(WorkerState.with_agent, workers, changes.agents), version + 1
         if changes.envs is not None:
-            recipes = tuple(map(WorkerState.with_envs, recipes, changes.envs))
-        return DesiredState(recipes, version)
+            workers = _apply(WorkerState.with_envs, workers, changes.envs)
+        return DesiredState(workers, version, changes.policy or policy)
+
+    def has(self, serial: int) -> bool:
+        return any(state.has(serial) for state in self.workers)
 
     def check_agents(self) -> None:
         """For workers that need an agent, and pass parameters on to it."""
-        for worker, recipe in enumerate(self.recipes):
-            if recipe.agent is None:
+        for worker, (agent, params, *_) in enumerate(self.workers):
+            if agent is None:
                 raise ValueError(f"Worker {worker} has no agent. Pass a policy as agent_update.")
-            if not recipe.params:
+            if not params:
                 continue
-            ids, named = recipe.agent.keys, recipe.params[-1].keys
+            ids, named = agent.keys, params[-1].keys
             if ids is not None and (named is None or not named <= ids):
                 raise ValueError(
                     f"Parameters for a PolicyMap must be a dict with keys from {set(ids)}"
                     + (f", but have {set(named - ids)}." if named else ".")
                 )
-            if not recipe.agent.takes_parameters:
+            if not agent.takes_parameters:
                 raise TypeError(
                     "A dict, tuple or array is taken as parameters, but the agent has neither "
                     "set_param_values nor load_state_dict. Pass a whole new agent instead."
@@ -153,7 +182,18 @@ class DesiredState(NamedTuple):
 
     def holds_different_tasks(self) -> bool:
         """Whether it may matter which of the envs collect."""
-        first = self.recipes[0]
-        return any(change.per_env for change in first.envs) or any(
-            recipe[:3] != first[:3] for recipe in self.recipes
-        )
+        first = self.workers[0]
+        return first.per_env or any(s is not first and s[:3] != first[:3] for s in self.workers)
+
+
+def _apply(
+    method: Callable[[WorkerState, T], WorkerState],
+    states: Sequence[WorkerState],
+    changes: Sequence[T],
+) -> tuple[WorkerState, ...]:
+    """Neighbours that hold the same and get the same, as all usually do, share one result."""
+    results: list[WorkerState] = []
+    for index, (state, change) in enumerate(zip(states, changes, strict=True)):
+        same = index and state is states[index - 1] and change is changes[index - 1]
+        results.append(results[-1] if same else method(state, change))
+    return tuple(results)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
+from mpsampler.ipc.keeper import GRACE_SECONDS
 
 
 @dataclass
@@ -18,6 +19,9 @@ class Options:
     threads_per_worker: int = 1
     start_method: Literal["exec", "fork"] = "exec"
     progress: bool | None = None
+    inference: Literal["workers", "parent"] = "workers"
+    reseed_generators: bool = True
+    close_timeout: float = GRACE_SECONDS
 
     def __post_init__(self) -> None:
         self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)
@@ -26,14 +30,19 @@ class Options:
         one_of("on_error", self.on_error, "raise", "restart")
         one_of("quota", self.quota, "fixed", "balanced")
         one_of("start_method", self.start_method, "exec", "fork")
-        if self.check_finite not in (True, False):
-            raise TypeError(f"check_finite must be True or False, not {self.check_finite!r}.")
+        one_of("inference", self.inference, "workers", "parent")
+        for name in "check_finite", "reseed_generators":
+            if getattr(self, name) not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.progress not in (True, False, None):
             raise TypeError(f"progress must be True, False or None, not {self.progress!r}.")
         if self.step_timeout is not None:
-            if isinstance(self.step_timeout, bool) or not isinstance(
-                self.step_timeout, numbers.Real
-            ):
-                raise TypeError(f"step_timeout must be seconds or None, not {self.step_timeout!r}.")
-            if not self.step_timeout > 0:
-                raise ValueError(f"step_timeout must be positive, not {self.step_timeout!r}.")
+            _check_seconds("step_timeout", self.step_timeout)
+        _check_seconds("close_timeout", self.close_timeout)
+
+
+def _check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be seconds, not {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be positive, not {value!r}.")

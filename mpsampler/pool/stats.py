@@ -1,14 +1,15 @@
 """Where the time of a call went."""
 
 from dataclasses import dataclass
+from time import perf_counter
 
 
 @dataclass(frozen=True)
 class SamplerStats:
-    """The last call that collected steps. Times are seconds for the average worker.
+    """The last call that collected steps, or a stream so far. Times are the average worker's.
 
     Attributes:
-        wall: The whole call; the next five add up to it.
+        wall: The seconds of the whole call; the next five add up to it.
         env: Stepping and resetting envs, and taking their results.
         policy: Choosing actions.
         update: Serialising updates in the parent and applying them in the worker.
@@ -33,33 +34,30 @@ class SamplerStats:
 
 
 class Meter:
-    """Adds up one call's figures as they come."""
+    """Adds up one call's figures as they come. Its clock starts when it is made."""
 
-    __slots__ = (
-        "allocated",
-        "gathering",
-        "messages",
-        "queue_bytes",
-        "seconds",
-        "serialising",
-        "steps",
-        "wall",
-        "workers",
-    )
+    env = policy = update = busy = 0.0
+    wall = serialising = gathering = 0.0
+    steps = messages = queue_bytes = allocated_before = allocated_by_now = 0
+    workers = 1
 
     def __init__(self) -> None:
-        self.seconds: list[tuple[float, float, float, float]] = []
-        self.wall = self.serialising = self.gathering = 0.0
-        self.steps = self.messages = self.queue_bytes = self.allocated = 0
-        self.workers = 1
+        self.started = perf_counter()
+
+    def add(self, seconds: tuple[float, float, float, float]) -> None:
+        """Count one reply."""
+        self.env += seconds[0]
+        self.policy += seconds[1]
+        self.update += seconds[2]
+        self.busy += seconds[3]
 
     def stats(self) -> SamplerStats:
-        env, policy, update, busy = (
-            sum(reply[index] for reply in self.seconds) / self.workers for index in range(4)
-        )
+        totals = self.env, self.policy, self.update, self.busy
+        env, policy, update, busy = (total / self.workers for total in totals)
         transport = busy - env - policy - update + self.gathering
         idle = self.wall - busy - self.gathering - self.serialising
-        counts = self.steps, self.messages, self.queue_bytes, self.allocated
+        allocated = self.allocated_by_now - self.allocated_before
+        counts = self.steps, self.messages, self.queue_bytes, allocated
         return SamplerStats(
             self.wall, env, policy, update + self.serialising, transport, idle, *counts
         )

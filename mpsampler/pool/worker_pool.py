@@ -1,296 +1,375 @@
 """Getting jobs done by workers that may raise, die or hang."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
+from mpsampler.envs.registries import Registry
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import (
-    BYTES,
-    CANCEL,
-    DONE,
-    PHASE,
-    ProgressCounters,
-    counters_size,
-)
+from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
 from mpsampler.ipc.resources import available_memory
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.segments import SegmentPool
+from mpsampler.policies.remote import InferenceRequest
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.options import Options
 from mpsampler.pool.watchdog import Watchdog
-from mpsampler.workers import messages
-from mpsampler.workers.messages import Command, Failure, Holdings, Job, Reply, Setup
+from mpsampler.workers.context import WorkerContext
+from mpsampler.workers.driver import Driver
+from mpsampler.workers.layout import Target
+from mpsampler.workers.messages import (
+    LOADING,
+    NOTHING,
+    RUNNING,
+    Call,
+    Command,
+    Failure,
+    Holdings,
+    Job,
+    Reply,
+    Setup,
+    Updates,
+)
+from mpsampler.workers.process_settings import ProcessSettings
 
 _log = logging.getLogger("mpsampler")
 
 _POLL_SECONDS = 0.1
 _CANCEL_SECONDS = 5.0  # a cancelled worker that stands still for this long is replaced
 
+#: In place of a result: the worker has failed, and all that it held is gone.
+LOST: Final = object()
 
-@dataclass
-class Post:
+
+@dataclass(slots=True)
+class WorkerRecord:
     """What the parent knows about one worker."""
 
     next_episode_id: int
     running: bool = False
     pid: int | None = None
-    holdings: Holdings = Holdings()  # noqa: RUF009
+    holdings: Holdings = NOTHING
+    #: The number of its latest command, the command, and the state that it was sent under.
+    sequence: int = 0
+    command: Command | None = None
+    state: DesiredState | None = None
+    #: Whatever must stay alive until it replies, because it may still use that memory.
+    pinned: tuple[object, ...] = ()
+    unanswered: int = 0  # of its requests for inference
+    #: The outline of its envs, and the serial number of the env update that gave them.
+    outline: tuple[str, int] = ("", 0)
+    registry: Registry | None = None
     incarnations: int = 0
     failures: int = 0  # in a row
     retired: bool = False
     was_called: bool = False
 
 
-class Supervisor:
+class WorkerPool:
     """Sends each worker a job along with whatever updates it lacks, and recovers from failures.
 
-    A reply is the only thing that counts as work done: whatever a worker wrote without replying
-    is written again by its successor, or never read.
+    A worker has one job at a time. Its reply is the only thing that counts as work done: whatever
+    it wrote without replying is written again by its successor, or never read.
+
+    Use it between ``begin`` and ``end``. If an exception comes between them, from anywhere, the
+    next ``begin`` cancels the jobs that were left and learns from each worker what it holds.
     """
 
     def __init__(
-        self, backend: Backend, options: Options, factory: Payload, ledger: DesiredState, seed: int
+        self,
+        backend: Backend,
+        options: Options,
+        segments: SegmentPool,
+        make_driver: Callable[[Any, int, WorkerContext], Driver],
+        factory: Payload,
+        state: DesiredState,
+        seed: int,
     ) -> None:
         self.backend = backend
-        self.ledger = ledger
+        self.options = options
+        self.segments = segments
+        self.factory = factory
         self.seed = seed
-        self.posts = [Post(worker) for worker in range(len(ledger.recipes))]
+        #: What the next jobs are sent under, and the latest state that workers have accepted.
+        self.state = self.accepted = state
+        #: The observation filters and the reset options.
+        self.settings: tuple[Payload | None, Payload | None] = None, None
+        #: The caller's env ids, if it has looked at them since the pool was made.
+        self.registry: Registry | None = None
+        self.records = [WorkerRecord(worker) for worker in range(len(state.workers))]
+        #: The workers that are not retired, and those of them that have a job.
+        self.available = list(range(len(self.records)))
+        self.busy: set[int] = set()
         self.restarts = 0
-        self.filters: Payload | None = None
         self.closed = False
         self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
-        #: Whether the latest WorkerError came from taking an update, rather than from sampling.
-        self.update_failed = False
-        self._options = options
-        self._factory = factory
-        self._board_segment = Segment.create(counters_size(len(self.posts)))
-        self.board = ProgressCounters(self._board_segment.memory, len(self.posts))
-        backend.board = self.board
-        self._number = 0
-        self._unsettled = False
+        #: If the latest WorkerError came from taking an update, that payload's serial number.
+        self.failed_update = 0
+        self.counters = backend.open(len(self.records))
+        self._make_driver = make_driver
+        self._process_settings = ProcessSettings.capture() if backend.parallel else None
+        self._watchdog = Watchdog(self.counters)
+        self._timeout = options.step_timeout
+        self._in_use = self._may_retire = False
         self._retiring: dict[int, Failure] = {}
 
-    def available(self) -> list[int]:
-        posts = enumerate(self.posts)
-        return [w for w, post in posts if not post.retired and w not in self._retiring]
-
-    def exchange(
-        self,
-        jobs: Mapping[int, Job],
-        *,
-        may_retire: bool = False,
-        pulse: Callable[[], None] = lambda: None,
-    ) -> dict[int, Any]:
-        """The result of each job, by worker.
-
-        A worker is missing from it if it was retired, or if it died with the steps that a
-        ``Place`` asked for.
-        """
-        if self._unsettled:
-            self._settle()
-        self._unsettled = True
-        self._number += 1
-        try:
-            results = self._exchange(jobs, may_retire, pulse)
-        except BaseException:
-            self.cancel()
-            raise
-        self._unsettled = False
-        return results
-
-    def _exchange(
-        self, jobs: Mapping[int, Job], may_retire: bool, pulse: Callable[[], None]
-    ) -> dict[int, Any]:
-        for worker in jobs:  # all start before any is spoken to, so they load side by side
-            if not self.posts[worker].running:
-                self._start(worker)
-        for worker, job in jobs.items():
-            self._send(worker, job)
-        waiting, results = set(jobs), {}
-        watchdog = Watchdog(self.board, self._options.step_timeout)
-        while waiting:
-            outcomes = self._receive(waiting, watchdog, self._options.step_timeout, pulse)
-            for worker, outcome in outcomes:
-                if isinstance(outcome, Reply):
-                    if outcome.failure is None:
-                        results[worker] = outcome.result
-                        waiting.remove(worker)
-                        continue
-                    outcome = outcome.failure
-                job = jobs[worker] if worker in waiting else None
-                self._recover(worker, outcome, job, may_retire)
-                if worker in self._retiring or isinstance(job, messages.Place) or job is None:
-                    waiting.discard(worker)
-                else:
-                    watchdog.forget(worker)
-                    self.clear_progress(worker)
-                    self._start(worker)
-                    self._send(worker, job)
-        return results
-
-    def _receive(
-        self,
-        waiting: set[int],
-        watchdog: Watchdog,
-        timeout: float | None,
-        pulse: Callable[[], None],
-    ) -> list[tuple[int, Reply | Failure]]:
+    def begin(self, *, may_retire: bool = False) -> None:
+        """With ``may_retire``, a worker that keeps raising can leave its work to the others."""
         self.check_open()
-        poll = _POLL_SECONDS if timeout is None else min(_POLL_SECONDS, timeout / 4)
-        outcomes = self.backend.receive(waiting, self._number, poll, pulse)
-        self.check_open()
-        if not outcomes:
-            pulse()
-            for worker, seconds in watchdog.stalled(waiting):
-                stack = self.backend.stack(worker)
-                what = f" made no progress for {seconds:g} s"
-                if timeout is None:
-                    advice = "Set step_timeout to have such a worker replaced"
-                    _log.warning("Worker %d%s. %s. Its stack:\n%s", worker, what, advice, stack)
-                else:
-                    self.backend.stop(worker, stuck=True)
-                    cause = "step_timeout" if self._options.step_timeout else "in a cancelled call"
-                    summary = f"{what} ({cause}) and was killed."
-                    outcomes.append((worker, Failure(summary, stack, died=True)))
-        for worker, outcome in outcomes:
-            post = self.posts[worker]
-            if isinstance(outcome, Reply):
-                post.pid, post.holdings, post.next_episode_id = outcome[:3]
-                self.backend.meter.seconds.append(outcome.seconds)
-            else:
-                post.running, post.pid = False, None
-        return outcomes
-
-    def _start(self, worker: int) -> None:
-        post = self.posts[worker]
-        post.holdings, post.pid = Holdings(), None
-        self.backend.start(worker)
-        self.board.rows[worker][PHASE] = messages.LOADING
-
-    def _send(self, worker: int, job: Job) -> None:
-        post, recipe, setup = self.posts[worker], self.ledger.recipes[worker], None
-        updates = recipe.updates_for(post.holdings)
-        if updates and post.running and self.backend.parallel and updates.has_inherited():
-            # The worker has changed its only copy, and a new one comes only with a fork.
-            post.running = False
-            self.backend.stop(worker)
-            self._start(worker)
-            updates = recipe.updates_for(post.holdings)
-        if not post.running:
-            # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
-            seed = (
-                derive(self.seed, "restart", post.incarnations) if post.incarnations else self.seed
-            )
-            post.incarnations += 1
-            setup = Setup(
-                self._factory,
-                worker,
-                len(self.posts),
-                seed,
-                post.next_episode_id,
-                self._board_segment if self.backend.shares_memory else None,
-                self.max_batch_bytes,
-                self._options.check_finite,
-                self._options.threads_per_worker,
-            )
-        self.backend.send(worker, self._number, Command(setup, updates, job, self.filters))
-        post.running = True
-        if isinstance(job, messages.Call):
-            post.was_called = True
-
-    def _recover(self, worker: int, failure: Failure, job: Job, may_retire: bool) -> None:
-        """Clear a failed worker away, so that it is started anew or retired, or else raise."""
-        post, options = self.posts[worker], self._options
-        updating = self.board.rows[worker][PHASE] in (messages.LOADING, messages.UPDATING)
-        restartable = options.on_error == "restart" and failure.restart_may_help
-        if not failure.died and (
-            not restartable or (isinstance(job, messages.Call) and not updating)
-        ):
-            raise self._error(worker, failure, updating)
-        post.running, post.pid = False, None
-        self.backend.stop(worker)
-        post.failures += 1
-        if post.failures <= options.max_restarts:
-            self._note_restart(worker, failure)
-        elif may_retire and restartable and len(self.available()) > 1:
-            self._retiring[worker] = failure
-        else:
-            streak = f" (Failure {post.failures} in a row; max_restarts={options.max_restarts}.)"
-            raise self._error(worker, failure._replace(summary=failure.summary + streak), updating)
-
-    def _error(self, worker: int, failure: Failure, updating: bool) -> WorkerError:
-        self.update_failed = updating
-        return WorkerError(f"worker {worker}{failure.summary}", worker, failure.traceback)
-
-    def _note_restart(self, worker: int, failure: Failure) -> None:
-        self.restarts += 1
-        post = self.posts[worker]
-        lost = " Whatever call() changed in its envs is lost." if post.was_called else ""
-        post.was_called = False
-        details = f"\n{failure.traceback.rstrip()}" if failure.traceback else ""
-        _log.warning("Restarting: worker %d%s%s%s", worker, failure.summary, lost, details)
-
-    def _settle(self) -> None:
-        """After a call that failed or was interrupted, wait until no worker is still in it."""
-        self._number += 1
-        waiting = set()
-        for worker, post in enumerate(self.posts):
-            if post.running and not self.backend.is_intact(worker):
-                post.running, post.pid = False, None
-                self.backend.stop(worker)
-                self._note_restart(worker, Failure(" was cut off in the middle of a message."))
-            elif post.running:
-                self.backend.send(worker, self._number, Command(None, None, None))
-                waiting.add(worker)
-        timeout = self._options.step_timeout or _CANCEL_SECONDS
-        watchdog = Watchdog(self.board, timeout)
-        while waiting:
-            for worker, outcome in self._receive(waiting, watchdog, timeout, lambda: None):
-                waiting.discard(worker)
-                if isinstance(outcome, Failure):
-                    self._note_restart(worker, outcome)
-        self._unsettled = False
-
-    def prepare(self) -> None:
-        """Set all workers' counts of steps and bytes to zero, for a new round of collecting."""
-        if self._unsettled:
+        if self._in_use:
             self._settle()
-        for cells in self.board.rows:
-            cells[DONE] = cells[BYTES] = 0
+        self._in_use, self._may_retire, self.failed_update = True, may_retire, 0
 
-    def workers_are_up_to_date(self) -> bool:
-        self.prepare()
-        recipes = self.ledger.recipes
-        return not any(recipes[w].updates_for(self.posts[w].holdings) for w in self.available())
+    def end(self) -> None:
+        """All jobs have been done."""
+        self.accepted = self.state
+        self.succeeded(self.available)
+        self._in_use = False
 
-    def clear_progress(self, worker: int) -> None:
-        cells = self.board.rows[worker]
-        cells[DONE] = cells[BYTES] = 0
-
-    def end_call(self, *, succeeded: bool) -> None:
-        """Workers are retired only by a call that then succeeds: bad input must not cost any."""
-        for worker, failure in self._retiring.items() if succeeded else ():
-            self.posts[worker].retired = True
+    def succeeded(self, workers: Iterable[int]) -> None:
+        """Workers are retired only once others then succeed: bad input must not cost any."""
+        for worker in workers:
+            self.records[worker].failures = 0
+        while self._retiring:
+            worker, failure = self._retiring.popitem()
+            self.records[worker].retired = True
             _log.warning(
                 "Retiring after %d failures in a row, and the others will cover its share: "
                 "worker %d%s",
-                self.posts[worker].failures,
+                self.records[worker].failures,
                 worker,
                 failure.summary,
             )
-        self._retiring.clear()
-        for post in self.posts:
-            post.failures = 0
+
+    def send(self, worker: int, job: Job, target: Target | None = None, pin: object = None) -> None:
+        """Give an idle worker a job, first starting it if it is not running.
+
+        Args:
+            target: Where the job writes. ``pin`` is kept for as long as it may.
+        """
+        record, state = self.records[worker], self.state
+        own = state.workers[worker]
+        params, updates = own.missing_from(record.holdings)
+        if updates and record.running and self.backend.parallel and updates.has_inherited():
+            # The worker has changed its only copy, and a new one comes only with a fork.
+            self._stop(worker)
+        if not record.running:
+            params, updates = own.missing_from(NOTHING)
+            updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
+        if updates is not None and updates.envs:
+            outline, serial = record.outline
+            updates = updates._replace(
+                registry=None if record.registry == self.registry else self.registry,
+                outline=outline if serial == own.envs_serial() else None,
+            )
+        command = Command(job, state.version, target, params, self.settings, updates)
+        record.state, record.pinned = state, (command, pin)
+        self._send(worker, record, command)
+        record.running = True
+        if updates is not None and updates.registry is not None:
+            record.registry = updates.registry
+
+    def _send(self, worker: int, record: WorkerRecord, command: Command) -> None:
+        record.sequence += 1
+        record.command, record.unanswered = command, 0
+        self.busy.add(worker)
+        self.backend.send(worker, record.sequence, command)
+
+    def expect(self, worker: int, outline: str) -> None:
+        """Note what the worker's present envs are like, so that rebuilt ones can be checked."""
+        self.records[worker].outline = outline, self.state.workers[worker].envs_serial()
+
+    def answer(self, worker: int, answer: Payload) -> None:
+        """Answer a worker's oldest ``InferenceRequest``. It has two at most."""
+        record = self.records[worker]
+        record.unanswered -= 1
+        self._watchdog.forget(worker)
+        record.pinned = (*record.pinned[:2], *record.pinned[2:][-1:], answer)
+        self.backend.answer(worker, record.sequence, answer)
+
+    def poll(self, timeout: float = _POLL_SECONDS) -> list[tuple[int, Any]]:
+        """Wait for some workers' results, each of which may be ``LOST`` or an ``InferenceRequest``.
+
+        It returns none after ``timeout`` seconds. A lost worker is rebuilt by its next ``send``,
+        unless it has left ``available``.
+
+        Raises:
+            WorkerError: If the user's code raised, or a worker has failed too often.
+        """
+        results = self._receive(timeout, self._timeout)
+        for index, (worker, outcome) in enumerate(results):
+            if type(outcome) is Reply and outcome.failure is None:
+                results[index] = worker, outcome.result
+            elif type(outcome) is not InferenceRequest:
+                self._recover(worker, outcome.failure if type(outcome) is Reply else outcome)
+                results[index] = worker, LOST
+        return results
+
+    def run(self, job: Job) -> dict[int, Any]:
+        """A barrier: have every available worker do a job, again if it is lost."""
+        for worker in self.available:
+            self.send(worker, job)
+        results = {}
+        while self.busy:
+            for worker, result in self.poll():
+                if result is not LOST:
+                    results[worker] = result
+                elif worker in self.available and worker not in results:
+                    self.send(worker, job)
+        return dict(sorted(results.items()))
+
+    def _receive(self, timeout: float, stall_seconds: float | None) -> list[tuple[int, Any]]:
+        if stall_seconds is not None:
+            timeout = min(timeout, stall_seconds / 4)
+        outcomes: list[tuple[int, Any]] = self.backend.receive(self.busy, timeout)
+        self.check_open()
+        if self._watchdog.is_due() and self.backend.parallel:
+            silent = self.busy.difference(worker for worker, _ in outcomes)
+            outcomes += self._stop_stalled(silent, stall_seconds)
+        for worker, outcome in outcomes:
+            record = self.records[worker]
+            if type(outcome) is Reply:
+                record.pid, record.holdings, record.next_episode_id, seconds, _, _ = outcome
+                self.backend.meter.add(seconds)
+                self.counters.rows[worker][PHASE] = RUNNING  # so a freeze from here on is timed
+            elif type(outcome) is InferenceRequest:
+                record.unanswered += 1
+                continue
+            else:
+                record.running, record.pid = False, None
+            record.pinned = ()
+            self.busy.discard(worker)
+        return outcomes
+
+    def _stop_stalled(self, workers: set[int], timeout: float | None) -> list[tuple[int, Failure]]:
+        marks = {w: self.records[w].sequence for w in workers if not self.records[w].unanswered}
+        failures = []
+        for worker, seconds in self._watchdog.stalled(marks, timeout):
+            stack = self.backend.stack(worker)
+            what = f" made no progress for {seconds:g} s"
+            if timeout is None:
+                advice = "Set step_timeout to have such a worker replaced"
+                _log.warning("Worker %d%s. %s. Its stack:\n%s", worker, what, advice, stack)
+            else:
+                self._stop(worker, stuck=True)
+                cause = "step_timeout" if self._timeout else "in a cancelled call"
+                summary = f"{what} ({cause}) and was killed."
+                failures.append((worker, Failure(summary, stack, died=True)))
+        return failures
+
+    def _start(self, worker: int) -> Setup:
+        record, options = self.records[worker], self.options
+        record.holdings, record.pid, record.registry = NOTHING, None, None
+        self.backend.start(worker)
+        cells = self.counters.rows[worker]
+        cells[PHASE], cells[UPDATE] = LOADING, self.factory.serial
+        # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
+        count, record.incarnations = record.incarnations, record.incarnations + 1
+        return Setup(
+            self._make_driver,
+            self.factory,
+            worker,
+            len(self.records),
+            derive(self.seed, "restart", count) if count else self.seed,
+            record.next_episode_id,
+            self.backend.counters_segment,
+            self._process_settings,
+            self.max_batch_bytes,
+            options.check_finite,
+            options.threads_per_worker,
+            options.inference == "parent",
+            options.reseed_generators,
+        )
+
+    def _stop(self, worker: int, *, stuck: bool = False) -> None:
+        record = self.records[worker]
+        record.running, record.pid = False, None
+        self.backend.stop(worker, stuck=stuck)
+
+    def _recover(self, worker: int, failure: Failure) -> None:
+        """Clear a failed worker away, so that it is started anew or retired, or else raise."""
+        record, options = self.records[worker], self.options
+        updating = self.counters.rows[worker][UPDATE]
+        in_call = record.command is not None and type(record.command.job) is Call and not updating
+        restartable = options.on_error == "restart" and failure.restart_may_help
+        if failure.died or (restartable and not in_call):
+            self._stop(worker)
+            self.clear_progress(worker)
+            record.failures += 1
+            if record.failures <= options.max_restarts:
+                return self._note_restart(worker, failure)
+            if self._may_retire and restartable and len(self.available) > 1:
+                self._retiring[worker] = failure
+                self.available = [other for other in self.available if other != worker]
+                return None
+            streak = f" (Failure {record.failures} in a row; max_restarts={options.max_restarts}.)"
+            failure = failure._replace(summary=failure.summary + streak)
+        self.failed_update = updating
+        raise WorkerError(f"worker {worker}{failure.summary}", worker, failure.traceback)
+
+    def _note_restart(self, worker: int, failure: Failure) -> None:
+        self.restarts += 1
+        record = self.records[worker]
+        lost = " Whatever call() changed in its envs is lost." if record.was_called else ""
+        record.was_called = False
+        details = f"\n{failure.traceback.rstrip()}" if failure.traceback else ""
+        _log.warning("Restarting: worker %d%s%s%s", worker, failure.summary, lost, details)
+
+    def clear_progress(self, worker: int) -> None:
+        cells = self.counters.rows[worker]
+        cells[DONE] = cells[BYTES] = 0
 
     def cancel(self) -> None:
-        for cells in self.board.rows:
-            cells[CANCEL] = self._number
+        """Have all workers drop their jobs. It does not wait, and is safe on any thread."""
+        for cells, record in zip(self.counters.rows, self.records, strict=True):
+            cells[CANCEL] = record.sequence
         self.backend.cancel()
+
+    def _settle(self) -> None:
+        """After a call that failed or was interrupted, wait until no worker is still in it."""
+        self.cancel()
+        self.busy.clear()
+        for worker, record in enumerate(self.records):
+            if record.running and self.backend.is_intact(worker):
+                self._send(worker, record, Command(None))
+                continue
+            if record.running:
+                self._note_restart(worker, Failure(" was cut off in the middle of a message."))
+            self._stop(worker, stuck=not record.running)
+        while self.busy:
+            for worker, outcome in self._receive(_POLL_SECONDS, self._timeout or _CANCEL_SECONDS):
+                if type(outcome) is Failure:
+                    self._note_restart(worker, outcome)
+        self._retiring.clear()
+        self.available = [w for w, record in enumerate(self.records) if not record.retired]
+        for record, state in zip(self.records, self.state.workers, strict=True):
+            record.failures = 0
+            if record.holdings[1] > state.holdings()[1]:  # parameters that have been undone
+                record.holdings = 0, 0, record.holdings[2]
+        if all(
+            self.records[w].holdings == self.state.workers[w].holdings() for w in self.available
+        ):
+            self.accepted = self.state
 
     def check_open(self) -> None:
         if self.closed:
             raise SamplerError("The sampler is closed.")
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [None if self.closed else record.pid for record in self.records]
+
+    def interrupt(self) -> None:
+        """Have all workers begin to stop, and any running call raise. It does not wait."""
+        self.closed = True
+        self.cancel()
+        self.backend.interrupt()
+
+    def close(self) -> None:
+        self.backend.close()
+        for record in self.records:
+            record.command, record.state, record.pinned = None, None, ()
+        self.segments.clear()

@@ -2,35 +2,40 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from time import perf_counter
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self
 
 from mpsampler.data.arguments import whole_number
+from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
-from mpsampler.ipc.payload import Payload
+from mpsampler.envs.registries import capture_registry
+from mpsampler.envs.seeding import derive
+from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.segments import SegmentPool
-from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
+from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.stats import Meter, SamplerStats
-from mpsampler.pool.worker_pool import Supervisor
-from mpsampler.samplers import saving
+from mpsampler.pool.worker_pool import WorkerPool
+from mpsampler.samplers import arguments, saving
 from mpsampler.samplers.call_queue import CallQueue
-from mpsampler.samplers.coordinator import Coordinator
+from mpsampler.samplers.collect import Collector, Request
 from mpsampler.samplers.freezing import Freezer
-from mpsampler.workers.context import Filters
+from mpsampler.samplers.stream import Dispatcher, Stream
 from mpsampler.workers.factory import WorkerFactory
+from mpsampler.workers.sampling_drivers import make_driver
 
 
-class Sampler:
+class Sampler(Generic[BatchT]):
     """Collects batches of experience from workers. Use one of its subclasses.
 
     The constructor returns once every worker has built its envs. Workers get copies of
     ``agents`` and ``envs`` as they are now; later changes reach them only through updates.
-    A batch is an ``EpisodeBatch``, or for PettingZoo envs a ``MultiAgentBatch``.
+    A batch is an ``EpisodeBatch``, or for PettingZoo envs a ``MultiAgentBatch``. To tell a type
+    checker of the latter, write ``MultiprocessingSampler[MultiAgentBatch](...)``.
 
     Args:
         agents: A policy, a list with one for each worker, or None until the first update.
@@ -49,6 +54,12 @@ class Sampler:
         start_method: "exec" starts fresh interpreters. "fork" copies this process, and so can
             pass on objects that cannot be pickled.
         progress: Whether to show a bar on a terminal; by default, once a call has taken 2 s.
+        inference: With "parent", ``agents`` itself chooses the actions, in this process and on
+            whatever device it is, and workers hold only envs.
+        reset_options: Passed as ``options`` to every reset.
+        reseed_generators: Whether to look for the random generators inside envs and policies,
+            and give each copy of one a stream of its own.
+        close_timeout: Seconds that a worker has to close its envs before it is killed.
     """
 
     def __init__(
@@ -73,8 +84,12 @@ class Sampler:
         threads_per_worker: int = 1,
         start_method: Literal["exec", "fork"] = "exec",
         progress: bool | None = None,
+        inference: Literal["workers", "parent"] = "workers",
+        reset_options: Mapping[str, Any] | None = None,
+        reseed_generators: bool = True,
+        close_timeout: float = GRACE_SECONDS,
     ) -> None:
-        factory = _choose_factory(
+        factory = arguments.choose_factory(
             worker_factory,
             max_episode_length=max_episode_length,
             seed=seed,
@@ -93,21 +108,22 @@ class Sampler:
             threads_per_worker,
             start_method,
             progress,
+            inference,
+            reseed_generators,
+            close_timeout,
         )
-        filters = _initial_filters(observation_filter)
-        backend, pool = self._make_backend(options), SegmentPool()
-        freezer = Freezer(factory, pool)
-        changes = freezer.initial(
-            agents, envs, inherit=backend.inherits, shared=not backend.parallel
-        )
+        filters = arguments.initial_filters(observation_filter)
+        backend, segments = self._make_backend(options), SegmentPool()
+        freezer = Freezer(factory, segments, options, backend)
+        state = DesiredState((WorkerState(),) * factory.n_workers)
+        state = state.after(freezer.initial(agents, envs))._replace(version=0)
         frozen = freezer.payload(
             factory, "the worker class or its arguments", inherit=backend.inherits
         )
-        ledger = (
-            DesiredState((WorkerState(),) * factory.n_workers).after(changes)._replace(version=0)
-        )
-        self._assemble(factory, frozen, options, backend, pool, ledger, factory.seed)
-        self._coordinator.set_filters(filters)
+        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, factory.seed)
+        pool.settings = None, freezer.reset_options(reset_options)
+        self._attach(pool, freezer, factory.seed)
+        self._collector.set_filters(filters)
         self._start()
 
     @classmethod
@@ -118,31 +134,18 @@ class Sampler:
     def _make_backend(self, options: Options) -> Backend:
         raise TypeError("Sampler is a base class. Use MultiprocessingSampler or LocalSampler.")
 
-    def _assemble(
-        self,
-        factory: WorkerFactory,
-        frozen_factory: Payload,
-        options: Options,
-        backend: Backend,
-        pool: SegmentPool,
-        ledger: DesiredState,
-        stream_seed: int,
-    ) -> None:
-        self._seed = factory.seed
-        self._frozen_factory = frozen_factory
-        self._options = options
-        self._freezer = Freezer(factory, pool)
-        self._supervisor = Supervisor(backend, options, frozen_factory, ledger, stream_seed)
-        self._coordinator = Coordinator(
-            self._supervisor, pool, options, knows_agents=self._freezer.knows_agents
-        )
-        self._turns = CallQueue()
-        self._submitted_version = 0
-        self._finalizer = weakref.finalize(self, _close, self._coordinator, self._turns)
+    def _attach(self, pool: WorkerPool, freezer: Freezer, seed: int) -> None:
+        self._pool, self._freezer, self._seed = pool, freezer, seed
+        self._collector = Collector(pool, knows_agents=freezer.knows_agents)
+        self._calls = CallQueue()
+        #: The version and the parent's policy after all that has been submitted.
+        self._submitted = pool.state.version, pool.state.policy
+        self._private_copies = 0
+        self._finalizer = weakref.finalize(self, _close, pool, self._calls)
 
     def _start(self) -> None:
         try:
-            self._coordinator.start()
+            self._collector.start()
         except BaseException:
             self.close()
             raise
@@ -153,7 +156,7 @@ class Sampler:
         num_samples: int | None = None,
         agent_update: Any = None,
         env_update: Any = None,
-    ) -> Any:
+    ) -> BatchT:
         """Collect at least ``num_samples`` steps.
 
         Args:
@@ -166,14 +169,22 @@ class Sampler:
         if num_samples is None:
             raise TypeError("obtain_samples needs num_samples, as its second argument or by name.")
         count = whole_number("num_samples", num_samples)
-        return self._obtain(self._coordinator.samples, agent_update, env_update, count)
+        with self._calls, self._calls.in_order():
+            request = self._freeze(agent_update, env_update)
+            collection = self._collector.samples(request, count)
+        batch: BatchT = self._collector.commit(collection)
+        return batch
 
     def obtain_exact_episodes(
         self, n_eps_per_worker: int, agent_update: Any = None, env_update: Any = None
-    ) -> Any:
+    ) -> BatchT:
         """Collect exactly that many whole episodes from each worker, in worker order."""
         count = whole_number("n_eps_per_worker", n_eps_per_worker)
-        return self._obtain(self._coordinator.exact_episodes, agent_update, env_update, count)
+        with self._calls, self._calls.in_order():
+            request = self._freeze(agent_update, env_update)
+            collection = self._collector.exact_episodes(request, count)
+        batch: BatchT = self._collector.commit(collection)
+        return batch
 
     def obtain_episodes(
         self,
@@ -183,66 +194,116 @@ class Sampler:
         *,
         seed: int | None = None,
         first: int = 0,
-    ) -> Any:
+        reset_seeds: Sequence[int] | None = None,
+        reset_options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+    ) -> BatchT:
         """Collect exactly that many whole episodes; entry k is seeded from ``(seed, first + k)``.
 
-        With one env per worker, the episodes do not depend on the number of workers. Without
-        ``seed``, each call takes a new one from the sampler's.
+        With one env per worker, the episodes do not depend on the number of workers.
+
+        Args:
+            seed: By default each call takes a new one from the sampler's.
+            reset_seeds: One for each episode, which starts with ``env.reset(seed=...)`` of exactly
+                that number. Without ``seed``, the policy's noise follows from it too.
+            reset_options: In place of the sampler's ``reset_options``: one dict for all the
+                episodes, or a list with one for each.
         """
         count = whole_number("n_episodes", n_episodes)
         seed = None if seed is None else whole_number("seed", seed, 0)
-        args = count, seed, whole_number("first", first, 0)
-        return self._obtain(self._coordinator.episodes, agent_update, env_update, *args)
+        first = whole_number("first", first, 0)
+        with self._calls, self._calls.in_order():
+            self._collector.check_episodes(count)
+            resets = arguments.resets(count, reset_seeds, reset_options, self._freezer)
+            request = self._freeze(agent_update, env_update)
+            collection = self._collector.episodes(request, count, seed, first, resets)
+        batch: BatchT = self._collector.commit(collection)
+        return batch
 
     def submit(
         self, num_samples: int, agent_update: Any = None, env_update: Any = None
-    ) -> "Future[Any]":
+    ) -> "Future[BatchT]":
         """Start ``obtain_samples`` with the updates as they are now, and return without waiting.
 
-        Requests run in order, and other calls wait for them. ``LocalSampler`` has no background,
-        so it returns a future that is already done.
+        Requests run in order, and other calls wait for them. A future cannot be cancelled.
+        ``LocalSampler`` has no background, so it returns a future that is already done.
         """
-        count, coordinator = whole_number("num_samples", num_samples), self._coordinator
-        with self._turns:
-            changes, meter = self._freeze(agent_update, env_update)
-            self._submitted_version = self.agent_version + (changes.agents is not None)
-            return self._turns.submit(
-                lambda: self._coordinator.samples(changes, meter, count),
-                background=coordinator.supervisor.backend.parallel,
+        count = whole_number("num_samples", num_samples)
+        with self._calls:
+            request = self._freeze(agent_update, env_update, background=True)
+            version = self.agent_version + (request.changes.agents is not None)
+            self._submitted = version, request.changes.policy
+            return self._calls.submit(
+                lambda: self._collector.commit(self._collector.samples(request, count)),
+                background=self._pool.backend.parallel,
             )
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    def stream(
+        self, num_samples: int, agent_update: Any = None, max_pending: int = 2
+    ) -> Stream[BatchT]:
+        """Have every worker collect batch after batch, and read whichever is ready.
+
+        Other calls are refused until the stream has ended. The order of the workers' batches is
+        not reproducible, except on ``LocalSampler``, whose workers take turns as batches are read.
+
+        Args:
+            num_samples: The fewest steps in a batch, which comes from one worker.
+            agent_update: As for ``obtain_samples``.
+            max_pending: A worker pauses when this many of its batches are unread.
+        """
+        count = whole_number("num_samples", num_samples)
+        max_pending = whole_number("max_pending", max_pending)
+        with self._calls:
+            with self._calls.in_order():
+                request = self._freeze(agent_update, None, background=True)
+                self._collector.transaction(request, may_retire=True)
+                dispatcher = Dispatcher(self._collector, count, max_pending)
+            stream: Stream[BatchT] = Stream(dispatcher, self._update_stream)
+            self._calls.open_stream(dispatcher, background=self._pool.backend.parallel)
+        return stream
+
+    def _update_stream(self, agent_update: Any) -> None:
+        if agent_update is not None:
+            self._collector.update(self._freeze(agent_update, None, background=True).changes)
+
+    def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.
 
+        In place of a name it takes a function, which is called as ``function(env, *args)``.
         A rebuilt worker does not repeat these calls. Use an ``EnvUpdate`` for a lasting change.
         """
-        if not isinstance(name, str):
+        if not (isinstance(name, str) or callable(name)):
             raise TypeError(f"The name to call must be a string, not {name!r}.")
         if name in ("step", "reset", "close"):
             raise ValueError(f"call({name!r}) would corrupt the episodes that workers record.")
-        with self._turns:
-            self._supervisor.check_open()
+        with self._calls, self._calls.in_order():
+            self._pool.check_open()
             request = self._freezer.payload((name, args, kwargs), "the arguments")
-            return self._turns.run(lambda: self._coordinator.call(request))
+            return self._collector.call(request)
 
-    def _obtain(
-        self, method: Callable[..., Any], agent_update: Any, env_update: Any, *args: Any
-    ) -> Any:
-        with self._turns:
-            changes, meter = self._freeze(agent_update, env_update)
-            return self._turns.run(lambda: method(changes, meter, *args))
+    def _freeze(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
+        """The updates as they are now. During ``background`` work the caller may change them."""
+        pool, meter = self._pool, Meter()
+        pool.check_open()
+        meter.allocated_before = pool.segments.allocated
+        if pool.options.inference == "workers":
+            changes = self._freezer.changes(agent_update, env_update)
+        else:
+            changes = self._freeze_for_parent(agent_update, env_update, background)
+        if env_update is not None and pool.backend.parallel:
+            pool.registry = capture_registry()
+        meter.serialising = perf_counter() - meter.started
+        return Request(changes, meter)
 
-    def _freeze(self, agent_update: Any, env_update: Any) -> tuple[Changes, Meter]:
-        self._supervisor.check_open()
-        meter, pool, started = Meter(), self._coordinator.pool, perf_counter()
-        allocated, in_process = pool.allocated, not self._supervisor.backend.parallel
-        changes = self._freezer.changes(agent_update, env_update, inherit=in_process, shared=True)
-        meter.allocated = pool.allocated - allocated
-        meter.serialising = perf_counter() - started
-        return changes, meter
+    def _freeze_for_parent(self, agent_update: Any, env_update: Any, background: bool) -> Changes:
+        pool, copy_seed = self._pool, None
+        if background and pool.backend.parallel:
+            self._private_copies += 1
+            copy_seed = derive(pool.seed, "private copy", self._private_copies)
+        policy = self._submitted[1] if self._calls.busy else pool.state.policy
+        return self._freezer.changes_in_parent(agent_update, env_update, policy, copy_seed)
 
     def close(self) -> None:
-        """Stop the workers. Takes a few seconds at most, and may be repeated."""
+        """Stop the workers. It takes about ``close_timeout`` at most, and may be repeated."""
         self._finalizer()
 
     def shutdown_worker(self) -> None:
@@ -258,23 +319,22 @@ class Sampler:
     @property
     def total_env_steps(self) -> int:
         """The steps in all batches so far."""
-        return self._coordinator.total_env_steps
+        return self._collector.total_env_steps
 
     @property
     def agent_version(self) -> int:
         """0 for the first agent, plus one for each update, including those only submitted."""
-        return self._submitted_version if self._turns.busy else self._supervisor.ledger.version
+        return self._submitted[0] if self._calls.busy else self._pool.state.version
 
     @property
     def restarts(self) -> int:
         """How many times a worker has been rebuilt."""
-        return self._supervisor.restarts
+        return self._pool.restarts
 
     @property
     def worker_pids(self) -> list[int | None]:
         """Each worker's process id, or None while it is not running."""
-        supervisor = self._supervisor
-        return [None if supervisor.closed else post.pid for post in supervisor.posts]
+        return self._pool.pids
 
     @property
     def seed(self) -> int:
@@ -284,7 +344,23 @@ class Sampler:
     @property
     def env_spec(self) -> EnvSpec:
         """The spaces of the first env, and the longest episode that any env allows."""
-        return self._coordinator.gatherer.spec
+        return self._collector.form.spec
+
+    @property
+    def reset_options(self) -> dict[str, Any] | None:
+        """A copy of what every reset is given as ``options``.
+
+        Assigning abandons no episode, and rebuilt workers get the new options too.
+        """
+        options = self._pool.settings[1]
+        return options and options.load()
+
+    @reset_options.setter
+    def reset_options(self, options: Mapping[str, Any] | None) -> None:
+        with self._calls, self._calls.in_order():
+            if options is not None:
+                self._collector.form.check_resets("reset_options")
+            self._pool.settings = self._pool.settings[0], self._freezer.reset_options(options)
 
     @property
     def observation_filter(self) -> Any:
@@ -292,62 +368,35 @@ class Sampler:
 
         Assign another sampler's to evaluate with its statistics.
         """
-        filters = self._coordinator.filters
-        if filters is not None and self._coordinator.gatherer.multi_agent:
-            return dict(filters.by_policy)
-        return filters and filters.common
+        return self._collector.shown(self._collector.filters)
 
     @observation_filter.setter
     def observation_filter(self, value: Any) -> None:
-        with self._turns:
-            self._turns.run(lambda: self._coordinator.replace_filters(value))
+        with self._calls, self._calls.in_order():
+            old, multi_agent = self._collector.filters, self._collector.form.multi_agent
+            self._collector.set_filters(arguments.replaced_filters(old, value, multi_agent))
 
     @property
     def stats(self) -> SamplerStats:
         """Where the time of the last batch went."""
-        return self._coordinator.meter.stats()
+        return self._collector.meter.stats()
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._turns:
-            return self._turns.run(
-                lambda: saving.save(self._coordinator, self._frozen_factory, self._options)
-            )
+        with self._calls, self._calls.in_order():
+            return saving.save(self._collector)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        pool = SegmentPool()
-        frozen, options, ledger = saving.read(state, pool)
-        backend = self._make_backend(options)
-        self._assemble(frozen.load(), frozen, options, backend, pool, ledger, state["stream_seed"])
-        saving.restore_counters(state, self._coordinator)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        segments = SegmentPool()
+        frozen, options, state, reset_options = saving.read(saved, segments)
+        backend, factory, seed = self._make_backend(options), frozen.load(), saved["stream_seed"]
+        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, seed)
+        pool.settings = None, reset_options
+        self._attach(pool, Freezer(factory, segments, options, backend), factory.seed)
+        saving.restore_counters(saved, self._collector)
         self._start()
 
 
-def _choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFactory:
-    if factory is None:
-        return WorkerFactory(**arguments)
-    if not isinstance(factory, WorkerFactory):
-        raise TypeError(f"worker_factory must be a WorkerFactory, not {factory!r}.")
-    if both := [name for name, value in arguments.items() if value is not None]:
-        raise TypeError(f"Give {', '.join(both)} to the WorkerFactory, not to the sampler too.")
-    return factory
-
-
-def _initial_filters(given: Any) -> Filters | None:
-    if given is None or isinstance(given, MeanStdFilter):
-        return None if given is None else Filters(given, {})
-    if not isinstance(given, dict) or not given:
-        raise TypeError(f"observation_filter must be a MeanStdFilter, not {given!r}.")
-    first = next(iter(given.values()))
-    for own in given.values():
-        check_replacement(first, own)
-    return Filters(emptied(first), dict(given))
-
-
-def _close(coordinator: Coordinator, turns: CallQueue) -> None:
-    if os.getpid() != turns.pid:  # a forked child's exit must not stop its parent's workers
-        return
-    supervisor = coordinator.supervisor
-    supervisor.closed = True
-    supervisor.cancel()
-    supervisor.backend.interrupt()
-    turns.finally_do(coordinator.close)
+def _close(pool: WorkerPool, calls: CallQueue) -> None:
+    if os.getpid() == calls.pid:  # a forked child's exit must not stop its parent's workers
+        pool.interrupt()
+        calls.finally_do(pool.close)

@@ -1,5 +1,6 @@
-"""Whose turn it is: calls run one at a time and in order, in the caller or in the background."""
+"""A sampler's calls run one at a time and in order, in the caller or in the background."""
 
+import contextlib
 import os
 import threading
 from collections import deque
@@ -7,7 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.errors import SamplerError
+from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")
 
@@ -25,6 +28,7 @@ class CallQueue:
         self._queue_lock = threading.Lock()
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._thread: threading.Thread | None = None
+        self._stream: Dispatcher | None = None
 
     def __enter__(self) -> None:
         if os.getpid() != self.pid:
@@ -32,6 +36,8 @@ class CallQueue:
                 "The sampler belongs to the process that made it, and this is a forked child. "
                 "Make a new sampler here."
             )
+        if self._stream is not None and self._stream.blocks_calls:
+            raise SamplerError("A stream is open. Leave its with block, or drain it, first.")
         if not self._caller.acquire(blocking=False):
             raise SamplerError(
                 "Another thread is in a call of this sampler. Use one thread, or a lock."
@@ -42,18 +48,21 @@ class CallQueue:
 
     @property
     def busy(self) -> bool:
-        return any(not future.done() for _, future in self._queue.copy())
+        """Whether work has been submitted, other than a stream's, and is not done."""
+        stream = self._stream and self._stream.run
+        return any(work != stream and not future.done() for work, future in self._queue.copy())
 
-    def run(self, work: Callable[[], T]) -> T:
-        """Do ``work`` on this thread, after all that was submitted."""
-        if self._queue:  # an interrupt may have come between queueing work and starting on it
-            self._keep_draining()
-        for _, future in self._queue.copy():
-            if not future.done() and threading.current_thread() is self._thread:
-                raise SamplerError("A future's callback cannot wait for later calls. Use submit.")
-            future.exception()
-        with self._running:
-            return work()
+    def in_order(self) -> contextlib.AbstractContextManager[object]:
+        """Wait for all that was submitted. Returns the lock to hold during a call."""
+        if self._queue:
+            self._keep_draining()  # an interrupt may have come between queueing and starting
+            for _, future in self._queue.copy():
+                if not future.done() and threading.current_thread() is self._thread:
+                    raise SamplerError(
+                        "A future's callback cannot wait for later calls. Use submit."
+                    )
+                future.exception()
+        return self._running
 
     def submit(self, work: Callable[[], T], *, background: bool) -> "Future[T]":
         future: Future[T] = Future()
@@ -65,6 +74,11 @@ class CallQueue:
         self._queue.append((work, future))
         self._keep_draining()
         return future
+
+    def open_stream(self, dispatcher: Dispatcher, *, background: bool) -> None:
+        self._stream = dispatcher
+        if background:
+            self.submit(dispatcher.run, background=True)
 
     def _keep_draining(self) -> None:
         with self._queue_lock:
@@ -93,12 +107,16 @@ class CallQueue:
             with self._running:
                 result = work()
         except caught as error:
+            if raised_by_signal_handler(error):
+                raise
             future.set_exception(error)
         else:
             future.set_result(result)
 
     def finally_do(self, clean_up: Callable[[], None]) -> None:
         """Run ``clean_up`` once the running call has noticed that it should end."""
+        if self._stream is not None:
+            self._stream.stop()
         acquired = self._running.acquire(timeout=_CLOSE_SECONDS)
         try:
             clean_up()

@@ -2,18 +2,24 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from gymnasium.utils import EzPickle
 
 from mpsampler.envs import updates
+from mpsampler.envs.resolver import as_update
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import SegmentPool
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.pool.desired_state import AgentChange, Changes, EnvChange
+from mpsampler.policies.remote import stand_in_for
+from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.desired_state import AgentChange, Changes, EnvChange, ParentPolicy
+from mpsampler.pool.options import Options
+from mpsampler.samplers import parent_inference
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.factory import WorkerFactory
 
@@ -23,6 +29,7 @@ _EFFECTS: dict[type, str] = {
     updates.NewEnvUpdate: "replace",
     updates.ExistingEnvUpdate: "replace",
     updates.SetTaskUpdate: "task",
+    updates.SetAttrUpdate: "attributes",
     updates.EnvUpdate: "nothing",
 }
 _ADVICE = {
@@ -35,9 +42,13 @@ _ADVICE = {
 class Freezer:
     """CallQueue arguments into payloads, each serialised once however many workers get it."""
 
-    def __init__(self, factory: WorkerFactory, pool: SegmentPool) -> None:
+    def __init__(
+        self, factory: WorkerFactory, segments: SegmentPool, options: Options, backend: Backend
+    ) -> None:
         self._factory = factory
-        self._pool = pool
+        self._pool = segments
+        self._in_parent = options.inference == "parent"
+        self._inherits, self._in_process = backend.inherits, not backend.parallel
         cls = factory.worker_class
         #: Whether updates reach our own update_agent, so that mistakes can be caught here.
         self.knows_agents = (
@@ -45,28 +56,67 @@ class Freezer:
             and getattr(cls, "update_agent", None) is SteppingWorker.update_agent
         )
 
-    def initial(self, agents: Any, envs: Any, *, inherit: bool, shared: bool) -> Changes:
+    def initial(self, agents: Any, envs: Any) -> Changes:
         """Like ``changes``, for the first agents and envs."""
-        changes = self.changes(agents, envs, inherit=inherit, shared=shared)
+        policy = None
+        if self._in_parent and agents is not None:
+            policy, agents = ParentPolicy(agents, agents), self._stand_in(agents)
+        changes = self._changes(agents, envs, self._inherits, self._in_process)
         if changes.envs is None or None in changes.envs:
             raise TypeError("Every worker needs an env, but envs is or holds None.")
+        if any(change and change.effect == "attributes" for change in changes.envs):
+            raise TypeError("SetAttrUpdate changes an env, so it cannot be a worker's first.")
         if self.knows_agents and any(c and c.is_parameters for c in changes.agents or ()):
             raise TypeError("agents must be a policy or a PolicyMap; a dict is only parameters.")
-        return changes
+        return changes._replace(policy=policy)
 
-    def changes(
-        self, agents: Any, envs: Any, *, inherit: bool = False, shared: bool = False
+    def changes(self, agents: Any, envs: Any) -> Changes:
+        """Freeze one call's updates."""
+        return self._changes(agents, envs, self._in_process, True)
+
+    def changes_in_parent(
+        self, update: Any, envs: Any, policy: ParentPolicy | None, copy_seed: int | None
     ) -> Changes:
-        """Freeze one call's updates.
+        """The same for inference in the parent, whose ``policy`` takes any parameters at once.
+
+        Args:
+            copy_seed: If not None, a copy of the policy acts, and this seeds its noise.
+        """
+        replaces = update is not None and not interface.is_parameters(update)
+        changes = self.changes(self._stand_in(update) if replaces else None, envs)
+        if not replaces and policy is None:
+            raise ValueError("The sampler has no agent. Pass a policy as agent_update.")
+        agent = update if replaces or policy is None else policy.original
+        if update is not None and not replaces:
+            parent_inference.set_parameters(agent, update)
+            changes = changes._replace(agents=[None] * self._factory.n_workers)
+        acting = agent if copy_seed is None else parent_inference.private_copy(agent, copy_seed)
+        return changes._replace(policy=ParentPolicy(agent, acting))
+
+    def _stand_in(self, agent: Any) -> object:
+        parent_inference.check_policy(agent, self._factory.n_workers)
+        return stand_in_for(agent)
+
+    def reset_options(self, options: Any, *, inline: bool = False) -> Payload | None:
+        if options is None:
+            return None
+        if not isinstance(options, Mapping):
+            raise TypeError(f"reset_options must be a dict or None, not {options!r}.")
+        payload = self.payload(dict(options), "reset_options")
+        return Payload(payload.frames()) if inline else payload
+
+    def _changes(self, agents: Any, envs: Any, inherit: bool, shared: bool) -> Changes:
+        """Freeze the agents and the envs, each of which may be None.
 
         Args:
             inherit: Whether workers can be given an object that cannot be pickled.
             shared: Whether they would all get that very object, rather than a copy each.
         """
-        return Changes(
-            self._each(agents, "agents", self._agent, inherit, shared),
-            self._each(envs, "envs", self._envs, inherit, shared),
-        )
+        if agents is not None:
+            agents = self._each(agents, "agents", self._agent, inherit, shared)
+        if envs is not None:
+            envs = self._each(envs, "envs", self._envs, inherit, shared)
+        return Changes(agents, envs)
 
     def payload(self, obj: Any, what: str, *, inherit: bool = False) -> Payload:
         try:
@@ -89,8 +139,6 @@ class Freezer:
         shared: bool,
     ) -> list[T | None] | None:
         n = self._factory.n_workers
-        if given is None:
-            return None
         if not isinstance(given, list):
             return [freeze(given, inherit, shared and n > 1)] * n
         if len(given) != n:
@@ -107,8 +155,12 @@ class Freezer:
 
     def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
         if interface.is_parameters(update):
-            named = _keys_and_paths(update) if isinstance(update, Mapping) else (None, None)
-            return AgentChange(self.payload(update, "the parameters"), True, False, *named)
+            payload = self.payload(update, "the parameters")
+            if type(update) is np.ndarray:
+                return AgentChange(payload, True, False, None, None)
+            paths = frozenset(_paths(update))
+            keys = frozenset(path[0] for path in paths) if isinstance(update, Mapping) else None
+            return AgentChange(payload, True, False, keys, paths)
         if self.knows_agents:
             interface.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
@@ -124,9 +176,7 @@ class Freezer:
                 f"A worker's list of envs needs one item for each of its {n_envs} envs, but has "
                 f"{len(source)}."
             )
-        items = [
-            s if s is None else updates.as_update(s) for s in (source if per_env else [source])
-        ]
+        items = [s if s is None else as_update(s) for s in (source if per_env else [source])]
         instances = [item.env for item in items if isinstance(item, updates.ExistingEnvUpdate)]
         payload = self.payload(
             items if per_env else items[0],
@@ -148,24 +198,34 @@ class Freezer:
         rows = frozenset(row for row, item in enumerate(items) if item is not None)
         effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
         effect = effects.pop() if len(effects) == 1 else "other"
-        tasks = frozenset(
-            (row, updates.type_name(item.env_type), item.wrapper_constructor is not None)
-            for row, item in enumerate(items if per_env else items * n_envs)
-            if effect == "task" and isinstance(item, updates.SetTaskUpdate)
-        )
-        return EnvChange(payload, effect, per_env, rows if len(rows) < len(items) else None, tasks)
+        setting = effect in ("task", "attributes")
+        sets: set[tuple[Any, ...]] = set()
+        for row, item in enumerate(items * (n_envs if setting and not per_env else 1)):
+            if effect == "task" and isinstance(item, updates.SetTaskUpdate):
+                wrapped = item.wrapper_constructor is not None
+                sets.add((row, updates.type_name(item.env_type), wrapped))
+            elif effect == "attributes" and isinstance(item, updates.SetAttrUpdate):
+                sets.update((row, name) for name in item.attributes)
+        changed = rows if len(rows) < len(items) else None
+        return EnvChange(payload, effect, per_env, changed, frozenset(sets))
 
 
-def _keys_and_paths(params: Mapping[Any, Any]) -> tuple[frozenset[Any], frozenset[Any]]:
-    """What a dict of parameters sets. A value of None sets nothing."""
-    keys = [key for key, value in params.items() if value is not None]
+def _paths(params: Any) -> list[tuple[Any, ...]]:
+    """The keys and places that lead to each value in parameters. A None sets nothing."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(params, Mapping):
+        items = params.items()
+    elif isinstance(params, tuple):
+        items = (((tuple, index), value) for index, value in enumerate(params))
+    else:
+        return [] if params is None else [()]
     paths: list[tuple[Any, ...]] = []
-    for key in keys:
-        if isinstance(own := params[key], Mapping):
-            paths += [(key, inner) for inner, value in own.items() if value is not None]
-        else:
+    for key, value in items:
+        if hasattr(value, "shape"):
             paths.append((key,))
-    return frozenset(keys), frozenset(paths)
+        elif value is not None:  # an empty dict or tuple may be a value in its own right
+            paths += [(key, *inner) for inner in _paths(value) or [()]]
+    return paths
 
 
 def _callers_stack_level() -> int:

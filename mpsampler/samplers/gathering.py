@@ -1,173 +1,253 @@
 """Carrying out a plan, and turning the workers' replies into one batch."""
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from mpsampler.data.fields import REWARD, StepFields
-from mpsampler.data.multi_agent import AnyBatch, parts_of
+from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
-from mpsampler.ipc.segments import Lease, SegmentPool
-from mpsampler.pool.worker_pool import Supervisor
+from mpsampler.ipc.segments import Lease
+from mpsampler.pool.worker_pool import LOST, WorkerPool
 from mpsampler.samplers.planning import Plan
-from mpsampler.workers.layout import Layout
-from mpsampler.workers.messages import Collect, Description, Place, Target
-from mpsampler.workers.part import Part, join_parts
+from mpsampler.workers.layout import Layout, Rows, Target
+from mpsampler.workers.messages import Collect, Collected, Description, Place
+from mpsampler.workers.worker_batch import WorkerBatch, build_batch
 
-# A batch that views a segment pins two descriptors. So small batches, which are cheap to copy
-# and are kept by the thousand, get memory of their own, and so does any batch past this many.
-_SMALL_BATCH = 1 << 20
+# A batch that views a segment pins a descriptor. So small batches, which are cheap to copy and
+# are kept by the thousand, get memory of their own, and so does any batch past this many.
+_SMALL_BATCH = 256 << 10
 _MOST_LEASES = 16
+_LABEL_BYTES = 7 * 8  # of each entry
+LEAST_EPISODE_BYTES = _LABEL_BYTES + REWARD.nbytes
+_PLACE = Place()
 
 
-class Gatherer:
-    """Collects batches from workers whose envs match the given descriptions."""
+def check_bytes(most: int, steps: int, least: int) -> None:
+    if least > most:
+        raise ValueError(
+            f"{steps:,} steps need {least:,} bytes, which is more than "
+            f"max_batch_bytes ({most:,}). Ask for fewer steps at a time, or raise it."
+        )
 
-    def __init__(
-        self, supervisor: Supervisor, pool: SegmentPool, descriptions: dict[int, Description]
-    ) -> None:
-        self._supervisor = supervisor
-        self._pool = pool
+
+class BatchFormat:
+    """What the workers' envs have in common, and how their steps lie in a segment."""
+
+    def __init__(self, descriptions: dict[int, Description], *, shared: bool) -> None:
         every = list(descriptions.values())
-        self.n_envs = {worker: descriptions[worker].n_envs for worker in sorted(descriptions)}
-        self.multi_agent = every[0].multi_agent
-        specs = [description.spec for description in every]
-        self.spec = specs[0] if self.multi_agent else common_spec(specs, "worker")
-        self.fields = StepFields(self.spec)
-        self.fragment_multiple = every[0].fragment_multiple
-        self.lockstep = any(description.lockstep for description in every)
         if len({(d.fragment_multiple, d.direct, d.multi_agent) for d in every}) > 1:
             raise ValueError(
                 "All of a sampler's workers, and their envs, must be of the same kind."
             )
-        self._direct = every[0].direct
-        self._layout = Layout(self.fields.columns)
-        self._shared = supervisor.backend.shares_memory
-        self._foreseeable = (
-            self._direct
-            and self._shared
-            and self._layout.shareable
-            and all(d.equal_steps for d in every)
-        )
+        self.n_envs = {worker: own.n_envs for worker, own in descriptions.items()}
+        self.multi_agent, self.direct = every[0].multi_agent, every[0].direct
+        self.fragment_multiple = every[0].fragment_multiple
+        self.lockstep = any(own.lockstep for own in every)
+        self.built_in = all(own.built_in for own in every)
+        self.autoresets = any(own.autoresets for own in every)
+        specs = [own.spec for own in every]
+        self.spec = specs[0] if self.multi_agent else common_spec(specs, "worker")
+        self.fields = StepFields(self.spec)
+        self.layout = Layout(self.fields.columns)
+        self.last_layout = Layout(self.fields.observation.flat)
+        self.shared = shared
+        #: Whether workers can write steps straight into their rows, once their number is known.
+        self.in_place = self.direct and shared and self.layout.shareable
+        self.in_place &= all(own.equal_steps for own in every)
 
-    def collect(
-        self, plan: Plan, *, fresh: bool, may_retire: bool, pulse: Callable[[], None]
-    ) -> tuple[AnyBatch | None, list[dict[Any, Any]]]:
-        """The batch of the workers that were not retired on the way, and what their filters saw."""
-        supervisor = self._supervisor
-        leases: list[Lease] = []
-        targets: dict[int, Target] = {}
-        if plan.steps_per_env and self._foreseeable:
-            counts = {
-                worker: plan.steps_per_env * (len(share.amounts) - share.amounts.count(0))
-                for worker, share in plan.shares.items()
-            }
-            if sum(counts.values()) * self.fields.nbytes <= supervisor.max_batch_bytes:
-                targets = self._lease(counts, leases, may_grow=False)
-        jobs = {
-            w: Collect(share, targets.get(w), fresh, self._shared)
-            for w, share in plan.shares.items()
-        }
-        statistics: dict[int, dict[Any, Any]] = {}
-
-        def exchange(jobs: dict[int, Any]) -> dict[int, Any]:
-            results = supervisor.exchange(jobs, may_retire=may_retire, pulse=pulse)
-            for worker, result in results.items():
-                if result is not None:  # a worker that redoes its share replaces its statistics
-                    results[worker], statistics[worker] = result
-            return results
-
-        try:
-            supervisor.prepare()
-            results = {w: result for w, result in exchange(jobs).items() if result is not None}
-            if self._direct and not _all_in_place(results, targets):
-                targets = self._place(results, jobs, leases, exchange)
-        except BaseException:
-            for lease in leases:  # a worker may go on writing until it sees the cancellation
-                self._pool.withdraw(lease)
-            raise
-        started = perf_counter()
-        batch = (
-            self._join([results[w] for w in sorted(results)], targets, leases) if results else None
-        )
-        supervisor.backend.meter.gathering += perf_counter() - started
-        return batch, [statistics[worker] for worker in sorted(results)]
-
-    def check_size(self, plan: Plan) -> None:
+    def check_size(self, most: int, steps: int, episodes: int = 0) -> None:
         # How many agents will act in a step is not known, so only one reward is certain.
-        step_bytes = REWARD.nbytes if self.multi_agent else self.fields.nbytes
-        least, most = plan.least_steps * step_bytes, self._supervisor.max_batch_bytes
-        if least > most:
+        least = steps * (REWARD.nbytes if self.multi_agent else self.fields.nbytes)
+        least += episodes * (_LABEL_BYTES + self.last_layout.row_bytes * (not self.multi_agent))
+        check_bytes(most, steps, least)
+
+    def check_resets(self, what: str) -> None:
+        if not self.built_in:
             raise ValueError(
-                f"{plan.least_steps:,} steps need {least:,} bytes, which is more than "
-                f"max_batch_bytes ({most:,}). Ask for fewer steps at a time, or raise it."
+                f"A worker class of your own resets its env itself, so it takes no {what}. "
+                "Subclass a built-in worker instead."
+            )
+        if self.autoresets:
+            raise ValueError(
+                f"A vector env that resets itself takes no {what}. Give it "
+                "autoreset_mode=AutoresetMode.DISABLED, or use ordinary envs."
             )
 
-    def _lease(
-        self, counts: dict[int, int], leases: list[Lease], *, may_grow: bool
-    ) -> dict[int, Target]:
-        """Lease a segment for these numbers of steps, and give each worker its rows in it."""
-        steps, start, targets = sum(counts.values()), 0, {}
-        leases.append(self._pool.lease(self._layout.size(steps), may_grow=may_grow))
-        for worker in sorted(counts):
-            if counts[worker]:
-                targets[worker] = Target(leases[-1].segment, steps, start, counts[worker])
-                start += counts[worker]
-        return targets
 
-    def _place(
+class Assignment:
+    """A plan as jobs, and as rows of a segment if it foresees them. Calls that repeat reuse it.
+
+    Args:
+        stale: The workers that must first abandon their episodes.
+        own_batch: Whether other workers are collecting for other batches.
+    """
+
+    def __init__(
         self,
-        parts: dict[int, Part],
-        jobs: dict[int, Collect],
-        leases: list[Lease],
-        exchange: Callable[[dict[int, Any]], dict[int, Any]],
-    ) -> dict[int, Target]:
-        """Now that all counts are known, have the workers copy their steps side by side."""
-        while holders := [worker for worker, part in parts.items() if part.columns is None]:
-            lost = [worker for worker in holders if not self._supervisor.posts[worker].running]
-            if not lost:
-                counts = {worker: part.steps for worker, part in parts.items()}
-                targets = self._lease(counts, leases, may_grow=True)
-                done = exchange({worker: Place(targets[worker]) for worker in holders})
-                lost = [worker for worker in holders if worker not in done]
-                if not lost:
-                    return targets
-            # These died holding their steps. New ones change the counts, so all place again.
-            for worker in lost:
-                del parts[worker]
-                self._supervisor.clear_progress(worker)
-            parts.update(exchange({w: jobs[w] for w in lost if w in self._supervisor.available()}))
-        return {}
+        plan: Plan,
+        form: BatchFormat,
+        stale: frozenset[int],
+        max_bytes: int,
+        *,
+        own_batch: bool = False,
+    ) -> None:
+        self.plan, self.form, self.stale = plan, form, stale
+        self.jobs = {
+            worker: Collect(quota, worker in stale, form.shared, own_batch)
+            for worker, quota in plan.quotas.items()
+        }
+        #: Each worker's rows of the steps, and of the last observations if each env has one entry.
+        self.rows: dict[int, tuple[Rows, Rows]] = {}
+        self.steps = self.entries = self.size = 0
+        envs = {w: len(q.amounts) - q.amounts.count(0) for w, q in plan.quotas.items()}
+        ticks, total = plan.steps_per_env or 0, sum(envs.values())
+        if form.in_place and 0 < ticks * total * form.fields.nbytes <= max_bytes:
+            self.steps, self.entries = ticks * total, total
+            self.size = form.layout.size(self.steps) + form.last_layout.size(total)
+            for worker, (_, start, count) in _side_by_side(envs).items():
+                self.rows[worker] = (
+                    (self.steps, start * ticks, count * ticks),
+                    (total, start, count),
+                )
 
-    def _join(
-        self, results: list[Any], targets: dict[int, Target], leases: list[Lease]
-    ) -> AnyBatch:
-        version = self._supervisor.ledger.version
-        if not self._direct:
-            batch: AnyBatch = type(results[0]).concatenate(*results)
-            for own in parts_of(batch):
-                own.policy_versions[:] = version
-            return batch
-        if not targets:
-            columns = [np.concatenate(a) for a in zip(*[p.columns for p in results], strict=True)]
+
+class Gathering:
+    """One batch on its way. It sends the jobs, and is given each result until it is ``done``.
+
+    Where the rows were not foreseen, workers hold their steps until all counts are known, and a
+    second job has them copy those side by side.
+    """
+
+    def __init__(self, pool: WorkerPool, assignment: Assignment) -> None:
+        self._pool, self._assignment = pool, assignment
+        self._lease = pool.segments.lease(assignment.size) if assignment.size else None
+        self._results: dict[int, Collected] = {}
+        self._waiting: set[int] = set()
+        # The second job's segment, and each worker's rows in it.
+        self._second: tuple[Lease, dict[int, Rows]] | None = None
+        self._lost: set[int] = set()  # since their reply
+        self.done = False
+        for worker in assignment.jobs:
+            pool.clear_progress(worker)
+        for worker in assignment.jobs:
+            self._collect(worker)
+
+    def _collect(self, worker: int) -> None:
+        lease, rows = self._lease, self._assignment.rows.get(worker)
+        self._waiting.add(worker)
+        target = Target(lease.segment, *rows) if lease and rows else None
+        self._pool.send(worker, self._assignment.jobs[worker], target, lease)
+
+    def take(self, worker: int, result: Any) -> None:
+        collecting = worker in self._waiting and worker not in self._results
+        if result is LOST:
+            if collecting and worker in self._pool.available:
+                return self._collect(worker)
+            if worker in self._results:
+                self._lost.add(worker)
+                if worker in self._waiting:  # it died while placing its steps
+                    self._second = None
+        elif collecting and result is not None:
+            self._results[worker] = result
+        self._waiting.discard(worker)
+        if not self._waiting:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        results = self._results
+        holders = [w for w, (data, _) in results.items() if _holds_steps(data)]
+        if not holders or self._second or self._all_in_place():
+            self.done = True
+        elif lost := self._lost.intersection(holders):
+            self._lost.clear()  # new steps change the counts, so all place theirs afterwards
+            for worker in sorted(lost):
+                del results[worker]
+                if worker in self._pool.available:
+                    self._collect(worker)
+            if not self._waiting:
+                self._go_on()
         else:
-            columns = self._columns(leases[-1], sum(part.steps for part in results))
-            for part in results:
-                if part.columns is not None and part.steps:
-                    start = targets[part.worker].start
-                    for column, values in zip(columns, part.columns, strict=True):
-                        column[start : start + part.steps] = values
-        return join_parts(results, columns, self.spec, self.fields, version)
+            rows = _side_by_side({w: results[w].data.steps for w in sorted(results)})
+            size = self._assignment.form.layout.size(sum(count for _, _, count in rows.values()))
+            lease = self._pool.segments.lease(size, may_grow=True)
+            self._second = lease, rows
+            for worker in holders:
+                self._waiting.add(worker)
+                target = Target(lease.segment, rows[worker])
+                self._pool.send(worker, _PLACE, target, (self._lease, lease))
 
-    def _columns(self, lease: Lease, steps: int) -> list[Array]:
-        memory, size = lease.root, self._layout.size(steps)
-        if size <= _SMALL_BATCH or self._pool.leases_out > _MOST_LEASES:
-            memory = memory[:size].copy()
-        return self._layout.columns(memory, steps, 0, steps)
+    def _all_in_place(self) -> bool:
+        if self._results.keys() != self._assignment.rows.keys():
+            return False
+        return all(data.placed for data, _ in self._results.values())
+
+    def statistics(self) -> list[dict[Any, Any]]:
+        """What each worker's filters saw."""
+        return [self._results[worker].statistics for worker in sorted(self._results)]
+
+    def batch(self) -> AnyBatch | None:
+        """The batch of the workers that were not retired on the way."""
+        started, form = perf_counter(), self._assignment.form
+        workers = sorted(self._results)
+        own = [self._results[worker].data for worker in workers]
+        batch: AnyBatch | None = None
+        if own and form.direct:
+            batch = build_batch(own, *self._arrays(workers, own), form.spec, form.fields)
+        elif own:
+            batch = type(own[0]).concatenate(*own)
+        self._pool.backend.meter.gathering += perf_counter() - started
+        return batch
+
+    def _arrays(
+        self, workers: list[int], own: list[WorkerBatch]
+    ) -> tuple[list[Array], list[Array]]:
+        """The steps' columns, and the last observations."""
+        assignment, form = self._assignment, self._assignment.form
+        steps, entries, lease = assignment.steps, assignment.entries, self._lease
+        offset, last = form.layout.size(steps), [batch.last_observations for batch in own]
+        if lease and not self._second and self._all_in_place():
+            memory = self._memory(lease, assignment.size)
+            columns = form.layout.columns(memory, (steps, 0, steps))
+            if last.count(None) == len(last):
+                return columns, form.last_layout.columns(memory, (entries, 0, entries), offset)
+        elif self._second:
+            steps = sum(batch.steps for batch in own)
+            memory = self._memory(self._second[0], form.layout.size(steps))
+            columns = form.layout.columns(memory, (steps, 0, steps))
+            for worker, batch in zip(workers, own, strict=True):
+                if batch.columns is not None and batch.steps:
+                    places = form.layout.columns(memory, self._second[1][worker])
+                    for place, values in zip(places, batch.columns, strict=True):
+                        place[:] = values
+        else:
+            columns = _concatenated([batch.columns for batch in own])
+        for index, worker in enumerate(workers):
+            if last[index] is None and lease:
+                rows = assignment.rows[worker][1]
+                last[index] = form.last_layout.columns(lease.root, rows, offset)
+        return columns, _concatenated(last)
+
+    def _memory(self, lease: Lease, size: int) -> Array:
+        if size <= _SMALL_BATCH or self._pool.segments.leases_out > _MOST_LEASES:
+            return lease.root[:size].copy()
+        return lease.root
 
 
-def _all_in_place(parts: dict[int, Part], targets: dict[int, Target]) -> bool:
-    return parts.keys() == targets.keys() and all(part.placed for part in parts.values())
+def _holds_steps(data: WorkerBatch | AnyBatch) -> bool:
+    return type(data) is WorkerBatch and data.columns is None
+
+
+def _concatenated(every: list[Any]) -> list[Array]:
+    return [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
+
+
+def _side_by_side(counts: dict[int, int]) -> dict[int, Rows]:
+    total, start, rows = sum(counts.values()), 0, {}
+    for worker, count in counts.items():
+        if count:
+            rows[worker] = total, start, count
+            start += count
+    return rows

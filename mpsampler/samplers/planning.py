@@ -1,44 +1,58 @@
-"""Dividing a request into shares, before any step is taken."""
+"""Dividing a request into quotas, before any step is taken."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpsampler.data.nest import Array
 from mpsampler.envs.seeding import derive
-from mpsampler.workers.share import Quota
+from mpsampler.workers.quota import Quota, Reset
 
 #: For each worker that can work, its number of envs.
-Team = Mapping[int, int]
+EnvCounts = Mapping[int, int]
 
 
 class Plan(NamedTuple):
-    """Shares by worker, and how many steps each active env will take if that can be foreseen."""
+    """Quotas by worker, and how many steps each active env will take if that can be foreseen."""
 
-    shares: dict[int, Quota]
+    quotas: dict[int, Quota]
     steps_per_env: int | None
     least_steps: int
 
 
-def plan_fragments(team: Team, num_samples: int, multiple: int, *, balanced: bool) -> Plan:
+def plan_fragments(n_envs: EnvCounts, num_samples: int, multiple: int, *, balanced: bool) -> Plan:
     if balanced:
-        shares = {w: Quota("fragment", (multiple,) * n, num_samples) for w, n in team.items()}
-        return Plan(shares, None, num_samples)
-    total = sum(team.values())
+        quotas = {w: Quota("fragment", (multiple,) * n, num_samples) for w, n in n_envs.items()}
+        return Plan(quotas, None, num_samples)
+    total = sum(n_envs.values())
     steps = _ceil_div(num_samples, total * multiple) * multiple
-    return Plan({w: Quota("fragment", (steps,) * n) for w, n in team.items()}, steps, steps * total)
+    return Plan(
+        {w: Quota("fragment", (steps,) * n) for w, n in n_envs.items()}, steps, steps * total
+    )
 
 
-def plan_episodes(team: Team, n_episodes: int, seed: int, first: int = 0) -> Plan:
-    """Episode ``first + k`` goes to the k-th place in (worker, env, time) order."""
-    shares = {}
-    for (worker, n), count in zip(team.items(), _spread(n_episodes, len(team)), strict=True):
-        amounts, seeds = _spread(count, n), []
-        for amount in amounts:
-            seeds.append(tuple(derive(seed, "episode", index=first + k) for k in range(amount)))
-            first += amount
-        shares[worker] = Quota("episodes", amounts, 0, tuple(seeds))
-    return Plan(shares, None, n_episodes)
+def plan_episodes(
+    n_envs: EnvCounts, seeds: Sequence[int], resets: Sequence[Reset] | None = None
+) -> Plan:
+    """An episode for each seed. The k-th goes to the k-th place in (worker, env, time) order."""
+    quotas, first = {}, 0
+    for (worker, n), count in zip(n_envs.items(), _spread(len(seeds), len(n_envs)), strict=True):
+        amounts = _spread(count, n)
+        bounds = list(itertools.accumulate(amounts, initial=first))
+        own = [slice(*pair) for pair in itertools.pairwise(bounds)]
+        own_resets = tuple(resets[rows] for rows in own) if resets else None
+        quotas[worker] = Quota("episodes", amounts, 0, tuple(seeds[r] for r in own), own_resets)
+        first = bounds[-1]
+    return Plan(quotas, None, len(seeds))
+
+
+def episode_seeds(seed: int, first: int, count: int) -> Sequence[int]:
+    """The seeds of episodes ``first`` to ``first + count``, without listing them if it can."""
+    start, last = (derive(seed, "episode", index=k) for k in (first, first + count - 1))
+    if last - start == count - 1:
+        return range(start, last + 1)
+    return [*range(start, start + count - last - 1), *range(last + 1)]  # they have wrapped around
 
 
 class WholeEpisodePlanner:
@@ -60,39 +74,47 @@ class WholeEpisodePlanner:
         self._constant_length = int(mean) if lengths.min() == lengths.max() else None
 
     def plan_steps(
-        self, team: Team, num_samples: int, limit: int | None, *, use_all: bool, balanced: bool
+        self,
+        n_envs: EnvCounts,
+        num_samples: int,
+        limit: int | None,
+        *,
+        use_all: bool,
+        balanced: bool,
     ) -> Plan:
-        total = active = sum(team.values())
+        total = active = sum(n_envs.values())
         length = self.mean_length or limit
         if length is not None and not use_all:
             episodes = math.ceil(num_samples / length)
             rounds = _ceil_div(episodes, total)
             active = _ceil_div(episodes, rounds)
             if rounds > 1:  # the workers finish together only if their loads are equal
-                active = min(total, _ceil_div(active, len(team)) * len(team))
+                active = min(total, _ceil_div(active, len(n_envs)) * len(n_envs))
             if self.mean_length is None:  # a time limit is too weak a guess to idle a worker on
-                active = max(active, len(team))
+                active = max(active, len(n_envs))
         active = min(active, total if use_all else num_samples)
-        share = _ceil_div(num_samples, active)
-        shares = {
-            worker: Quota("steps", tuple(share * on for on in flags), num_samples * balanced)
-            for worker, flags in self._take_turns(team, active).items()
+        amount = _ceil_div(num_samples, active)
+        quotas = {
+            worker: Quota("steps", tuple(amount * on for on in flags), num_samples * balanced)
+            for worker, flags in self._take_turns(n_envs, active).items()
         }
         length = None if balanced else self._constant_length
-        return Plan(shares, length and _ceil_div(share, length) * length, num_samples)
+        return Plan(quotas, length and _ceil_div(amount, length) * length, num_samples)
 
-    def plan_exact(self, team: Team, n_per_worker: int) -> Plan:
+    def plan_exact(self, n_envs: EnvCounts, n_per_worker: int) -> Plan:
         """Where the episodes do not divide evenly, the envs take turns at the extra ones."""
-        shares = {}
-        for worker, n in team.items():
-            amounts, shift = _spread(n_per_worker, n), self.turn // len(team) % n
-            shares[worker] = Quota("episodes", amounts[n - shift :] + amounts[: n - shift])
-        self.turn += n_per_worker * len(team)
-        return Plan(shares, None, n_per_worker * len(team))
+        quotas = {}
+        for worker, n in n_envs.items():
+            amounts, shift = _spread(n_per_worker, n), self.turn // len(n_envs) % n
+            quotas[worker] = Quota("episodes", amounts[n - shift :] + amounts[: n - shift])
+        self.turn += n_per_worker * len(n_envs)
+        return Plan(quotas, None, n_per_worker * len(n_envs))
 
-    def _take_turns(self, team: Team, active: int) -> dict[int, list[bool]]:
-        queue = [(w, env) for env in range(max(team.values())) for w, n in team.items() if env < n]
-        flags = {worker: [False] * n for worker, n in team.items()}
+    def _take_turns(self, n_envs: EnvCounts, active: int) -> dict[int, list[bool]]:
+        queue = [
+            (w, env) for env in range(max(n_envs.values())) for w, n in n_envs.items() if env < n
+        ]
+        flags = {worker: [False] * n for worker, n in n_envs.items()}
         for place in range(self.turn, self.turn + active):
             worker, env = queue[place % len(queue)]
             flags[worker][env] = True

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpsampler.data.arguments import whole_number
+from mpsampler.data.multi_agent import BatchT
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.options import Options
 from mpsampler.samplers.base import Sampler
@@ -13,7 +14,7 @@ from mpsampler.samplers.base import Sampler
 _OURS = {"name", "lifetime", "get_if_exists", "max_restarts", "max_task_retries", "max_concurrency"}
 
 
-class RaySampler(Sampler):
+class RaySampler(Sampler[BatchT]):
     """A sampler with one Ray actor for each worker. See ``Sampler`` for the other arguments.
 
     It uses the current Ray connection, or else ``RAY_ADDRESS``, or else starts a local Ray that

@@ -1,4 +1,4 @@
-"""Runs one worker on a sampler's commands, in whichever process it lives."""
+"""Runs one worker on a pool's commands, in whichever process it lives."""
 
 import logging
 import os
@@ -8,163 +8,179 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.envs import seeding
+from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import (
     ITEM,
+    UPDATE,
     CancelledError,
     Heartbeat,
     ProgressCounters,
-    counters_size,
 )
-from mpsampler.workers import messages
-from mpsampler.workers.context import BatchTooLargeError, EpisodeIds, WorkerContext
-from mpsampler.workers.drivers import Driver, make_driver
-from mpsampler.workers.factory import reseeded
-from mpsampler.workers.messages import Command, Failure, Holdings, Reply, Setup, Updates
+from mpsampler.policies.remote import InferenceClient
+from mpsampler.workers.context import BatchTooLargeError, WorkerContext
+from mpsampler.workers.driver import Driver
+from mpsampler.workers.messages import (
+    LOADING,
+    NOTHING,
+    RUNNING,
+    Command,
+    Failure,
+    Reply,
+    Setup,
+    Updates,
+)
 
 _log = logging.getLogger("mpsampler")
 
-#: What user code may raise without ending the host; ``sys.exit`` in an env is an env's error.
+#: What user code may raise without ending the worker; ``sys.exit`` in an env is an env's error.
 USER_ERRORS = (Exception, SystemExit)
+_SETTINGS = ("filters", "reset_options")
 
 
 class CommandHandler:
-    """CallQueue each command into a reply. What the user's code raises becomes a ``Failure``."""
+    """Turns each command into a reply. What the user's code raises becomes a ``Failure``."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._seed = seeding.derive(setup.seed, "host", index=setup.worker)
         self._pid = os.getpid()
-        memory = setup.board.memory if setup.board else bytearray(counters_size(setup.n_workers))
-        self.pulse = Heartbeat(ProgressCounters(memory, setup.n_workers), setup.worker)
+        counters = ProgressCounters(setup.n_workers, setup.counters and setup.counters.memory)
+        self.heartbeat = Heartbeat(counters, setup.worker)
         self._context = WorkerContext(
-            self.pulse,
-            EpisodeIds(setup.first_episode_id, setup.n_workers),
+            setup.worker,
+            setup.n_workers,
+            seeding.derive(setup.seed, "host", index=setup.worker),
+            self.heartbeat,
+            setup.first_episode_id,
             setup.max_batch_bytes,
             setup.check_finite,
             seeding.seed_globals,
         )
         self._driver: Driver | None = None
-        self._holdings = Holdings()
-        self._times_seeded = self._calls = 0
+        self._holdings = NOTHING
+        self._settings = [0, 0]  # the serial numbers of the filters and the reset options
+        self._times_seeded = 0
         self._torch_generators = -1
         self._updating = ""
 
-    def handle(self, number: int, command: Command) -> Reply:
-        context = self._context
+    def handle(self, sequence: int, command: Command, parent: InferenceClient) -> Reply:
+        context, heartbeat = self._context, self.heartbeat
+        job, context.version, target, params, settings, updates = command
+        context.inference = parent if self._setup.parent_acts else None
+        seeding.lending.search = self._setup.reseed_generators
         context.env_seconds = context.policy_seconds = 0.0
-        self.pulse.command = number
-        self.pulse.cells[ITEM] = -1
+        heartbeat.sequence, heartbeat.cells[ITEM] = sequence, -1
         result = failure = None
         updated = started = perf_counter()
         try:
-            if command.filters is not None:
-                context.filters = command.filters.load()
-            if command.updates is not None:
-                self._update(command.updates)
-                updated = perf_counter()
-            self._updating = ""
-            if command.job is not None:
+            if job is not None:
+                heartbeat.cells[UPDATE] = 0
+                if updates is not None or params or any(settings) or any(self._settings):
+                    self._update(updates, params, settings)
+                    updated = perf_counter()
                 self._notice_torch()
-                self.pulse.enter(messages.RUNNING)
-                result = self._run(command.job)
+                assert self._driver is not None
+                result = self._driver.run(job, target)
         except CancelledError:
             failure = Failure(" was cancelled.")
         except USER_ERRORS as error:
+            if self._setup.settings is None and raised_by_signal_handler(error):
+                raise  # this is the caller's own thread, and the exception is the caller's
             failure = self.failure(error)
             if not self._updating and self._driver is not None and self._driver.envs.broken:
-                self._holdings = self._holdings._replace(envs=0)
-        seconds = (
-            context.env_seconds,
-            context.policy_seconds,
-            updated - started,
-            perf_counter() - started,
-        )
-        return Reply(self._pid, self._holdings, context.ids.next, result, failure, seconds)
+                self._holdings = (*self._holdings[:2], 0)
+        finally:
+            self._updating = ""
+        busy = perf_counter() - started
+        seconds = context.env_seconds, context.policy_seconds, updated - started, busy
+        return Reply(self._pid, self._holdings, context.next_episode_id, seconds, failure, result)
 
-    def _run(self, job: messages.Job) -> Any:
-        driver = self._driver
-        assert driver is not None
-        if isinstance(job, messages.Collect):
-            if job.fresh:  # even if it has nothing to collect this time
-                driver.abandon_episodes()
-            if not any(job.share.amounts):
-                return None
-            return messages.Collected(driver.collect(job), driver.statistics())
-        if isinstance(job, messages.Place):
-            return driver.place(job.target)
-        if isinstance(job, messages.Call):
-            request = job.request.load()
-            # Loading a script's class puts its globals back as they are in the parent. A
-            # generator that the caller passes on purpose, as in a saved state, is left alone.
-            self._calls += 1
-            seed = seeding.derive(self._seed, "call", self._calls)
-            seeding.seed_generators(seeding.generators_in_globals(request), seed)
-            return driver.envs.call(*request)
-        return driver.describe()
-
-    def _update(self, updates: Updates) -> None:
+    def _update(
+        self, updates: Updates | None, params: Sequence[Payload], settings: Sequence[Payload | None]
+    ) -> None:
         """Apply updates. Each holding reads 0 while it changes, so a failure has it sent anew."""
+        setup, context = self._setup, self._context
+        if self._driver is None and setup.settings is not None:
+            self._updating = "while taking the caller's settings"
+            setup.settings.apply()
+        if updates is not None and updates.registry is not None:
+            updates.registry.apply()
+        for index, (name, payload) in enumerate(zip(_SETTINGS, settings, strict=True)):
+            if (serial := payload.serial if payload else 0) != self._settings[index]:
+                setattr(context, name, payload and self._load(payload, f"while taking the {name}"))
+                self._settings[index] = serial
         if self._driver is None:
-            self._updating = "while building the worker"
-            factory = reseeded(self._load(self._setup.factory), self._setup.seed)
-            self._seed_globals(seeding.find_generators(factory))
-            worker = factory(self._setup.worker)
-            self._driver = make_driver(worker, self._setup.worker, self._seed, self._context)
-        driver = self._driver
-        agent, params, envs = self._holdings
+            factory = self._load(setup.factory, "while building the worker")
+            self._seed_globals(factory)
+            self._driver = setup.make_driver(factory, setup.seed, context)
         # The agent is loaded first, so that torch is imported and seeded before envs are built.
-        if updates.agent is not None:
-            self._updating = "while taking the agent"
-            self._holdings = Holdings(0, 0, envs)
-            policy = self._load(updates.agent)
+        if updates is not None and updates.agent is not None:
+            envs = self._holdings[2]
+            self._holdings = 0, 0, envs
+            policy = self._load(updates.agent, "while taking the agent")
             self._seed_globals()
-            driver.update_agent(policy)
-            agent, params = updates.agent.serial, 0
-        for payload in updates.params:
-            self._updating = "while taking the parameters"
-            self._holdings = Holdings(0, 0, envs)
-            driver.update_agent(self._load(payload))
-            params = payload.serial
-        for index, payload in enumerate(updates.envs):
-            self._updating = "while building or updating the envs"
-            self._holdings = Holdings(agent, params, 0)
-            if updates.rebuild and index == 0:
-                self.pulse.enter(messages.UPDATING)
-                driver.close_envs()
-            update = self._load(payload)
-            self._seed_globals(seeding.find_generators(update))
+            self._driver.update_agent(policy)
+            self._holdings = updates.agent.serial, 0, envs
+        for payload in params:
+            agent, _, envs = self._holdings
+            self._holdings = 0, 0, envs
+            self._driver.update_agent(self._load(payload, "while taking the parameters"))
+            self._holdings = agent, payload.serial, envs
+        if updates is not None and updates.envs:
+            self._update_envs(self._driver, updates)
+        self._updating, self.heartbeat.cells[UPDATE] = "", 0
+
+    def _update_envs(self, driver: Driver, updates: Updates) -> None:
+        agent, params, _ = self._holdings
+        self._holdings = agent, params, 0
+        if updates.rebuild:
+            driver.close_envs()
+        for payload in updates.envs:
+            update = self._load(payload, "while building or updating the envs")
+            if only_sets_attributes(update):
+                driver.set_attributes(update)
+                continue
+            self._seed_globals(update)
             driver.update_envs(update)
             self._seed_globals()  # an env may have seeded them the same in every worker
-            envs = payload.serial
-        self._holdings = Holdings(agent, params, envs)
+        if updates.outline is not None and updates.outline != (outline := driver.envs.outline()):
+            raise DataError(
+                f"the rebuilt envs have {outline}, but those that they replace had "
+                f"{updates.outline}. Has the env's code or configuration changed during the run?"
+            )
+        self._holdings = agent, params, updates.envs[-1].serial
 
-    def _load(self, payload: Payload) -> Any:
-        self.pulse.enter(messages.LOADING)
+    def _load(self, payload: Payload, purpose: str) -> Any:
+        self._updating, self.heartbeat.cells[UPDATE] = purpose, payload.serial
+        self.heartbeat.enter(LOADING)
         obj = payload.load()
-        self.pulse.enter(messages.UPDATING)
+        self.heartbeat.enter(RUNNING)
         return obj
 
-    def _seed_globals(self, arrivals: Sequence[Any] = ()) -> None:
+    def _seed_globals(self, arrival: object = None) -> None:
         """Seed the global generators, and those that have just come in the same copy to all."""
         self._times_seeded += 1
-        seeding.seed_generators(arrivals, seeding.derive(self._seed, "sent", self._times_seeded))
-        seeding.seed_globals(seeding.derive(self._seed, "globals", self._times_seeded))
+        seed, count = self._context.seed, self._times_seeded
+        seeding.seed_generators(
+            seeding.find_generators(arrival), seeding.derive(seed, "sent", count)
+        )
+        seeding.seed_globals(seeding.derive(seed, "globals", count))
         self._torch_generators = len(seeding.torch_generators())
         limit_torch_threads(self._setup.threads)
 
     def _notice_torch(self) -> None:
         """Seed torch if user code has imported it, or started CUDA, since the last command."""
-        generators = seeding.torch_generators()
-        if len(generators) != self._torch_generators:
-            seeding.seed_torch(seeding.derive(self._seed, "late", self._times_seeded))
-            self._torch_generators = len(generators)
+        count = len(seeding.torch_generators())
+        if count != self._torch_generators:
+            seeding.seed_torch(seeding.derive(self._context.seed, "late", self._times_seeded))
+            self._torch_generators = count
 
     def failure(self, error: BaseException) -> Failure:
         if self._updating:
-            row = self.pulse.cells[ITEM]
+            row = self.heartbeat.cells[ITEM]
             where = f"env {row}, {self._updating}" if row >= 0 else self._updating
         else:
             where = "" if self._driver is None else self._driver.locate(error)
@@ -182,7 +198,7 @@ class CommandHandler:
         driver, self._driver = self._driver, None
         if driver is not None:
             try:
-                driver.worker.shutdown()
+                driver.shutdown()
             except USER_ERRORS:
                 _log.warning("Worker %d raised in shutdown.", self._setup.worker, exc_info=True)
             driver.close_envs()

@@ -1,26 +1,22 @@
-"""What a stepping loop gets from the sampler around it."""
+"""What a worker gets from the sampler around it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gymnasium import Space
+
+from mpsampler.data.fields import Fields
 from mpsampler.ipc.progress_counters import BYTES, DONE, Heartbeat
-from mpsampler.policies.filters import MeanStdFilter
+from mpsampler.policies.filters import FilterRun, MeanStdFilter
+from mpsampler.policies.remote import InferenceClient
 
 NEVER = sys.maxsize
 
 
 class BatchTooLargeError(MemoryError):
     """The call has grown past ``max_batch_bytes``. A restart would only repeat that."""
-
-
-class EpisodeIds:
-    """Ids that no other worker of the sampler gives out."""
-
-    def __init__(self, first: int = 0, stride: int = 1) -> None:
-        self.next = first
-        self.stride = stride
 
 
 class Filters(NamedTuple):
@@ -30,25 +26,49 @@ class Filters(NamedTuple):
     by_policy: dict[object, MeanStdFilter]
 
 
-@dataclass
+@dataclass(slots=True)
 class WorkerContext:
     """The defaults serve a worker that stands alone."""
 
-    pulse: Heartbeat = field(default_factory=Heartbeat)
-    ids: EpisodeIds = field(default_factory=EpisodeIds)
+    worker: int = 0
+    n_workers: int = 1
+    #: The root of this worker's own streams.
+    seed: int = 0
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    #: Each worker counts in steps of ``n_workers``, so that no two give out the same id.
+    next_episode_id: int = 0
     max_bytes: int = NEVER
     check_finite: bool = False
     seed_globals: Callable[[int], None] = lambda seed: None
+
+    # These are set for each command.
+    inference: InferenceClient | None = None
+    version: int = 0
     filters: Filters | None = None
+    reset_options: Mapping[str, Any] | None = None
+    #: Whether this worker's steps make a batch alone, as in a stream.
+    own_batch: bool = False
+    filter_runs: dict[object, FilterRun] = field(default_factory=dict)
     env_seconds: float = 0.0
     policy_seconds: float = 0.0
 
+    def new_episode_id(self) -> int:
+        self.next_episode_id += self.n_workers
+        return self.next_episode_id - self.n_workers
+
+    def filter_run(self, policy_id: object, space: Space[Any], fields: Fields) -> FilterRun | None:
+        """This call's use of a policy's filter. The id is None for single-agent envs."""
+        if self.filters is not None and policy_id not in self.filter_runs:
+            own = self.filters.by_policy.get(policy_id, self.filters.common)
+            self.filter_runs[policy_id] = FilterRun(own, space, fields)
+        return self.filter_runs.get(policy_id)
+
     def steps_of_all_workers(self) -> int:
-        return self.pulse.board.total(DONE)
+        return self.heartbeat.counters.total(DONE)
 
     def check_size(self, nbytes: int, *, fragment: bool) -> None:
-        self.pulse.cells[BYTES] = nbytes
-        if self.pulse.board.total(BYTES) > self.max_bytes:
+        self.heartbeat.cells[BYTES] = nbytes
+        if (nbytes if self.own_batch else self.heartbeat.counters.total(BYTES)) > self.max_bytes:
             fragments = "" if fragment else ", or use worker_class=FragmentWorker"
             raise BatchTooLargeError(
                 f"the batch has grown past max_batch_bytes ({self.max_bytes:,}). "

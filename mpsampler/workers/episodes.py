@@ -1,5 +1,6 @@
 """Bookkeeping for the episodes that a worker's envs are in."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,9 @@ from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import End
-from mpsampler.workers.context import EpisodeIds
-from mpsampler.workers.part import CUT, ENV, FIRST_TICK, LENGTH, TERMINATED, TRUNCATED
-
-_COLUMNS = FIRST_TICK + 1
+from mpsampler.workers import worker_batch
+from mpsampler.workers.context import WorkerContext
+from mpsampler.workers.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
 
 
 class Episodes:
@@ -22,30 +22,30 @@ class Episodes:
     start to its end. So nothing here needs doing at a step where no episode starts or ends.
     """
 
-    def __init__(self, n: int, observation: Fields, ids: EpisodeIds) -> None:
+    def __init__(self, n: int, observation: Fields, context: WorkerContext) -> None:
         self._n = n
         self._observation = observation
-        self._ids = ids
+        self._context = context
         #: For each env in an episode, the tick of its step 0: negative if in an earlier call.
         self.began: dict[int, int] = {}
         self._id_of = [-1] * n
         self._reset_infos: dict[int, dict[Any, Any]] = {}
+        self.infos, self.states = InfoLog(), InfoLog()
         self.begin_call(0)
 
     def begin_call(self, ticks_before: int) -> None:
         self.began = {row: tick - ticks_before for row, tick in self.began.items()}
-        self._table: list[int] = []  # row after row
-        self._last_observations: list[list[Array]] = [[] for _ in self._observation.flat]
-        self._infos, self._states = InfoLog(), InfoLog()
+        self._entries: list[tuple[int, ...]] = []
+        self._last_observations: list[list[Array]] = []  # for each tick, an array for each field
         self._first_states: dict[int, dict[Any, Any]] = {}
+        if self.infos or self.states:
+            self.infos, self.states = InfoLog(), InfoLog()
 
-    def announce(self, rows: list[int], tick: int) -> None:
+    def start(self, rows: list[int], tick: int) -> None:
         """Number the episodes that are about to start, so that a failing reset can name them."""
-        ids = self._ids
         for row in rows:
             self.began[row] = tick
-            self._id_of[row] = ids.next
-            ids.next += ids.stride
+            self._id_of[row] = self._context.new_episode_id()
             self._reset_infos.pop(row, None)
 
     def note_reset_infos(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:
@@ -65,49 +65,60 @@ class Episodes:
         for row, terminated in ends:
             self._add_entry(row, self.began.pop(row), tick, TERMINATED if terminated else TRUNCATED)
             rows.append(row)
-        for kept, array in zip(self._last_observations, observations):  # noqa: B905
-            kept.append(array.take(rows, 0))
+        self._last_observations.append([array.take(rows, 0) for array in observations])
         return rows
 
-    def cut(self, tick: int, observations: list[Array]) -> None:
-        """End the entries of the episodes that go on in the next call."""
-        if rows := [row for row, began in self.began.items() if began < tick and tick]:
-            for row in rows:
-                self._add_entry(row, self.began[row], tick, CUT)
-            for kept, array in zip(self._last_observations, observations, strict=True):
-                kept.append(array.take(rows, 0))
-
     def _add_entry(self, row: int, began: int, tick: int, ending: int) -> None:
+        arrival, context = len(self._entries), self._context
         if row in self._reset_infos:
-            self._infos.add(len(self._table) // _COLUMNS, self._reset_infos[row])
+            self.infos.add(arrival, self._reset_infos[row])
         if row in self._first_states:
-            self._states.add(len(self._table) // _COLUMNS, self._first_states.pop(row))
+            self.states.add(arrival, self._first_states.pop(row))
         first = began if began > 0 else 0
-        self._table += row, tick - first, first - began, self._id_of[row], ending, first
+        where = context.worker, row, first, tick - first, first - began
+        self._entries.append((*where, self._id_of[row], ending, context.version, arrival))
 
-    def entries(self) -> tuple[Array, list[Array], Infos, Infos]:
-        """The call's table of entries in (env, time) order; last observations, infos, states."""
-        table = np.array(self._table, np.int64).reshape(-1, _COLUMNS)
-        count = len(table)
+    def finish(
+        self, tick: int, steps: int, observations: list[Array]
+    ) -> tuple[bytes, list[Array], Infos, Infos]:
+        """Cut the episodes that go on in the next call.
+
+        Returns:
+            The table of entries in (env, time) order, and for each entry its last observation,
+            its reset's info and the policy's first state. The last observations may be
+            ``observations`` themselves.
+        """
+        cut = [row for row, began in self.began.items() if began < tick] if tick else []
+        for row in cut:
+            self._add_entry(row, self.began[row], tick, CUT)
+        count = len(self._entries)
         if not count:
-            return table, self._observation.empty(0), {}, {}
-        order = table[:, ENV].argsort(kind="stable")
+            return b"", self._observation.empty(0), {}, {}
+        self._entries.sort()
+        table = b"".join(itertools.starmap(ENTRY.pack, self._entries))
+        if count == self._n and steps == tick * count and not (self.infos or self.states):
+            return table, observations, {}, {}  # each env has one entry, which has just ended
+        if cut:
+            self._last_observations.append([array.take(cut, 0) for array in observations])
+        order = np.array([entry[ARRIVAL] for entry in self._entries])
+        by_field = zip(*self._last_observations, strict=True)
         return (
-            table.take(order, 0),
-            [np.concatenate(arrays).take(order, 0) for arrays in self._last_observations],
-            self._infos.arrays(count, order.argsort()) if self._infos else {},
-            self._states.arrays(count, order.argsort()) if self._states else {},
+            table,
+            [np.concatenate(arrays).take(order, 0) for arrays in by_field],
+            self.infos.arrays(count, order.argsort()) if self.infos else {},
+            self.states.arrays(count, order.argsort()) if self.states else {},
         )
 
-    def places(self, table: Array, steps: int, ticks: int) -> Array:
+    def places(self, table: bytes, steps: int, ticks: int) -> Array:
         """For each position, the row of its step in the batch, or -1 if it was not a real step."""
         n = self._n
         if steps == ticks * n:
             return np.arange(steps).reshape(n, ticks).T.ravel()
-        lengths = table[:, LENGTH]
-        firsts = np.repeat(table[:, FIRST_TICK] * n + table[:, ENV], lengths)
+        columns = worker_batch.read_table(table)
+        lengths = columns[worker_batch.LENGTH]
+        firsts = columns[worker_batch.FIRST_TICK] * n + columns[worker_batch.ENV]
         places = np.full(ticks * n, -1)
-        places[firsts + entries.offsets(lengths) * n] = np.arange(steps)
+        places[np.repeat(firsts, lengths) + entries.offsets(lengths) * n] = np.arange(steps)
         return places
 
     def describe(self, row: int, tick: int) -> str:

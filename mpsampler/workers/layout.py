@@ -1,35 +1,49 @@
-"""How a batch's columns lie in a segment."""
+"""How a batch's arrays lie in a segment."""
 
+import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from mpsampler.data.fields import Field
 from mpsampler.data.nest import Array
+from mpsampler.ipc.segments import Segment
 
 _ALIGNMENT = 64
 
+#: How many rows the whole batch has, and the first and the number of those that are meant.
+Rows = tuple[int, int, int]
+
+
+class Target(NamedTuple):
+    """A worker's place in a batch: its rows of the steps, and of the last observations."""
+
+    segment: Segment
+    steps: Rows
+    entries: Rows = (0, 0, 0)
+
 
 class Layout:
-    """One column after another, each with a row for every step of the batch."""
+    """One column after another, each with the same number of rows."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self._fields = [(field.shape, field.dtype, field.nbytes) for field in fields]
         #: Arrays of Python objects cannot be shared; they are pickled with the reply instead.
         self.shareable = not any(field.dtype.hasobject for field in fields)
+        self.row_bytes = sum(field.nbytes for field in fields)
 
-    def size(self, steps: int) -> int:
-        return sum(_aligned(nbytes * steps) for _, _, nbytes in self._fields)
+    def size(self, rows: int) -> int:
+        size = 0
+        for _, _, nbytes in self._fields:
+            size += nbytes * rows + -(nbytes * rows) % _ALIGNMENT
+        return size
 
-    def columns(self, memory: Any, steps: int, start: int, count: int) -> list[Array]:
-        """Views of ``count`` rows from row ``start``, in a batch of ``steps`` rows."""
-        columns, offset = [], 0
+    def columns(self, memory: mmap.mmap | Array, rows: Rows, offset: int = 0) -> list[Array]:
+        """Views of some rows of each column, where the first column begins at ``offset``."""
+        total, start, count = rows
+        columns: list[Array] = []
         for shape, dtype, nbytes in self._fields:
             columns.append(np.ndarray((count, *shape), dtype, memory, offset + start * nbytes))
-            offset += _aligned(nbytes * steps)
+            offset += nbytes * total + -(nbytes * total) % _ALIGNMENT
         return columns
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,91 +1,50 @@
-"""The commands that a sampler sends to a worker's host, and the replies."""
+"""The commands that a pool sends to its workers, and the replies."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.registries import Registry
 from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.segments import Segment
-from mpsampler.workers.share import Quota
+from mpsampler.workers.context import WorkerContext
+from mpsampler.workers.driver import Driver
+from mpsampler.workers.layout import Target
+from mpsampler.workers.process_settings import ProcessSettings
+from mpsampler.workers.quota import Quota
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
-LOADING, UPDATING, RUNNING, COPYING = range(4)
+LOADING, RUNNING, COPYING = range(3)
 #: Imports and copies of whole batches are not the env's doing, and may outlast its timeout.
 UNTIMED_PHASES = (LOADING, COPYING)
 
-
-class Setup(NamedTuple):
-    """What a new host needs, once."""
-
-    factory: Payload
-    worker: int
-    n_workers: int
-    seed: int
-    first_episode_id: int
-    board: Segment | None  # None on another machine
-    max_batch_bytes: int
-    check_finite: bool
-    threads: int
-
-
-class Holdings(NamedTuple):
-    """The serial numbers of the latest payloads that a worker has applied; 0 for none."""
-
-    agent: int = 0
-    params: int = 0
-    envs: int = 0
-
-
-class Updates(NamedTuple):
-    """What a worker lacks. With ``rebuild`` it first closes its envs."""
-
-    agent: Payload | None
-    params: tuple[Payload, ...]
-    envs: tuple[Payload, ...]
-    rebuild: bool
-
-    def has_inherited(self) -> bool:
-        return Inherited in map(type, (self.agent, *self.envs))
-
-
-class Target(NamedTuple):
-    """Rows ``start`` to ``start + count`` of a batch of ``steps`` rows."""
-
-    segment: Segment
-    steps: int
-    start: int
-    count: int  # type: ignore[assignment]
+#: The serial numbers of the agent, the parameters and the env update that a worker applied last.
+#: 0 stands for none, or for one that it applied only in part.
+Holdings = tuple[int, int, int]
+NOTHING: Holdings = (0, 0, 0)
 
 
 class Collect(NamedTuple):
-    """Collect a share.
+    """Collect a quota, into the command's target if it has one.
 
     Attributes:
         fresh: Whether to abandon the episodes that an earlier call left running.
         shared: Whether the worker shares memory with the parent, and so can ``Place`` its steps.
+        own_batch: Whether its steps make a batch alone.
     """
 
-    share: Quota
-    target: Target | None
+    quota: Quota
     fresh: bool
     shared: bool
+    own_batch: bool
 
 
 class Place(NamedTuple):
-    """Copy the steps of the latest ``Collect`` into a segment."""
-
-    target: Target
-
-
-class Collected(NamedTuple):
-    """The result of a ``Collect``: a ``Part`` or a whole batch, and what the filters saw."""
-
-    data: Any
-    statistics: dict[Any, Any]
+    """Copy the steps of the latest ``Collect`` into the command's target."""
 
 
 class Call(NamedTuple):
-    """Call every env; the payload is ``(name, args, kwargs)``."""
+    """Call every env; the payload is ``(name or function, args, kwargs)``."""
 
     request: Payload
 
@@ -94,50 +53,34 @@ class Describe(NamedTuple):
     """Reply with a ``Description``."""
 
 
-Job = Collect | Place | Call | Describe | None
+#: One of the above, or of a vector env's own. None only asks for a reply.
+Job = tuple[Any, ...] | None
 
 
-class Command(NamedTuple):
-    setup: Setup | None
-    updates: Updates | None
-    job: Job
-    filters: Payload | None = None
+class Collected(NamedTuple):
+    """The result of a ``Collect``: a ``WorkerBatch`` or a whole batch, and what filters saw."""
 
-    def with_payloads(self, convert: Callable[[Payload], Payload]) -> "Command":
-        """The same command, with each payload replaced by ``convert(payload)``."""
-        setup, updates, job, filters = self
-        if setup is not None:
-            setup = setup._replace(factory=convert(setup.factory))
-        if updates is not None:
-            agent, params, envs, rebuild = updates
-            converted = tuple(map(convert, params)), tuple(map(convert, envs))
-            updates = Updates(agent and convert(agent), *converted, rebuild)
-        if isinstance(job, Call):
-            job = Call(convert(job.request))
-        return Command(setup, updates, job, filters and convert(filters))
+    data: Any
+    statistics: dict[Any, Any]
 
-    def segments(self) -> list[Segment]:
-        """The segments that must be attached before this can be unpickled."""
-        job = self.job
-        holders: list[Any] = [self.filters, self.setup and self.setup.factory]
-        if self.updates is not None:
-            holders += [self.updates.agent, *self.updates.params, *self.updates.envs]
-        if isinstance(job, Collect | Place):
-            holders.append(job.target)
-        elif isinstance(job, Call):
-            holders.append(job.request)
-        found = [h.segment for h in holders if h is not None and h.segment is not None]
-        return [*found, self.setup.board] if self.setup and self.setup.board else found
+
+class Importable(NamedTuple):
+    """Wraps a result in which plain pickle can find every class, which makes it quicker to send."""
+
+    value: Any
 
 
 class Description(NamedTuple):
-    """What a sampler must know about a worker to plan its share.
+    """What a sampler must know about a worker to plan its quota.
 
     Attributes:
         fragment_multiple: ``timesteps_per_call``, or 0 if the worker collects whole episodes.
         direct: Whether the worker can write into the batch's segment.
         lockstep: Whether its envs are one vector env.
         equal_steps: Whether all its envs take a real step in every tick of a fragment.
+        built_in: Whether the worker is a built-in one, or a subclass of one.
+        autoresets: Whether its envs reset themselves.
+        outline: What the envs of a rebuilt worker must match; see ``Envs.outline``.
     """
 
     spec: EnvSpec
@@ -147,6 +90,95 @@ class Description(NamedTuple):
     lockstep: bool
     equal_steps: bool
     multi_agent: bool
+    built_in: bool
+    autoresets: bool
+    outline: str
+
+
+class Setup(NamedTuple):
+    """What a new worker needs, once.
+
+    Attributes:
+        make_driver: Called with the loaded ``factory``, ``seed`` and the worker's context.
+        counters: None on another machine.
+        settings: None in the caller's own process.
+    """
+
+    make_driver: Callable[[Any, int, WorkerContext], Driver]
+    factory: Payload
+    worker: int
+    n_workers: int
+    seed: int
+    first_episode_id: int
+    counters: Segment | None
+    settings: ProcessSettings | None
+    max_batch_bytes: int
+    check_finite: bool
+    threads: int
+    parent_acts: bool
+    reseed_generators: bool
+
+
+class Updates(NamedTuple):
+    """The rarer things that a worker lacks.
+
+    Attributes:
+        rebuild: Whether it closes its envs before it applies ``envs``.
+        registry: The env ids that the caller has registered by now.
+        outline: The spaces and number that its envs must have afterwards, if that is known.
+    """
+
+    agent: Payload | None
+    envs: tuple[Payload, ...]
+    rebuild: bool
+    setup: Setup | None = None
+    registry: Registry | None = None
+    outline: str | None = None
+
+    def has_inherited(self) -> bool:
+        return Inherited in map(type, (self.agent, *self.envs))
+
+
+class Command(NamedTuple):
+    """A job, and all that brings the worker up to date for it.
+
+    ``settings`` are the observation filters and the reset options. Each is None if there is none.
+    """
+
+    job: Job
+    version: int = 0
+    target: Target | None = None
+    params: tuple[Payload, ...] = ()
+    settings: tuple[Payload | None, Payload | None] = (None, None)
+    updates: Updates | None = None
+
+    def with_payloads(self, convert: Callable[[Payload], Payload]) -> "Command":
+        """The same command, with each payload that may be large replaced by ``convert`` of it."""
+        job, version, target, params, (filters, options), updates = self
+        if isinstance(job, Call):
+            job = Call(convert(job.request))
+        if updates is not None:
+            agent, envs, _, setup, *_ = updates
+            updates = updates._replace(
+                agent=agent and convert(agent),
+                envs=tuple(map(convert, envs)),
+                setup=setup and setup._replace(factory=convert(setup.factory)),
+            )
+        settings = filters and convert(filters), options and convert(options)
+        return Command(job, version, target, tuple(map(convert, params)), settings, updates)
+
+    def segments(self) -> list[Segment]:
+        """The segments that must be attached before this can be unpickled."""
+        job, _, target, params, settings, updates = self
+        holders = [target, *params, *settings, job.request if type(job) is Call else None]
+        found = []
+        if updates is not None:
+            holders += [updates.agent, *updates.envs, updates.setup and updates.setup.factory]
+            found = [updates.setup.counters] if updates.setup and updates.setup.counters else []
+        for holder in holders:
+            if holder is not None and holder.segment is not None:
+                found.append(holder.segment)
+        return found
 
 
 class Failure(NamedTuple):
@@ -165,7 +197,7 @@ class Reply(NamedTuple):
     pid: int
     holdings: Holdings
     next_episode_id: int
-    result: Any
-    failure: Failure | None
     #: Seconds spent in the envs, in the policy, on updates, and on the whole command.
     seconds: tuple[float, float, float, float]
+    failure: Failure | None
+    result: Any

@@ -1,65 +1,99 @@
-"""The main loop of a worker process, and the form that its replies take."""
+"""The main loop of a worker process."""
 
 import os
+import pickle
 import socket
-import struct
+from collections import deque
+from typing import Any
 
-from mpsampler.ipc import keeper
-from mpsampler.ipc.channel import Channel
-from mpsampler.ipc.payload import read_frames, write_frames
-from mpsampler.ipc.segments import Lease, SegmentPool, attached
+from mpsampler.ipc import keeper, pickling
+from mpsampler.ipc.channel import Channel, ChannelClosedError
+from mpsampler.ipc.progress_counters import CancelledError
+from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.segments import Lease, SegmentPool
+from mpsampler.ipc.waiting import Waiter
+from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire
 from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
-from mpsampler.workers.messages import Reply
+from mpsampler.workers.messages import Command, Job
 
 
 def serve(sock: socket.socket) -> None:
-    channel, outboxes, pid = Channel(sock), SegmentPool(), os.getpid()
-    host = None
+    parent, pid = _Parent(sock), os.getpid()
+    handler, job = None, None
     try:
         while True:
-            for number, body, _ in channel.receive():
-                command = wire.decode_command(body)
-                if command.setup is not None:
-                    host = CommandHandler(command.setup)
-                assert host is not None
-                reply = host.handle(number, command)
-                if os.getpid() != pid:  # user code forked, and its child has come back here
-                    os._exit(0)
-                if command.job is None:  # the parent was interrupted, perhaps while receiving
-                    channel.attach_again()
-                _send(channel, number, reply, host, outboxes)
-                del command, reply
-    except ConnectionError:
+            command = parent.next_command(job)
+            job = command.job
+            if handler is None:
+                assert command.updates is not None and command.updates.setup is not None
+                handler = CommandHandler(command.updates.setup)
+                parent.waiter.may_spin = command.updates.setup.n_workers <= usable_cpus()
+            reply = handler.handle(parent.sequence, command, parent)
+            if os.getpid() != pid:  # user code forked, and its child has come back here
+                os._exit(0)
+            if job is None:  # the parent was interrupted, perhaps while receiving
+                parent.channel.attach_again()
+            keeper.flush_output()
+            try:
+                parent.send(wire.encode_reply(reply))
+            except ChannelClosedError:
+                raise
+            except USER_ERRORS as error:
+                failure = handler.failure(error)
+                parent.send(wire.encode_reply(reply._replace(result=None, failure=failure)))
+            del command, reply
+    except ChannelClosedError:
         pass
     finally:
         keeper.finish_undisturbed()
-        if host is not None and os.getpid() == pid:
-            host.shutdown()
+        if handler is not None and os.getpid() == pid:
+            handler.shutdown()
 
 
-def _send(
-    channel: Channel, number: int, reply: Reply, host: CommandHandler, outboxes: SegmentPool
-) -> None:
-    """The parent reads a reply before its next command, so the outbox is free again by then."""
-    try:
-        outbox, body = write_reply(reply, outboxes)
-    except USER_ERRORS as error:
-        failed = reply._replace(result=None, failure=host.failure(error))
-        outbox, body = write_reply(failed, outboxes)
-    keeper.flush_output()
-    channel.send(number, body, [outbox.segment])
+class _Parent:
+    """The worker's end of its channel.
 
+    A command's tag is its sequence number. An answer to a request has the negative of that.
+    """
 
-def write_reply(reply: Reply, outboxes: SegmentPool) -> tuple[Lease, bytes]:
-    """Put a reply in shared memory. The message that points to it holds only numbers."""
-    frames = wire.encode_reply(reply)
-    sizes = [len(frame) for frame in frames]
-    outbox = outboxes.lease(sum(sizes), may_grow=True)
-    write_frames(outbox.segment, frames)
-    return outbox, struct.pack(f"<{len(sizes) + 1}q", outbox.segment.id, *sizes)
+    def __init__(self, sock: socket.socket) -> None:
+        self.channel = Channel(sock)
+        self.waiter = Waiter()
+        self.waiter.watch(sock.fileno())
+        self.sequence = 0
+        self._inbox: deque[tuple[int, bytes, int]] = deque()
+        self._outboxes = SegmentPool()
+        self._unread: deque[Lease | None] = deque()
 
+    def next_command(self, last_job: Job) -> Command:
+        while True:
+            self._fill_inbox()
+            tag, body, _ = self._inbox.popleft()
+            if tag > 0:  # an answer here is to a request that was cancelled
+                self.sequence = tag
+                self._unread.clear()  # the parent has read all that it will
+                return wire.decode_command(body, last_job)
 
-def read_reply(body: bytes) -> Reply:
-    segment_id, *sizes = struct.unpack(f"<{len(body) // 8}q", body)
-    return wire.decode_reply(read_frames(attached(segment_id), sizes))
+    def send(self, frames: list[Any]) -> None:
+        body, outbox = wire.to_body(frames, self._outboxes)
+        self._unread.append(outbox)
+        self.channel.send(self.sequence, body, [outbox.segment] if outbox else ())
+        if outbox is None:
+            self._outboxes.tick()
+
+    def ask(self, request: InferenceRequest) -> None:
+        self.send(pickling.dump(request))
+
+    def answer(self) -> InferenceAnswer:
+        self._fill_inbox()
+        if self._inbox[0][0] > 0:
+            raise CancelledError
+        self._unread.popleft()
+        answer: InferenceAnswer = pickle.loads(self._inbox.popleft()[1]).load()
+        return answer
+
+    def _fill_inbox(self) -> None:
+        if not self._inbox:
+            self.waiter.wait()
+            self._inbox.extend(self.channel.receive())

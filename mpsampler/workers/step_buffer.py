@@ -11,7 +11,7 @@ from mpsampler.data.nest import Array
 _CHUNK_BYTES = 2 << 20
 
 
-class StepStore:
+class StepBuffer:
     """Takes one step of every active env at a time, and gives them back env by env.
 
     When the number of steps is known or can be guessed, steps go straight to their final rows,

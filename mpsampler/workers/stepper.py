@@ -1,4 +1,4 @@
-"""The stepping loop that all built-in workers run."""
+"""Stepping a worker's envs and recording what happens, whoever chooses the actions."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -12,23 +12,27 @@ from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
-from mpsampler.policies.filters import FilterRun, Statistics, filtered_space
+from mpsampler.policies.filters import FilterRun, filtered_space
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.workers.context import NEVER, WorkerContext
 from mpsampler.workers.episodes import Episodes
 from mpsampler.workers.layout import Layout
-from mpsampler.workers.part import Part, join_parts
-from mpsampler.workers.share import Quota
-from mpsampler.workers.step_buffer import StepStore
+from mpsampler.workers.quota import Quota, QuotaTracker, Reset
+from mpsampler.workers.step_buffer import StepBuffer
+from mpsampler.workers.worker_batch import WorkerBatch, build_batch
 
 _CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
 _CHECK_STEPS = 2048
 
 
 class Stepper:
-    """Steps a group of envs in ticks: one batched call of the policy, then a step of each env.
+    """Steps a group of envs in ticks. It shows observations, and is advanced with actions.
 
-    An env whose episode has ended is reset only when its next step is wanted.
+    A call is ``begin``, then ``observe`` and ``advance`` until ``finished``, then ``finish``. An
+    env whose episode has ended is reset only when its next step is wanted.
+
+    Args:
+        seed_episode: Prepares an env and the policy for an episode whose seed is prescribed.
     """
 
     def __init__(
@@ -36,7 +40,7 @@ class Stepper:
         envs: EnvGroup,
         max_episode_length: int | None,
         context: WorkerContext,
-        seed_episode: Callable[[int, int], None],
+        seed_episode: Callable[[int, int, Reset], None],
     ) -> None:
         self.envs = envs
         self.spec = spec = envs.spec
@@ -44,150 +48,146 @@ class Stepper:
             space = filtered_space(context.filters.common, spec.observation_space)
             self.spec = EnvSpec(space, spec.action_space, spec.max_episode_length)
         #: Of what is stored, which differs from the envs' own if there is a filter.
-        self.fields = StepFields(self.spec)
-        self._filter: FilterRun | None = None
-        self.layout = Layout(self.fields.columns)
+        self.fields = fields = StepFields(self.spec)
+        self.layout = Layout(fields.columns)
+        self.last_layout = Layout(fields.observation.flat)
+        self.finished = True
+        #: The steps of this call, and their size when it was last checked.
+        self.steps = self.nbytes = 0
+        #: Another stepper that works on the same quota.
+        self.partner: Stepper | None = None
         self._limit = max_episode_length or NEVER
         self._context = context
         self._seed_episode = seed_episode
-        self._store = StepStore(self.fields.columns, envs.n)
-        self._episodes = Episodes(envs.n, envs.fields.observation, context.ids)
+        self._buffer = StepBuffer(fields.columns, envs.n)
+        self._episodes = Episodes(envs.n, envs.fields.observation, context)
+        self._first_action = len(fields.observation.flat)
+        # One array of numbers each way, with nothing to check, can be stored by assignment.
+        one_each = self._first_action == 1 and len(fields.columns) == 3
+        self._plain = one_each and self.layout.shareable and not context.check_finite
+        self._filter: FilterRun | None = None
+        self._env_infos, self._agent_infos = InfoLog(), InfoLog()
         self._resumable = False
         self._tick = 0
         self._due: list[int] = []  # envs to reset before the next tick
         self._resting: list[int] = []  # envs that spend the next tick on their reset
         self._activity = ""
-        self.finished = True
 
     def abandon_episodes(self) -> None:
         self._resumable = False
 
-    def forget_statistics(self) -> None:
-        self._filter = None
-
-    def statistics(self) -> dict[Any, Statistics]:
-        """What the filter has seen since ``forget_statistics``, under the key None."""
-        return {} if self._filter is None else {None: self._filter.statistics()}
-
-    def begin(self, share: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
-        """Start on a share. ``target`` is where its steps go if each env takes equally many."""
-        self._share = share
-        if (filters := self._context.filters) and self._filter is None:
-            space = self.envs.spec.observation_space
-            self._filter = FilterRun(filters.common, space, self.envs.fields.observation)
-        self._fragment = share.unit == "fragment"
-        self._remaining = list(share.amounts)
-        self._set_rows([row for row, amount in enumerate(share.amounts) if amount])
-        self._fresh = not (self._fragment and self._resumable)
+    def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
+        """Start on a quota. ``target`` is where its steps go if each env takes equally many."""
+        envs, context = self.envs, self._context
+        self._runner = runner
+        self._quota = QuotaTracker(quota, context)
+        self._set_rows(self._quota.rows)
+        if context.filters is not None:
+            space = envs.spec.observation_space
+            self._filter = context.filter_run(None, space, envs.fields.observation)
+        envs.reset_options = context.reset_options
+        envs.before_call()
+        self._fresh = not (self._quota.fragment and self._resumable)
+        self._resumable = False  # until the call has ended well
         if self._fresh:
-            self.envs.forget_episodes()
+            envs.forget_episodes()
             self._episodes.began.clear()
             self._due, self._resting = self._rows, []
-        self._resumable = False  # until the call has ended well
         self._episodes.begin_call(self._tick)
-        self._store.begin(self._rows, target)
-        self._env_infos, self._agent_infos = InfoLog(), InfoLog()
-        self._tick = self._steps = self._packed = self._next_check = 0
+        self._buffer.begin(self._rows, target)
+        if self._env_infos or self._agent_infos:
+            self._env_infos, self._agent_infos = InfoLog(), InfoLog()
+        self._tick = self.steps = self.nbytes = self._packed = self._next_check = 0
         self._next_cut = NEVER if self._limit == NEVER else 0
-        self._balanced = self._fragment and share.total
-        self._enough = sum(share.amounts) if self._fragment and not share.total else NEVER
         self.finished = False
         if runner.follows_episodes and not self._due:
-            self._activity = "in the policy"
-            runner.start_episodes([], everywhere=False)  # in case the agent is new
-            if runner.reports_states:
-                self._episodes.note_states(runner.row_states(), 0)
+            self._tell_policy([], everywhere=False)  # in case the agent is new
 
     def _set_rows(self, rows: list[int]) -> None:
         self._rows = rows
-        self._active = None if len(rows) == self.envs.n else np.array(rows, np.intp)
+        #: The envs that take part, unless all do.
+        self.active = None if len(rows) == self.envs.n else np.array(rows, np.intp)
+        self._assign = self._plain and self.active is None
 
-    def run(self, runner: PolicyRunner, ticks: int = -1) -> None:
-        """Step until the share is met, or for ``ticks`` ticks if that comes first."""
-        envs, context = self.envs, self._context
-        n, lockstep, beat = envs.n, envs.lockstep, context.pulse.beat
-        advance, env_infos, agent_infos = self._store.advance, self._env_infos, self._agent_infos
-        first_action = len(self.fields.observation.flat)
-        # One array of numbers each way, with nothing to check, can be stored by assignment.
-        plain = first_action == 1 and len(self.fields.columns) == 3 and self.layout.shareable
-        plain = plain and not context.check_finite
+    def run(self, ticks: int = -1) -> None:
+        """Let the worker's policy drive, until the quota is met or for ``ticks`` ticks."""
+        observe, act, advance = self.observe, self.act, self.advance
         while not self.finished and ticks:
             ticks -= 1
-            if self._due:
-                self.reset_due_envs(runner)
-            active, position = self._active, self._tick * n
-            assign = plain and active is None
-            columns, index = advance()
-            observations = (
-                envs.observations if self._filter is None else self._filtered(self._filter)
-            )
-            # Stored first, so that the policy and the envs may do as they like with the arrays.
-            if assign:
-                columns[0][index] = observations[0]
-            else:
-                self._store_carefully(observations, columns, index, 0)
+            advance(act(observe()))
+
+    def observe(self) -> list[Array]:
+        """Begin a tick. The observations are stored first, so the caller may change them."""
+        if self._due:
+            self.reset_due_envs()
+        self._columns, self._index = columns, index = self._buffer.advance()
+        observations = self.envs.observations
+        if self._filter is not None:
+            resting = self._resting
+            real = [row for row in self._rows if row not in resting] if resting else self.active
+            self._filter.note(observations, real)
+            observations = self._filter.apply(observations)
+        if self._assign:
+            columns[0][index] = observations[0]
+        else:
+            self._store(observations, 0)
+        return observations
+
+    def act(self, observations: list[Array]) -> list[Array]:
+        """The policy's checked actions. Its infos are recorded."""
+        envs, self._activity = self.envs, "in the policy"
+        position, started = self._tick * envs.n, perf_counter()
+        if self.active is None or envs.lockstep:
+            actions = self._runner.act_on(observations, envs.n, self._agent_infos, position)
+        else:
+            actions = self._runner.act_for(observations, self.active, self._agent_infos, position)
+        self._context.policy_seconds += perf_counter() - started
+        return actions
+
+    def advance(self, actions: list[Array]) -> None:
+        """End the tick: step each active env, and note the episodes and the quota that end."""
+        envs, runner, context, columns = self.envs, self._runner, self._context, self._columns
+        if self._assign:
+            columns[1][self._index] = actions[0]
+        else:
+            self._store(actions, self._first_action)
+        taken = runner.copy_of(actions) if runner.observes else None
+        self._activity, started = "in step", perf_counter()
+        rewards, ends = envs.step(actions, self._rows, self._env_infos, self._tick * envs.n)
+        context.env_seconds += perf_counter() - started
+        if self._assign:
+            columns[2][self._index] = rewards
+        else:
+            self._store_rewards(rewards)
+        if runner.observes:
             self._activity = "in the policy"
-            started = perf_counter()
-            if active is None or lockstep:
-                actions = runner.act_on(observations, n, agent_infos, position)
-            else:
-                actions = runner.act_for(observations, active, agent_infos, position)
-            acted = perf_counter()
-            del observations  # so that the envs can reuse their memory
-            if assign:
-                columns[1][index] = actions[0]
-            else:
-                self._store_carefully(actions, columns, index, first_action)
-            taken = runner.copy_of(actions) if runner.observes else None
-            self._activity = "in step"
-            rewards, ends = envs.step(actions, self._rows, env_infos, position)
-            context.policy_seconds += acted - started
-            context.env_seconds += perf_counter() - acted
-            if assign:
-                columns[2][index] = rewards
-            else:
-                self._store_rewards_carefully(rewards, columns, index)
-            if runner.observes:
-                self._activity = "in the policy"
-                runner.observe(taken, rewards)
+            runner.observe(taken, rewards)
 
-            self._tick = tick = self._tick + 1
-            self._steps += len(self._rows) - len(self._resting)
-            beat(self._steps)
-            if self._resting:
-                self._due, self._resting = self._resting, []
-            if tick >= self._next_cut:
-                ends = self._with_cuts(ends)
-            if ends:
-                self._end_episodes(ends)
-            if self._steps >= self._enough:
-                self.finished = True
-            elif self._balanced and tick % self._share.amounts[0] == 0:
-                self.finished = context.steps_of_all_workers() >= self._share.total
-            if tick >= self._next_check and not self.finished:
-                self._check_size()
+        self._tick = tick = self._tick + 1
+        self.steps = steps = self.steps + len(self._rows) - len(self._resting)
+        context.heartbeat.beat(steps + self.partner.steps if self.partner else steps)
+        if self._resting:
+            self._due, self._resting = self._resting, []
+        if tick >= self._next_cut:
+            ends = self._with_cuts(ends)
+        if ends:
+            self._end_episodes(ends)
+        if steps >= self._quota.least_steps:
+            self.finished = self._quota.fragment_is_complete(tick, steps)
+        if tick >= self._next_check and not self.finished:
+            self._check_size()
 
-    def _filtered(self, run: FilterRun) -> list[Array]:
-        real = (
-            [row for row in self._rows if row not in self._resting]
-            if self._resting
-            else self._active
-        )
-        run.note(self.envs.observations, real)
-        return run.apply(self.envs.observations)
-
-    def _store_carefully(
-        self, arrays: list[Array], columns: list[Array], index: Any, first: int
-    ) -> None:
+    def _store(self, arrays: list[Array], first: int) -> None:
         for column, array in enumerate(arrays, first):
-            if self._active is not None:
-                array = array.take(self._active, 0)
+            if self.active is not None:
+                array = array.take(self.active, 0)
             if self._context.check_finite:
                 self._check_finite(column, array)
-            columns[column][index] = duplicate(array) if array.dtype.hasobject else array
+            own = duplicate(array) if array.dtype.hasobject else array
+            self._columns[column][self._index] = own
 
-    def _store_rewards_carefully(self, rewards: Any, columns: list[Array], index: Any) -> None:
-        self._store_carefully([np.asarray(rewards)], columns, index, -1)
+    def _store_rewards(self, rewards: Any) -> None:
+        self._store([np.asarray(rewards)], -1)
         if self._context.check_finite:  # a last observation is never stored as a step's
             for column, array in enumerate(self.envs.observations):
                 self._check_finite(column, array[self._rows])
@@ -199,28 +199,29 @@ class Stepper:
             error.row = self._rows[error.row or 0]
             raise
 
-    def reset_due_envs(self, runner: PolicyRunner) -> None:
+    def reset_due_envs(self) -> None:
         rows, self._due = self._due, []
         if not rows:
             return
-        seeds = None
-        if self._share.seeds is not None:
-            seeds = [self._share.seeds[row][-self._remaining[row]] for row in rows]
-            for row, seed in zip(rows, seeds, strict=True):
-                self._seed_episode(row, seed)
-        self._activity = "in reset"
-        self._episodes.announce(rows, self._tick)
-        started = perf_counter()
-        infos = self.envs.reset(rows, seeds)
+        if self._quota.quota.seeds is not None:
+            for row in rows:
+                if start := self._quota.next_episode(row):
+                    self._seed_episode(row, *start)
+        self._episodes.start(rows, self._tick)
+        self._activity, started = "in reset", perf_counter()
+        infos = self.envs.reset(rows)
         self._context.env_seconds += perf_counter() - started
         if any(infos):
             self._episodes.note_reset_infos(rows, infos)
-        if runner.follows_episodes:
-            self._activity = "in the policy"
-            runner.start_episodes(rows, everywhere=self._fresh)
-            if runner.reports_states:
-                self._episodes.note_states(runner.row_states(), self._tick)
+        if self._runner.follows_episodes:
+            self._tell_policy(rows, everywhere=self._fresh)
         self._fresh = False
+
+    def _tell_policy(self, starting: list[int], *, everywhere: bool) -> None:
+        self._activity = "in the policy"
+        self._runner.start_episodes(starting, everywhere=everywhere)
+        if self._runner.reports_states:
+            self._episodes.note_states(self._runner.row_states(), self._tick)
 
     def _with_cuts(self, ends: list[End]) -> list[End]:
         """Add the episodes that have reached ``max_episode_length``."""
@@ -234,82 +235,69 @@ class Stepper:
         return sorted(ends + cuts) if cuts else ends
 
     def _end_episodes(self, ends: list[End]) -> None:
-        if self._fragment:
-            again = rows = self._episodes.end(ends, self._tick, self.envs.observations)
-        else:
-            again = [row for row, _ in ends if self._wants_another(row)]
-            rows = self._episodes.end(ends, self._tick, self.envs.observations)
+        quota = self._quota
+        if not quota.fragment:
+            for row, _ in ends:
+                quota.end_episode(row, self._tick - self._episodes.began[row])
+        again = self._episodes.end(ends, self._tick, self.envs.observations)
+        if quota.rows is not self._rows:
+            done = [row for row in again if quota.remaining[row] <= 0]
+            again = [row for row in again if quota.remaining[row] > 0]
+            self._set_rows(quota.rows)
+            self.finished = not self._rows
+            if not self.finished:
+                self._buffer.narrow(self._rows)
+                self.envs.release(done)
         if self.envs.resets_by_stepping:
             self._resting = again
         else:
             self._due = again
-        if len(again) < len(rows):
-            done = set(rows).difference(again)
-            self._set_rows([row for row in self._rows if row not in done])
-            self.finished = not self._rows
-            if not self.finished:
-                self._store.narrow(self._rows)
-                self.envs.release(sorted(done))
-
-    def _wants_another(self, row: int) -> bool:
-        length = self._tick - self._episodes.began[row]
-        all_steps = self._context.steps_of_all_workers
-        return self._share.wants_another(self._remaining, row, length, all_steps)
 
     def _check_size(self) -> None:
         self._activity = ""
-        nbytes = self._steps * self.fields.nbytes
-        if self._steps - self._packed >= _CHECK_STEPS:
-            self._packed = self._steps
+        self.envs.before_call()
+        nbytes = self.steps * self.fields.nbytes
+        if self.steps - self._packed >= _CHECK_STEPS:
+            self._packed = self.steps
             self._env_infos.pack()
             self._agent_infos.pack()
         nbytes += self._env_infos.nbytes + self._agent_infos.nbytes
         ticks = min(_CHECK_STEPS // self.envs.n, _CHECK_BYTES * self._tick // (nbytes + 1))
         self._next_check = self._tick + max(1, ticks)
-        self._context.check_size(nbytes, fragment=self._fragment)
+        self.nbytes = nbytes
+        both = nbytes + (self.partner.nbytes if self.partner else 0)
+        self._context.check_size(both, fragment=self._quota.fragment)
 
-    def collect(self, worker: int) -> EpisodeBatch:
-        """End the call, with a batch of its own."""
-        part = self.finish(worker)
-        assert part.columns is not None
-        return join_parts([part], part.columns, self.spec, self.fields, 0)
-
-    def finish(self, worker: int, most_inline: int = NEVER) -> Part:
-        """End the call. Steps of over ``most_inline`` bytes stay here until ``write``."""
-        episodes, tick = self._episodes, self._tick
-        self._activity = ""
-        episodes.cut(tick, self.envs.observations)
-        table, last_observations, episode_infos, states = episodes.entries()
-        if self._filter is not None:
-            last_observations = self._filter.apply(last_observations)
-        steps = self._steps
-        placed = self._store.finish(steps)
-        self._places = places = episodes.places(table, steps, tick)
-        columns = None
-        small = steps * self.fields.nbytes <= most_inline
-        if not placed and (small or not self.layout.shareable):
-            columns = [field.empty(steps) for field in self.fields.columns]
-            self.write(columns)
-        env_infos = self._env_infos.arrays(steps, places)
-        agent_infos = self._agent_infos.arrays(steps, places)
-        del self._env_infos, self._agent_infos
-        self._resumable, self.finished = self._fragment, True
-        return Part(
-            worker,
-            steps,
-            columns,
-            placed,
-            table,
-            last_observations,
-            env_infos,
-            agent_infos,
-            episode_infos,
-            states,
+    def finish(self) -> WorkerBatch:
+        """End the call. Unless the steps are in their target, they stay here until ``write``."""
+        steps, self._activity = self.steps, ""
+        self._table, last, episode_infos, states = self._episodes.finish(
+            self._tick, steps, self.envs.observations
         )
+        if self._filter is not None:
+            last = self._filter.apply(last)
+        env_infos, agent_infos = {}, {}
+        if self._env_infos or self._agent_infos:
+            places = self._episodes.places(self._table, steps, self._tick)
+            env_infos = self._env_infos.arrays(steps, places)
+            agent_infos = self._agent_infos.arrays(steps, places)
+            self._env_infos, self._agent_infos = InfoLog(), InfoLog()
+        placed = self._buffer.finish(steps)
+        self._resumable, self.finished = self._quota.fragment, True
+        infos = env_infos, agent_infos, episode_infos, states
+        return WorkerBatch(steps, placed, self._table, None, last, *infos)
 
     def write(self, columns: list[Array]) -> None:
         """Copy the finished call's steps into ``columns``."""
-        self._store.write(columns, self._places)
+        self._buffer.write(columns, self._episodes.places(self._table, self.steps, self._tick))
+
+    def collect(self) -> EpisodeBatch:
+        """End the call, with a batch that shares no memory with this stepper."""
+        batch = self.finish()
+        columns = [field.empty(batch.steps) for field in self.fields.columns]
+        self.write(columns)
+        last = [duplicate(array) for array in batch.last_observations or ()]
+        return build_batch([batch], columns, last, self.spec, self.fields)
 
     def locate(self, row: int) -> str:
         """Where the loop is, given the row that is to blame or -1."""

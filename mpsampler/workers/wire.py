@@ -1,90 +1,124 @@
 """Commands and replies as bytes.
 
-Pickle spends most of a small message's time on finding classes and rebuilding arrays. So the
-two messages that every call sends, parameters with a ``Collect`` and a ``Part`` of numbers in
-return, are flattened to built-in values first. All others are pickled as they are.
+Pickle spends most of a small message's time on finding classes and rebuilding arrays. So a job
+that repeats the last one is not sent again, and the things that every call sends are flattened to
+built-in values first. All others are pickled as they are.
 """
 
 import pickle
+import struct
 from typing import Any
 
 import numpy as np
 
 from mpsampler.data.nest import Array
 from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import received
-from mpsampler.ipc.segments import attached
-from mpsampler.workers.messages import Collect, Collected, Command, Holdings, Reply, Target, Updates
-from mpsampler.workers.part import Part
-from mpsampler.workers.share import Quota
+from mpsampler.ipc.payload import read_frames, received, write_frames
+from mpsampler.ipc.segments import Lease, SegmentPool, attached
+from mpsampler.policies.remote import InferenceRequest
+from mpsampler.workers.layout import Target
+from mpsampler.workers.messages import Collected, Command, Importable, Job, Reply
+from mpsampler.workers.worker_batch import WorkerBatch
+
+_SAME_JOB = 0
+_MOST_INLINE = 8 << 10  # from here on, a worker's message goes through shared memory
+_IN_OUTBOX = b"o"  # no pickle starts with this
 
 
-def encode_command(command: Command) -> bytes:
-    setup, updates, job, filters = command
-    if setup or type(job) is not Collect or (updates and (updates.agent or updates.envs)):
-        return pickle.dumps(command, 5)
-    params = [payload.contents() for payload in updates.params] if updates else []
-    target = job.target and (job.target.segment.id, *job.target[1:])
-    return pickle.dumps((params, tuple(job.share), target, job.fresh, job.shared, filters), 5)
+def encode_command(command: Command, last_job: Job) -> bytes:
+    job, version, target, params, settings, updates = command
+    message = (
+        _SAME_JOB if job is last_job and job is not None else job,
+        version,
+        target and (target.segment.id, target.steps, target.entries),
+        [payload.contents() for payload in params],
+        settings,
+        updates,
+    )
+    return pickle.dumps(message, 5)
 
 
-def decode_command(body: bytes) -> Command:
-    message = pickle.loads(body)
-    if isinstance(message, Command):
-        return message
-    params, share, target, fresh, shared, filters = message
-    updates = Updates(None, tuple([received(*p) for p in params]), (), False) if params else None
-    target = target and Target(attached(target[0]), *target[1:])
-    return Command(None, updates, Collect(Quota(*share), target, fresh, shared), filters)
+def decode_command(body: bytes, last_job: Job) -> Command:
+    job, version, target, params, settings, updates = pickle.loads(body)
+    return Command(
+        last_job if job is _SAME_JOB else job,
+        version,
+        target and Target(attached(target[0]), target[1], target[2]),
+        tuple([received(*contents) for contents in params]) if params else (),
+        settings,
+        updates,
+    )
 
 
 def encode_reply(reply: Reply) -> list[Any]:
     """Frames, as from ``pickling.dump``."""
-    pid, holdings, next_id, result, _, seconds = reply
+    result = reply.result
+    if result is None or type(result) is Importable:
+        return [pickle.dumps((*reply[:-1], result and result.value, None), 5)]
     if not is_plain(result):
-        return pickling.dump(reply)
-    part = result.data
-    flat_part = (
-        *part[:2],
-        part.columns and [_flatten(array) for array in part.columns],
-        part.placed,
-        _flatten(part.table),
-        [_flatten(array) for array in part.last_observations],
-        [infos and {key: _flatten(array) for key, array in infos.items()} for infos in part[6:]],
-    )
-    message = pid, tuple(holdings), next_id, flat_part, result.statistics, seconds
-    return pickling.dump(message, plain=True)
-
-
-def decode_reply(frames: list[Any]) -> Reply:
-    message = pickling.load(frames)
-    if isinstance(message, Reply):
-        return message
-    pid, holdings, next_id, flat_part, statistics, seconds = message
-    worker, steps, columns, placed, table, last_observations, every_infos = flat_part
-    part = Part(
-        worker,
+        return pickling.dump((*reply, None))
+    steps, placed, table, columns, last, *every_infos = result.data
+    flat = (
         steps,
-        columns and [np.ndarray(*flat) for flat in columns],
         placed,
-        np.ndarray(*table),
-        [np.ndarray(*flat) for flat in last_observations],
-        *[infos and {k: np.ndarray(*flat) for k, flat in infos.items()} for infos in every_infos],
+        table,
+        columns and list(map(_flatten, columns)),
+        last and list(map(_flatten, last)),
+        [infos and {key: _flatten(array) for key, array in infos.items()} for infos in every_infos],
     )
-    return Reply(pid, Holdings(*holdings), next_id, Collected(part, statistics), None, seconds)
+    return pickling.dump((*reply[:-1], result.statistics, flat), plain=True)
+
+
+def decode(frames: list[Any]) -> Reply | InferenceRequest:
+    message = pickling.load(frames)
+    if type(message) is InferenceRequest:
+        return message
+    pid, holdings, next_id, seconds, failure, result, flat = message
+    if flat is not None:
+        steps, placed, table, columns, last, every_infos = flat
+        batch = WorkerBatch(
+            steps,
+            placed,
+            table,
+            columns and [np.ndarray(*array) for array in columns],
+            last and [np.ndarray(*array) for array in last],
+            *[infos and {k: np.ndarray(*a) for k, a in infos.items()} for infos in every_infos],
+        )
+        result = Collected(batch, result)
+    return Reply(pid, holdings, next_id, seconds, failure, result)
 
 
 def is_plain(result: Any) -> bool:
-    """Whether a result is a ``Part`` that holds no objects of the user's."""
-    if type(result) is not Collected or type(part := result.data) is not Part:
+    """Whether a result is a ``WorkerBatch`` that holds no objects of the user's."""
+    if type(result) is not Collected or type(batch := result.data) is not WorkerBatch:
         return False
-    for infos in part[6:]:
+    for infos in batch[5:]:
         for key, array in infos.items():
             if type(key) is not str or array.dtype.hasobject:
                 return False
-    return not any(array.dtype.hasobject for array in part.columns or ())
+    return not (batch.columns and any(array.dtype.hasobject for array in batch.columns))
 
 
 def _flatten(array: Array) -> tuple[Any, ...]:
     """The arguments of ``np.ndarray``."""
     return array.shape, array.dtype.str, pickle.PickleBuffer(array.ravel().data)
+
+
+def to_body(frames: list[Any], outboxes: SegmentPool) -> tuple[bytes, Lease | None]:
+    """A worker's message, and the outbox that it points to, which must be kept until it is read.
+
+    The message is always small enough to arrive whole, so that no interrupt can split it.
+    """
+    if len(frames) == 1 and len(frames[0]) < _MOST_INLINE:
+        return frames[0], None
+    sizes = [len(frame) for frame in frames]
+    outbox = outboxes.lease(sum(sizes), may_grow=True)
+    write_frames(outbox.segment, frames)
+    return _IN_OUTBOX + struct.pack(f"<{len(sizes) + 1}q", outbox.segment.id, *sizes), outbox
+
+
+def from_body(body: bytes) -> list[Any]:
+    if body[:1] != _IN_OUTBOX:
+        return [body]
+    segment_id, *sizes = struct.unpack_from(f"<{len(body) // 8}q", body, 1)
+    return read_frames(attached(segment_id), sizes)

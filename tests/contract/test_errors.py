@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import mpsampler as mps
+from mpsampler.samplers.gathering import Gathering
 from tests.doubles import CodedEnv, CodedPolicy, check_coded, check_no_step_lost
 
 
@@ -157,10 +158,9 @@ def test_endless_episode_stops_at_max_batch_bytes(make_any):
 def test_idle_worker_also_abandons_the_episodes_of_a_failed_call(make_local):
     sampler = make_local(CodedPolicy(), lambda: CodedEnv(99, 99), worker_class=mps.FragmentWorker)
     sampler.obtain_samples(0, 10, None)
-    sampler._coordinator.gatherer._join = lambda *args: 1 / 0  # fails once both have stepped
-    with pytest.raises(ZeroDivisionError):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Gathering, "batch", lambda self: 1 / 0)  # fails once both have stepped
         sampler.obtain_samples(0, 10, None)
-    del sampler._coordinator.gatherer._join
     sampler.obtain_episodes(1, None)  # worker 1 has no share in this
     assert sampler.obtain_samples(0, 10, None).start_steps.tolist() == [0, 0]
 

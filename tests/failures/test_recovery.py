@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 import mpsampler as mps
-from mpsampler.pool import watchdog
-from mpsampler.pool import worker_pool as supervisor
+from mpsampler.pool import watchdog, worker_pool
 from mpsampler.workers.messages import Place
 from tests.doubles import TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
 from tests.failures.helpers import Cued, alive, cue, wait_until
@@ -86,14 +85,14 @@ def test_death_between_calls_restores_agent_and_envs(make_processes, layout, cap
 
 def test_death_while_holding_staged_steps(make_processes, monkeypatch):
     sampler = make_processes(CodedPolicy(), WideEnv, n_envs=2)
-    send, victims = supervisor.Supervisor._send, [1]
+    send, victims = worker_pool.WorkerPool.send, [1]
 
-    def kill_before_place(self, worker, job):
+    def kill_before_place(self, worker, job, *rest):
         if isinstance(job, Place) and worker in victims:
             os.kill(sampler.worker_pids[victims.pop()], signal.SIGKILL)
-        send(self, worker, job)
+        send(self, worker, job, *rest)
 
-    monkeypatch.setattr(supervisor.Supervisor, "_send", kill_before_place)
+    monkeypatch.setattr(worker_pool.WorkerPool, "send", kill_before_place)
     batch = sampler.obtain_samples(0, 400, None)
     check_coded(batch, whole=True)
     assert len(batch.rewards) >= 400 and sampler.restarts == 1
@@ -183,7 +182,7 @@ def test_error_does_not_wait_for_a_stuck_neighbour(make_processes, tmp_path, mon
                 raise KeyError("boom")
             return super().step(action)
 
-    monkeypatch.setattr(supervisor, "_CANCEL_SECONDS", 0.5)
+    monkeypatch.setattr(worker_pool, "_CANCEL_SECONDS", 0.5)
     sampler = make_processes(CodedPolicy(), [Fails, lambda: Cued(tmp_path, "sleep")], **FRAGMENTS)
     cue(tmp_path)
     with pytest.raises(mps.WorkerError, match="boom"):

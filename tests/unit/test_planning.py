@@ -11,7 +11,7 @@ requests = st.integers(1, 50_000)
 
 
 def amounts(plan):
-    return [amount for share in plan.shares.values() for amount in share.amounts]
+    return [amount for share in plan.quotas.values() for amount in share.amounts]
 
 
 @given(teams, requests, st.integers(1, 16))
@@ -40,11 +40,14 @@ def test_whole_episodes_overshoot_little_and_take_turns(team, request, length, u
 @given(teams, st.integers(1, 100))
 def test_episode_k_has_the_same_seed_in_any_layout(team, count):
     def seeds(plan):
-        return [seed for share in plan.shares.values() for own in share.seeds for seed in own]
+        return [seed for share in plan.quotas.values() for own in share.seeds for seed in own]
 
-    plan = planning.plan_episodes(team, count, 7)
+    plan = planning.plan_episodes(team, planning.episode_seeds(7, 0, count))
     assert sum(amounts(plan)) == count == len(set(seeds(plan)))
-    assert seeds(plan) == seeds(planning.plan_episodes({0: 1}, 100, 7))[:count]
+    assert (
+        seeds(plan)
+        == seeds(planning.plan_episodes({0: 1}, planning.episode_seeds(7, 0, 100)))[:count]
+    )
 
 
 @given(teams, st.integers(1, 20))
@@ -52,5 +55,5 @@ def test_exact_episodes_are_spread_evenly(team, count):
     planner = planning.WholeEpisodePlanner()
     plans = [planner.plan_exact(team, count) for _ in range(8)]
     for worker in team:
-        rounds = np.array([plan.shares[worker].amounts for plan in plans])
+        rounds = np.array([plan.quotas[worker].amounts for plan in plans])
         assert (rounds.sum(axis=1) == count).all() and np.ptp(rounds.sum(axis=0)) <= 1

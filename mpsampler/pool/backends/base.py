@@ -1,11 +1,17 @@
-"""Where workers live: what a sampler's supervisor needs from each back end."""
+"""What a pool needs from each place where workers can live."""
 
 import abc
+import logging
 from collections.abc import Callable, Collection
 
-from mpsampler.ipc.progress_counters import ProgressCounters
+from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import ProgressCounters, counters_size
+from mpsampler.ipc.segments import Segment
+from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.stats import Meter
 from mpsampler.workers.messages import Command, Failure, Reply
+
+Outcome = tuple[int, Reply | InferenceRequest | Failure]
 
 
 class Backend(abc.ABC):
@@ -15,45 +21,61 @@ class Backend(abc.ABC):
     parallel = True
     #: Whether workers can be given an object that cannot be pickled.
     inherits = False
-    #: Whether workers can map the parent's segments. If not, the back end mirrors the board.
+    #: Whether workers can map the parent's segments. If not, the back end mirrors the counters.
     shares_memory = True
-    board: ProgressCounters
 
-    #: Counts the messages of the current call.
-    meter = Meter()
+    # Workers on the caller's thread never return in mid-job, so they call these instead.
+    on_progress: Callable[[], None] | None = None
+    on_request: Callable[[int, InferenceRequest], InferenceAnswer] | None = None
+
+    def open(self, n_workers: int) -> ProgressCounters:
+        segment = Segment.create(counters_size(n_workers)) if self.shares_memory else None
+        self.counters_segment = segment
+        self.counters = ProgressCounters(n_workers, segment and segment.memory)
+        #: Counts the messages and the seconds of the current call.
+        self.meter = Meter()
+        return self.counters
 
     @abc.abstractmethod
     def start(self, worker: int) -> None:
         """Begin starting a worker, without waiting for it."""
 
     @abc.abstractmethod
-    def send(self, worker: int, number: int, command: Command) -> None:
+    def send(self, worker: int, sequence: int, command: Command) -> None:
         """Send a command. If the worker is dead, ``receive`` will say so."""
 
-    @abc.abstractmethod
-    def receive(
-        self, workers: Collection[int], number: int, timeout: float, pulse: Callable[[], None]
-    ) -> list[tuple[int, Reply | Failure]]:
-        """Wait for replies to command ``number`` and for deaths; earlier replies are dropped.
+    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
+        """Answer the worker's oldest request for inference."""
+        raise NotImplementedError
 
-        A worker that is reported dead has been cleared away. A back end that cannot return
-        within ``timeout`` calls ``pulse`` now and then instead.
+    @abc.abstractmethod
+    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+        """Wait for what these workers send about their latest commands, and for any death.
+
+        A worker that is reported dead has been cleared away.
         """
 
     @abc.abstractmethod
     def stop(self, worker: int, *, stuck: bool = False) -> None:
         """End a worker, if it runs, and return once it can write nothing more."""
 
+    @abc.abstractmethod
     def is_intact(self, worker: int) -> bool:
         """False if an interrupt has damaged the link to a worker."""
-        return True
+
+    def report_cut_short(self, who: str, seconds: float) -> None:
+        logging.getLogger("mpsampler").warning(
+            "Killed %s while closing envs, after close_timeout (%g s). Raise it to allow longer.",
+            who,
+            seconds,
+        )
 
     def stack(self, worker: int) -> str:
         """What a worker is executing now."""
         return ""
 
     def cancel(self) -> None:  # noqa: B027
-        """The board's CANCEL cells have changed."""
+        """The CANCEL cells have changed."""
 
     def interrupt(self) -> None:  # noqa: B027
         """Have all workers begin to stop. Safe while another thread is in ``receive``."""

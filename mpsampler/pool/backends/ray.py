@@ -5,27 +5,34 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import BEAT, BYTES, CANCEL, DONE, PHASE
-from mpsampler.pool.backends.base import Backend
-from mpsampler.pool.backends.ray_actor import News, RayHost, StoredPayload, as_arrays, unpack_reply
+from mpsampler.ipc.progress_counters import BEAT, BYTES, CANCEL, DONE
+from mpsampler.policies.remote import InferenceRequest
+from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.backends.ray_actor import (
+    News,
+    RayWorker,
+    StoredPayload,
+    as_arrays,
+    unpack_reply,
+)
 from mpsampler.pool.backends.ray_cluster import Connection, Placement
 from mpsampler.pool.options import Options
-from mpsampler.workers.messages import RUNNING, Command, Failure, Reply
+from mpsampler.workers import wire
+from mpsampler.workers.messages import Command, Failure, Reply
 
 # Between looks at a busy worker's progress. A look costs the parent about as much as a command.
 _LOOK_SECONDS = 1.0
 _BALANCED_LOOK_SECONDS = 0.01  # balanced workers learn from the looks when to stop
 
-_Actor: Any = ray.remote(concurrency_groups={"watch": 1})(RayHost)  # type: ignore[call-overload]
+_Actor: Any = ray.remote(concurrency_groups={"watch": 1, "inference": 1})(RayWorker)  # type: ignore[call-overload]
 
 
 def _finished(calls: list[Any], timeout: float) -> list[Any]:
@@ -37,17 +44,18 @@ def _finished(calls: list[Any], timeout: float) -> list[Any]:
 
 
 @dataclass
-class Link:
+class ActorCalls:
     """One actor, and the calls to it that have not returned."""
 
     actor: Any
     watching: Any
     since: float = field(default_factory=time.monotonic)  # of the latest look or command
     placed: bool = False
-    number: int = 0
+    sequence: int = 0
     working: Any = None
     # Ray does not keep a threaded actor's calls in order, so a second command waits here.
     queued: tuple[int, Command] | None = None
+    asking: Any = None  # for its next request for inference
 
 
 class RayBackend(Backend):
@@ -56,34 +64,40 @@ class RayBackend(Backend):
     def __init__(self, options: Options, actor_options: dict[str, Any], timeout: float) -> None:
         self._placement = Placement(actor_options, options.threads_per_worker)
         self._connection = Connection(needs_gpus="GPU" in self._placement.needs)
-        self._placement_timeout = timeout
+        self._placement_timeout, self._close_timeout = timeout, options.close_timeout
+        self._parent_acts = options.inference == "parent"
         look = _BALANCED_LOOK_SECONDS if options.quota == "balanced" else _LOOK_SECONDS
         # Progress that is seen late makes a step seem longer than it was.
         self._look_seconds = min(look, (options.step_timeout or math.inf) / 20)
         self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        self._links: dict[int, Link] = {}
+        self._actors: dict[int, ActorCalls] = {}
         self._stored: weakref.WeakKeyDictionary[Payload, Payload] = weakref.WeakKeyDictionary()
 
     def start(self, worker: int) -> None:
         self._connection.open()
         self.stop(worker, stuck=True)
-        actor_options = self._placement.actor_options(len(self.board.rows))
+        actor_options = self._placement.actor_options(len(self.counters.rows))
         actor = _Actor.options(**actor_options).remote(self._path)
-        self._links[worker] = Link(actor, actor.watch.remote(0, (0, 0, 0)))
+        self._actors[worker] = ActorCalls(actor, actor.watch.remote(0, (0, 0, 0)))
 
-    def send(self, worker: int, number: int, command: Command) -> None:
+    def send(self, worker: int, sequence: int, command: Command) -> None:
         self._connection.open()
-        link = self._links[worker]
+        link = self._actors[worker]
+        if self._parent_acts and link.asking is None:
+            link.asking = link.actor.next_request.remote(None)
         if link.working is not None:
-            link.queued = number, command
+            link.queued = sequence, command
             return
         if link.placed:
             link.since = time.monotonic()
-            self.board.rows[worker][PHASE] = RUNNING
         command = command.with_payloads(self._store)
-        link.number = number
-        link.working = link.actor.handle.remote(number, command, self._news(worker))
+        link.sequence = sequence
+        link.working = link.actor.handle.remote(sequence, command, self._news(worker))
         self.meter.messages += 1
+
+    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
+        link, frames = self._actors[worker], [bytes(frame) for frame in answer.frames()]
+        link.asking = link.actor.next_request.remote((sequence, frames))
 
     def _store(self, payload: Payload) -> Payload:
         if payload not in self._stored:
@@ -92,22 +106,20 @@ class RayBackend(Backend):
         return self._stored[payload]
 
     def _news(self, worker: int) -> News:
-        board, own = self.board, self.board.rows[worker]
-        return board.total(DONE) - own[DONE], board.total(BYTES) - own[BYTES], own[CANCEL]
+        counters, own = self.counters, self.counters.rows[worker]
+        return counters.total(DONE) - own[DONE], counters.total(BYTES) - own[BYTES], own[CANCEL]
 
-    def receive(
-        self, workers: Collection[int], number: int, timeout: float, pulse: Callable[[], None]
-    ) -> list[tuple[int, Reply | Failure]]:
+    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
         self._connection.open()
         calls = {}
         for worker in workers:
             own = self._look_after(worker)
-            calls.update({call: worker for call in (own.working, own.watching) if call})
-        outcomes: list[tuple[int, Reply | Failure]] = []
+            calls.update({call: worker for call in (own.working, own.watching, own.asking) if call})
+        outcomes: list[Outcome] = []
         for call in _finished(list(calls), min(timeout, self._look_seconds)):
             worker = calls[call]
-            link = self._links.get(worker)
-            if link is None or call not in (link.working, link.watching):
+            link = self._actors.get(worker)
+            if link is None or call not in (link.working, link.watching, link.asking):
                 continue  # a look that the worker's reply or loss has overtaken
             try:
                 reply = self._take(worker, call)
@@ -119,28 +131,34 @@ class RayBackend(Backend):
                 summary = f" was lost with its Ray actor ({type(error).__name__})."
                 outcomes.append((worker, Failure(summary, str(error), died=True)))
                 continue
-            if reply is not None and link.number == number:
+            if reply is not None and link.queued is None:
                 outcomes.append((worker, reply))
             if link.working is None and link.queued is not None:
                 queued, link.queued = link.queued, None
                 self.send(worker, *queued)
         return outcomes
 
-    def _look_after(self, worker: int) -> Link:
-        link, now = self._links[worker], time.monotonic()
+    def _look_after(self, worker: int) -> ActorCalls:
+        link, now = self._actors[worker], time.monotonic()
         if not link.placed:
-            self.board.rows[worker][BEAT] += 1  # waiting for room is not a stall
+            self.counters.rows[worker][BEAT] += 1  # waiting for room is not a stall
             if now - link.since > self._placement_timeout:
                 raise SamplerError(self._what_is_missing())
         elif link.watching is None and now - link.since >= self._look_seconds:
             link.watching, link.since = (
-                link.actor.watch.remote(link.number, self._news(worker)),
+                link.actor.watch.remote(link.sequence, self._news(worker)),
                 now,
             )
         return link
 
-    def _take(self, worker: int, call: Any) -> Reply | None:
-        link, reply = self._links[worker], None
+    def _take(self, worker: int, call: Any) -> Reply | InferenceRequest | None:
+        link, reply = self._actors[worker], None
+        if call == link.asking:
+            (sequence, frames), link.asking = ray.get(call), None
+            if sequence == link.sequence and link.queued is None and link.working is not None:
+                return wire.decode(frames)
+            link.asking = link.actor.next_request.remote(None)  # that one was cancelled
+            return None
         if call == link.working:
             packed, cells = ray.get(call)
             link.working = link.watching = None
@@ -150,46 +168,48 @@ class RayBackend(Backend):
             cells, link.watching = ray.get(call), None
         link.placed = True
         for cell, value in enumerate(cells or ()):
-            self.board.rows[worker][cell] = value
+            self.counters.rows[worker][cell] = value
         return reply
 
     def _what_is_missing(self) -> str:
-        waiting = [link for link in self._links.values() if not link.placed]
+        waiting = [link for link in self._actors.values() if not link.placed]
         for link in waiting:  # so that the next call waits as long again
             link.since = time.monotonic()
-        n_workers = len(self.board.rows)
+        n_workers = len(self.counters.rows)
         return self._placement.what_is_missing(len(waiting), n_workers, self._placement_timeout)
 
     def stop(self, worker: int, *, stuck: bool = False) -> None:
-        if worker in self._links:
-            self._stop([self._links.pop(worker)], gently=not stuck)
+        if worker in self._actors:
+            self._stop([self._actors.pop(worker)], gently=not stuck)
 
-    def _stop(self, links: list[Link], *, gently: bool) -> None:
+    def _stop(self, links: list[ActorCalls], *, gently: bool) -> None:
         if not self._connection.is_open:
             return
         placed = [link for link in links if link.placed]
         if gently and placed:
             calls = [link.actor.shutdown.remote() for link in placed]
-            ray.wait(calls, num_returns=len(calls), timeout=GRACE_SECONDS)
+            timeout = None if math.isinf(self._close_timeout) else self._close_timeout
+            if late := ray.wait(calls, num_returns=len(calls), timeout=timeout)[1]:
+                self.report_cut_short(f"{len(late)} of the workers", self._close_timeout)
         for link in links:
             ray.kill(link.actor)
 
     def is_intact(self, worker: int) -> bool:
-        return worker in self._links
+        return worker in self._actors
 
     def stack(self, worker: int) -> str:
         try:
-            return str(ray.get(self._links[worker].actor.stack.remote(), timeout=1.0))
+            return str(ray.get(self._actors[worker].actor.stack.remote(), timeout=1.0))
         except ray.exceptions.RayError:
             return "(none: the worker is stuck in code that holds the GIL)"
 
     def cancel(self) -> None:
-        for worker, link in list(self._links.items()):
+        for worker, link in list(self._actors.items()):
             if link.working is not None and self._connection.is_open:
                 link.actor.watch.remote(0, self._news(worker))
 
     def close(self) -> None:
-        links, self._links = list(self._links.values()), {}
+        links, self._actors = list(self._actors.values()), {}
         self._stop(links, gently=True)
         self._stored.clear()
         self._connection.close()

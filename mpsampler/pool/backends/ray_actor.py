@@ -1,19 +1,23 @@
 """What runs inside each of RaySampler's actors."""
 
+import contextlib
 import os
+import queue
 import sys
 import threading
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ray
 
+from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE
+from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
+from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire
 from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
-from mpsampler.workers.messages import Command, Reply
+from mpsampler.workers.messages import RUNNING, Command, Reply
 
 #: The other workers' steps and bytes so far, and the latest command that was cancelled.
 News = tuple[int, int, int]
@@ -39,46 +43,56 @@ def as_arrays(frames: list[Any]) -> list[Any]:
     return [np.frombuffer(frame, np.uint8) for frame in frames]
 
 
-class RayHost:
+class RayWorker:
     """A ``CommandHandler`` with its own counters, which a second thread keeps up to date."""
 
     def __init__(self, path: list[str]) -> None:
         # On the parent's machine, or a shared file system, this finds the user's own modules.
         sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
-        self._host: CommandHandler | None = None
-        self._worker = self._number = self._thread = 0
+        self._handler: CommandHandler | None = None
+        self._worker = self._sequence = self._thread = 0
+        self._requests: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
 
-    def handle(self, number: int, command: Command, news: News) -> tuple[Any, ...]:
-        if command.setup is not None:
-            self._host, self._worker = CommandHandler(command.setup), command.setup.worker
-        host = self._host
-        assert host is not None
-        host.pulse.cells[DONE] = host.pulse.cells[BYTES] = 0
-        self._number, self._thread = number, threading.get_ident()
-        self._hear(number, news)
-        reply = host.handle(number, command)
+    def handle(self, sequence: int, command: Command, news: News) -> tuple[Any, ...]:
+        if command.updates is not None and (setup := command.updates.setup) is not None:
+            self._handler, self._worker = CommandHandler(setup), setup.worker
+        handler = self._handler
+        assert handler is not None
+        cells = handler.heartbeat.cells
+        cells[DONE], cells[BYTES], cells[PHASE] = 0, 0, RUNNING
+        self._sequence, self._thread = sequence, threading.get_ident()
+        self._hear(sequence, news)
+        reply = handler.handle(sequence, command, _Inference(self, handler, sequence))
         try:
             packed = pack_reply(reply)
         except USER_ERRORS as error:
-            packed = pack_reply(reply._replace(result=None, failure=host.failure(error)))
-        return packed, host.pulse.cells[:CANCEL].tolist()
+            packed = pack_reply(reply._replace(result=None, failure=handler.failure(error)))
+        return packed, cells[:CANCEL].tolist()
+
+    @ray.method(concurrency_group="inference")
+    def next_request(self, answer: tuple[int, list[Any]] | None) -> tuple[int, list[Any]]:
+        """Take the answer to the last request, and wait for the next. Each has its sequence."""
+        if answer is not None:
+            self._answers.put(answer)
+        return self._requests.get()
 
     @ray.method(concurrency_group="watch")
-    def watch(self, number: int, news: News) -> list[int] | None:
+    def watch(self, sequence: int, news: News) -> list[int] | None:
         """Take the parent's news, and return this worker's cells if it is on that command."""
-        return self._hear(number, news)
+        return self._hear(sequence, news)
 
-    def _hear(self, number: int, news: News) -> list[int] | None:
-        if self._host is None:
+    def _hear(self, sequence: int, news: News) -> list[int] | None:
+        if self._handler is None:
             return None
-        pulse = self._host.pulse
-        pulse.cells[CANCEL] = max(pulse.cells[CANCEL], news[2])
-        if number != self._number:
+        heartbeat = self._handler.heartbeat
+        heartbeat.cells[CANCEL] = max(heartbeat.cells[CANCEL], news[2])
+        if sequence != self._sequence:
             return None
-        others = pulse.board.rows[self._worker - 1]  # one row stands for them all
-        if others is not pulse.cells:
+        others = heartbeat.counters.rows[self._worker - 1]  # one row stands for them all
+        if others is not heartbeat.cells:
             others[DONE], others[BYTES] = news[:2]
-        return pulse.cells[:CANCEL].tolist()
+        return heartbeat.cells[:CANCEL].tolist()
 
     @ray.method(concurrency_group="watch")
     def stack(self) -> str:
@@ -86,8 +100,28 @@ class RayHost:
         return "".join(traceback.format_stack(frame)) if frame else ""
 
     def shutdown(self) -> None:
-        if self._host is not None:
-            self._host.shutdown()
+        if self._handler is not None:
+            self._handler.shutdown()
+
+
+class _Inference(NamedTuple):
+    """One command's line to a policy in the parent."""
+
+    actor: RayWorker
+    handler: CommandHandler
+    sequence: int
+
+    def ask(self, request: InferenceRequest) -> None:
+        self.actor._requests.put((self.sequence, [bytes(f) for f in pickling.dump(request)]))
+
+    def answer(self) -> InferenceAnswer:
+        while self.handler.heartbeat.cells[CANCEL] < self.sequence:
+            with contextlib.suppress(queue.Empty):
+                sequence, frames = self.actor._answers.get(timeout=0.05)
+                if sequence == self.sequence:
+                    answer: InferenceAnswer = pickling.load(frames)
+                    return answer
+        raise CancelledError
 
 
 def pack_reply(reply: Reply) -> tuple[list[Any], list[Any] | None]:
@@ -101,7 +135,8 @@ def pack_reply(reply: Reply) -> tuple[list[Any], list[Any] | None]:
 
 def unpack_reply(frames: list[Any], columns: list[Any] | None) -> Reply:
     """The columns are read-only views of the store, until gathering concatenates them."""
-    reply = wire.decode_reply(frames)
+    reply = wire.decode(frames)
+    assert isinstance(reply, Reply)
     if columns is None:
         return reply
     result = reply.result

@@ -15,7 +15,6 @@ from mpsampler.ipc.resources import usable_cpus
 from mpsampler.rollout.runner import BACKENDS
 from mpsampler.samplers.base import Sampler
 from mpsampler.workers.builtin import DefaultWorker
-from mpsampler.workers.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,11 @@ class _StageWorker(DefaultWorker):
     """Takes its length limit from each ``Stage``. Wrappers would need one for each kind of env."""
 
     def update_env(self, env_update: Any) -> None:
-        stage, old = env_update.env_constructor, self._engine
-        old.close()
-        self._engine = Engine(stage.env_seed, None, stage.horizon, Recording(state=stage.camera))
-        self._engine.context, self._engine.agent = old.context, old.agent
+        stage = env_update.env_constructor
+        recording = Recording(state=stage.camera)
+        self._reconfigure(
+            seed=stage.env_seed, max_episode_length=stage.horizon, recording=recording
+        )
         super().update_env(env_update)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium import Space
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.entries import last_rows
-from mpsampler.data.fields import StepFields, duplicate
+from mpsampler.data.fields import StepFields, duplicate, object_array
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space
-from mpsampler.workers.part import TERMINATED, TRUNCATED
+from mpsampler.workers.context import WorkerContext
+from mpsampler.workers.worker_batch import ENTRY, WorkerBatch, build_batch
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Trajectory:
     """One agent in one episode."""
 
     agent: Any
-    log: "AgentLog"
+    buffer: "TrajectoryBuffer"
     env: int
     episode: int
     #: The agent's own space, if its observations must have the mask from its info added.
@@ -33,14 +33,14 @@ class Trajectory:
     memory: Any = None
     has_memory: bool = False
     steps_before: int = 0
-    #: Where its steps of this call are in the log, and its state before the first of them.
+    #: Where its steps of this call are in the buffer, and its state before the first of them.
     positions: list[int] = field(default_factory=list)
     first_state: dict[Any, Any] = field(default_factory=dict)
     #: The action and the recording of a step that still waits for its reward.
     waiting: tuple[list[Array], int, dict[str, Any]] | None = None
 
 
-class AgentLog:
+class TrajectoryBuffer:
     """Takes steps in the order in which they are acted, and gives them back agent by agent."""
 
     def __init__(
@@ -98,42 +98,27 @@ class AgentLog:
             trajectory.steps_before += len(trajectory.positions)
             trajectory.positions = []
 
-    def batch(self, worker: int) -> EpisodeBatch | None:
+    def batch(self, context: WorkerContext) -> EpisodeBatch | None:
         if not self._entries:
             return None
         self._entries.sort(key=lambda entry: (entry[0].env, entry[0].episode, entry[1][0]))
-        trajectories, positions, start_steps, endings, last = zip(*self._entries, strict=True)
-        order = np.fromiter(itertools.chain.from_iterable(positions), np.int64)
-        places, lengths = order.argsort(), np.array([len(own) for own in positions])
+        table, first_infos, first_states = [], InfoLog(), InfoLog()
+        for index, (trajectory, positions, start_step, ending, _) in enumerate(self._entries):
+            where = context.worker, trajectory.env, 0, len(positions), start_step
+            table.append(ENTRY.pack(*where, trajectory.episode, ending, context.version, index))
+            first_infos.add(index, trajectory.first_info)
+            first_states.add(index, trajectory.first_state)
+        trajectories, every_positions, _, _, last = zip(*self._entries, strict=True)
+        order = np.fromiter(itertools.chain.from_iterable(every_positions), np.int64)
         columns = [np.concatenate(arrays)[order] for arrays in zip(*self._blocks, strict=True)]
+        columns.append(np.array(self.rewards)[order])
         last_observations = [np.concatenate(arrays) for arrays in zip(*last, strict=True)]
         if self.filter is not None:
             last_observations = self.filter.apply(last_observations)
-        ending = np.zeros(len(order), np.int8)
-        ending[last_rows(lengths)] = endings
-        first_infos, first_states = InfoLog(), InfoLog()
-        for index, trajectory in enumerate(trajectories):
-            first_infos.add(index, trajectory.first_info)
-            first_states.add(index, trajectory.first_state)
-        split = len(self.fields.observation.flat)
-        return EpisodeBatch(
-            self.spec,
-            first_infos.arrays(len(trajectories)),
-            self.fields.observation.nest(columns[:split]),
-            self.fields.observation.nest(last_observations),
-            self.fields.action.nest(columns[split:]),
-            np.array(self.rewards)[order],
-            self.env_infos.arrays(len(order), places),
-            self.agent_infos.arrays(len(order), places),
-            lengths=lengths,
-            terminations=ending == TERMINATED,
-            truncations=ending == TRUNCATED,
-            episode_ids=[trajectory.episode for trajectory in trajectories],
-            start_steps=start_steps,
-            worker_ids=np.full(len(trajectories), worker),
-            env_ids=[trajectory.env for trajectory in trajectories],
-            agent_ids=np.fromiter(
-                (trajectory.agent for trajectory in trajectories), object, len(trajectories)
-            ),
-            initial_states=first_states.arrays(len(trajectories)),
-        )
+        steps, places = len(order), order.argsort()
+        infos = [log.arrays(steps, places) for log in (self.env_infos, self.agent_infos)]
+        infos += [log.arrays(len(table)) for log in (first_infos, first_states)]
+        own = WorkerBatch(steps, False, b"".join(table), None, None, *infos)
+        batch = build_batch([own], columns, last_observations, self.spec, self.fields)
+        batch.agent_ids = object_array([trajectory.agent for trajectory in trajectories])
+        return batch

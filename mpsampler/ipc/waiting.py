@@ -1,0 +1,42 @@
+"""Waiting for descriptors without going to sleep, when the wait is likely to be short."""
+
+import os
+import select
+from time import perf_counter
+
+_SPIN_SECONDS = 0.002
+
+
+class Waiter:
+    """A poll set that first yields the core in a loop, and blocks only after a bounded time.
+
+    Waking a process on a core that has gone idle costs more than a step of a cheap env. Yielding
+    keeps the core awake, and hands it at once to any process that has work.
+
+    Args:
+        may_spin: False where processes outnumber cores, and would only yield to each other.
+    """
+
+    def __init__(self, *, may_spin: bool = False) -> None:
+        self.may_spin = may_spin
+        self._poller = select.poll()
+        self._was_short = False
+
+    def watch(self, fd: int) -> None:
+        self._poller.register(fd, select.POLLIN)
+
+    def forget(self, fd: int) -> None:
+        self.watch(fd)  # so that it can be repeated after an interrupt
+        self._poller.unregister(fd)
+
+    def wait(self, timeout: float | None = None) -> list[tuple[int, int]]:
+        """The descriptors that are ready, with their events; none if ``timeout`` seconds pass."""
+        poll, deadline = self._poller.poll, perf_counter() + _SPIN_SECONDS
+        if self._was_short and self.may_spin:
+            while not (ready := poll(0)) and perf_counter() < deadline:
+                os.sched_yield()
+            if ready:
+                return ready
+        ready = poll(None if timeout is None else 1000 * timeout)
+        self._was_short = bool(ready) and perf_counter() < deadline
+        return ready

@@ -1,0 +1,105 @@
+"""Workers in the caller's process."""
+
+import contextlib
+import copy
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from mpsampler.common.signals import ignoring
+from mpsampler.envs.seeding import GlobalRandomState, lending
+from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.workers.command_handler import CommandHandler, limit_torch_threads
+from mpsampler.workers.messages import Call, Command
+
+
+class LocalBackend(Backend):
+    """Runs a worker's command when its reply is waited for, the oldest first."""
+
+    parallel = False
+    inherits = True
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._handlers: dict[int, CommandHandler] = {}
+        self._random_states: dict[int, GlobalRandomState] = {}
+        self._borrowed: dict[int, Any] = {}  # the caller's generators that workers draw from
+        self._commands: dict[int, tuple[int, Command]] = {}
+
+    def start(self, worker: int) -> None:
+        self.stop(worker)
+
+    def send(self, worker: int, sequence: int, command: Command) -> None:
+        if command.updates is not None and command.updates.setup is not None:
+            self._handlers[worker] = CommandHandler(command.updates.setup)
+        self._commands.pop(worker, None)
+        self._commands[worker] = sequence, command
+
+    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+        worker = next(worker for worker in self._commands if worker in workers)
+        handler, (sequence, command) = self._handlers[worker], self._commands.pop(worker)
+        handler.heartbeat.listener = self.on_progress
+        with self._as_worker(worker):
+            reply = handler.handle(sequence, command, _DirectInference(self, worker))
+        if isinstance(command.job, Call) and reply.failure is None:
+            reply = reply._replace(result=list(map(_detached, reply.result)))
+        return [(worker, reply)]
+
+    def stop(self, worker: int, *, stuck: bool = False) -> None:
+        if worker in self._handlers:
+            with self._as_worker(worker):
+                self._handlers.pop(worker).shutdown()
+        self._random_states.pop(worker, None)
+
+    def is_intact(self, worker: int) -> bool:
+        return worker in self._handlers
+
+    def close(self) -> None:
+        self._commands.clear()
+        for worker in list(self._handlers):
+            self.stop(worker)
+
+    @contextlib.contextmanager
+    def _as_worker(self, worker: int) -> Iterator[None]:
+        """Give a worker the global generators and thread count that its own process would have."""
+        callers = GlobalRandomState(self._borrowed.values())
+        threads, outer = None, (lending.borrow, lending.search)
+
+        def borrow(generator: Any) -> None:
+            self._borrowed[id(generator)] = generator
+            callers.add(generator)
+
+        try:
+            lending.borrow = borrow
+            threads = limit_torch_threads(self._threads)
+            if worker in self._random_states:
+                self._random_states[worker].restore()
+            yield
+        finally:
+            try:
+                lending.borrow, lending.search = outer
+                self._random_states[worker] = GlobalRandomState(self._borrowed.values())
+            finally:
+                callers.restore()
+                limit_torch_threads(threads)
+
+
+class _DirectInference:
+    def __init__(self, backend: Backend, worker: int) -> None:
+        self._backend, self._worker = backend, worker
+        self._requests: deque[InferenceRequest] = deque()
+
+    def ask(self, request: InferenceRequest) -> None:
+        self._requests.append(request)
+
+    def answer(self) -> InferenceAnswer:
+        assert self._backend.on_request is not None
+        return self._backend.on_request(self._worker, self._requests.popleft())
+
+
+def _detached(result: Any) -> Any:
+    """A copy, as from a process, so that later steps do not change it; else the object itself."""
+    with ignoring(Exception):
+        return copy.deepcopy(result)
+    return result

@@ -1,0 +1,131 @@
+"""Workers in processes of their own."""
+
+import os
+import pickle
+import select
+import sys
+import time
+from collections.abc import Collection, Sequence
+
+from mpsampler.errors import SamplerError
+from mpsampler.ipc.channel import ChannelClosedError
+from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.process import Launcher, Process
+from mpsampler.ipc.progress_counters import ProgressCounters
+from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.waiting import Waiter
+from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.options import Options
+from mpsampler.workers import wire
+from mpsampler.workers.messages import Command, Failure, Job
+from mpsampler.workers.serve import serve
+
+
+class ProcessBackend(Backend):
+    def __init__(self, options: Options) -> None:
+        if os.name != "posix" or not hasattr(os, "fork") or not hasattr(select, "poll"):
+            raise SamplerError(
+                f"mpsampler's worker processes do not support this platform ({sys.platform}). "
+                "Use Linux (on Windows, WSL), or LocalSampler."
+            )
+        self.inherits = options.start_method == "fork"
+        self._launcher = Launcher(
+            serve, options.start_method, options.threads_per_worker, options.close_timeout
+        )
+        self._processes: dict[int, Process] = {}
+        self._waiter = Waiter()
+        #: For each descriptor, its worker and whether it is the channel rather than the lifeline.
+        self._owners: dict[int, tuple[int, bool]] = {}
+        self._sequences: dict[int, int] = {}
+        self._last_jobs: dict[int, Job] = {}
+
+    def open(self, n_workers: int) -> ProgressCounters:
+        self._waiter.may_spin = n_workers <= self._launcher.n_cpus
+        return super().open(n_workers)
+
+    def start(self, worker: int) -> None:
+        self.stop(worker, stuck=True)
+        self._last_jobs.pop(worker, None)
+        process = self._processes[worker] = self._launcher.start()
+        for end in process.channel, process.lifeline:
+            self._owners[end.fileno()] = worker, end is process.channel
+            self._waiter.watch(end.fileno())
+
+    def send(self, worker: int, sequence: int, command: Command) -> None:
+        self._sequences[worker] = sequence
+        # Forgotten first, because an interrupt leaves it unknown whether the worker got this one.
+        body = wire.encode_command(command, self._last_jobs.pop(worker, None))
+        self._send(worker, sequence, body, command.segments())
+        self._last_jobs[worker] = command.job
+
+    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
+        segments = [answer.segment] if answer.segment else []
+        self._send(worker, -sequence, pickle.dumps(answer, 5), segments)
+
+    def _send(self, worker: int, tag: int, body: bytes, segments: Sequence[Segment]) -> None:
+        process = self._processes[worker]
+        try:
+            self.meter.queue_bytes += process.channel.send(tag, body, segments)
+            self.meter.messages += 1
+        except ChannelClosedError:
+            process.kill()
+
+    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        heard, ended = [], []
+        for fd, _ in self._waiter.wait(timeout):
+            if fd in self._owners:  # unless another thread has closed the sampler
+                worker, is_channel = self._owners[fd]
+                (heard if is_channel and self._read(worker, outcomes) else ended).append(worker)
+        # A reply that was sent before a death still counts, so the death waits for the next look.
+        for worker in set(ended).difference(heard) if ended else ():
+            outcomes.append((worker, self._end(worker, stuck=True)))
+        return outcomes
+
+    def _read(self, worker: int, outcomes: list[Outcome]) -> bool:
+        channel = self._processes[worker].channel
+        try:
+            messages = [] if channel.torn else channel.receive()
+        except ChannelClosedError:
+            return False
+        for tag, body, size in messages:
+            self.meter.messages += 1
+            self.meter.queue_bytes += size
+            if tag == self._sequences[worker]:
+                outcomes.append((worker, wire.decode(wire.from_body(body))))
+        return bool(messages)
+
+    def stop(self, worker: int, *, stuck: bool = False) -> None:
+        if worker in self._processes:
+            self._end(worker, stuck=stuck)
+
+    def _end(self, worker: int, *, stuck: bool, since: float | None = None) -> Failure:
+        process = self._processes[worker]
+        process.channel.torn = True  # an interrupt from here on must not leave it looking usable
+        process.kill() if stuck else process.ask_to_stop()
+        how = process.wait(since or time.monotonic())
+        for fd in [fd for fd, (owner, _) in self._owners.items() if owner == worker]:
+            self._waiter.forget(fd)
+            del self._owners[fd]
+        failure = Failure(f" {how}.", process.new_stacks(), died=True)
+        del self._processes[worker]
+        process.release()
+        if process.cut_short and not stuck:
+            self.report_cut_short(f"worker {worker}", self._launcher.close_timeout)
+        return failure
+
+    def is_intact(self, worker: int) -> bool:
+        return worker in self._processes and not self._processes[worker].channel.torn
+
+    def stack(self, worker: int) -> str:
+        return self._processes[worker].stack()
+
+    def interrupt(self) -> None:
+        for process in list(self._processes.values()):
+            process.ask_to_stop()
+
+    def close(self) -> None:
+        since = time.monotonic()
+        self.interrupt()
+        for worker in list(self._processes):
+            self._end(worker, stuck=False, since=since)

@@ -1,0 +1,66 @@
+"""Checking those of a sampler's arguments that are more than a number or a flag."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mpsampler.data.arguments import whole_number
+from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
+from mpsampler.samplers.freezing import Freezer
+from mpsampler.workers.context import Filters
+from mpsampler.workers.factory import WorkerFactory
+from mpsampler.workers.quota import Reset
+
+
+def choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFactory:
+    if factory is None:
+        return WorkerFactory(**arguments)
+    if not isinstance(factory, WorkerFactory):
+        raise TypeError(f"worker_factory must be a WorkerFactory, not {factory!r}.")
+    if both := [name for name, value in arguments.items() if value is not None]:
+        raise TypeError(f"Give {', '.join(both)} to the WorkerFactory, not to the sampler too.")
+    return factory
+
+
+def initial_filters(given: Any) -> Filters | None:
+    if given is None or isinstance(given, MeanStdFilter):
+        return None if given is None else Filters(given, {})
+    if not isinstance(given, dict) or not given:
+        raise TypeError(f"observation_filter must be a MeanStdFilter, not {given!r}.")
+    first = next(iter(given.values()))
+    for own in given.values():
+        check_replacement(first, own)
+    return Filters(emptied(first), dict(given))
+
+
+def replaced_filters(old: Filters | None, given: Any, multi_agent: bool) -> Filters:
+    if old is None:
+        raise ValueError("The sampler was made without observation_filter, and cannot gain one.")
+    if multi_agent and not isinstance(given, dict):
+        raise TypeError("With multi-agent envs, assign a dict from policy ids to filters.")
+    for new in given.values() if multi_agent else [given]:
+        check_replacement(old.common, new)
+    return Filters(old.common, dict(given)) if multi_agent else Filters(given, {})
+
+
+def resets(count: int, seeds: Any, options: Any, freezer: Freezer) -> Sequence[Reset]:
+    """What each episode's reset is given; empty if the caller has not said."""
+    if seeds is None and options is None:
+        return ()
+    every_seed: list[int | None] = [None] * count
+    if seeds is not None:
+        given = _one_for_each("reset_seeds", seeds, count)
+        every_seed = [whole_number("Each of reset_seeds", seed, 0) for seed in given]
+    if options is None or isinstance(options, Mapping):
+        frozen = [freezer.reset_options(options, inline=True)] * count
+    else:
+        given = _one_for_each("reset_options", options, count)
+        frozen = [freezer.reset_options(own, inline=True) for own in given]
+    return list(zip(every_seed, frozen, strict=True))
+
+
+def _one_for_each(name: str, values: Any, count: int) -> Sequence[Any]:
+    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__"):
+        raise TypeError(f"{name} must be a list with one item for each episode, not {values!r}.")
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} items, but there are {count} episodes.")
+    return list(values)

@@ -1,0 +1,80 @@
+"""Stepping half of a worker's envs while the parent chooses the actions of the other half."""
+
+import numpy as np
+
+from mpsampler.data.nest import Array
+from mpsampler.policies.runner import PolicyRunner
+from mpsampler.workers.quota import Quota
+from mpsampler.workers.stepper import Stepper
+from mpsampler.workers.worker_batch import WorkerBatch, join_infos
+
+
+class DoubleBufferedStepper:
+    """Drives two steppers over the same envs in turn, and gives what one stepper would have."""
+
+    def __init__(self, first: Stepper, second: Stepper) -> None:
+        self.envs, self.spec, self.fields = first.envs, first.spec, first.fields
+        self.layout, self.last_layout = first.layout, first.last_layout
+        self._halves = first, second
+        first.partner, second.partner = second, first
+        self._current = first
+
+    def abandon_episodes(self) -> None:
+        for half in self._halves:
+            half.abandon_episodes()
+
+    def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
+        self._runner = runner
+        self._working: list[Stepper] = []
+        rows = [row for row, amount in enumerate(quota.amounts) if amount]
+        middle, start = (len(rows) + 1) // 2, 0
+        for half, own in zip(self._halves, (rows[:middle], rows[middle:]), strict=True):
+            if not own:
+                half.abandon_episodes()
+                half.steps = half.nbytes = 0
+                continue
+            amounts = tuple(n * (own[0] <= row <= own[-1]) for row, n in enumerate(quota.amounts))
+            stop = start + (len(target[0]) // len(rows) * len(own) if target else 0)
+            half.begin(quota._replace(amounts=amounts), runner, _rows(target, start, stop))
+            self._working.append(half)
+            start = stop
+
+    def run(self) -> None:
+        waiting = {half: self._ask(half) for half in self._working}
+        while waiting:
+            for self._current in list(waiting):
+                half = self._current
+                half.advance(half.act(waiting.pop(half)))
+                if not half.finished:
+                    waiting[half] = self._ask(half)
+
+    def _ask(self, half: Stepper) -> list[Array]:
+        self._current = half
+        observations = half.observe()
+        self._runner.ask_ahead(observations, half.active)
+        return observations
+
+    def finish(self) -> WorkerBatch:
+        batches = [half.finish() for half in self._working]
+        last = zip(*[batch.last_observations or () for batch in batches], strict=True)
+        return WorkerBatch(
+            sum(batch.steps for batch in batches),
+            all(batch.placed for batch in batches),
+            b"".join(batch.table for batch in batches),
+            None,
+            [np.concatenate(arrays) for arrays in last],
+            *join_infos(batches),
+        )
+
+    def write(self, columns: list[Array]) -> None:
+        start = 0
+        for half in self._working:
+            half.write([column[start : start + half.steps] for column in columns])
+            start += half.steps
+
+    def locate(self, row: int) -> str:
+        return self._current.locate(row)
+
+
+def _rows(arrays: list[Array] | None, start: int, stop: int) -> list[Array] | None:
+    return arrays and [array[start:stop] for array in arrays]

@@ -1,0 +1,98 @@
+"""What each of a worker's envs must collect, and deciding when it has."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from mpsampler.data.multi_agent import AnyBatch, places_of
+from mpsampler.ipc.payload import Payload
+from mpsampler.workers.context import NEVER, WorkerContext
+
+#: The literal seed and the options of one episode's reset. None leaves either as it would be.
+Reset = tuple[int | None, Payload | None]
+
+
+class Quota(NamedTuple):
+    """A worker's work in one call.
+
+    Attributes:
+        unit: With ``"fragment"`` every env takes ``amounts[i]`` steps, wherever its episode
+            stands. With ``"steps"`` env i runs whole episodes until it has that many steps, and
+            with ``"episodes"`` it runs that many episodes. An env whose amount is 0 stays idle.
+        amounts: One number for each env.
+        total: If not 0, the quota is balanced: envs go on until all workers together have this
+            many steps, and a fragment is a multiple of its amount.
+        seeds: For each env, the seed of each of its episodes, if they are prescribed.
+        resets: Likewise, what the caller wants each episode's reset to be given.
+    """
+
+    unit: Literal["fragment", "steps", "episodes"]
+    amounts: tuple[int, ...]
+    total: int = 0
+    seeds: tuple[Sequence[int], ...] | None = None
+    resets: tuple[Sequence[Reset], ...] | None = None
+
+
+class QuotaTracker:
+    """Counts a quota down, for every kind of worker."""
+
+    def __init__(self, quota: Quota, context: WorkerContext) -> None:
+        self.quota = quota
+        self.fragment = quota.unit == "fragment"
+        #: The envs that have work left.
+        self.rows = [row for row, amount in enumerate(quota.amounts) if amount]
+        #: A fragment is not complete before it has this many steps.
+        self.least_steps = (0 if quota.total else sum(quota.amounts)) if self.fragment else NEVER
+        self.remaining = list(quota.amounts)
+        self._context = context
+
+    def next_episode(self, row: int) -> tuple[int, Reset] | None:
+        """The seed of the env's next episode and the arguments of its reset, if prescribed."""
+        seeds, resets, index = self.quota.seeds, self.quota.resets, -self.remaining[row]
+        if seeds is None:
+            return None
+        return seeds[row][index], resets[row][index] if resets else (None, None)
+
+    def end_episode(self, row: int, length: int) -> None:
+        """Count a whole episode. Its env leaves ``rows`` unless it should start another."""
+        if self.quota.total:
+            self.remaining[row] *= self._context.steps_of_all_workers() < self.quota.total
+        else:
+            self.remaining[row] -= length if self.quota.unit == "steps" else 1
+        if self.remaining[row] <= 0:
+            self.rows = [other for other in self.rows if other != row]
+
+    def fragment_is_complete(self, ticks: int, steps: int) -> bool:
+        if not self.quota.total:
+            return steps >= self.least_steps
+        at_multiple = ticks % self.quota.amounts[self.rows[0]] == 0
+        return at_multiple and self._context.steps_of_all_workers() >= self.quota.total
+
+    def next_round(self) -> Quota:
+        """For a worker that is run by its ``rollout``: one fragment, or an episode of each env."""
+        if self.fragment:
+            return Quota("fragment", self.quota.amounts)
+        amounts = tuple(int(left > 0) for left in self.remaining)
+        if self.quota.seeds is None:
+            return Quota("episodes", amounts)
+        starts = [self.next_episode(row) if on else None for row, on in enumerate(amounts)]
+        seeds = tuple([start[0]] if start else [] for start in starts)
+        resets = tuple([start[1]] if start else [] for start in starts)
+        return Quota("episodes", amounts, 0, seeds, self.quota.resets and resets)
+
+    def end_round(self, batch: AnyBatch, steps: int) -> bool:
+        """Count such a rollout, which brings the steps to ``steps``. True if the quota is met."""
+        if self.quota.total:
+            return self._context.steps_of_all_workers() >= self.quota.total
+        if self.fragment:
+            return steps >= self.least_steps
+        rows = [row for _, row in places_of(batch)]
+        if not set(rows) <= set(self.rows):
+            raise ValueError(
+                "rollout() returned entries whose env_ids name envs that were not asked to run. "
+                "Pass env_ids on when you rebuild a batch."
+            )
+        for row, length in zip(rows, batch.lengths.tolist(), strict=True):
+            self.end_episode(row, length)
+        if self.quota.unit == "episodes" and min(self.remaining) < 0:
+            raise ValueError("rollout() returned more episodes than the exact number asked for.")
+        return not self.rows
