@@ -143,7 +143,7 @@ class VectorGroup(group.EnvGroup):
 
     def reset(self, rows: Sequence[int]) -> list[dict[Any, Any]]:
         if not self._running:
-            seeded = {"seed": self._seeds.pop(0)} if 0 in self._seeds else {}
+            seeded: dict[str, Any] = {"seed": self._seeds.pop(0)} if 0 in self._seeds else {}
             result = self.env.reset(**seeded, **self.take_options(0))
             self._running = True
             self._take_reset(result, None)

@@ -1,7 +1,8 @@
 """Shared counters, through which a parent watches and cancels its workers without messages."""
 
-import mmap
 from collections.abc import Callable
+
+from mpsampler.ipc.segments import Segment
 
 # A worker's cells. BEAT rises while it makes progress, ITEM is the env that it is working on,
 # PHASE what it is doing, and UPDATE the serial number of the payload that it is applying. DONE and
@@ -20,11 +21,11 @@ def counters_size(n_workers: int) -> int:
 
 
 class ProgressCounters:
-    """All workers' cells, in shared ``memory`` of ``counters_size`` bytes or else in private."""
+    """All workers' cells, in a segment of ``counters_size`` bytes, or else in private memory."""
 
-    def __init__(self, n_workers: int, memory: mmap.mmap | None = None) -> None:
+    def __init__(self, n_workers: int, segment: Segment | None = None) -> None:
         size = counters_size(n_workers)
-        cells = memoryview(memory or bytearray(size))[:size].cast("q")
+        cells = memoryview(segment.memory if segment else bytearray(size))[:size].cast("q")
         self.rows = [cells[w * _CELLS : (w + 1) * _CELLS] for w in range(n_workers)]
         self._columns = [cells[cell::_CELLS] for cell in range(_CELLS)]
 

@@ -116,11 +116,11 @@ class WorkerState(NamedTuple):
     def envs_serial(self) -> int:
         """The serial number of the latest change that may have given the envs other spaces."""
         changes = (change for change in reversed(self.envs) if change.effect != "attributes")
-        return next(changes).payload.serial
+        return _latest([next(changes)])
 
     def has(self, serial: int) -> bool:
-        changes = (self.agent, *self.params, *self.envs)
-        return any(change and change.payload.serial == serial for change in changes)
+        held: tuple[AgentChange | EnvChange | None, ...] = (self.agent, *self.params, *self.envs)
+        return any(change and change.payload.serial == serial for change in held)
 
     def missing_from(self, held: Holdings) -> tuple[tuple[Payload, ...], Updates | None]:
         """The parameters and the other updates to send to a worker that holds ``held``."""

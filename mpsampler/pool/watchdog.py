@@ -18,7 +18,7 @@ class Watchdog:
 
     def __init__(self, counters: ProgressCounters) -> None:
         self._counters = counters
-        self._seen: dict[int, tuple[tuple[int, ...], float]] = {}
+        self._seen: dict[int, tuple[tuple[int, int, int], float]] = {}
         self._next_look = 0.0
 
     def is_due(self) -> bool:

@@ -201,10 +201,11 @@ class WorkerPool:
         """
         results = self._receive(timeout, self._timeout)
         for index, (worker, outcome) in enumerate(results):
-            if type(outcome) is Reply and outcome.failure is None:
+            failure = outcome.failure if type(outcome) is Reply else outcome
+            if failure is None:
                 results[index] = worker, outcome.result
-            elif type(outcome) is not InferenceRequest:
-                self._recover(worker, outcome.failure if type(outcome) is Reply else outcome)
+            elif type(failure) is Failure:
+                self._recover(worker, failure)
                 results[index] = worker, LOST
         return results
 

@@ -353,7 +353,7 @@ class Sampler(Generic[BatchT]):
         Assigning abandons no episode, and rebuilt workers get the new options too.
         """
         options = self._pool.settings[1]
-        return options and options.load()
+        return options.load() if options else None
 
     @reset_options.setter
     def reset_options(self, options: Mapping[str, Any] | None) -> None:

@@ -54,9 +54,6 @@ class Collector:
     ``commit``, so after an exception the episodes that it advanced are abandoned.
     """
 
-    #: Known once the workers have described their envs.
-    form: BatchFormat
-
     def __init__(self, pool: WorkerPool, *, knows_agents: bool) -> None:
         self.pool = pool
         self.planner = planning.WholeEpisodePlanner()
@@ -72,7 +69,14 @@ class Collector:
         self._knows_agents = knows_agents
         self._balanced = pool.options.quota == "balanced" and pool.backend.parallel
         self._described = False
+        self._form: BatchFormat | None = None
+        self._form_before: BatchFormat | None = None
         self._fragments: tuple[object, Assignment] | None = None
+
+    @property
+    def form(self) -> BatchFormat:
+        assert self._form is not None  # the workers have described their envs
+        return self._form
 
     def start(self) -> None:
         """Have the workers build their envs."""
@@ -188,7 +192,7 @@ class Collector:
         """The barrier: wait until every worker has met its quota."""
         pool, progress = self.pool, Progress(self.pool.options.progress, steps)
         poll = pool.poll if self.server is None else self.server.serving(self.form, self._balanced)
-        pool.backend.on_progress = show = lambda: progress.show(pool.counters.total(DONE))
+        pool.backend.on_progress = lambda: progress.show(pool.counters.total(DONE))
         self.stale = self.everybody
         try:
             gathering = Gathering(pool, assignment)
@@ -197,7 +201,7 @@ class Collector:
                 for worker, result in results:
                     gathering.take(worker, result)
                 if not results:
-                    show()
+                    progress.show(pool.counters.total(DONE))
         finally:
             pool.backend.on_progress = None
             progress.close()
@@ -239,7 +243,7 @@ class Collector:
         pool, (changes, meter) = self.pool, request
         meter.started = perf_counter() - meter.serialising
         pool.begin(may_retire=may_retire)
-        pool.backend.meter, self.before = meter, pool.state
+        pool.backend.meter, self.before, self._form_before = meter, pool.state, self._form
         try:
             self.update(changes, needs_agent=needs_agent)
             if not self._described:
@@ -283,6 +287,7 @@ class Collector:
         current = self.pool.state
         if not _same_envs(current, state):
             self._described = False
+            self._form = self._form_before
             if any(record.was_called for record in self.pool.records):
                 error.add_note("The envs are built again, so what call() changed in them is lost.")
         self.pool.state = state
@@ -290,7 +295,7 @@ class Collector:
 
     def _describe(self) -> None:
         """New envs may have new spaces, and the batch cannot be laid out before those are known."""
-        pool, old = self.pool, vars(self).get("form")
+        pool, old = self.pool, self._form
         descriptions = pool.run(Describe())
         form = BatchFormat(descriptions, shared=pool.backend.shares_memory)
         if self.filters and self.filters.by_policy and not form.multi_agent:
@@ -305,7 +310,7 @@ class Collector:
                 self.planner = planning.WholeEpisodePlanner(None, self.planner.turn)
         for worker, description in descriptions.items():
             pool.expect(worker, description.outline)
-        self.form, self._described = form, True
+        self._form, self._described = form, True
 
 
 def _same_envs(one: DesiredState, other: DesiredState) -> bool:

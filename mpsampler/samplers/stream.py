@@ -63,7 +63,7 @@ class Stream(Generic[BatchT]):
         if id(batch) not in self._dispatcher.filters_used:
             raise ValueError("The batch is not one of those that the stream returned last.")
         filters = self._dispatcher.filters_used[id(batch)]
-        return self._dispatcher.collector.shown(filters and filters.load())
+        return self._dispatcher.collector.shown(filters.load() if filters else None)
 
     def drain(self) -> list[BatchT]:
         """End the stream, and return the batches that are unread or under way.

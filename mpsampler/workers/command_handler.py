@@ -47,7 +47,7 @@ class CommandHandler:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._pid = os.getpid()
-        counters = ProgressCounters(setup.n_workers, setup.counters and setup.counters.memory)
+        counters = ProgressCounters(setup.n_workers, setup.counters)
         self.heartbeat = Heartbeat(counters, setup.worker)
         self._context = WorkerContext(
             setup.worker,

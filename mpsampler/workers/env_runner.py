@@ -169,7 +169,7 @@ class EnvRunner:
     def _seed_envs_reset(self, row: int, seed: int, reset: Reset) -> None:
         envs, (literal_seed, options) = self.stepper.envs, reset
         envs.seed_env(row, seed)
-        envs.prescribe_reset(row, literal_seed, options and options.load())
+        envs.prescribe_reset(row, literal_seed, options.load() if options else None)
 
     def _seed_policy(self, seed: int) -> None:
         self.context.seed_globals(seed)

@@ -31,7 +31,7 @@ class Backend(abc.ABC):
     def open(self, n_workers: int) -> ProgressCounters:
         segment = Segment.create(counters_size(n_workers)) if self.shares_memory else None
         self.counters_segment = segment
-        self.counters = ProgressCounters(n_workers, segment and segment.memory)
+        self.counters = ProgressCounters(n_workers, segment)
         #: Counts the messages and the seconds of the current call.
         self.meter = Meter()
         return self.counters

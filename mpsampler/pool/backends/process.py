@@ -72,7 +72,8 @@ class ProcessBackend(Backend):
 
     def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        heard, ended = [], []
+        heard: list[int] = []
+        ended: list[int] = []
         for fd, _ in self._waiter.wait(timeout):
             if fd in self._owners:  # unless another thread has closed the sampler
                 worker, is_channel = self._owners[fd]
