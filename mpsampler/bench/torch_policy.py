@@ -112,17 +112,18 @@ def actor_critic_policy(observation_space: Space, action_space: Space, *, critic
     return ActorCriticPolicy(actor, _network("mlp", observation_space, 1) if critic else None)
 
 
-class LargeModel(nn.Sequential):
+class LargeModel(nn.Module):
     """An MLP with 400 MB of weights that takes the action with the highest output."""
 
     def __init__(self, observation_space: Space, action_space: Space, width: int = 10_000) -> None:
-        super().__init__(
+        super().__init__()
+        self.net = nn.Sequential(
             *(nn.Linear(gym.spaces.flatdim(observation_space), width), nn.Tanh()),
             *(nn.Linear(width, width), nn.Tanh()),
             nn.Linear(width, gym.spaces.flatdim(action_space)),
         )
         self.eval()
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = super().forward(input)
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.net(observations)
         return outputs.argmax(1)
