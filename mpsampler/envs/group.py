@@ -34,6 +34,9 @@ class Envs:
     lockstep = False
     #: Whether an env spends the step after an episode's end on its reset.
     resets_by_stepping = False
+    #: Whether that step may be a real one instead, which ``played_on`` then tells for each env.
+    may_play_on = False
+    played_on: Array
     #: Whether an env can be reset before its episode has ended.
     can_cut = True
 

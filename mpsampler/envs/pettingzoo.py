@@ -163,6 +163,9 @@ class PettingZooEnvs(group.Envs):
             ),
         )
 
+    def each_env(self) -> list[Any]:
+        return [adapter.env for adapter in self.adapters]
+
     def reset(self, row: int) -> Iterator[AgentStep]:
         return self.adapters[row].reset(seed=self._seeds.pop(row, None), **self.take_options(row))
 

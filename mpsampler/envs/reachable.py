@@ -154,6 +154,7 @@ class JaxKeys:
 
     def __init__(self, holder: Any, name: Any) -> None:
         self._holder, self._name = holder, name
+        self.place = id(holder), name
 
     def getstate(self) -> Any:
         if isinstance(self._holder, dict | list):

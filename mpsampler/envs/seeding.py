@@ -73,7 +73,8 @@ def _further(roots: list[Any], found: list[Any], copied: Collection[int] = ()) -
         if lending.borrow is not None and id(generator) not in known:
             lending.borrow(generator)
     known.update(map(id, found))
-    return list({id(each): each for each in held + in_code if id(each) not in known}.values())
+    new = {_identity(each): each for each in held + in_code if id(each) not in known}
+    return list(new.values())
 
 
 def _only_arrays(obj: Any) -> bool:
@@ -82,6 +83,23 @@ def _only_arrays(obj: Any) -> bool:
     if type(obj) is np.ndarray or obj is None or isinstance(obj, int | float | str):
         return True
     return hasattr(type(obj), "__array__") and not is_jax_key(obj, "key")
+
+
+def without(generators: list[Any], others: list[Any]) -> list[Any]:
+    """Those of ``generators`` that are not among ``others``."""
+    taken = set(map(_identity, others))
+    return [generator for generator in generators if _identity(generator) not in taken]
+
+
+def _identity(generator: Any) -> object:
+    return generator.place if isinstance(generator, JaxKeys) else id(generator)
+
+
+def borrow_generators(obj: Any) -> None:
+    """On the caller's thread, keep the caller's states of the generators in its own ``obj``."""
+    if lending.borrow is not None:
+        for generator in find_generators(obj):
+            lending.borrow(generator)
 
 
 def generators_in_globals(obj: Any) -> list[Any]:
@@ -197,7 +215,7 @@ class GlobalRandomState:
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
         self._python = random.getstate()
-        self._numpy_bits = np.random.get_bit_generator()
+        self._numpy_bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._numpy = np.random.get_state(legacy=False)
         self._others: dict[int, tuple[Any, Any]] = {}
         for generator in (*torch_generators(), *others):
@@ -215,7 +233,7 @@ class GlobalRandomState:
 
     def restore(self) -> None:
         random.setstate(self._python)
-        np.random.set_bit_generator(self._numpy_bits)
+        np.random.set_bit_generator(self._numpy_bits)  # type: ignore[attr-defined]
         np.random.set_state(self._numpy)
         for generator, state in reversed(self._others.values()):  # the earliest state counts
             _set_state(generator, state)

@@ -194,12 +194,6 @@ class MakeFromCreator:
         return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def as_update(source: Any) -> EnvUpdate:
-    from mpsampler.envs import resolver
-
-    return resolver.as_update(source)
-
-
 def apply_update(
     update: EnvUpdate, old_env: Any, seed: int, place: tuple[int, int] = (0, 0)
 ) -> Any:

@@ -110,9 +110,8 @@ class VectorGroup(group.EnvGroup):
             else:
                 inner.step = self._step_inner
         # ALE's life_loss_info=True flags a termination, but plays on without a reset.
-        self._is_ale = type(inner).__module__.startswith("ale_py.")
+        self.may_play_on = type(inner).__module__.startswith("ale_py.")
         self._game_starts = np.zeros(self.n, np.int64)
-        #: For each env, whether ALE's last step was in the same game as the one before.
         self.played_on = np.zeros(self.n, bool)
 
     @property
@@ -177,7 +176,7 @@ class VectorGroup(group.EnvGroup):
             for kept, new in zip(self.observations, arrays, strict=True):
                 kept[mask] = new[mask]
         self._latest_info = self._unbatch(info)
-        if self._is_ale:
+        if self.may_play_on:
             self._notice_games(info)
 
     def _notice_games(self, info: dict[Any, Any]) -> None:
@@ -200,7 +199,7 @@ class VectorGroup(group.EnvGroup):
         done = terminated | as_flags("truncated", truncated, n)
         ended = done.nonzero()[0].tolist()
         self._latest_info = self._unbatch(info) if info else {}
-        if self._is_ale:
+        if self.may_play_on:
             self._notice_games(info)
         if ended and self._mode is AutoresetMode.SAME_STEP:
             self._restore_last_step(info, ended, infos, position)
@@ -246,7 +245,7 @@ class VectorGroup(group.EnvGroup):
         # ALE gives no final_info. Its last steps then have no info, rather than the reset's.
         done = np.zeros(self.n, bool)
         done[ended] = True
-        if self._is_ale:
+        if self.may_play_on:
             _record(self._latest_info, infos, position, done & self.played_on)
         _record(unbatch("final_info", info.get("final_info", {}), self.n), infos, position, done)
 

@@ -9,7 +9,7 @@ import numpy as np
 from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
-from mpsampler.envs.seeding import find_generators, seed_generators
+from mpsampler.envs.seeding import seed_generators
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, choose_policy
 from mpsampler.policies.runner import PolicyRunner
@@ -147,7 +147,7 @@ class MultiAgentRunner:
 
     @property
     def generators(self) -> list[Any]:
-        return find_generators(self._map)
+        return interface.generators_of(self._map)
 
     def has_policy(self, policy_id: Any) -> bool:
         return policy_id in self._map.policies

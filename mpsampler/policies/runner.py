@@ -9,7 +9,6 @@ import numpy as np
 from mpsampler.data.fields import StepFields, duplicate
 from mpsampler.data.infos import InfoLog, block
 from mpsampler.data.nest import Array, Nest, take
-from mpsampler.envs.seeding import find_generators
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import RemotePolicy
@@ -43,7 +42,7 @@ class PolicyRunner:
     @property
     def generators(self) -> list[Any]:
         if self._generators is None:
-            self._generators = find_generators(self._copies)
+            self._generators = interface.generators_of(self._copies)
         return self._generators
 
     def set_parameters(self, params: Any) -> None:
@@ -124,8 +123,8 @@ class PolicyRunner:
     ) -> list[Array]:
         actions = self.fields.action.empty(len(rows))
         for index, row in enumerate(rows):
-            result = self._copies[row % len(self._copies)].get_action(take(observations, index))
-            action, info = interface.unpack_pair("get_action", result)
+            policy = self._copies[row % len(self._copies)]
+            action, info = interface.act_on_one(policy, take(observations, index))
             self.fields.action.write(actions, index, action)
             if info:
                 infos.add(position + row, info)

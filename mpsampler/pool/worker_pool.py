@@ -105,6 +105,8 @@ class WorkerPool:
         self.busy: set[int] = set()
         self.restarts = 0
         self.closed = False
+        #: What the envs of a rebuilt worker lack, for the warning about its restart.
+        self.unsaved = ""
         self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
         #: If the latest WorkerError came from taking an update, that payload's serial number.
         self.failed_update = 0
@@ -315,6 +317,7 @@ class WorkerPool:
         self.restarts += 1
         record = self.records[worker]
         lost = " Whatever call() changed in its envs is lost." if record.was_called else ""
+        lost += self.unsaved and f" {self.unsaved} start anew."
         record.was_called = False
         details = f"\n{failure.traceback.rstrip()}" if failure.traceback else ""
         _log.warning("Restarting: worker %d%s%s%s", worker, failure.summary, lost, details)

@@ -23,7 +23,7 @@ from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers import arguments, saving
 from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.collect import Collector, Request
-from mpsampler.samplers.freezing import Freezer
+from mpsampler.samplers.freezing import Freezer, warn_caller
 from mpsampler.samplers.stream import Dispatcher, Stream
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.sampling_drivers import make_driver
@@ -383,6 +383,11 @@ class Sampler(Generic[BatchT]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._calls, self._calls.in_order():
+            if unsaved := self._pool.unsaved:
+                warn_caller(
+                    f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "
+                    "Those of an observation_filter are kept."
+                )
             return saving.save(self._collector)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:

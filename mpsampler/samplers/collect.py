@@ -310,6 +310,7 @@ class Collector:
                 self.planner = planning.WholeEpisodePlanner(None, self.planner.turn)
         for worker, description in descriptions.items():
             pool.expect(worker, description.outline)
+        pool.unsaved = form.unsaved
         self._form, self._described = form, True
 
 

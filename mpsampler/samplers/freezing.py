@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from gymnasium.utils import EzPickle
 
 from mpsampler.envs import updates
+from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.resolver import as_update
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Inherited, Payload
@@ -40,7 +40,7 @@ _ADVICE = {
 
 
 class Freezer:
-    """CallQueue arguments into payloads, each serialised once however many workers get it."""
+    """Turns arguments into payloads, each serialised once however many workers get it."""
 
     def __init__(
         self, factory: WorkerFactory, segments: SegmentPool, options: Options, backend: Backend
@@ -95,6 +95,7 @@ class Freezer:
 
     def _stand_in(self, agent: Any) -> object:
         parent_inference.check_policy(agent, self._factory.n_workers)
+        warn_caller(interface.training_mode_warning(agent))
         return stand_in_for(agent)
 
     def reset_options(self, options: Any, *, inline: bool = False) -> Payload | None:
@@ -164,6 +165,7 @@ class Freezer:
         if self.knows_agents:
             interface.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
+        warn_caller(interface.training_mode_warning(update))
         if isinstance(update, PolicyMap):
             return AgentChange(payload, False, True, frozenset(update.policies))
         return AgentChange(payload, False, interface.takes_parameters(update), None)
@@ -183,18 +185,8 @@ class Freezer:
             "the env",
             inherit=inherit and not (shared and instances),
         )
-        if rebuilt := [
-            e
-            for env in instances
-            for e in (env, getattr(env, "unwrapped", env))
-            if isinstance(e, EzPickle)
-        ]:
-            warnings.warn(
-                f"{type(rebuilt[0]).__name__} uses EzPickle, so each worker rebuilds it from its "
-                "constructor's arguments, and attributes changed since then are lost. Pass a "
-                "factory that makes those changes.",
-                stacklevel=_callers_stack_level(),
-            )
+        if type(payload) is not Inherited:
+            warn_caller(copy_warning(items))
         rows = frozenset(row for row, item in enumerate(items) if item is not None)
         effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
         effect = effects.pop() if len(effects) == 1 else "other"
@@ -228,9 +220,10 @@ def _paths(params: Any) -> list[tuple[Any, ...]]:
     return paths
 
 
-def _callers_stack_level() -> int:
-    """The ``stacklevel`` at which a warning points to the code that called the sampler."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
-        level, frame = level + 1, frame.f_back
-    return level
+def warn_caller(message: str | None) -> None:
+    """Give any message as a warning that points to the code that called the sampler."""
+    if message is not None:
+        level, frame = 2, sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, stacklevel=level)

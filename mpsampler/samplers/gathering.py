@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import REWARD, StepFields
-from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.data.multi_agent import AnyBatch, parts_of
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
+from mpsampler.errors import SamplerError
 from mpsampler.ipc.segments import Lease
 from mpsampler.pool.worker_pool import LOST, WorkerPool
 from mpsampler.samplers.planning import Plan
@@ -48,6 +49,9 @@ class BatchFormat:
         self.lockstep = any(own.lockstep for own in every)
         self.built_in = all(own.built_in for own in every)
         self.autoresets = any(own.autoresets for own in every)
+        names = dict.fromkeys(name for own in every for name in own.running_statistics)
+        #: What envs that are built again lack, in words; empty if nothing.
+        self.unsaved = f"The running statistics of {' and '.join(names)}" if names else ""
         specs = [own.spec for own in every]
         self.spec = specs[0] if self.multi_agent else common_spec(specs, "worker")
         self.fields = StepFields(self.spec)
@@ -198,6 +202,8 @@ class Gathering:
             batch = build_batch(own, *self._arrays(workers, own), form.spec, form.fields)
         elif own:
             batch = type(own[0]).concatenate(*own)
+        if batch is not None and len(own) > 1:
+            _check_infos(batch, self._pool.max_batch_bytes)
         self._pool.backend.meter.gathering += perf_counter() - started
         return batch
 
@@ -234,6 +240,20 @@ class Gathering:
         if size <= _SMALL_BATCH or self._pool.segments.leases_out > _MOST_LEASES:
             return lease.root[:size].copy()
         return lease.root
+
+
+def _check_infos(batch: AnyBatch, most: int) -> None:
+    """A key that only one worker reports gets a row for every worker's steps."""
+    nbytes = 0
+    for part in parts_of(batch):
+        for infos in part.env_infos, part.agent_infos, part.episode_infos_by_episode:
+            for array in infos.values():
+                nbytes += array.nbytes
+    if nbytes > _SMALL_BATCH and batch.nbytes > most:  # measuring all would slow small calls
+        raise SamplerError(
+            f"The batch's infos take {nbytes:,} bytes, which puts it past max_batch_bytes "
+            f"({most:,}). An info key has a row for every step, even if few steps report it."
+        )
 
 
 def _holds_steps(data: WorkerBatch | AnyBatch) -> bool:

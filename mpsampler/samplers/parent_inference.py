@@ -12,7 +12,7 @@ import numpy as np
 from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.data.infos import InfoLog, Infos, block
-from mpsampler.envs.seeding import find_generators, seed_generators
+from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.errors import WorkerError
 from mpsampler.ipc import pickling
 from mpsampler.ipc.payload import Payload
@@ -52,7 +52,12 @@ def set_parameters(agent: Any, params: Any) -> None:
 def private_copy(agent: Any, seed: int) -> Any:
     """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
     result = copy.deepcopy(agent)
-    seed_generators(find_generators(result), seed)
+    if generators := interface.generators_of(result):
+        callers = GlobalRandomState()  # a policy's seed method may seed those too
+        try:
+            seed_generators(without(generators, interface.generators_of(agent)), seed)
+        finally:
+            callers.restore()
     return result
 
 

@@ -12,7 +12,7 @@ from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.envs import seeding
 from mpsampler.envs.updates import only_sets_attributes
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.payload import Inherited, Payload
 from mpsampler.ipc.progress_counters import (
     ITEM,
     UPDATE,
@@ -157,6 +157,8 @@ class CommandHandler:
         self._updating, self.heartbeat.cells[UPDATE] = purpose, payload.serial
         self.heartbeat.enter(LOADING)
         obj = payload.load()
+        if type(payload) is Inherited:
+            seeding.borrow_generators(obj)
         self.heartbeat.enter(RUNNING)
         return obj
 

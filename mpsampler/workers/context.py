@@ -72,6 +72,7 @@ class WorkerContext:
             fragments = "" if fragment else ", or use worker_class=FragmentWorker"
             raise BatchTooLargeError(
                 f"the batch has grown past max_batch_bytes ({self.max_bytes:,}). "
+                "Infos count too, with a row for every step. "
                 "Ask for fewer steps, or raise it. If whole episodes never end, set "
                 f"max_episode_length{fragments}."
             )

@@ -13,7 +13,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.progress_counters import ITEM
-from mpsampler.policies.interface import set_parameters
+from mpsampler.policies.interface import generators_of, set_parameters
 from mpsampler.policies.multi_agent_runner import MultiAgentRunner
 from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
@@ -66,7 +66,7 @@ class EnvRunner:
         if isinstance(agent, PolicyMap):
             separate_policies(agent)
         self.agent, self._runner = agent, None
-        self._generators = find_generators(agent)
+        self._generators = generators_of(agent)
         seed_generators(self._generators, self._next_seed())
         doubled = isinstance(self._stepper, DoubleBufferedStepper)
         if self._stepper is not None and doubled != self._can_double_buffer(self._stepper.envs):
@@ -79,7 +79,7 @@ class EnvRunner:
             set_parameters(self.agent, params)
         if find_generators(params):  # the same in every worker, and in every call
             runner = self._runner
-            self._generators = runner.generators if runner else find_generators(self.agent)
+            self._generators = runner.generators if runner else generators_of(self.agent)
             seed_generators(self._generators, self._next_seed())
 
     def update_envs(self, source: Any) -> None:

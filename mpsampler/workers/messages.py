@@ -81,6 +81,7 @@ class Description(NamedTuple):
         built_in: Whether the worker is a built-in one, or a subclass of one.
         autoresets: Whether its envs reset themselves.
         outline: What the envs of a rebuilt worker must match; see ``Envs.outline``.
+        running_statistics: The names of the wrappers whose state a rebuilt env would lack.
     """
 
     spec: EnvSpec
@@ -93,6 +94,7 @@ class Description(NamedTuple):
     built_in: bool
     autoresets: bool
     outline: str
+    running_statistics: tuple[str, ...] = ()
 
 
 class Setup(NamedTuple):

@@ -332,6 +332,11 @@ class MultiAgentStepper:
             if episode.steps > episode.steps_before:
                 self._fragments.append(episode.take_fragment(row))
             for trajectory in list(episode.trajectories.values()):
+                if trajectory.waiting is not None and not self.envs.turn_based:
+                    raise DataError(
+                        f"the agent {trajectory.agent!r} is waiting for its turn, so the episode "
+                        "cannot be cut into fragments. Set turn_based = True on the env."
+                    )
                 if trajectory.waiting is not None:  # an override ended a turn-based rollout early
                     self._take(row, [self.envs.adapters[row].look(trajectory.agent)], [])
                 trajectory.buffer.close_entry(trajectory, CUT)
@@ -341,6 +346,8 @@ class MultiAgentStepper:
         for buffer in self._buffers.values():
             buffer.clear()
         self._fragments.sort(key=lambda fragment: fragment[:2])
+        nbytes = sum(batch.nbytes for batch in batches.values() if batch is not None)
+        self._context.check_size(nbytes, fragment=self._quota.fragment or self.envs.turn_based)
         self._resumable, self.finished = self._quota.fragment, True
         return MultiAgentBatch(
             {policy_id: batch for policy_id, batch in batches.items() if batch is not None},

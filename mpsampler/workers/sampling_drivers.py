@@ -16,10 +16,11 @@ from mpsampler.data.multi_agent import (
 from mpsampler.data.nest import leaves
 from mpsampler.envs import seeding
 from mpsampler.envs.builder import EnvBuilder
+from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
-from mpsampler.policies.interface import is_parameters
+from mpsampler.policies.interface import generators_of, is_parameters
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
@@ -112,9 +113,9 @@ class RolloutDriver(Driver):
             steps += env_steps_of(batch)
             nbytes += batch.nbytes
             context.heartbeat.beat(steps)
+            context.check_size(nbytes, fragment=tracker.fragment)
             if tracker.end_round(batch, steps):
                 break
-            context.check_size(nbytes, fragment=tracker.fragment)
         context.heartbeat.enter(COPYING)
         return join_rounds(batches)  # type: ignore[no-any-return]
 
@@ -181,6 +182,7 @@ class SubclassDriver(RolloutDriver):
             built_in=True,
             autoresets=not envs.can_cut,
             outline=envs.outline(),
+            running_statistics=running_statistics(envs.envs),
         )
 
     def _abandon_episodes(self) -> None:
@@ -272,14 +274,16 @@ class CustomDriver(RolloutDriver):
             built_in=False,
             autoresets=not envs.can_cut,
             outline=envs.outline(),
+            running_statistics=running_statistics(envs.envs),
         )
 
     def update_agent(self, update: Any) -> None:
-        found = find_generators(update)
-        if not is_parameters(update):
-            self._generators, self._in_parameters = found, []
-        else:
+        if is_parameters(update):
+            found = find_generators(update)
             self._in_parameters = found or self._in_parameters
+        else:
+            found = generators_of(update)
+            self._generators, self._in_parameters = found, []
         if found:
             seed_generators(found, self._next_seed())
         super().update_agent(update)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError, StepFields, duplicate
-from mpsampler.data.infos import InfoLog
+from mpsampler.data.infos import InfoLog, size_of
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
@@ -120,6 +120,8 @@ class Stepper:
         """Begin a tick. The observations are stored first, so the caller may change them."""
         if self._due:
             self.reset_due_envs()
+        if self._resting and self.envs.may_play_on:
+            self._expect_play()
         self._columns, self._index = columns, index = self._buffer.advance()
         observations = self.envs.observations
         if self._filter is not None:
@@ -163,6 +165,8 @@ class Stepper:
             self._activity = "in the policy"
             runner.observe(taken, rewards)
 
+        if self._resting and envs.may_play_on:
+            self._keep_play()
         self._tick = tick = self._tick + 1
         self.steps = steps = self.steps + len(self._rows) - len(self._resting)
         context.heartbeat.beat(steps + self.partner.steps if self.partner else steps)
@@ -176,6 +180,29 @@ class Stepper:
             self.finished = self._quota.fragment_is_complete(tick, steps)
         if tick >= self._next_check and not self.finished:
             self._check_size()
+
+    def _expect_play(self) -> None:
+        """Prepare for a resting env's next step to be a new episode's first, and no reset."""
+        rows, runner = self._resting, self._runner
+        states = None
+        if runner.follows_episodes:
+            runner.start_episodes(rows, everywhere=False)
+            states = runner.row_states() if runner.reports_states else None
+        self._before_rest = self.envs.observations, self.envs.reset(rows), states
+
+    def _keep_play(self) -> None:
+        """Start the episodes of the resting envs that took a real step after all."""
+        (observations, infos, states), played_on = self._before_rest, self.envs.played_on
+        firsts = {
+            row: info for row, info in zip(self._resting, infos, strict=True) if played_on[row]
+        }
+        self._resting = [row for row in self._resting if row not in firsts]
+        self._episodes.start(list(firsts), self._tick)
+        self._episodes.note_reset_infos(list(firsts), list(firsts.values()))
+        if states is not None:
+            self._episodes.note_states(states, self._tick)
+        if self._filter is not None:
+            self._filter.note(observations, list(firsts))
 
     def _store(self, arrays: list[Array], first: int) -> None:
         for column, array in enumerate(arrays, first):
@@ -261,9 +288,13 @@ class Stepper:
             self._packed = self.steps
             self._env_infos.pack()
             self._agent_infos.pack()
-        nbytes += self._env_infos.nbytes + self._agent_infos.nbytes
+        logs = self._env_infos, self._agent_infos, self._episodes.infos, self._episodes.states
+        nbytes += sum(log.nbytes for log in logs if log)
         ticks = min(_CHECK_STEPS // self.envs.n, _CHECK_BYTES * self._tick // (nbytes + 1))
         self._next_check = self._tick + max(1, ticks)
+        self._limit_size(nbytes)
+
+    def _limit_size(self, nbytes: int) -> None:
         self.nbytes = nbytes
         both = nbytes + (self.partner.nbytes if self.partner else 0)
         self._context.check_size(both, fragment=self._quota.fragment)
@@ -282,9 +313,12 @@ class Stepper:
             env_infos = self._env_infos.arrays(steps, places)
             agent_infos = self._agent_infos.arrays(steps, places)
             self._env_infos, self._agent_infos = InfoLog(), InfoLog()
+        infos = env_infos, agent_infos, episode_infos, states
+        if any(infos):  # a key that few steps have gets a row for each only now
+            arrays = [array for own in infos for array in own.values()]
+            self._limit_size(steps * self.fields.nbytes + size_of(arrays))
         placed = self._buffer.finish(steps)
         self._resumable, self.finished = self._quota.fragment, True
-        infos = env_infos, agent_infos, episode_infos, states
         return WorkerBatch(steps, placed, self._table, None, last, *infos)
 
     def write(self, columns: list[Array]) -> None:

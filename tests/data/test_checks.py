@@ -276,3 +276,16 @@ def test_bfloat16_is_taken_everywhere(make_local, convert):
     ):
         assert array.dtype == np.float32 and array.tolist() == [[0.5, 0.25]] * 3
     assert batch.advantages(convert([0.5] * 3), convert([1]), 1, 1).tolist() == [1, 0.5, 0]
+
+
+@pytest.mark.parametrize("place", [2, 3])
+@pytest.mark.parametrize("flag", [[False], (False, False), {"a": False}, np.zeros(2, bool), "no"])
+def test_several_flags_are_an_error_and_never_true(make_local, flag, place):
+    class Flags(Scripted):
+        def step(self, action):
+            result = list(super().step(action))
+            result[place] = flag
+            return result
+
+    with pytest.raises(mps.WorkerError, match=r"ated is .* a single bool was expected"):
+        make_local(zero_policy, Flags).obtain_samples(0, 1)

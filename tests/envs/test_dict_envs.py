@@ -136,3 +136,18 @@ def test_a_single_agent_env_around_such_an_env_stays_one(make_local):
 def test_a_missing_space_is_named(make_local):
     with pytest.raises(mps.WorkerError, match="no gymnasium action space for the agent 'a'"):
         make_local(zero_policy, type("Bare", (Together,), {"action_space": None}))
+
+
+def test_an_agent_that_waits_unannounced_is_not_cut_off(make_local):
+    class Skips(Together):
+        def step(self, actions):
+            self.t += 1
+            return {"b": [self.t]}, {"a": 1}, {"__all__": self.t == 3}, {}, {}
+
+    options = {"n_workers": 1, "worker_class": mps.FragmentWorker}
+    with pytest.raises(mps.WorkerError, match=r"'a' is waiting.*turn_based = True"):
+        make_local(zero_policy, Skips, **options).obtain_samples(0, 2)
+    Skips.turn_based = True
+    sampler = make_local(zero_policy, Skips, **options)
+    assert steps_of(sampler.obtain_samples(0, 2))["a"] == ([0], [3], 0, "TERMINAL")
+    assert sampler.call(lambda env: type(env).__name__) == ["Skips"]

@@ -94,3 +94,10 @@ def test_a_path_that_cannot_be_imported_from_here(tmp_path):
         resolve("my envs/poles.py")
     with pytest.raises(ValueError, match="Rename the file"):
         resolve("my envs/my-poles.py")
+
+
+def test_a_creator_knows_where_its_env_is(make_local):
+    sampler = make_local(zero_policy, Configured, n_envs=2)
+    places = [(config.worker_index, config.vector_index) for config in sampler.call("config")]
+    assert places == [(1, 0), (1, 1), (2, 0), (2, 1)]
+    assert make_env(Configured).config.worker_index == 0

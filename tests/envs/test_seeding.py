@@ -4,6 +4,7 @@ import functools
 import itertools
 import pickle
 import random
+import threading
 from collections import deque
 
 import gymnasium as gym
@@ -12,7 +13,10 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
+import mpsampler as mps
+from mpsampler.samplers.parent_inference import private_copy
 from tests.doubles import CodedEnv, contents, zero_policy
+from tests.envs.test_dict_envs import Together
 from tests.failures.helpers import run_python
 
 
@@ -268,3 +272,54 @@ def test_the_caller_may_change_numpys_kind_of_global_generator(make_local):
         assert np.random.get_bit_generator() is own and own.state == np.random.PCG64(0).state
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_the_search_can_be_turned_off(make_local):
+    policy, env = DrawingPolicy(Calls), functools.partial(Draws, Calls)
+    batch = make_local(policy, env, reseed_generators=False).obtain_exact_episodes(1)
+    first = np.random.default_rng(0).random()
+    assert batch.observations.tolist() == batch.agent_infos["drawn"].tolist() == [first] * 2
+
+
+class SeedsItself:
+    def seed(self, seed):
+        self.seeded = seed
+
+    def get_actions(self, observations):
+        return zero_policy(observations), {"seed": np.full(len(observations), self.seeded)}
+
+
+@pytest.mark.parametrize("search", [True, False])
+def test_a_policy_can_seed_itself(make_local, search):
+    def seeds(n_workers):
+        sampler = make_local(SeedsItself(), CodedEnv, n_workers=n_workers, reseed_generators=search)
+        batches = sampler.obtain_exact_episodes(1), sampler.obtain_episodes(4, seed=1)
+        return [set(batch.agent_infos["seed"]) for batch in batches]
+
+    (by_worker, by_episode), (_, alone) = seeds(2), seeds(1)
+    assert (len(by_worker), len(by_episode)) == (2, 4) and by_episode == alone
+    agents = mps.PolicyMap({"x": SeedsItself(), "y": SeedsItself()}, lambda a: "xy"[a == "b"])
+    batch = make_local(agents, Together, reseed_generators=search).obtain_exact_episodes(1)
+    assert len({seed for own in batch.values() for seed in own.agent_infos["seed"]}) == 4
+
+
+def test_an_object_that_cannot_be_copied_keeps_the_callers_stream(make_local):
+    policy = DrawingPolicy(Calls)
+    policy.lock = threading.Lock()
+    sampler = make_local(policy, CodedEnv, n_workers=1)
+    drawn = np.concatenate([sampler.obtain_samples(0, 5).agent_infos["drawn"] for _ in range(2)])
+    assert len(set(drawn)) == len(drawn) and policy.draw() == np.random.default_rng(0).random()
+
+
+def test_the_private_copy_of_a_parents_policy_spares_the_callers_generators():
+    class Policy(Calls):
+        def seed(self, seed):
+            np.random.seed(seed)
+
+        def get_actions(self, observations):
+            return self() + from_module(), {}
+
+    policy, before = Policy(), (callers_states(), pickle.dumps(np.random.get_state()))
+    assert private_copy(policy, 1)() != private_copy(policy, 2)()
+    assert (callers_states(), pickle.dumps(np.random.get_state())) == before
+    assert policy() == np.random.default_rng(0).random()

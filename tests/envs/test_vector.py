@@ -329,3 +329,39 @@ def test_a_vector_envs_flags_must_be_one_bool_for_each_env(make_local, flags):
     sampler = make_local(CodedPolicy(), lambda: Flags(SyncVectorEnv([CodedEnv] * 2)))
     with pytest.raises(mps.WorkerError, match=r"terminated (is|has 3 values)"):
         sampler.obtain_samples(0, 9)
+
+
+class CountsSteps:
+    def reset(self, do_resets):
+        self.counts = np.where(do_resets, 0, getattr(self, "counts", 0))
+
+    def get_row_states(self):
+        return {"count": self.counts}
+
+    def get_actions(self, observations):
+        self.counts = self.counts + 1
+        return fire(observations), {"count": self.counts - 1}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("setting", ["life_loss_info", "episodic_life"])
+def test_ales_life_loss_loses_no_step(make_local, mode, setting):
+    plain, expected = breakout(**{setting: True}), []
+    before, old = plain.reset(seed=0)
+    for _ in range(150):
+        after, _, terminated, _, info = plain.step(fire("ab"))
+        if info["episode_frame_number"][0] > old["episode_frame_number"][0]:  # not a reset
+            expected.append((before[0].tobytes(), after[0].tobytes(), terminated[0]))
+        before, old = after, info
+
+    factory = functools.partial(breakout, autoreset_mode=mode, **{setting: True})
+    sampler = make_local(CountsSteps(), factory, n_workers=1, worker_class=mps.FragmentWorker)
+    batches = [sampler.obtain_samples(0, 2 * n) for n in (24, 1, 24, 60, 40)]
+    steps = []
+    for entry in (e for batch in batches for e in batch.split() if e.env_ids[0] == 0):
+        start = entry.start_steps[0]
+        assert entry.initial_states["count"][0] == start
+        assert entry.agent_infos["count"].tolist() == list(range(start, start + entry.lengths[0]))
+        frames = (map(np.ndarray.tobytes, a) for a in (entry.observations, entry.next_observations))
+        steps += zip(*frames, entry.terminations, strict=True)
+    assert steps[:140] == expected[:140] and sum(step[2] for step in steps[:140]) == 5

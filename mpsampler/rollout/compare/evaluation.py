@@ -14,8 +14,7 @@ from mpsampler.common.errors import as_value_error, one_line
 from mpsampler.common.files import draft_of
 from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
-from mpsampler.envs.resolver import name_of_env, with_render_mode
-from mpsampler.envs.updates import as_update
+from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.rollout import digests
 from mpsampler.rollout.action_masks import note_legal_actions
 from mpsampler.rollout.agents import LoadedAgent, import_object, open_agent
