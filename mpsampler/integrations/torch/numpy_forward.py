@@ -79,8 +79,8 @@ class NumpyForward:
         layers: list[mlp.Layer] = []
         for module in modules[self._flattens :]:
             if type(module) is nn.Linear and all(map(_has_view, module.parameters())):
-                bias = None if module.bias is None else module.bias.detach().numpy()
-                layers.append(mlp.Layer(module.weight.detach().numpy().T, bias, None))
+                bias = None if module.bias is None else _view(module.bias)
+                layers.append(mlp.Layer(_view(module.weight).T, bias, None))
             elif type(module) in _ACTIVATIONS and layers and layers[-1].activation is None:
                 activation = functools.partial(_ACTIVATIONS[type(module)], module)
                 layers[-1] = layers[-1]._replace(activation=activation)
@@ -108,6 +108,10 @@ def _list_parts(modules: Iterable[Any], parts: list[Any]) -> bool:
         elif kind is not nn.Identity:
             return False
     return True
+
+
+def _view(tensor: torch.Tensor) -> Array:
+    return np.from_dlpack(tensor.detach())  # Tensor.numpy would forbid resizing it for good
 
 
 def _has_view(tensor: torch.Tensor) -> bool:

@@ -165,6 +165,7 @@ def test_plain_stacks_act_without_torch(activation):
     trunk = nn.Sequential(nn.Linear(4, 4, bias=False), activation())
     policy = ActorCriticPolicy(nn.Sequential(trunk, mlp(2)), nn.Sequential(trunk, mlp(1)))
     check_values(policy, uses_torch=False)
+    assert all(weights.untyped_storage().resizable() for weights in policy.parameters())
 
 
 class Doubled(nn.Linear):
