@@ -1,6 +1,7 @@
 """Where a trainer's experience comes from: its samplers, or the reader of its ``input``."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -9,6 +10,7 @@ from typing import Any
 import mpsampler as mps
 from mpsampler.data.metrics import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
+from mpsampler.envs.dict_envs import DictEnv
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, evaluation_settings
@@ -36,11 +38,16 @@ class Workers:
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """``function(env)`` for each env, in (worker, env) order. No episode is abandoned."""
-        return self._sampler.call(function)
+        return self._sampler.call(functools.partial(_on_own_env, function))
 
     def foreach_worker(self, function: Callable[["Workers"], Any]) -> list[Any]:
         """``function`` is called once, in this process, with a stand-in for all the workers."""
         return [function(self)]
+
+
+def _on_own_env(function: Callable[[Any], Any], env: Any) -> Any:
+    """An attribute that was set on our adapter would never reach the user's env."""
+    return function(env.env if isinstance(env, DictEnv) else env)
 
 
 class Collector:

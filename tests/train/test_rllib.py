@@ -253,6 +253,7 @@ def test_policies_as_tuples_in_an_env_that_ends_with_all(make):
     )
     result = trainer.train()
     assert result["policy_reward_mean"]["fixed"] == 60 and list(result["learner"]) == ["learnt"]
+    assert trainer.foreach_env(lambda env: type(env).__name__) == ["Pair"] * 2
     assert times == [3] * result["episodes_total"] and times
     weights = train.load_agent(trainer.save("out")).policy.policies["learnt"].get_param_values()
     assert weights["head.weight"].shape == (2, 3)
