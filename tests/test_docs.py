@@ -71,7 +71,7 @@ def test_readme_renders_without_sphinx_and_its_links_exist():
 
 def test_reference_lists_every_top_level_name():
     page = (ROOT / "docs/reference/sampler.rst").read_text()
-    assert set(mpsampler.__all__) - set(re.findall(r"^\.\. auto\w+:: (\w+)$", page, re.M)) == set()
+    assert set(mpsampler.__all__) - set(re.findall(r"^\.\. auto\w+:: (\w+)", page, re.M)) == set()
 
 
 def test_pages_link_to_each_other_in_a_way_that_survives_the_build():
