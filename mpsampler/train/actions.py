@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from mpsampler.data.nest import Array, Nest
-from mpsampler.train.encoding import describe_space, item_at, leaf_spaces
+from mpsampler.train.encoding import Path, describe_space, item_at, leaf_spaces
 
 #: The score of an illegal option. Minus infinity would make the entropy NaN.
 ILLEGAL = -1e30
@@ -46,14 +46,18 @@ class ActionCoder:
 
     def __init__(self, space: Space[Any], *, scaled: bool) -> None:
         self.space = space
-        self._leaves = list(leaf_spaces(space))
-        sizes, bounds = [], [np.empty((2, 0))]
-        for _, leaf in self._leaves:
+        self._leaves: list[tuple[Path, Any, slice]] = []  # with their columns in ``Choices``
+        sizes: list[int] = []
+        bounds = np.empty((2, 0))
+        for path, leaf in leaf_spaces(space):
             if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
-                bounds.append(np.stack([leaf.low.ravel(), leaf.high.ravel()]))
+                first = bounds.shape[1]
+                bounds = np.hstack([bounds, [leaf.low.ravel(), leaf.high.ravel()]])
             else:
+                first = len(sizes)
                 sizes += _sizes(leaf)
-        self.low, self.high = np.hstack(bounds)
+            self._leaves.append((path, leaf, slice(first, first + math.prod(leaf.shape))))
+        self.low, self.high = bounds
         self.n_scores, self.n_numbers = sum(sizes), len(self.low)
         self.n_outputs = self.n_scores + self.n_numbers
         counts, places = np.array(sizes, np.int64)[:, None], np.arange(max(sizes, default=1))
@@ -89,19 +93,20 @@ class ActionCoder:
             numbers = np.minimum(
                 np.maximum(self.centre + self.scale * numbers, self.low), self.high
             )
-        arrays, used = [], [0, 0]
-        for _, leaf in self._leaves:
-            is_box = isinstance(leaf, spaces.Box)
-            first, used[is_box] = used[is_box], used[is_box] + math.prod(leaf.shape)
-            own = (numbers if is_box else choices.indices)[:, first : used[is_box]]
-            arrays.append((own.reshape(-1, *leaf.shape) + _start(leaf)).astype(leaf.dtype))
+        arrays = []
+        for _, leaf, columns in self._leaves:
+            if isinstance(leaf, spaces.Box):
+                values = numbers[:, columns].reshape(-1, *leaf.shape)
+            else:
+                values = choices.indices[:, columns].reshape(-1, *leaf.shape) + _start(leaf)
+            arrays.append(values.astype(leaf.dtype))
         return _nested(self.space, iter(arrays))
 
     def encode(self, actions: Nest) -> Choices:
         """The inverse of ``decode``, but for its clipping."""
         indices: list[Array] = []
         numbers: list[Array] = []
-        for path, leaf in self._leaves:
+        for path, leaf, _ in self._leaves:
             values = np.asarray(item_at(actions, path)) - _start(leaf)
             values = values.reshape(len(values), -1)
             (numbers if isinstance(leaf, spaces.Box) else indices).append(values)
@@ -122,7 +127,7 @@ class ActionCoder:
     def describe(self) -> str:
         """Equal for two spaces if a network that was trained on one can act in the other."""
         return ", ".join(
-            "".join(f"{key}: " for key in path) + _describe(leaf) for path, leaf in self._leaves
+            "".join(f"{key}: " for key in path) + _describe(leaf) for path, leaf, _ in self._leaves
         )
 
 

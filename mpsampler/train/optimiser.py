@@ -6,21 +6,18 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 from mpsampler.data.nest import Array
 from mpsampler.train.adam import check_size
 
-# A checkpoint's name for each of Adam's moments, and torch's.
-_MOMENTS = {"mean": "exp_avg", "square": "exp_avg_sq"}
-
 
 class Optimiser:
-    """Adam for one network.
+    """Adam for one network, whose weights and gradients it makes views of two flat tensors.
 
-    Gradients are views of one flat tensor, so that zeroing or clipping them takes one operation.
+    With small networks, a few operations on one tensor are much faster than many on each layer's.
 
     Args:
         group_of: Labels a weight by its name. The gradient of each run of weights with one label
@@ -32,26 +29,17 @@ class Optimiser:
     ) -> None:
         named = {name: x for name, x in network.named_parameters() if x.requires_grad}
         self._weights, self._epsilon = list(named.values()), epsilon
-        sizes = [weight.numel() for weight in self._weights]
-        self._gradient = self._weights[0].new_zeros(sum(sizes))
-        parts = zip(self._gradient.split_with_sizes(sizes), self._weights, strict=True)
-        self._views = [part.view_as(weight) for part, weight in parts]
+        self._sizes = [weight.numel() for weight in self._weights]
+        self._values, self._gradient, self._mean, self._square = (
+            self._weights[0].new_zeros(sum(self._sizes)) for _ in range(4)
+        )
+        self._steps = self._values.new_zeros(())
+        views = map(self._split, (self._values, self._gradient, self._mean))
+        self._parts = list(zip(self._weights, *views, strict=True))
         runs = itertools.groupby(named, group_of)
         group_sizes = [sum(named[name].numel() for name in names) for _, names in runs]
         self._groups = self._gradient.split_with_sizes(group_sizes)
-        self._steps = 0
-        self._state: dict[Tensor, dict[str, Tensor]] = {
-            weight: {"step": weight.new_zeros(())}
-            | {name: torch.zeros_like(weight) for name in _MOMENTS.values()}
-            for weight in self._weights
-        }
-
-    @functools.cached_property
-    def _adam(self) -> torch.optim.Adam:
-        """Built on first use, as that imports seconds' worth of torch, which acting never needs."""
-        adam = torch.optim.Adam(self._weights, eps=self._epsilon, fused=True)
-        adam.state.update(self._state)
-        return adam
+        self._count = 0
 
     def minimise(self, loss: Tensor, lr: float, max_norm: float | None) -> None:
         """Take one step down ``loss``, with each group's gradient cut to ``max_norm``.
@@ -69,33 +57,49 @@ class Optimiser:
 
     def apply(self, gradient: Array, lr: float, max_norm: float | None) -> None:
         """Take one step against what ``gradient`` returned."""
-        self._attach_gradients()
+        self._link()
         self._gradient.copy_(torch.tensor(gradient))
         self._step(lr, max_norm)
 
     def get_state(self) -> dict[str, Any]:
         """The number of steps, and each moment as one flat array in the order of the weights."""
-        return {"steps": self._steps} | {
-            key: np.concatenate([own[name].cpu().numpy().ravel() for own in self._state.values()])
-            for key, name in _MOMENTS.items()
-        }
+        mean, square = (moment.cpu().numpy().copy() for moment in (self._mean, self._square))
+        return {"steps": self._count, "mean": mean, "square": square}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        check_size(state, len(self._gradient))
-        self._steps, end = state["steps"], 0
-        for weight, own in self._state.items():
-            rows = slice(end, end := end + weight.numel())
-            own["step"].fill_(self._steps)
-            for key, name in _MOMENTS.items():
-                own[name].copy_(torch.tensor(state[key][rows]).view(weight.shape))
+        check_size(state, len(self._values))
+        self._count = state["steps"]
+        self._steps.fill_(self._count)
+        self._mean.copy_(torch.tensor(state["mean"]))
+        self._square.copy_(torch.tensor(state["square"]))
 
-    def _attach_gradients(self) -> None:
-        """Done for each step, since a user may have cleared or cast them, or frozen a layer."""
-        for weight, view in zip(self._weights, self._views, strict=True):
-            weight.grad = view.detach() if weight.requires_grad else None
+    @functools.cached_property
+    def _adam(self) -> torch.optim.Adam:
+        """Built on first use, as that imports seconds' worth of torch, which acting never needs."""
+        self._values.grad = self._gradient
+        adam = torch.optim.Adam([self._values], eps=self._epsilon, fused=True)
+        adam.state[self._values].update(
+            step=self._steps, exp_avg=self._mean, exp_avg_sq=self._square
+        )
+        return adam
+
+    def _split(self, flat: Tensor) -> list[Tensor]:
+        # DLPack gives each view a storage of its own size, so that pickling one copies no more.
+        parts = zip(flat.split_with_sizes(self._sizes), self._weights, strict=True)
+        return [from_dlpack(part.view(weight.shape)) for part, weight in parts]
+
+    def _link(self) -> None:
+        """Checked at each step, since a user may have cast or frozen weights, or cleared grads."""
+        for weight, value, gradient, mean in self._parts:
+            if weight.data_ptr() != value.data_ptr():
+                weight.data = value.copy_(weight.data)
+            if weight.grad is None or weight.grad.data_ptr() != gradient.data_ptr():
+                weight.grad = gradient.detach()
+            if not weight.requires_grad:  # momentum would go on moving it
+                mean.zero_()
 
     def _backward(self, loss: Tensor) -> None:
-        self._attach_gradients()
+        self._link()
         self._gradient.zero_()
         torch.autograd.backward(loss)
 
@@ -111,8 +115,7 @@ class Optimiser:
                 group.mul_(max_norm / norm)
         self._adam.param_groups[0]["lr"] = lr
         self._adam.step()
-        self._steps += 1
-        if self._steps % 100 == 0:  # dead units decay to subnormal numbers, which are very slow
-            for own in self._state.values():
-                own["exp_avg"].masked_fill_(own["exp_avg"].abs() < 1e-25, 0)
-                own["exp_avg_sq"].masked_fill_(own["exp_avg_sq"] < 1e-35, 0)
+        self._count += 1
+        if self._count % 100 == 0:  # dead units decay to subnormal numbers, which are very slow
+            self._mean.masked_fill_(self._mean.abs() < 1e-25, 0)
+            self._square.masked_fill_(self._square < 1e-35, 0)

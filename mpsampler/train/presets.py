@@ -70,7 +70,10 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lr_schedule": [[0, 1e-3], [200_000, 5e-5]],
         },
         "DQN": {
+            "observation_filter": "MeanStdFilter",
             "minibatch_size": 128,
+            "updates_per_step": 0.5,
+            "final_epsilon": 0.1,
             "lr": 1e-3,
             "lr_schedule": [[0, 1e-3], [100_000, 2e-5]],
             "model": {"hidden_sizes": [128, 128]},

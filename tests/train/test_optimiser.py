@@ -1,6 +1,7 @@
 """The torch learners' optimiser and device."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -57,6 +58,13 @@ def test_a_replaced_layer_is_learnt(make):
     before = head.weight.clone()
     trainer.train()
     assert not torch.equal(head.weight, before)
+
+
+def test_training_does_not_swell_a_pickled_policy(make):
+    trainer = make("PPO")
+    before = len(pickle.dumps(trainer.get_policy()))
+    trainer.train()
+    assert len(pickle.dumps(trainer.get_policy())) < 1.1 * before
 
 
 def test_a_frozen_layer_stays(make):

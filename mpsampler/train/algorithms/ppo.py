@@ -33,7 +33,7 @@ class PPOLearner(ActorCriticLearner):
             ratio = log_ratio.exp()
             policy_loss = clipped_surrogate_loss(ratio, minibatch["advantages"], clip)
             value_loss = clipped_value_loss(values, minibatch, config["vf_clip_param"])
-            loss = policy_loss + config["vf_loss_coeff"] * value_loss  # equation 9
+            loss = policy_loss.add(value_loss, alpha=config["vf_loss_coeff"])  # equation 9
             if entropy_coeff:
                 loss = loss - entropy_coeff * entropy
 
