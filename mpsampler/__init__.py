@@ -22,6 +22,7 @@ from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
 from mpsampler.samplers.ray_sampler import RaySampler
 from mpsampler.samplers.stream import Stream
+from mpsampler.vector import MultiprocessingVectorEnv, make_vec
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.worker import Worker
@@ -41,6 +42,7 @@ __all__ = [
     "MultiAgentEnv",
     "MultiAgentWorker",
     "MultiprocessingSampler",
+    "MultiprocessingVectorEnv",
     "NewEnvUpdate",
     "PolicyMap",
     "RaySampler",
@@ -56,5 +58,6 @@ __all__ = [
     "WorkerFactory",
     "log_multitask_performance",
     "log_performance",
+    "make_vec",
     "register_env",
 ]

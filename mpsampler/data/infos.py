@@ -16,7 +16,7 @@ from mpsampler.data.nest import Array
 Infos: TypeAlias = dict[Any, Array]
 
 _NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")})
-_IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
+IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
 _NUMERIC_KINDS = "biufc"
 _SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _LARGEST_EXACT = 2**53  # float64 holds every integer up to here
@@ -57,7 +57,7 @@ class InfoLog:
             values: Iterable[Any] = info.values()
         except AttributeError:
             raise DataError(f"info is a {type(info).__name__}, but a dict was expected.") from None
-        if not _IMMUTABLE.issuperset(map(type, values)):
+        if not IMMUTABLE.issuperset(map(type, values)):
             values = list(map(snapshot, values))
         try:
             positions, flat = self._rows[tuple(info)]
@@ -159,7 +159,7 @@ def size_of(values: Sequence[Any]) -> int:
 
 def snapshot(value: Any) -> Any:
     """A copy of an info's value that the env cannot change later."""
-    if type(value) in _IMMUTABLE:
+    if type(value) in IMMUTABLE:
         return value
     if type(value) is dict:
         return {key: snapshot(item) for key, item in value.items()}

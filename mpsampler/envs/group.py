@@ -85,6 +85,10 @@ class Envs:
         if options is not None:
             self._options[row] = options
 
+    def forget_prescriptions(self) -> None:
+        self._seeds.clear()
+        self._options.clear()
+
     def take_options(self, row: int) -> dict[str, Any]:
         """The keywords that pass a reset its options: none, or a copy that the env may change."""
         options = self._options.pop(row, self.reset_options)

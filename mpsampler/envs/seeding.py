@@ -7,7 +7,8 @@ import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,13 @@ def find_generators(obj: Any, *, thorough: bool = True) -> list[Any]:
             if id(generator) not in copied:
                 lending.borrow(generator)
     return found + _further([obj], found, copied) if thorough else found
+
+
+def shared_generators(groups: Sequence[Any]) -> list[list[Any]]:
+    """For each group of objects, its generators that another group's copy would hold too."""
+    every = [find_instances(own, _generator_types(), in_own_classes=True) for own in groups]
+    holders = Counter(id(generator) for found in every for generator in found)
+    return [[generator for generator in found if holders[id(generator)] > 1] for found in every]
 
 
 def _further(roots: list[Any], found: list[Any], copied: Collection[int] = ()) -> list[Any]:

@@ -85,6 +85,29 @@ def _inherited(serial: int) -> Inherited:
     return payload
 
 
+def freeze(
+    obj: Any,
+    what: str,
+    pool: SegmentPool | None = None,
+    *,
+    inherit: bool = False,
+    advice: str = "",
+    fast_tensors: bool = False,
+) -> Payload:
+    """A payload of ``obj`` as it is now, or else a ``TypeError`` that calls it ``what``.
+
+    Args:
+        inherit: Whether an object that cannot be pickled will do, as it does before a fork.
+    """
+    try:
+        return Payload(pickling.dump(obj, fast_tensors=fast_tensors), pool)
+    except pickling.NotPicklableError as error:
+        message = f"Cannot copy {what}: {error}."
+        if inherit:
+            return Inherited(obj, message)
+        raise TypeError(f"{message} {advice}".rstrip()) from error.__cause__
+
+
 def write_frames(segment: Segment, frames: Sequence[Any]) -> None:
     start = 0
     for frame in frames:

@@ -10,8 +10,7 @@ from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
-from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.payload import Payload, freeze
 from mpsampler.ipc.progress_counters import DONE
 from mpsampler.policies.filters import merged
 from mpsampler.pool.desired_state import Changes, DesiredState
@@ -144,7 +143,7 @@ class Collector:
         steps, filters, settings = env_steps_of(batch), self.filters, pool.settings
         if filters is not None and collection.statistics:
             filters = self._updated_filters(filters, collection.statistics)
-            settings = self.freeze(filters), settings[1]
+            settings = self._frozen(filters), settings[1]
         meter.steps += steps
         meter.workers = len(pool.available)
         meter.allocated_by_now, meter.wall = pool.segments.allocated, perf_counter() - meter.started
@@ -210,11 +209,11 @@ class Collector:
             return None
         return Collection(batch, gathering.statistics() if self.filters else ())
 
-    def freeze(self, setting: object) -> Payload | None:
-        return None if setting is None else Payload(pickling.dump(setting), self.pool.segments)
+    def _frozen(self, filters: Filters | None) -> Payload | None:
+        return None if filters is None else freeze(filters, "the filter", self.pool.segments)
 
     def set_filters(self, filters: Filters | None) -> None:
-        settings = self.freeze(filters), self.pool.settings[1]
+        settings = self._frozen(filters), self.pool.settings[1]
         self.filters, self.pool.settings = filters, settings
 
     def shown(self, filters: Filters | None) -> Any:

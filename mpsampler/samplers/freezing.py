@@ -10,8 +10,7 @@ import numpy as np
 from mpsampler.envs import updates
 from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.resolver import as_update
-from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import Inherited, Payload
+from mpsampler.ipc.payload import Inherited, Payload, freeze
 from mpsampler.ipc.segments import SegmentPool
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
@@ -32,10 +31,14 @@ _EFFECTS: dict[type, str] = {
     updates.SetAttrUpdate: "attributes",
     updates.EnvUpdate: "nothing",
 }
+_FORK = 'MultiprocessingSampler(start_method="fork").'
 _ADVICE = {
-    "the env": "Pass a factory that builds it in the worker, or give it to the constructor with ",
-    "the agent": "Have it build that part on first use, or give it to the constructor with ",
-    "the worker class or its arguments": "Build that part in the worker's __init__, or use ",
+    "the env": "Pass a factory that builds it in the worker, or give it to the constructor with "
+    + _FORK,
+    "the agent": "Have it build that part on first use, or give it to the constructor with "
+    + _FORK,
+    "the worker class or its arguments": "Build that part in the worker's __init__, or use "
+    + _FORK,
 }
 
 
@@ -103,8 +106,7 @@ class Freezer:
             return None
         if not isinstance(options, Mapping):
             raise TypeError(f"reset_options must be a dict or None, not {options!r}.")
-        payload = self.payload(dict(options), "reset_options")
-        return Payload(payload.frames()) if inline else payload
+        return freeze(dict(options), "reset_options", None if inline else self._pool)
 
     def _changes(self, agents: Any, envs: Any, inherit: bool, shared: bool) -> Changes:
         """Freeze the agents and the envs, each of which may be None.
@@ -120,16 +122,8 @@ class Freezer:
         return Changes(agents, envs)
 
     def payload(self, obj: Any, what: str, *, inherit: bool = False) -> Payload:
-        try:
-            frames = pickling.dump(obj, fast_tensors=what == "the parameters")
-        except pickling.NotPicklableError as error:
-            message = f"Cannot copy {what}: {error}."
-            if inherit:
-                return Inherited(obj, message)
-            if what in _ADVICE:
-                message += f' {_ADVICE[what]}MultiprocessingSampler(start_method="fork").'
-            raise TypeError(message) from error.__cause__
-        return Payload(frames, self._pool)
+        advice, fast = _ADVICE.get(what, ""), what == "the parameters"
+        return freeze(obj, what, self._pool, inherit=inherit, advice=advice, fast_tensors=fast)
 
     def _each(
         self,

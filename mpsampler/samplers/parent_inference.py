@@ -14,8 +14,7 @@ from mpsampler.data.fields import DataError
 from mpsampler.data.infos import InfoLog, Infos, block
 from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.errors import WorkerError
-from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.payload import freeze
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
@@ -132,7 +131,7 @@ class InferenceServer:
                 message = f"worker {first}, in the policy, which acts in the parent: {what}"
                 raise WorkerError(message, first) from error
             for worker, answer in zip(requests, answers, strict=True):
-                self._pool.answer(worker, Payload(pickling.dump(answer), self._pool.segments))
+                self._pool.answer(worker, freeze(answer, "the actions", self._pool.segments))
 
     def _answer_now(self, worker: int, request: InferenceRequest) -> InferenceAnswer:
         return self._answer(worker, [request])[0]

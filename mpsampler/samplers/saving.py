@@ -10,8 +10,7 @@ import itertools
 from typing import Any
 
 from mpsampler.envs.seeding import derive
-from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.payload import Payload, freeze
 from mpsampler.ipc.segments import SegmentPool
 from mpsampler.pool.desired_state import (
     AgentChange,
@@ -50,7 +49,7 @@ def save(collector: Collector) -> dict[str, Any]:
         "options": dataclasses.asdict(pool.options),
         "recipes": recipes,
         "reset_options": options and index(options),
-        "parent_policy": policy and index(Payload(pickling.dump(policy.original))),
+        "parent_policy": policy and index(freeze(policy.original, "the agent")),
         "payloads": [[bytes(frame) for frame in payload.frames()] for payload in payloads],
         "agent_version": pool.state.version,
         "total_env_steps": collector.total_env_steps,

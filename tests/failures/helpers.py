@@ -1,5 +1,6 @@
 """Envs that die or hang on cue, and ways to watch real processes."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -67,6 +68,22 @@ class Cued(WideEnv):
 def cue(folder, times=1):
     for index in range(times):
         (folder / f"cue{index}").touch()
+
+
+@contextlib.contextmanager
+def alarm(seconds, handler):
+    """Run ``handler`` as SIGALRM's after ``seconds``, and then give the test's timeout back."""
+    left, previous = signal.setitimer(signal.ITIMER_REAL, 0)[0], signal.getsignal(signal.SIGALRM)
+    try:
+        try:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 def wait_until(condition, seconds=30):

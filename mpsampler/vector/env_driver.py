@@ -1,0 +1,242 @@
+"""A worker's side of a vector env: its envs are stepped with the caller's actions."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from mpsampler.data.fields import REWARD, Fields, as_flag
+from mpsampler.data.nest import leaves
+from mpsampler.envs.env_list import EnvList
+from mpsampler.envs.group import End
+from mpsampler.envs.pettingzoo import is_game
+from mpsampler.envs.recording import Recording
+from mpsampler.envs.seeding import derive, seed_generators
+from mpsampler.envs.updates import close_env, is_env
+from mpsampler.envs.vector import is_vector
+from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.vector.infos import InfosByEnv
+from mpsampler.workers.context import WorkerContext
+from mpsampler.workers.driver import Driver
+from mpsampler.workers.layout import Layout, Target
+from mpsampler.workers.messages import Call, Importable
+
+_log = logging.getLogger("mpsampler")
+
+# A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
+# and the rest are the arguments of the method of that name.
+ADVANCE, DESCRIBE, RESTORE = "advance", "describe", "restore"
+
+
+class EnvFunctions(NamedTuple):
+    """A worker's envs, the number of the first, and the generators that other workers get too."""
+
+    functions: Sequence[Callable[[], Any]]
+    first: int
+    shared_generators: list[Any]
+
+
+class EnvDescription(NamedTuple):
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+
+class MissingAttribute(NamedTuple):
+    """In place of a result, because callers of ``get_attr`` expect an ``AttributeError``."""
+
+    message: str
+
+
+def buffer_layout(observation: Fields) -> Layout:
+    """The shared arrays: two sets of observations, which are written in turn, and the rewards."""
+    return Layout([*observation.flat, *observation.flat, REWARD])
+
+
+class _Envs(EnvList):
+    """Also notes both flags of each episode that ends, and its last observation as it was given."""
+
+    ends: list[tuple[int, bool, bool]]
+    final_observations: dict[int, Any] | None
+
+    def _end(self, row: int, result: tuple[Any, ...]) -> End:
+        terminated, truncated = as_flag("terminated", result[2]), as_flag("truncated", result[3])
+        self.ends.append((row, terminated, truncated))
+        if self.final_observations is not None:
+            self.final_observations[row] = copy.deepcopy(result[0])
+        return row, terminated
+
+
+class EnvDriver(Driver):
+    """Envs are numbered in the whole vector env. Rows count from this worker's first env.
+
+    Args:
+        same_step: Whether an env is reset in the step that ends its episode.
+    """
+
+    def __init__(self, same_step: bool, seed: int, context: WorkerContext) -> None:
+        self._same_step = same_step
+        self._context = context
+        self._built: list[Any] = []
+        self._first = self._jobs = 0
+        self._activity = ""
+
+    @property
+    def envs(self) -> _Envs:
+        return self._envs
+
+    def update_envs(self, update: EnvFunctions) -> None:
+        cells, self._first = self._context.heartbeat.cells, update.first
+        seed_generators(update.shared_generators, derive(self._context.seed, "shared"))
+        for cells[ITEM], function in enumerate(update.functions, update.first):
+            self._built.append(env := function())
+            if not is_env(env) or is_vector(env) or is_game(env):
+                raise TypeError(f"Each of env_fns must return one gymnasium env, not {env!r}.")
+        cells[ITEM] = -1
+        self._envs = envs = _Envs(self._built, None, Recording())
+        envs.cells = cells
+        envs.forget_episodes()
+        self._layout = buffer_layout(envs.fields.observation)
+        self._rows = range(envs.n)
+
+    def close_envs(self) -> None:
+        while self._built:
+            try:
+                close_env(self._built.pop(0))
+            except Exception:
+                _log.warning("An env raised while closing.", exc_info=True)
+
+    def run(self, job: tuple[Any, ...], target: Target | None) -> Any:
+        if target is not None:
+            *observations, self._rewards = self._layout.columns(target.segment.memory, target.steps)
+            half = len(observations) // 2
+            self._buffers = observations[:half], observations[half:]
+        if type(job) is Call:
+            return self.apply(job.request)
+        return getattr(self, job[0])(*job[1:])
+
+    def describe(self) -> tuple[list[EnvDescription], str]:
+        descriptions = [
+            EnvDescription(
+                env.observation_space,
+                env.action_space,
+                dict(getattr(env, "metadata", {})),
+                getattr(env, "render_mode", None),
+            )
+            for env in self._built
+        ]
+        return descriptions, self._envs.outline()
+
+    def advance(
+        self, buffer: int, actions: Any, stepping: Sequence[int] | None, resets: Mapping[int, Any]
+    ) -> Importable | tuple[Any, ...] | None:
+        """Step some rows and reset others, with the results in one of the two buffers.
+
+        Args:
+            actions: A payload of actions by row, or the shape, dtype and bytes of their array.
+            stepping: The rows to step; None for all that are not reset.
+            resets: For each row to reset, its seed and a payload of its options, or None.
+
+        Returns:
+            The flags of the episodes that ended, the infos, the final observations and infos in
+            the same-step mode, and any observations that cannot be shared. None if all are empty.
+        """
+        envs, first, shareable = self._envs, self._first, self._layout.shareable
+        if shareable:
+            envs.observations = self._buffers[buffer]
+        if self._jobs < 8:  # by then gymnasium's checks of the first steps are over
+            self._jobs += 1
+            envs.before_call()
+        if stepping is None:
+            stepping = [row for row in self._rows if row not in resets] if resets else self._rows
+        infos, finals, rewards = InfosByEnv(), {}, None
+        envs.ends, envs.final_observations = [], {} if self._same_step else None
+        if stepping:
+            self._activity = "in step"
+            actions = np.ndarray(*actions) if type(actions) is tuple else actions.load()
+            rewards, _ = envs.step_in_place(actions, stepping, infos, first)  # type: ignore[arg-type]
+            if self._context.check_finite:
+                self._check_finite(stepping, actions, rewards)
+            if shareable:
+                self._rewards[:] = rewards
+        if envs.final_observations:
+            for row, observation in envs.final_observations.items():
+                finals[first + row] = observation, infos.pop(first + row, {})
+            resets = {**resets, **dict.fromkeys(envs.final_observations)}
+        if resets:
+            self._reset(resets, infos)
+        unshared = None
+        if not shareable:
+            fields, rows = envs.fields.observation, {*stepping, *resets}
+            unshared = {first + row: fields.row(envs.observations, row) for row in rows}, rewards
+        if not (envs.ends or infos or unshared):
+            return None
+        result = envs.ends, infos.pack(), finals, unshared
+        plain = infos.plain and not unshared
+        plain = plain and all(type(last) is np.ndarray for last, _ in finals.values())
+        return Importable(result) if plain and not any(i for _, i in finals.values()) else result
+
+    def _reset(self, resets: Mapping[int, Any], infos: InfosByEnv) -> None:
+        envs, rows, self._activity = self._envs, sorted(resets), "in reset"
+        for row, given in resets.items():
+            if given is not None:
+                envs.prescribe_reset(row, given[0], given[1] and given[1].load())
+        try:
+            for row, info in zip(rows, envs.reset(rows), strict=True):
+                if info:
+                    infos.add(self._first + row, info)
+        except BaseException:
+            envs.forget_prescriptions()
+            raise
+        if self._context.check_finite:
+            self._check_finite(rows, None, None)
+
+    def _check_finite(self, rows: Sequence[int], actions: Any, rewards: Any) -> None:
+        envs = self._envs
+        for envs.cells[ITEM] in rows:
+            row = envs.cells[ITEM]
+            if actions is not None:
+                for array in map(np.asarray, leaves(actions[row])):
+                    if array.dtype.kind == "f":
+                        REWARD._replace(name="action").check_finite(array[np.newaxis])
+                REWARD.check_finite(np.array(rewards[row : row + 1]))
+            envs.fields.observation.check_finite([a[row : row + 1] for a in envs.observations])
+        envs.cells[ITEM] = -1
+
+    def apply(self, request: Payload) -> list[Any]:
+        """Call a function with some envs. The payload has it, and each env's own arguments."""
+        function, arguments = request.load()
+        envs, results, self._activity, self._jobs = self._envs, [], "", 0
+        envs.before_change()
+        for env, own in arguments.items():
+            envs.cells[ITEM] = row = env - self._first
+            results.append(function(self._built[row], *copy.deepcopy(own)))
+        envs.cells[ITEM] = -1
+        return results
+
+    def restore(self, requests: Sequence[Payload], job: tuple[Any, ...]) -> Any:
+        """In a rebuilt worker: set the attributes that the caller had set, then do a job."""
+        for request in requests:
+            self.apply(request)
+        return self.run(job, None)
+
+    def locate(self, error: BaseException) -> str:
+        row = self._context.heartbeat.cells[ITEM]
+        return ", ".join(filter(None, [f"env {self._first + row}" * (row >= 0), self._activity]))
+
+
+def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        attribute = env.get_wrapper_attr(name)
+    except AttributeError as error:
+        return MissingAttribute(str(error))
+    return attribute(*args, **kwargs) if callable(attribute) else attribute
+
+
+def set_attribute(env: Any, name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)

@@ -1,0 +1,340 @@
+"""Envs in a pool's workers, stepped by the caller: what every kind of vector env stands on."""
+
+import itertools
+import os
+import secrets
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from mpsampler.data.arguments import whole_number
+from mpsampler.data.fields import Fields
+from mpsampler.data.nest import Array
+from mpsampler.envs.seeding import shared_generators
+from mpsampler.errors import SamplerError
+from mpsampler.ipc.payload import Payload, freeze
+from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.segments import Segment, SegmentPool
+from mpsampler.pool.backends.process import ProcessBackend
+from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
+from mpsampler.pool.options import Options
+from mpsampler.pool.worker_pool import LOST, WorkerPool
+from mpsampler.vector import env_driver
+from mpsampler.vector.env_driver import ADVANCE, EnvDescription, EnvDriver, EnvFunctions
+from mpsampler.vector.transition import Results, Transition
+from mpsampler.workers.layout import Target
+from mpsampler.workers.messages import Call
+
+#: The info keys of an env whose episode was lost: with its worker, or in a call that raised.
+WORKER_RESTARTED, INTERRUPTED = "worker_restarted", "episode_interrupted"
+
+_Reset = tuple[int | None, Payload | None] | None
+
+
+class EnvWorkers:
+    """Starts resets and steps of chosen envs, and writes what they return into a ``Transition``.
+
+    An env whose episode is lost is truncated at its next step, with its last observation. That
+    holds for a worker's death, and for any exception that comes between ``guard`` and its end.
+
+    Attributes:
+        descriptions: Each env's spaces, metadata and render mode.
+        ready: The envs whose results have arrived since they were last started, oldest first.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        autoreset_mode: AutoresetMode,
+        n_workers: int | None,
+        options: Options,
+    ) -> None:
+        functions = list(env_fns)
+        if not functions or not all(map(callable, functions)):
+            raise TypeError("env_fns must be a list of functions that each return an env.")
+        self.n = n = len(functions)
+        count = min(n, usable_cpus() if n_workers is None else whole_number("n_workers", n_workers))
+        bounds = [-(-n * worker // count) for worker in range(count + 1)]
+        self.envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
+        self.worker_of = [worker for worker, own in enumerate(self.envs_of) for _ in own]
+        self.pool = pool = _make_pool(functions, self.envs_of, autoreset_mode, options)
+        self._mode, self._pid = autoreset_mode, os.getpid()
+        self.close = weakref.finalize(self, _close, pool, self._pid)
+        self.ready: list[int] = []
+        #: For each busy worker, its envs' actions and resets, or a job that moves no env.
+        self._running: dict[int, Any] = {}
+        self._applied: dict[int, list[Any]] = {}
+        self._ended: set[int] = set()  # the envs that have not been reset since their last step
+        self._seen_ended: set[int] = set()  # the same, as far as the caller has been told
+        self._lost: dict[int, str] = {}  # by env, the info key that says why
+        self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
+        self._attributes: dict[tuple[int, str], Payload] = {}
+        self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
+        self._guarded = False
+        try:
+            pool.begin()
+            described = pool.run((env_driver.DESCRIBE,))
+            for worker, (_, outline) in described.items():
+                pool.expect(worker, outline)
+            self.descriptions: list[EnvDescription] = [
+                one for own, _ in described.values() for one in own
+            ]
+            fields = Fields(self.descriptions[0].observation_space, "observation")
+            layout = env_driver.buffer_layout(fields)
+            self._segment = Segment.create(layout.size(n)) if layout.shareable else None
+            self.transition = Transition(self.descriptions[0].observation_space, n, self._segment)
+        except BaseException:
+            self.close()
+            raise
+
+    def guard(self) -> "EnvWorkers":
+        """Put each public call of a vector env in ``with workers.guard():``."""
+        if os.getpid() != self._pid:
+            raise SamplerError("The vector env belongs to the process that made it.")
+        if self._guarded:  # the last call raised
+            self.pool.begin()
+            for worker, work in self._running.items():
+                if isinstance(work, _Work):
+                    self._lose(work.envs(self.envs_of[worker]), INTERRUPTED)
+            self._lose(self.ready, INTERRUPTED)
+            self._ended = self._ended.difference(self.ready) | self._seen_ended & set(self.ready)
+            self._running = {}
+            self.drop_results()
+        self._guarded = True
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self._guarded = False
+        else:
+            self.pool.cancel()
+
+    @property
+    def interrupted(self) -> bool:
+        return self._guarded
+
+    def is_busy(self, worker: int) -> bool:
+        return worker in self._running
+
+    def check_can_step(self) -> None:
+        if self._mode is AutoresetMode.DISABLED and (ended := self._seen_ended):
+            raise AssertionError(  # as gymnasium's own vector envs do
+                f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
+                'Reset them first, with options={"reset_mask": mask}.'
+            )
+
+    def reset(self, seeds: Mapping[int, int | None], options: Mapping[int, Any]) -> None:
+        """Start to reset the envs that are the keys of ``seeds``. Their workers must be idle."""
+        frozen = {
+            id(own): freeze(own, "the options") for own in options.values() if own is not None
+        }
+        for worker, envs in enumerate(self.envs_of):
+            if own := [env for env in envs if env in seeds]:
+                resets = {env: (seeds[env], frozen.get(id(options.get(env)))) for env in own}
+                self._start(worker, _Work(None, (), resets))
+
+    def step_all(self, actions: Array | Sequence[Any]) -> None:
+        """Start a step of every env, with an action for each. All workers must be idle."""
+        for worker, envs in enumerate(self.envs_of):
+            self._start(worker, _Work(_frozen(actions[envs.start : envs.stop]), None, {}))
+
+    def step(self, worker: int, actions: Mapping[int, Any]) -> None:
+        """Start a step of some of an idle worker's envs, with their actions by env."""
+        first = self.envs_of[worker].start
+        by_row = {env - first: action for env, action in actions.items()}
+        self._start(worker, _Work(freeze(by_row, "the actions"), list(actions), {}))
+
+    def _start(self, worker: int, work: "_Work") -> None:
+        """Turn what the caller asks for into what the worker can do, and send that."""
+        envs, self._running[worker] = self.envs_of[worker], work
+        self._notice_restart(worker)
+        stepping, resets = work.stepping, work.resets
+        if self._ended or self._lost or self._unseeded:
+            wanted, resets = envs if stepping is None else stepping, dict(resets)
+            work.truncated = [env for env in wanted if env in self._lost and env not in self._ended]
+            resets.update({env: None for env in wanted if env in self._ended})
+            if self._mode is AutoresetMode.SAME_STEP:
+                resets.update(dict.fromkeys(work.truncated))
+            if work.truncated or stepping is not None:
+                stepping = [env for env in wanted if env not in resets and env not in self._lost]
+            for env in self._unseeded.intersection(resets):
+                seed, options = resets[env] or (None, None)
+                resets[env] = secrets.randbits(31) if seed is None else seed, options
+        work.reset, first = resets.keys(), envs.start
+        rows = stepping and [env - first for env in stepping]
+        by_row = resets and {env - first: given for env, given in resets.items()}
+        self._send(worker, (ADVANCE, self.transition.buffer, work.actions, rows, by_row))
+
+    def _notice_restart(self, worker: int) -> None:
+        if not self.pool.records[worker].running:
+            self._lose(self.envs_of[worker], WORKER_RESTARTED)
+            self._unseeded.update(self.envs_of[worker])
+            self._unprepared.add(worker)
+
+    def _lose(self, envs: Iterable[int], why: str) -> None:
+        self._lost.update(dict.fromkeys(envs, why))
+
+    def _send(self, worker: int, job: tuple[Any, ...]) -> None:
+        target = None
+        if worker in self._unprepared:
+            envs = self.envs_of[worker]
+            target = self._segment and Target(self._segment, (self.n, envs.start, len(envs)))
+            requests = [request for (env, _), request in self._attributes.items() if env in envs]
+            job = env_driver.RESTORE, requests, job
+        self.pool.send(worker, job, target)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until all workers are idle. False if ``timeout`` seconds passed first."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._running:
+            if deadline is None:
+                self.poll()
+                continue
+            left = deadline - time.monotonic()
+            if not self.poll(min(0.1, max(0.0, left))) and left <= 0:
+                return False
+        return True
+
+    def poll(self, *timeout: float) -> bool:
+        """Take the results that arrive next, and redo the work of any worker that was lost."""
+        results = self.pool.poll(*timeout)
+        for worker, result in results:
+            work = self._running.get(worker)
+            if work is None:
+                continue  # an idle worker has died, and is rebuilt for its next job
+            if result is LOST and type(work) is _Work:
+                self._start(worker, work)
+            elif result is LOST:
+                self._notice_restart(worker)
+                self._send(worker, work)
+            else:
+                self.pool.records[worker].failures = 0
+                self._unprepared.discard(worker)
+                if type(work) is _Work:
+                    self._take(worker, work, result)
+                else:
+                    self._applied[worker] = result
+                del self._running[worker]
+        return bool(results)
+
+    def _take(self, worker: int, work: "_Work", result: Any) -> None:
+        transition, own = self.transition, self.envs_of[worker]
+        envs = work.envs(own)
+        ended = transition.record(own, envs, result)
+        if self._lost:
+            for env in work.truncated:
+                transition.truncate(env, self._lost[env], is_reset=env in work.reset)
+            ended += work.truncated
+            for env in work.reset:
+                if (why := self._lost.pop(env, None)) and env not in work.resets:
+                    transition.note(env, why)
+            for env in work.truncated:
+                self._lost.pop(env, None)
+        if work.reset:
+            transition.clear_rewards(work.reset)
+            self._ended.difference_update(work.reset)
+            self._unseeded.difference_update(work.reset)
+        if ended and self._mode is not AutoresetMode.SAME_STEP:
+            self._ended.update(ended)
+        self.ready += envs
+
+    def take_all(self, *, copied: bool = True) -> Results:
+        """After ``wait``: a row for every env. Without ``copied`` the observations are views."""
+        results = self.transition.take_all(self.ready, copied=copied)
+        self.ready, self._seen_ended = [], self._ended.copy()
+        return results
+
+    def take(self, count: int) -> tuple[list[int], Results]:
+        """The envs that have been ready for longest, and a row for each."""
+        envs = self.ready[:count]
+        results = self.transition.take(envs)
+        seen = self._seen_ended.difference(envs) | self._ended.intersection(envs)
+        self.ready, self._seen_ended = self.ready[count:], seen
+        return envs, results
+
+    def drop_results(self) -> None:
+        self.ready = []
+        self.transition.abandon()
+
+    def start_applying(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> None:
+        """Start ``function(env, *arguments[index])`` for those envs. Their workers must be idle."""
+        self._applied = {}
+        for worker, envs in enumerate(self.envs_of):
+            if own := {env: arguments[env] for env in envs if env in arguments}:
+                request = freeze((function, own), "the arguments")
+                self._running[worker] = job = Call(request)
+                self._notice_restart(worker)
+                self._send(worker, job)
+                self.pool.records[worker].was_called |= function is env_driver.call_or_get
+
+    def applied(self) -> list[Any]:
+        """After ``wait``: the results of ``start_applying``, in the order of the envs."""
+        return [result for worker in sorted(self._applied) for result in self._applied[worker]]
+
+    def set_attribute(
+        self,
+        name: str,
+        values: Mapping[int, Any],
+        setter: Callable[[Any, str, Any], None] = env_driver.set_attribute,
+    ) -> None:
+        """Set an attribute of these envs, and again in any that are rebuilt."""
+        self.start_applying(setter, {env: (name, value) for env, value in values.items()})
+        self.wait()
+        for env, value in values.items():
+            self._attributes.pop((env, name), None)  # so that they are set in the same order
+            self._attributes[env, name] = freeze((setter, {env: (name, value)}), "the values")
+
+
+class _Work:
+    """What the caller has asked of one worker's envs, and what became of it.
+
+    Args:
+        stepping: The envs to step; None for all.
+        resets: The seed and the options of each env to reset.
+    """
+
+    truncated: Sequence[int] = ()
+    reset: Any = ()
+
+    def __init__(
+        self, actions: Any, stepping: Sequence[int] | None, resets: dict[int, Any]
+    ) -> None:
+        self.actions, self.stepping, self.resets = actions, stepping, resets
+
+    def envs(self, own: range) -> Sequence[int]:
+        return own if self.stepping is None else [*self.stepping, *self.resets]
+
+
+def _frozen(actions: Array | Sequence[Any]) -> Any:
+    """The envs get the very values that the caller gave, in their own dtype."""
+    if type(actions) is np.ndarray and actions.dtype.kind in "biuf":
+        return actions.shape, actions.dtype.str, bytearray(actions.tobytes())
+    return freeze(actions, "the actions")
+
+
+def _make_pool(
+    functions: list[Callable[[], Any]], envs_of: list[range], mode: AutoresetMode, options: Options
+) -> WorkerPool:
+    backend, segments = ProcessBackend(options), SegmentPool()
+    every = [functions[envs.start : envs.stop] for envs in envs_of]
+    states = []
+    for envs, own, shared in zip(envs_of, every, shared_generators(every), strict=True):
+        update = EnvFunctions(own, envs.start, shared)
+        payload = freeze(update, "env_fns", segments, inherit=backend.inherits)
+        states.append(WorkerState(envs=(EnvChange(payload, "replace", True),)))
+    same_step = freeze(mode is AutoresetMode.SAME_STEP, "the mode")
+    state, seed = DesiredState(tuple(states)), secrets.randbits(31)
+    return WorkerPool(backend, options, segments, EnvDriver, same_step, state, seed)
+
+
+def _close(pool: WorkerPool, pid: int) -> None:
+    if os.getpid() == pid:  # a forked child's exit must not stop its parent's workers
+        pool.interrupt()
+        pool.close()

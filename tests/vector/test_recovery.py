@@ -1,0 +1,126 @@
+"""A vector env whose workers die, hang or raise, or whose caller is interrupted."""
+
+import functools
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from gymnasium.vector import AutoresetMode
+
+import mpsampler as mps
+from tests.doubles import EPISODE, STEP, TAG, CodedEnv
+from tests.failures.helpers import Cued, alarm, alive, cue, start_script, wait_until
+
+LONG = {"shortest": 99, "longest": 99}
+
+
+@pytest.mark.parametrize(
+    ("mode", "mishap"), [*((mode, "kill") for mode in AutoresetMode), ("NextStep", "gil")]
+)
+def test_rebuilt_worker_truncates_its_envs(closing, tmp_path, mode, mishap):
+    healthy = functools.partial(Cued, tmp_path / "no cues", "kill", **LONG)
+    env_fns = [healthy] * 3 + [functools.partial(Cued, tmp_path, mishap, **LONG)]
+    (tmp_path / "no cues").mkdir()
+    timeout = 1.5 if mishap == "gil" else None
+    envs = closing(
+        mps.MultiprocessingVectorEnv(
+            env_fns, autoreset_mode=mode, n_workers=2, step_timeout=timeout
+        )
+    )
+    envs.reset(seed=0)
+    envs.set_attr("task", [1, 2, 3, 4])
+    for _ in range(4):
+        last = envs.step(np.zeros(4, int))[0]
+    given, last[:] = last.copy(), -1  # the caller's to change
+    cue(tmp_path)  # env 3 fails after env 2, in the same worker, has written its next step
+    observations, rewards, terminated, truncated, info = envs.step(np.zeros(4, int))
+    assert rewards.tolist() == [5, 5, 0, 0] and not terminated.any() and envs.restarts == 1
+    assert truncated.tolist() == [False, False, True, True]
+    if mode is AutoresetMode.SAME_STEP:
+        assert (np.stack(info["final_obs"][2:]) == given[2:]).all()
+    else:
+        assert (observations[2:] == given[2:]).all()
+    assert info["worker_restarted"].tolist() == truncated.tolist()
+    if mode is AutoresetMode.DISABLED:
+        observations, info = envs.reset(options={"reset_mask": truncated})
+    elif mode is not AutoresetMode.SAME_STEP:
+        observations, _, _, _, info = envs.step(np.zeros(4, int))
+    assert observations[2:, STEP].tolist() == [0, 0] and info["task"][2:].tolist() == [3, 4]
+    assert observations[0, STEP] >= 5 and not set(observations[2:, TAG]) & set(given[:, TAG])
+
+
+def test_death_between_calls_ends_no_episode_twice(closing):
+    env_fns = [functools.partial(CodedEnv, 1, 1), functools.partial(CodedEnv, 9, 9)]
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=1))
+    envs.reset(seed=0)
+    assert envs.step([0, 0])[2].tolist() == [True, False]
+    os.kill(envs.worker_pids[0], signal.SIGKILL)
+    assert envs.get_attr("shortest") == (1, 9)
+    observations, _, _, truncated, info = envs.step([0, 0])
+    assert observations[:, STEP].tolist() == [0, 1] and truncated.tolist() == [False, True]
+    assert info["worker_restarted"].all()
+
+
+class Picky(CodedEnv):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation[: 4 if action == 1 else 5], np.nan if action == 2 else reward, *rest
+
+
+def test_error_names_the_env_and_no_step_goes_missing_unmarked(closing):
+    env_fns = [functools.partial(Picky, **LONG)] * 4
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=2, check_finite=True))
+    for action, words in (1, r"env 3, in step: observation has shape \(4,\)"), (2, "env 3.*nan"):
+        first, _ = envs.reset()
+        with pytest.raises(mps.WorkerError, match=words):
+            envs.step([0, 0, 0, action])
+        observations, _, _, truncated, info = envs.step([0] * 4)
+        assert (observations == first).all() and truncated.all()
+        assert info["episode_interrupted"].all() and envs.restarts == 0
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_interrupts_leave_no_gap_inside_an_episode(closing, mode):
+    class Interrupt(Exception):
+        pass
+
+    def handler(_, frame):
+        while frame and frame.f_code.co_name != "wait":
+            frame = frame.f_back
+        if frame:  # outside that, the step may already be the caller's
+            raise Interrupt
+
+    envs = closing(mps.MultiprocessingVectorEnv([CodedEnv] * 4, autoreset_mode=mode, n_workers=2))
+    before, ended, interrupts = envs.reset(seed=0)[0], np.zeros(4, bool), 0
+    rng = np.random.default_rng(0)
+    while interrupts < 40:
+        try:
+            with alarm(rng.uniform(1e-5, 1e-3), handler):
+                after, _, terminated, truncated, info = envs.step(np.zeros(4, int))
+        except Interrupt:
+            interrupts += 1
+            continue
+        done = terminated | truncated
+        starts = done if mode is AutoresetMode.SAME_STEP else ended
+        lost = info.get("episode_interrupted", np.zeros(4, bool)) & ~starts
+        assert (after[starts, STEP] == 0).all() and done[lost].all()
+        assert (after[~starts, STEP] == before[~starts, STEP] + ~lost[~starts]).all()
+        assert (after[~starts, EPISODE] == before[~starts, EPISODE]).all()
+        before, ended = after, done
+
+
+def test_nothing_is_left_after_kill_and_no_main_guard_is_needed():
+    script = start_script("""
+        import time, mpsampler as mps
+        envs = mps.make_vec("CartPole-v1", 4, n_workers=2)
+        print(envs.reset()[0].shape)
+        time.sleep(600)
+    """)
+    assert script.stdout.readline() == "(4, 4)\n"
+    family = psutil.Process(script.pid).children(recursive=True)
+    script.kill()
+    script.communicate()
+    wait_until(lambda: not alive(family))
+    assert len(family) == 4

@@ -1,0 +1,204 @@
+"""MultiprocessingVectorEnv against gymnasium's SyncVectorEnv."""
+
+import copy
+import functools
+import multiprocessing
+import threading
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector as wrappers
+
+import mpsampler as mps
+from mpsampler.vector import infos
+from tests.doubles import CodedEnv
+from tests.vector.doubles import SPACES, Echo, assert_same
+
+CASES = [(name, mode) for name in ("box", "ragged") for mode in AutoresetMode] + [
+    ("discrete", AutoresetMode.SAME_STEP),
+    ("nested", AutoresetMode.NEXT_STEP),
+    ("text", AutoresetMode.DISABLED),
+]
+
+
+@pytest.mark.parametrize(("space", "mode"), CASES)
+def test_random_calls_give_what_sync_vector_env_gives(closing, space, mode):
+    n, rng = 5, np.random.default_rng(0)
+    env_fns = [functools.partial(Echo, SPACES[space])] * n
+    ours = closing(mps.MultiprocessingVectorEnv(env_fns, autoreset_mode=mode, n_workers=2))
+    oracle, kept = SyncVectorEnv(env_fns, autoreset_mode=mode), []
+    for name in "observation_space", "action_space", "single_action_space", "metadata":
+        assert getattr(ours, name) == getattr(oracle, name)
+
+    def both(method, *args, **kwargs):
+        result = getattr(ours, method)(*args, **kwargs)
+        expected = getattr(oracle, method)(*args, **copy.deepcopy(kwargs))
+        assert_same(result, expected, method)
+        kept.append((result, copy.deepcopy(expected)))
+        return result
+
+    both("reset", seed=3)
+    oracle.action_space.seed(0)
+    for choice in rng.random(150):
+        if choice < 0.75:
+            _, _, terminated, truncated, _ = both("step", oracle.action_space.sample())
+            if mode is AutoresetMode.DISABLED and (terminated | truncated).any():
+                both("reset", options={"reset_mask": terminated | truncated})
+        elif choice < 0.8:
+            both("reset", seed=[None, 1, None, 7, 2], options={"a": 1})
+        elif choice < 0.88:
+            mask = np.arange(n) % 3 == rng.integers(3)
+            both("reset", seed=int(rng.integers(99)), options={"reset_mask": mask, "b": 2})
+        elif choice < 0.94:
+            both("set_attr", "level", rng.integers(9, size=n).tolist() if choice < 0.91 else 4)
+        else:
+            both("call", "add", 1, b=2), both("get_attr", "level"), both("render")
+    for result, expected in kept:  # later calls have changed nothing that was returned
+        assert_same(result, expected)
+
+
+def test_make_vec_under_gymnasiums_wrappers(closing):
+    def wrap(envs):
+        envs = wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(envs))
+        return wrappers.NormalizeReward(wrappers.ClipAction(envs))
+
+    arguments = {"wrappers": [gym.wrappers.FlattenObservation], "g": 5.0, "max_episode_steps": 7}
+    ours = wrap(closing(mps.make_vec("Pendulum-v1", 3, n_workers=2, **arguments)))
+    oracle = wrap(gym.make_vec("Pendulum-v1", 3, "sync", **arguments))
+    assert ours.spec.id == "Pendulum-v1" and ours.unwrapped.get_attr("g") == (5.0,) * 3
+    assert_same(ours.reset(seed=0), oracle.reset(seed=0))
+    assert ours.unwrapped.np_random_seed == (0, 1, 2)
+    for actions in np.random.default_rng(0).normal(size=(20, 3, 1)):  # float64, as they are given
+        result, expected = ours.step(actions), oracle.step(actions)
+        for step in result, expected:
+            step[4].get("episode", {}).pop("t", None)
+        assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1, 2.5], np.array([1.0, 2.5, 0.0])),
+        ([1, 2.0], np.array([1, 2, 0])),
+        ([True, 2], np.array([1, 2, 0])),
+        ([np.float32(1), 0.1], np.array([1.0, 0.1, 0.0])),
+        ([0.5, 2**60 + 1], np.array([0.5, 2**60 + 1, None], object)),
+        ([1, "a"], np.array([1, "a", None], object)),
+    ],
+)
+def test_infos_of_mixed_types_are_not_rounded(values, expected):
+    groups = infos.as_groups({env: {"x": value} for env, value in enumerate(values)})
+    assert_same(infos.batched(groups, 3), {"x": expected, "_x": np.array([True, True, False])})
+
+
+def test_an_envs_own_underscore_key_is_kept():
+    batched = infos.batched(infos.as_groups({0: {"x": 1, "_x": 7}}), 1)
+    assert batched["_x"].tolist() == [7]
+
+
+def test_misuse_is_named_and_harms_nothing(closing):
+    envs = closing(mps.make_vec("CartPole-v1", 2, vector_kwargs={"autoreset_mode": "Disabled"}))
+    oracle = gym.make_vec("CartPole-v1", 2, "sync")
+    with pytest.raises(gym.error.ResetNeeded):
+        envs.step([0, 0])
+    assert_same(envs.reset(seed=0), oracle.reset(seed=0))
+    options = {"reset_mask": np.zeros(2, bool)}
+    for kind, words, call in [
+        (ValueError, "3 actions for 2", lambda: envs.step([0, 0, 0])),
+        (ValueError, "mark an env", lambda: envs.reset(options=options)),
+        (ValueError, "1 seeds", lambda: envs.reset(seed=[1])),
+        (AttributeError, "env 0.*typo", lambda: envs.get_attr("typo")),
+        (mps.WorkerError, "env [01].*TypeError", lambda: envs.call("get_wrapper_attr")),
+        (gym.error.NoAsyncCallError, "step_async", envs.step_wait),
+    ]:
+        with pytest.raises(kind, match=words):
+            call()
+    envs.step_async([1, 0])
+    with pytest.raises(gym.error.AlreadyPendingCallError):
+        envs.reset()
+    assert_same(envs.step_wait(), oracle.step([1, 0]))
+    with pytest.raises(AssertionError, match="autoreset is disabled"):
+        for _ in range(99):
+            envs.step([1, 1])
+    envs.close()
+    with pytest.raises(gym.error.ClosedEnvironmentError):
+        envs.reset()
+
+
+def test_envs_that_do_not_fit_together_are_refused():
+    def bounded(high):
+        return functools.partial(Echo, gym.spaces.Box(0, high, (1,)))
+
+    with pytest.raises(RuntimeError, match="env 1 has the action space"):
+        mps.MultiprocessingVectorEnv([bounded(1), bounded(2)], n_workers=1)
+    with pytest.raises(mps.WorkerError, match=r"env 2, while building.*ZeroDivisionError"):
+        mps.MultiprocessingVectorEnv([CodedEnv, CodedEnv, lambda: 1 / 0], n_workers=2)
+
+
+def test_only_generators_that_workers_would_share_are_seeded(closing):
+    class Draws(CodedEnv):
+        def __init__(self, own, common):
+            super().__init__()
+            self.drawn = own.random(), common.random(), np.random.rand()
+
+    common, lock = np.random.default_rng(0), threading.Lock()
+    env_fns = [functools.partial(Draws, np.random.default_rng(i), common) for i in range(2)]
+    env_fns[1] = lambda make=env_fns[1]: lock and make()  # it reaches its worker by the fork
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=2, context="fork"))
+    own, shared, global_ = zip(*envs.get_attr("drawn"), strict=True)
+    assert own == tuple(np.random.default_rng(i).random() for i in range(2))
+    assert len(set(shared)) == len(set(global_)) == 2
+
+
+class Gated(CodedEnv):
+    """Steps only while a file exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = gate
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.01)
+        return super().step(action)
+
+
+def test_recv_gives_the_ready_envs_and_each_its_own_steps(closing, tmp_path):
+    gate = tmp_path / "gate"
+    env_fns = [*[CodedEnv] * 4, functools.partial(Gated, gate)]
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=3, batch_size=2))
+    oracles = [SyncVectorEnv([CodedEnv]) for _ in env_fns]
+    firsts = [oracle.reset(seed=env) for env, oracle in enumerate(oracles)]
+    expected = {env: (obs, [0.0], [False], [False], info) for env, (obs, info) in enumerate(firsts)}
+    envs.async_reset(seed=0)
+    received = []
+    for turn in range(400):
+        *arrays, info = envs.recv()
+        for row, env in enumerate(info["env_id"].tolist()):
+            *own, own_info = expected.pop(env)
+            assert all(np.array_equal(a[row], b[0]) for a, b in zip(arrays, own, strict=True))
+            assert all(info[key][row] == own_info[key][0] for key in own_info)
+            expected[env] = oracles[env].step([turn])
+            received.append(env)
+        envs.send(np.array([turn, turn]), info["env_id"])
+        if turn == 60:
+            assert received.count(4) <= 1  # it has been stuck since its reset
+            with pytest.raises(ValueError, match="has not returned"):
+                envs.send([0], info["env_id"][:1])
+            gate.touch()
+            assert envs.get_attr("task") == (0,) * 5
+    assert received.count(4) > 1
+    assert_same(envs.reset(seed=0)[0][:, 2], np.zeros(5))
+
+
+def test_wait_can_time_out_and_be_repeated(closing, tmp_path):
+    envs = closing(mps.MultiprocessingVectorEnv([functools.partial(Gated, tmp_path / "gate")]))
+    envs.reset()
+    envs.step_async([5])
+    with pytest.raises(multiprocessing.TimeoutError):
+        envs.step_wait(0.05)
+    (tmp_path / "gate").touch()
+    assert envs.step_wait()[1].tolist() == [1.005]
