@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from mpsampler.common.signals import ignoring, raised_by_signal_handler
 from mpsampler.errors import SamplerError
-from mpsampler.ipc import forking, keeper, openmp, pickling, resources
+from mpsampler.ipc import exiting, keeper, openmp, pickling, resources
 from mpsampler.ipc.channel import NO_SIGNAL, Channel
 from mpsampler.ipc.segments import Segment
 
@@ -154,7 +154,8 @@ class Launcher:
         """In the child, which must never return into the caller's code."""
         code = 1
         try:
-            forking.forget_parent()
+            exiting.disown_exit_work()
+            exiting.unlock_output()
             os.setpgid(0, 0)
             process.release()
             for name in openmp.BINDING_VARIABLES:
@@ -164,7 +165,7 @@ class Launcher:
             pickling.disown_classes()
             keeper.split(*fds, parent, self.close_timeout, self._cpus)
             keeper.run(self._serve, fds[1])
-            forking.clean_up()
+            exiting.do_exit_work()
             code = 0
         except BaseException:
             traceback.print_exc()

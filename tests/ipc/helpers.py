@@ -7,7 +7,7 @@ import time
 import cloudpickle
 
 from mpsampler.ipc import keeper
-from mpsampler.ipc.channel import Channel
+from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.process import Launcher
 
 at_close = []
@@ -19,7 +19,7 @@ def serve(sock):
         while True:
             for tag, body, _ in channel.receive():
                 channel.send(tag, cloudpickle.dumps(cloudpickle.loads(body)()))
-    except ConnectionError:
+    except ChannelClosedError:
         pass
     finally:
         keeper.finish_undisturbed()

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from mpsampler.ipc.channel import Channel
+from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.segments import Segment, attached
 from tests.ipc.helpers import ask
 
@@ -38,9 +38,9 @@ def test_message_outlives_its_sender(ends):
     ends[0].send(7, b"last words")
     ends[0].close()
     assert [message[:2] for message in ends[1].receive()] == [(7, b"last words")]
-    with pytest.raises(ConnectionError):
+    with pytest.raises(ChannelClosedError):
         ends[1].receive()
-    with pytest.raises(ConnectionError):
+    with pytest.raises(ChannelClosedError):
         ends[1].send(8, b"")
 
 
@@ -49,7 +49,7 @@ def test_half_a_message_is_never_delivered(ends):
     whole = os.read(ends[1].fileno(), size)
     os.write(ends[0].fileno(), whole[:-1])
     ends[0].close()
-    with pytest.raises(ConnectionError):
+    with pytest.raises(ChannelClosedError):
         ends[1].receive()
 
 

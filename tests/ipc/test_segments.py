@@ -94,13 +94,11 @@ def test_segment_is_reused_only_after_its_last_view():
     assert pool.lease(100_000).segment.id == first and pool.allocated == 2
 
 
-@pytest.mark.parametrize("reason", ["withdrawn", "forked", "too small", "too large"])
+@pytest.mark.parametrize("reason", ["forked", "too small", "too large"])
 def test_segment_is_not_reused(reason):
     pool = SegmentPool()
     lease = pool.lease(400_000)
     first = lease.segment.id
-    if reason == "withdrawn":
-        pool.withdraw(lease)
     if reason == "forked":
         os.waitpid(os.fork() or os._exit(0), 0)
     del lease

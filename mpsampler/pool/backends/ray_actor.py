@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from mpsampler.ipc import pickling
+from mpsampler.ipc import exiting, pickling
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
@@ -49,6 +49,7 @@ class RayWorker:
     def __init__(self, path: list[str]) -> None:
         # On the parent's machine, or a shared file system, this finds the user's own modules.
         sys.path += [entry for entry in path if entry not in sys.path and os.path.exists(entry)]
+        exiting.disown_exit_work()
         self._handler: CommandHandler | None = None
         self._worker = self._sequence = self._thread = 0
         self._requests: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
@@ -102,6 +103,7 @@ class RayWorker:
     def shutdown(self) -> None:
         if self._handler is not None:
             self._handler.shutdown()
+        exiting.do_exit_work()  # the parent kills the actor next
 
 
 class _Inference(NamedTuple):

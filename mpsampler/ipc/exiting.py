@@ -1,7 +1,7 @@
-"""Making a forked copy of the caller start and end like a process of its own.
+"""A clean exit for a worker that cannot use the interpreter's own: a forked one, or a Ray actor.
 
-The copy must not run the caller's exit handlers or write the caller's buffers, but must do both
-for its own. Python has no public way to tell them apart, so this file uses private names of the
+It must run its own exit handlers and flush its own files, but not those of the program that it
+started in. Python has no public way to tell them apart, so this file uses private names of the
 standard library. tests/ipc/test_process.py fails if one of them changes.
 """
 
@@ -17,13 +17,17 @@ from typing import Any
 _finalize: Any = weakref.finalize
 
 
-def forget_parent() -> None:
-    """In the child, first."""
-    gc.freeze()  # the parent's objects are neither collected nor listed from now on
+def disown_exit_work() -> None:
+    """When the worker starts: leave alone everything that exists now."""
+    gc.freeze()  # these objects are neither collected nor listed from now on
     atexit._clear()
     for finalizer in list(_finalize._registry):
         finalizer.atexit = False
     _finalize._registered_with_atexit = False
+
+
+def unlock_output() -> None:
+    """In a forked child."""
     for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
         buffer = getattr(stream, "buffer", None)
         if type(buffer) is io.BufferedWriter and not buffer.closed:
@@ -31,9 +35,10 @@ def forget_parent() -> None:
             io.BufferedWriter.__init__(buffer, buffer.raw)
 
 
-def clean_up() -> None:
-    """In the child, last: what the interpreter does at exit, for what was made since the fork."""
-    threading._shutdown()  # type: ignore[attr-defined]
+def do_exit_work() -> None:
+    """What the interpreter does at exit, for what was made since ``disown_exit_work``."""
+    if threading.current_thread() is threading.main_thread():  # another would wait for that one
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     gc.collect()
     files = [obj for obj in gc.get_objects() if issubclass(type(obj), io.IOBase)]
