@@ -1,8 +1,8 @@
-"""Stable-Baselines3's algorithms, with their experience collected by mpsampler's workers.
+"""A parallel ``VecEnv`` for Stable-Baselines3, and its algorithms with the policy in the workers.
 
-The workers hold the envs and a copy of the policy, and record a whole rollout in one call. The
-model then goes through that rollout one step at a time, so that callbacks, buffers and logs
-see what a ``VecEnv`` would have shown them.
+For the algorithms, the workers hold the envs and a copy of the policy, and record a whole rollout
+in one call. The model then goes through that rollout one step at a time, so that callbacks, buffers
+and logs see what a ``VecEnv`` would have shown them.
 """
 
 try:
@@ -17,5 +17,6 @@ except ModuleNotFoundError as error:
 from mpsampler.integrations.sb3.off_policy import DDPG, DQN, SAC, TD3
 from mpsampler.integrations.sb3.on_policy import A2C, PPO
 from mpsampler.integrations.sb3.trained import from_sb3
+from mpsampler.integrations.sb3.vec_env import MultiprocessingVecEnv
 
-__all__ = ["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "from_sb3"]
+__all__ = ["A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "MultiprocessingVecEnv", "from_sb3"]

@@ -10,21 +10,25 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from mpsampler.data.nest import Array
+from mpsampler.vector.env_driver import MissingAttribute, call_or_get
 
 
 class RemoteVecEnv(VecEnv):
     """The methods of a ``VecEnv`` that only run a function on some of its envs.
 
-    Those functions are nested ones, which are pickled by value. A worker would otherwise have to
-    import this package, and torch with it.
+    None of those functions is pickled by a name in this package, which a worker would then have
+    to import, and torch with it.
     """
 
     @abc.abstractmethod
     def _apply(self, function: Callable[[Any], Any], envs: Sequence[int]) -> list[Any]:
         """The result of ``function`` for each of ``envs``, which are distinct and in order."""
 
+    def _env_numbers(self, indices: VecEnvIndices) -> list[int]:
+        return [range(self.num_envs)[index] for index in self._get_indices(indices)]
+
     def _map(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
-        envs = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        envs = self._env_numbers(indices)
         distinct = sorted(set(envs))
         results = dict(zip(distinct, self._apply(function, distinct), strict=True))
         return [results[env] for env in envs]
@@ -38,24 +42,19 @@ class RemoteVecEnv(VecEnv):
         return all(self._map(lambda env: env.has_wrapper_attr(attr_name), None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._with_attribute(attr_name, lambda value: value, indices)
+        def get(env: Any) -> Any:
+            try:
+                return env.get_wrapper_attr(attr_name)
+            except AttributeError as error:
+                return MissingAttribute(str(error))
+
+        return _all_found(self._map(get, indices))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
-        return self._with_attribute(method_name, lambda f: f(*method_args, **kwargs), indices)
-
-    def _with_attribute(
-        self, name: str, function: Callable[[Any], Any], indices: VecEnvIndices
-    ) -> list[Any]:
-        # An AttributeError in a worker would arrive as a WorkerError, which SB3 does not catch.
-        def if_present(env: Any) -> list[Any]:
-            return [function(env.get_wrapper_attr(name))] if env.has_wrapper_attr(name) else []
-
-        results = self._map(if_present, indices)
-        if not all(results):
-            raise AttributeError(f"The env has no attribute {name!r}.")
-        return [result for (result,) in results]
+        call = functools.partial(call_or_get, name=method_name, args=method_args, kwargs=kwargs)
+        return _all_found(self._map(call, indices))
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]], indices: Any = None
@@ -71,6 +70,14 @@ class RemoteVecEnv(VecEnv):
         if self.render_mode != "rgb_array":
             return [None] * self.num_envs
         return self.env_method("render")
+
+
+def _all_found(results: list[Any]) -> list[Any]:
+    """An AttributeError in a worker would arrive as a WorkerError, which SB3 does not catch."""
+    for result in results:
+        if isinstance(result, MissingAttribute):
+            raise AttributeError(result.message)
+    return results
 
 
 class EnvProxy:
