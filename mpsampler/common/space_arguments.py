@@ -67,11 +67,11 @@ def space_arguments(space: Space[Any]) -> tuple[str, dict[str, Any]]:
             return "Graph", {"node_space": space.node_space, "edge_space": space.edge_space}
     own = f"{type(space).__module__}.{type(space).__qualname__}"
     # A subclass need not have called Space's constructor.
-    shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
+    shape, kind = getattr(space, "shape", None), getattr(space, "dtype", None)
     return "CustomSpace", {
         "name": space.name if isinstance(space, CustomSpace) else own,
         "shape": shape,
-        "dtype": None if dtype is None else np.dtype(dtype).str,
+        "dtype": None if kind is None else np.dtype(kind).str,
     }
 
 

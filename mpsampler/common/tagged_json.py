@@ -118,9 +118,12 @@ def _as_plain(value: Any, path: str) -> tuple[str | None, Any]:
         return "set" if isinstance(value, set) else "frozenset", sorted(value, key=repr)
     if isinstance(value, str):
         return None, "".join(value)  # str() of an enum's member gives its name
-    for base, convert in (int, int), (float, float), (list, list), (tuple, tuple), (Mapping, dict):
+    if isinstance(value, Mapping):
+        return None, dict(value)
+    base: Any
+    for base in int, float, list, tuple:
         if isinstance(value, base):
-            return None, convert(value)
+            return None, base(value)
     raise ValueError(f"{path} is a {type(value).__name__}, which only pickle can hold.")
 
 

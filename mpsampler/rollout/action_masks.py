@@ -86,7 +86,7 @@ def _binary_pairs(mask: Any, space: spaces.MultiBinary) -> Array:
     return np.c_[flat != 1, flat != 0] if len(flat) == spaces.flatdim(space) else flat
 
 
-def _split(mask: Any, space: spaces.Tuple) -> Any:
+def _split(mask: Any, space: Any) -> Any:
     if isinstance(mask, tuple | list) and len(mask) == len(space):
         return mask
     if isinstance(mask, np.ndarray) and mask.ndim > 1 and len(mask) == len(space):

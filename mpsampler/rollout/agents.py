@@ -24,7 +24,7 @@ from mpsampler.train import checkpoints
 from mpsampler.train.config_files import merge
 from mpsampler.train.saved import is_checkpoint, load_agent
 
-__all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent"]
+__all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent", "other_model_kind"]
 
 _OTHER_MODELS = {
     "a torch file": ("*.pt", "*.pth", "*.pt2", "*.ckpt", "*.cleanrl_model"),
@@ -32,6 +32,7 @@ _OTHER_MODELS = {
     "a file of weights": ("*.safetensors", "*.npz", "*.npy"),
     "a TensorFlow or Keras model": ("*.h5", "*.keras", "*.pb"),
     "an RLlib checkpoint": ("rllib_checkpoint.json", "*.tune_metadata", "algorithm_state.pkl"),
+    "a Python file": ("*.py",),
     "a pickle": ("*.pkl", "*.pickle"),
 }
 
@@ -108,7 +109,11 @@ def open_agent(
             raise ValueError("there is no such file or folder.")
         if is_sb3_file(path):
             return _open_sb3(path, request)
-        _refuse_other_models(path)
+        if kind := other_model_kind(path):
+            raise ValueError(
+                f"it is {kind}, which cannot be played as it is. Name a function that returns a "
+                "policy, as module:function."
+            )
         return _open_checkpoint(path, request)
 
 
@@ -121,15 +126,14 @@ def import_object(name: str) -> Any:
     return pkgutil.resolve_name(name)
 
 
-def _refuse_other_models(path: Path) -> None:
+def other_model_kind(path: Path) -> str | None:
+    """What ``path`` is, if it is a model that only the user's own code can load."""
     files = list(path.iterdir()) if path.is_dir() else [path]
     for kind, patterns in _OTHER_MODELS.items():
         fits = any(file.match(pattern) for file in files for pattern in patterns)
         if fits and (path.is_file() or "RLlib" in kind):
-            raise ValueError(
-                f"it is {kind}, which cannot be played as it is. Write a function that loads it "
-                "and returns a policy, and give that as module:function."
-            )
+            return kind
+    return None
 
 
 def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:

@@ -31,7 +31,10 @@ _allow_pickle = click.option(
 def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
-    return [click.INT.convert(item, option, context) for item in text.split(",")]
+    try:
+        return [int(item) for item in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("it must be whole numbers with commas between them.") from None
 
 
 @click.command()

@@ -88,7 +88,7 @@ def record_one_episode(
     )
     with contextlib.closing(runner):
         (best,) = runner.episodes(0, 1)
-        for index in range(1, min(_ATTEMPTS, resets.count or _ATTEMPTS)):
+        for index in range(1, min(_ATTEMPTS, resets.listed or _ATTEMPTS)):
             if len(best.frames) < min_frames:
                 best = max(best, *runner.episodes(index, 1), key=lambda own: len(own.frames))
     _write(path, best._replace(frames=best.frames[:most]), runner.fps, overlay)

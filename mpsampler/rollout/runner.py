@@ -66,7 +66,7 @@ class Resets(NamedTuple):
         return cls(manifest["seed"], manifest["settings"].get("reset_seeds"))
 
     @property
-    def count(self) -> int | None:
+    def listed(self) -> int | None:
         """How many episodes the lists describe, if there are any."""
         lists = [own for own in (self.seeds, self.options) if isinstance(own, Sequence)]
         return min(map(len, lists), default=None)

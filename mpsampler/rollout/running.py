@@ -76,7 +76,7 @@ def run_rollout(
     path = None if out is None else _output_path("--out", out)
     film = None if video is None else _output_path("--video", video)
     resets = _resets(seed, reset_seeds, reset_options)
-    budget = _budget(steps, episodes, resets.count)
+    budget = _budget(steps, episodes, resets.listed)
     workers = None if workers is None else whole_number("workers", workers)
     overlay = overlay.split(",") if isinstance(overlay, str) else list(overlay)
     backend = backend or ("local" if render else "multiprocessing")
@@ -121,16 +121,11 @@ def run_rollout(
     acting = _with_activations(acting) if save_activations else acting
 
     with contextlib.ExitStack() as stack:
-        writer = path and stack.enter_context(
-            open_writer(
-                path,
-                layout,
-                resume=resume,
-                overwrite=overwrite,
-                save_info=save_info or bool(recorder.keys),
-                allow_pickle=allow_pickle,
-            )
-        )
+        writer = None
+        if path:
+            infos = save_info or bool(recorder.keys)
+            flags = {"resume": resume, "overwrite": overwrite, "allow_pickle": allow_pickle}
+            writer = stack.enter_context(open_writer(path, layout, save_info=infos, **flags))
         store = writer if isinstance(writer, StoreWriter) else None
         resumed = store and store.resumed
         if resumed and not Resets.of_store(resumed):
@@ -251,7 +246,7 @@ def _resets(seed: int | None, seeds: Sequence[int] | None, options: Any) -> Rese
     if seeds is not None and isinstance(options, list) and len(seeds) != len(options):
         raise ValueError(f"There are {len(seeds)} reset_seeds, but {len(options)} reset_options.")
     resets = Resets(seed, seeds, options)
-    if resets.count == 0:
+    if resets.listed == 0:
         raise ValueError("The list of reset_seeds or reset_options is empty.")
     return resets
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from mpsampler.cli import main
-from mpsampler.rollout import describe, iter_episodes, load_episodes
+from mpsampler.rollout import describe, iter_episodes, list_episodes, load_episodes
 from tests import games
-from tests.rollout.doubles import HERE, Walk, check_against_env, cli, in_a_process
+from tests.rollout.doubles import HERE, Walk, check_against_env, cli, in_a_process, seed_of
 
 
 class Placed(Walk):
@@ -55,6 +55,30 @@ def test_activations_are_the_layers_outputs(roll):
         roll(out="other", save_activations=True)
 
 
+def test_one_episode_is_replayed_from_its_listed_seed(roll):
+    roll(episodes=6, out="store")
+    rows = json.loads(cli("inspect", "store", "--episodes", "--json").stdout)
+    assert [row["reset_seed"] for row in rows] == [seed_of(0, k) for k in range(6)]
+    seeds = f"{rows[4]['reset_seed']},{rows[1]['reset_seed']}"
+    options = "--env", f"{HERE}:Walk", "--backend", "local", "--reset-seeds", seeds
+    assert cli("rollout", "random", *options, "--out", "again").exit_code == 0
+    stored = list(iter_episodes("store"))
+    for index, again in zip((4, 1), iter_episodes("again"), strict=True):
+        np.testing.assert_array_equal(again.observations, stored[index].observations)
+        np.testing.assert_array_equal(again.actions, stored[index].actions)
+    assert list(list_episodes("again")) == [rows[4] | {"episode": 0}, rows[1] | {"episode": 1}]
+
+
+@pytest.mark.parametrize(
+    ("options", "lengths"),
+    [('{"length": 4}', [4, 4, 4]), ('[{"length": 1}, {"length": 5}, {"length": 2}]', [1, 5, 2])],
+)
+def test_reset_options_reach_the_env(options, lengths):
+    run = "--env", f"{__name__}:Placed", "--backend", "local", "--episodes", 3, "--out", "store"
+    assert cli("rollout", "random", *run, "--reset-options", options).exit_code == 0
+    assert load_episodes("store").lengths.tolist() == lengths
+
+
 def test_zero_steps_runs_until_it_is_stopped():
     run = "rollout", "random", "--env", f"{HERE}:Signalling", "--seed", 0, "--backend", "local"
     long = '{"env_config": {"shortest": 3000, "longest": 3000}}'
@@ -71,15 +95,17 @@ def test_version_and_examples():
         assert f"  mpsampler {command} " in cli(command, "--help").stdout
 
 
-def test_filming_without_a_display_prints_only_the_result(monkeypatch):
+@pytest.mark.parametrize("env", [["FrozenLake-v1", "--monitor"], ["HalfCheetah-v5"]])
+def test_simulators_print_nothing(monkeypatch, env):
     for name in "DISPLAY", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER", "PYGAME_HIDE_SUPPORT_PROMPT":
         monkeypatch.delenv(name, raising=False)
-    run = "--env", "FrozenLake-v1", "--episodes", 1, "--workers", 1, "--monitor", "--json"
+    run = "--env", *env, "--episodes", 1, "--workers", 1, "--json"
     result = in_a_process("rollout", "random", *run)
     assert (result.stderr, json.loads(result.stdout)["episodes"]) == ("", 1)
+    assert not Path("MUJOCO_LOG.TXT").exists()
 
 
-def test_sb3_contrib_model_is_played_or_refused_by_name(roll):
+def test_sb3_contrib_model_is_refused_by_name(roll):
     from sb3_contrib import ARS
 
     ARS("MlpPolicy", "Pendulum-v1", seed=0).save("model")

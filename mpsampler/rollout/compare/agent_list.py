@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpsampler.common.files import PathLike
-from mpsampler.rollout.agents import is_import_path
+from mpsampler.rollout.agents import is_import_path, other_model_kind
 from mpsampler.rollout.sb3_models import is_sb3_file
 from mpsampler.train.config_files import read_data_file
 from mpsampler.train.saved import describe_checkpoint, is_checkpoint
@@ -90,7 +90,7 @@ def _is_list_file(item: Any) -> bool:
     if not isinstance(item, str | os.PathLike):
         return False
     path = Path(item)
-    if is_checkpoint(path) or is_sb3_file(path):
+    if is_checkpoint(path) or is_sb3_file(path) or other_model_kind(path):
         return False
     return path.is_file() or path.suffix.lower() in (".json", ".yaml", ".yml")
 

@@ -17,7 +17,7 @@ from mpsampler.rollout.compare.charts import Style
 from mpsampler.rollout.compare.clips import CLIPS_PER_GRID, write_grid
 from mpsampler.rollout.compare.evaluation import Evaluation
 from mpsampler.rollout.compare.fingerprints import similarity_maps
-from mpsampler.rollout.compare.pool import Pool
+from mpsampler.rollout.compare.pool import JobPool
 from mpsampler.rollout.compare.report import write_report
 from mpsampler.rollout.compare.results import (
     COLUMNS,
@@ -107,7 +107,7 @@ def compare_agents(
     folder = Path(out).absolute()
     results = [Result(spec, folders.folder_of(folder, spec.name)) for spec in specs]
     with folders.claimed(folder):
-        with _importing_from(home), Pool(backend, workers, settings.seed) as pool:
+        with _importing_from(home), JobPool(backend, workers, settings.seed) as pool:
             run_evaluations(
                 [Evaluation(result, settings, pool.workers) for result in results], pool
             )

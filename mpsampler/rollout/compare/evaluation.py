@@ -21,7 +21,7 @@ from mpsampler.rollout.agents import LoadedAgent, import_object, open_agent
 from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.curves import learning_curve
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
-from mpsampler.rollout.compare.pool import Stage
+from mpsampler.rollout.compare.pool import EnvSetup
 from mpsampler.rollout.compare.results import Result, Settings
 from mpsampler.rollout.layers import with_hooks
 from mpsampler.rollout.policies import with_filter
@@ -37,7 +37,7 @@ _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "acti
 
 class Job(NamedTuple):
     policy: Any
-    stage: Stage
+    setup: EnvSetup
     episodes: range
 
 
@@ -67,12 +67,12 @@ class Evaluation:
                 jobs += self._sampling_jobs(agent)
             if self._settings.video:
                 with self._without_video():
-                    jobs += self._filming_jobs(agent)
+                    jobs += self._video_jobs(agent)
         return (job for job in jobs if not self.failed)
 
     def take(self, job: Job, outcome: "Future[AnyBatch]") -> None:
         """Outcomes must come in the order of their jobs."""
-        if job.stage.camera is None:
+        if job.setup.record is None:
             with self._failing():
                 self._store(job.episodes, outcome.result())
         else:
@@ -140,17 +140,17 @@ class Evaluation:
             return False
         return True
 
-    def _stage(
-        self, agent: LoadedAgent, env: Any, most: int | None, camera: Callable[[Any], Any] | None
-    ) -> Stage:
+    def _env_setup(
+        self, agent: LoadedAgent, env: Any, most: int | None, record: Callable[[Any], Any] | None
+    ) -> EnvSetup:
         limits = agent.horizon, self._settings.max_episode_length, most
         horizon = min(filter(None, limits), default=None)
-        return Stage(as_update(env), self._settings.seed, horizon, camera)
+        return EnvSetup(as_update(env), self._settings.seed, horizon, record)
 
     def _sampling_jobs(self, agent: LoadedAgent) -> list[Job]:
         settings, size = self._settings, self._job_size
         policy = self._policy(agent, record=settings.activations)
-        stage = self._stage(agent, agent.stepped_env(), None, None)
+        setup = self._env_setup(agent, agent.stepped_env(), None, None)
         shutil.rmtree(self._draft, ignore_errors=True)  # left by a run that was killed
         self._writer = StoreWriter(self._draft / "episodes", allow_pickle=True)
         self._writer.describe(
@@ -160,16 +160,16 @@ class Evaluation:
             budget={"steps": None, "episodes": settings.episodes},
         )
         every = range(settings.episodes)
-        return [Job(policy, stage, every[first : first + size]) for first in every[::size]]
+        return [Job(policy, setup, every[first : first + size]) for first in every[::size]]
 
-    def _filming_jobs(self, agent: LoadedAgent) -> list[Job]:
+    def _video_jobs(self, agent: LoadedAgent) -> list[Job]:
         check_video_support()
         if self._result.reused and clips.is_whole(self._clip):
             self._result.clip = self._clip
             return []
         env = with_render_mode(agent.stepped_env(), "rgb_array")
-        stage = self._stage(agent, env, clips.CLIP_STEPS, clips.FrameRecorder())
-        return [Job(self._policy(agent, record=False), stage, range(1))]
+        setup = self._env_setup(agent, env, clips.CLIP_STEPS, clips.FrameRecorder())
+        return [Job(self._policy(agent, record=False), setup, range(1))]
 
     def _store(self, episodes: range, batch: AnyBatch) -> None:
         assert self._writer is not None

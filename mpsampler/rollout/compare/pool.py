@@ -18,31 +18,31 @@ from mpsampler.workers.builtin import DefaultWorker
 
 
 @dataclass(frozen=True)
-class Stage:
+class EnvSetup:
     """An env factory that also tells the worker where to cut episodes, and what to record."""
 
     env: EnvUpdate
     env_seed: int
     horizon: int | None
-    camera: Callable[[Any], Any] | None = None
+    record: Callable[[Any], Any] | None = None
 
     def __call__(self) -> Any:
         return apply_update(self.env, None, derive(self.env_seed, "make"))
 
 
-class _StageWorker(DefaultWorker):
-    """Takes its length limit from each ``Stage``. Wrappers would need one for each kind of env."""
+class _ReconfiguredWorker(DefaultWorker):
+    """Takes its length limit from each ``EnvSetup``. A wrapper would fit only one kind of env."""
 
     def update_env(self, env_update: Any) -> None:
-        stage = env_update.env_constructor
-        recording = Recording(state=stage.camera)
+        setup = env_update.env_constructor
+        recording = Recording(state=setup.record)
         self._reconfigure(
-            seed=stage.env_seed, max_episode_length=stage.horizon, recording=recording
+            seed=setup.env_seed, max_episode_length=setup.horizon, recording=recording
         )
         super().update_env(env_update)
 
 
-class Pool:
+class JobPool:
     """Each process is a sampler of its own, started when first needed and driven by a thread.
 
     One sampler with all the workers would end every call by waiting for its slowest episode, and
@@ -62,8 +62,8 @@ class Pool:
         self._samplers: list[Sampler] = []
         self._closed = False
 
-    def submit(self, policy: Any, stage: Stage, episodes: range) -> "Future[AnyBatch]":
-        return self._threads.submit(self._run, policy, NewEnvUpdate(stage), episodes)
+    def submit(self, policy: Any, setup: EnvSetup, episodes: range) -> "Future[AnyBatch]":
+        return self._threads.submit(self._run, policy, NewEnvUpdate(setup), episodes)
 
     def _run(self, policy: Any, env: EnvUpdate, episodes: range) -> AnyBatch:
         if not hasattr(self._own, "sampler"):
@@ -81,7 +81,7 @@ class Pool:
             env,
             n_workers=1,
             seed=self._seed,
-            worker_class=_StageWorker,
+            worker_class=_ReconfiguredWorker,
             max_restarts=1,
             progress=False,
         )

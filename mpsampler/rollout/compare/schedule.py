@@ -7,13 +7,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from mpsampler.common.progress import Progress
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.rollout.compare.evaluation import Evaluation, Job
-from mpsampler.rollout.compare.pool import Pool
+from mpsampler.rollout.compare.pool import JobPool
 
 _QUEUED = 2  # jobs for each worker, so that it has one to start while results are being stored
 _HELD = 6  # counting the finished ones, whose batches wait in memory for an earlier job
 
 
-def run_evaluations(evaluations: Sequence[Evaluation], pool: Pool) -> None:
+def run_evaluations(evaluations: Sequence[Evaluation], pool: JobPool) -> None:
     """Each gets its batches in order. Agents are loaded only as their turn comes near."""
     jobs = ((evaluation, job) for evaluation in evaluations for job in evaluation.jobs())
     queues: dict[Evaluation, deque[tuple[Job, Future[AnyBatch]]]] = {}
@@ -25,7 +25,7 @@ def run_evaluations(evaluations: Sequence[Evaluation], pool: Pool) -> None:
             has_room = len(running) < _QUEUED * pool.workers and len(held) < _HELD * pool.workers
             if has_room and (following := next(jobs, None)):
                 evaluation, job = following
-                future = pool.submit(job.policy, job.stage, job.episodes)
+                future = pool.submit(job.policy, job.setup, job.episodes)
                 queues.setdefault(evaluation, deque()).append((job, future))
             elif not held:
                 return
