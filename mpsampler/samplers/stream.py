@@ -44,6 +44,11 @@ class Stream(Generic[BatchT]):
         batch: BatchT = dispatcher.take()
         return batch
 
+    @property
+    def pending(self) -> int:
+        """The number of batches that can be read without waiting."""
+        return len(self._dispatcher.ready)
+
     def update(self, agent_update: Any) -> None:
         """Have each worker take this before its next batch, and return at once.
 

@@ -14,12 +14,16 @@ from mpsampler.train.script import Reporter, ScriptTrainer
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:
+    from mpsampler.train.algorithms.a3c import A3CTrainer
+    from mpsampler.train.algorithms.apex import ApexTrainer
     from mpsampler.train.algorithms.bc import BCTrainer
     from mpsampler.train.algorithms.dqn import DQNTrainer
     from mpsampler.train.algorithms.pg import PGTrainer
     from mpsampler.train.algorithms.ppo import PPOTrainer
 
 __all__ = [
+    "A3CTrainer",
+    "ApexTrainer",
     "BCTrainer",
     "DQNTrainer",
     "DefaultCallbacks",

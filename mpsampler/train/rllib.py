@@ -52,6 +52,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "ignore_worker_failures": (False,),
     "clip_rewards": (None, False),
     "kl_coeff": (0,),
+    "worker_side_prioritization": (False,),
     "noisy": (False,),
     "num_atoms": (1,),
     "sample_async": (False,),
@@ -164,6 +165,16 @@ def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator
         yield theirs, "rollout_fragment_length", math.ceil(size / (workers * envs))
 
 
+def _training_intensity(found: Config, config: Config, _: Config) -> Iterator[Setting]:
+    """RLlib gives the steps drawn from replay for each step collected."""
+    if "updates_per_step" in config:
+        theirs, rate = "training_intensity", config["updates_per_step"]
+        if found[theirs] is not None:
+            size = checked("minibatch_size", config["minibatch_size"], whole(1))
+            rate = checked(theirs, found[theirs], POSITIVE) / size
+        yield theirs, "updates_per_step", rate
+
+
 def _target_updates(found: Config, config: Config, _: Config) -> Iterator[Setting]:
     """RLlib counts env steps between copies to the target network, and we count updates."""
     if "target_update_interval" in config and "updates_per_step" in config:
@@ -204,6 +215,7 @@ def _device(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
 #: keys of that which the user chose. It yields nothing if they do not apply to the trainer.
 _DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterator[Setting]]]] = [
     (("train_batch_size",), _train_batch_size),
+    (("training_intensity",), _training_intensity),
     (("target_network_update_freq",), _target_updates),
     (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
     (_BETA_KEYS, _beta_schedule),

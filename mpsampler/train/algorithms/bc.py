@@ -35,7 +35,7 @@ class BCTrainer(TorchTrainer[BCLearner]):
 
     name = "BC"
     default_config: ClassVar[dict[str, Any]] = {
-        "lr": 1e-3,
+        "lr": 3e-3,
         "minibatch_size": 256,
         "timesteps_per_iteration": 64_000,
         "shuffle_buffer_bytes": 32 << 20,

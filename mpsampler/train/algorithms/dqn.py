@@ -271,6 +271,11 @@ class DQNTrainer(TorchTrainer[QLearner]):
                     learner.observation_filter = self._filters().get(policy_id)
                     with learner.learning(self._timestep):
                         history[policy_id] += learner.learn(len(batches[policy_id].rewards), rng)
+        return self._statistics(history, epsilon)
+
+    def _statistics(
+        self, history: Mapping[str, list[tuple[float, float]]], epsilon: float
+    ) -> dict[str, Any]:
         statistics = {}
         for policy_id, learner in self._learners.items():
             loss, q = np.mean(history[policy_id] or [(np.nan, np.nan)], axis=0).tolist()

@@ -18,13 +18,12 @@ def test_the_gradient_weighs_each_action_by_the_rewards_after_it(make):
     with learner.learning(0):
         learner.learn(batch)
 
-    # Counter pays t + 1 for the step from t, and shows its episode's length.
-    returns = np.array(
-        [
-            sum(0.5**k * (t + 1 + k) for k in range(n - t))
-            for _, t, n in batch.observations.astype(int)
-        ]
-    )
+    def rewards(episode, length):
+        """Counter pays the step's number, and truncates its odd episodes."""
+        return [*range(1, length + 1), *[(length + 1) / 2] * 60 * (episode % 2)]
+
+    steps = batch.observations.astype(int)
+    returns = np.array([np.polyval(rewards(e, n)[t:][::-1], 0.5) for e, t, n in steps])
     advantages = (returns - returns.mean()) / returns.std()
     expected = -(advantages[:, None] * (np.eye(2)[batch.actions] - [0.25, 0.75])).mean(0)
     torch.testing.assert_close(learner.network.head.bias.grad, torch.tensor(expected).float())
