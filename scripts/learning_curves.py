@@ -6,16 +6,22 @@ mean return of the last 100 training episodes, or that of 100 new greedy episode
 The exit status is 1 if a task's mean is below its reference.
 """
 
+import contextlib
 import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 import gymnasium
+import numpy as np
 from matplotlib.figure import Figure
 
+from mpsampler import LocalSampler
+from mpsampler.store import StoreWriter
 from mpsampler.train import get_trainer_class, register_env
 
 BLIND_CARTPOLE = "CartPole-v1 without velocities"
@@ -23,7 +29,10 @@ CLASSIC, MUJOCO = {"preset": "classic"}, {"preset": "mujoco"}
 
 
 class Task(NamedTuple):
-    """``reference`` is the least mean that passes: a published one, or a threshold for solving."""
+    """``reference`` is the least mean that passes: a published one, or a threshold for solving.
+
+    A ``teacher`` is recorded for 50 episodes, which become the trainer's ``input``.
+    """
 
     run: str
     env: str
@@ -32,11 +41,24 @@ class Task(NamedTuple):
     greedy: bool
     reference: float
     published: str
+    teacher: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 class Outcome(NamedTuple):
     score: float
     curve: list[tuple[int, float]]
+
+
+def balance(observations: np.ndarray) -> np.ndarray:
+    return (observations @ [0.1, 0.5, 10, 2] > 0).astype(int)
+
+
+def swing_up(observations: np.ndarray) -> np.ndarray:
+    """Pumps energy into the pendulum until it is nearly upright, and then holds it there."""
+    cos, sin, speed = observations.T
+    energy = speed**2 / 2 + 15 * (cos - 1)
+    pump, hold = np.where(energy * speed < 0, 2, -2), -10 * np.arctan2(sin, cos) - 2 * speed
+    return np.where(cos > 0.85, hold, pump).clip(-2, 2)[:, None]
 
 
 TASKS = {
@@ -56,6 +78,12 @@ TASKS = {
     "ppo-pendulum": Task("PPO", "Pendulum-v1", CLASSIC, 150_000, True, -250, ""),
     "dqn-cartpole": Task("DQN", "CartPole-v1", CLASSIC, 100_000, True, 475, ""),
     "es-cartpole": Task("ES", "CartPole-v1", {}, 300_000, True, 475, ""),
+    "pg-cartpole": Task("PG", "CartPole-v1", {}, 50_000, True, 150, ""),
+    "a3c-cartpole": Task("A3C", "CartPole-v1", {}, 120_000, True, 300, ""),
+    "apex-cartpole": Task("APEX", "CartPole-v1", {}, 100_000, True, 400, ""),
+    # These two pass at 90% of the way from a random policy's return to the teacher's.
+    "bc-cartpole": Task("BC", "CartPole-v1", {}, 320_000, True, 453, "", balance),
+    "bc-pendulum": Task("BC", "Pendulum-v1", {}, 320_000, True, -245, "", swing_up),
 }
 
 
@@ -65,10 +93,24 @@ def blind_cartpole(env_config: dict[str, Any]) -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda x: x[::2], space)
 
 
+def record(task: Task, seed: int, path: str) -> None:
+    with LocalSampler(task.teacher, task.env, n_workers=1, n_envs=50) as sampler:
+        batch = sampler.obtain_episodes(50, seed=seed)
+    click.echo(f"The teacher gets {batch.returns().mean():.1f}.", err=True)
+    with StoreWriter(path) as store:
+        store.describe(seed=seed, settings={})
+        store.add(batch)
+        store.finish()
+
+
 def learn(task: Task, config: dict[str, Any]) -> Outcome:
     curve = [(0, float("nan"))]
     config = task.config | config | {"evaluation_num_episodes": 100}
-    with get_trainer_class(task.run)(config, task.env) as trainer:
+    with contextlib.ExitStack() as stack:
+        if task.teacher is not None:
+            config["input"] = stack.enter_context(tempfile.TemporaryDirectory())
+            record(task, config["seed"], config["input"])
+        trainer = stack.enter_context(get_trainer_class(task.run)(config, task.env))
         while curve[-1][0] < task.steps:
             result = trainer.train()
             curve.append((result["timesteps_total"], result["episode_reward_mean"]))
@@ -107,7 +149,7 @@ def table_row(task: Task, scores: list[float]) -> str:
     "--backend",
     default="multiprocessing",
     type=click.Choice(["multiprocessing", "local"]),
-    help="Both give the same results; local keeps to one process.",
+    help="local keeps to one process. Only A3C and APEX give other results with it.",
 )
 @click.option("--out", type=click.Path(exists=True, file_okay=False), help="Gets the curves.")
 def main(
@@ -126,7 +168,7 @@ def main(
         scores = [outcome.score for outcome in outcomes.values()]
         failed |= statistics.mean(scores) < task.reference
         rows.append(table_row(task, scores))
-        if out is not None:
+        if out is not None and task.teacher is None:
             draw(task, outcomes, Path(out) / f"training-{name}.png")
     click.echo("\n".join(rows))
     sys.exit(failed)

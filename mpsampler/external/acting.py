@@ -126,12 +126,8 @@ class ActingPolicy:
         if earlier is not None and protocol.as_received(earlier._policy.signature()) == signature:
             spec, policy = earlier._spec, earlier._policy
         else:
-            spec = EnvSpec(
-                *(
-                    protocol.read_space(server[f"{name}_space"])
-                    for name in ("observation", "action")
-                )
-            )
+            observation_space = protocol.read_space(server["observation_space"])
+            spec = EnvSpec(observation_space, protocol.read_space(server["action_space"]))
             trainer = get_trainer_class(server["algorithm"])
             keys = (*trainer._policy_keys, "observation_filter")
             config = {key: message["config"][key] for key in keys}
@@ -168,7 +164,7 @@ class ActingPolicy:
     def _usual_reports(self) -> checks.Values:
         if self._reports is None:
             usual = write_step(self.act(self.observations.example(), Memory(), training=True)[1])
-            boxes = {
+            boxes: dict[str, spaces.Space[Any]] = {
                 name: spaces.Dict({key: _box_like(value) for key, value in usual[name].items()})
                 for name in ("agent_infos", "state")
             }

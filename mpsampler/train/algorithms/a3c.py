@@ -11,10 +11,10 @@ from mpsampler import EnvSpec, EpisodeBatch, FragmentWorker, MultiAgentBatch
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
 from mpsampler.train.actor_critic import StochasticPolicy
-from mpsampler.train.config import NOT_NEGATIVE, Rule, one_of, whole
+from mpsampler.train.config import FLAG, FRACTION, NOT_NEGATIVE, Rule, one_of, whole
 from mpsampler.train.inputs import IOContext
 from mpsampler.train.learner import TorchTrainer
-from mpsampler.train.on_policy import ActorCriticLearner, OnPolicyTrainer, make_policy
+from mpsampler.train.on_policy import ActorCriticLearner, make_policy
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.streaming import BatchStream, refuse_input
 
@@ -89,7 +89,7 @@ class A3CLearner(ActorCriticLearner):
         self.network.reward_scale.fill_(self.reward_scale.value)
 
 
-class A3CTrainer(OnPolicyTrainer[A3CLearner]):
+class A3CTrainer(TorchTrainer[A3CLearner]):
     """Applies each worker's gradient as it arrives, while the other workers carry on."""
 
     name = "A3C"
@@ -100,6 +100,7 @@ class A3CTrainer(OnPolicyTrainer[A3CLearner]):
         "timesteps_per_iteration": 8000,
         "lr": 1e-3,
         "gae_lambda": 1.0,
+        "normalize_rewards": True,
         "vf_loss_coeff": 0.5,
         "entropy_coeff": 0.001,
         "grad_clip": 0.5,
@@ -107,9 +108,11 @@ class A3CTrainer(OnPolicyTrainer[A3CLearner]):
     _rules: ClassVar[dict[str, Rule]] = {
         "batch_mode": one_of("truncate_episodes"),
         "timesteps_per_iteration": whole(1),
+        "gae_lambda": FRACTION,
+        "normalize_rewards": FLAG,
         **dict.fromkeys(("vf_loss_coeff", "entropy_coeff"), NOT_NEGATIVE),
     }
-    _live_keys = (*TorchTrainer._live_keys, "timesteps_per_iteration")
+    _live_keys = ("timesteps_per_iteration",)
     _policy_class = staticmethod(make_a3c_policy)
     _learner_class = A3CLearner
 

@@ -45,7 +45,7 @@ class BCTrainer(TorchTrainer[BCLearner]):
         **dict.fromkeys(("minibatch_size", "timesteps_per_iteration"), whole(1)),
         "shuffle_buffer_bytes": whole(1),
     }
-    _live_keys = (*TorchTrainer._live_keys, "timesteps_per_iteration")
+    _live_keys = ("timesteps_per_iteration",)
     _policy_class = ActorPolicy
     _learner_class = BCLearner
     _data: OfflineData | None = None

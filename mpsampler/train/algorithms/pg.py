@@ -51,7 +51,8 @@ class PGTrainer(TorchTrainer[PGLearner]):
         "batch_mode": "complete_episodes",
         "lr": 4e-3,
     }
-    _live_keys = (*TorchTrainer._live_keys, "gamma")
+    _live_keys = ("gamma",)
+    _policy_keys = ("model", "gamma")
     _policy_class = ActorPolicy
     _learner_class = PGLearner
 

@@ -50,5 +50,5 @@ def test_it_learns_cartpole_on_worker_processes(make):
 
 
 def test_it_refuses_an_input(make):
-    with pytest.raises(ValueError, match="A3C needs workers.*Use PPO"):
+    with pytest.raises(ValueError, match=r"A3C needs workers.*Use PPO"):
         make("A3C", input=lambda ioctx: None)
