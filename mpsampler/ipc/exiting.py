@@ -35,10 +35,13 @@ def unlock_output() -> None:
             io.BufferedWriter.__init__(buffer, buffer.raw)
 
 
+def join_threads() -> None:
+    """The first step of an exit. In a Ray actor it would wait for Ray's own threads."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
 def do_exit_work() -> None:
     """What the interpreter does at exit, for what was made since ``disown_exit_work``."""
-    if threading.current_thread() is threading.main_thread():  # another would wait for that one
-        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     gc.collect()
     files = [obj for obj in gc.get_objects() if issubclass(type(obj), io.IOBase)]

@@ -165,6 +165,7 @@ class Launcher:
             pickling.disown_classes()
             keeper.split(*fds, parent, self.close_timeout, self._cpus)
             keeper.run(self._serve, fds[1])
+            exiting.join_threads()
             exiting.do_exit_work()
             code = 0
         except BaseException:
