@@ -107,6 +107,8 @@ class InfoLog:
         """
         if not self:
             return {}
+        if (complete := self._complete_arrays(n, places)) is not None:
+            return complete
         self.pack()
         found = {}
         for key, pieces in self._pieces.items():
@@ -131,14 +133,37 @@ class InfoLog:
                 raise _mask_is_taken(key)
         return result
 
+    def _complete_arrays(self, n: int, places: Array | None) -> Infos | None:
+        """The short way to ``arrays``, for steps that have all had the same keys."""
+        if self._pieces or len(self._rows) > 1 or (places is not None and len(places) != n):
+            return None
+        result = {}
+        for keys, (positions, flat) in self._rows.items():
+            if positions != list(range(n)):
+                return None
+            for index, key in enumerate(keys):
+                result[key] = column(flat[index :: len(keys)])
+        for key, (_, blocks) in self._blocks.items():
+            if key in result or len(values := join(blocks)) != n:
+                return None
+            result[key] = values
+        if places is None:
+            return result
+        order = places.argsort()
+        return {key: values.take(order, 0) for key, values in result.items()}
+
 
 def size_of(values: Sequence[Any]) -> int:
     """Roughly the bytes that the values take in a batch, with everything inside them."""
-    kinds = set(map(type, values))
-    if kinds <= _NUMBERS:
+    total = 0
+    for value in values:
+        if type(value) is not np.ndarray or value.dtype.hasobject:
+            break
+        total += value.nbytes
+    else:
+        return total
+    if _NUMBERS.issuperset(map(type, values)):
         return 8 * len(values)
-    if kinds == {np.ndarray} and not any(array.dtype.hasobject for array in values):
-        return sum(array.nbytes for array in values)
     total, seen = 0, set()
     while values:
         others, inside = [], []
@@ -229,7 +254,7 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
     if not any(parts):
         return {}
     first = parts[0]
-    if all(part.keys() == first.keys() for part in parts):
+    if list(map(dict.keys, parts)).count(first.keys()) == len(parts):
         return {key: join([part[key] for part in parts]) for key in first}
     keys = dict.fromkeys(key for part in parts for key in part)
     masks = {mask_key(key) for part in parts for key in part if _mask(part, key) is not None}
@@ -287,9 +312,13 @@ def _numeric(value: Any) -> Array | None:
 
 
 def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
+    dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
+    for array in arrays:
+        if array.dtype != dtype or array.shape[1:] != shape:
+            break
+    else:
+        return dtype
     kinds = {(array.dtype, array.shape[1:]) for array in arrays}
-    if len(kinds) == 1:
-        return arrays[0].dtype
     dtypes, shapes = map(set, zip(*kinds, strict=True))
     if len(shapes) > 1 or any(dtype.kind not in _NUMERIC_KINDS for dtype in dtypes):
         return OBJECT

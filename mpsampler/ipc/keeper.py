@@ -96,8 +96,10 @@ def finish_undisturbed() -> None:
 
 def flush_output() -> None:
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
+        try:  # noqa: SIM105  # this runs after every job
             stream.flush()
+        except Exception:
+            pass
 
 
 def _ignore(*_: Any) -> None:

@@ -15,6 +15,7 @@ import cloudpickle
 import numpy as np
 
 from mpsampler.common.signals import ignoring, raised_by_signal_handler
+from mpsampler.ipc import flat_arrays
 
 _OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not through the stream
 
@@ -53,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 vars(on_cpu).update(vars(obj))
                 obj = on_cpu
             # torch's own way runs torch.save on each tensor, which is ten times slower.
-            array = view_of_tensor(obj)
+            array = flat_arrays.view_of_tensor(obj)
             return obj.__reduce_ex__(5) if array is None else (tensor_from_array, (array,))
         return super().reducer_override(obj)
 
@@ -85,25 +86,6 @@ def _tensor_class() -> Any:
     return getattr(sys.modules.get("torch"), "Tensor", None)
 
 
-def view_of_tensor(tensor: Any) -> "np.ndarray[Any, Any] | None":
-    """An array on a CPU tensor's memory, for brief use; None if it cannot stand for the tensor.
-
-    Unlike ``Tensor.numpy``, this leaves the tensor resizable, which quantisation needs.
-    """
-    if not (vars(tensor) or tensor.requires_grad or tensor.is_neg()):
-        with ignoring(BufferError, TypeError, RuntimeError):  # bfloat16, sparse, quantised
-            return np.from_dlpack(tensor)
-    return None
-
-
-def _is_arrays(obj: Any) -> bool:
-    """The usual form of parameters, for which cloudpickle would only be slower."""
-    items = obj.items() if type(obj) is dict else [("", obj)]
-    return all(
-        type(k) is str and type(v) is np.ndarray and v.dtype.kind in "biuf" for k, v in items
-    )
-
-
 def tensor_from_array(array: Any) -> Any:
     """Pickled samplers refer to this function by its name and module."""
     import torch
@@ -121,6 +103,8 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
 
     ``plain`` promises that everything in ``obj`` can be imported, which is faster.
     """
+    if not plain and (flat := flat_arrays.dump(obj, tensors=fast_tensors)):
+        return flat
     frames: list[Any] = [b""]
 
     def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
@@ -130,7 +114,7 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
         frames.append(view)
         return False
 
-    if plain or _is_arrays(obj):
+    if plain:
         frames[0] = pickle.dumps(obj, 5, buffer_callback=keep_in_stream)
         return frames
     stream = io.BytesIO()
@@ -152,6 +136,8 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
 def load(frames: Sequence[Any]) -> Any:
     """The inverse of ``dump``. The result shares no memory with the frames."""
     stream = bytes(frames[0])
+    if stream.startswith(flat_arrays.MARK):
+        return flat_arrays.load([stream, *frames[1:]])
     buffers = [np.frombuffer(frame, np.uint8).copy() for frame in frames[1:]]
     if b"_class_setstate" not in stream:
         return pickle.loads(stream, buffers=buffers)

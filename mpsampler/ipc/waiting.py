@@ -21,6 +21,10 @@ class Waiter:
         self.may_spin = may_spin
         self._poller = select.poll()
         self._was_short = False
+        #: A CPU to return to now and then. Processes that spin are always runnable, so the kernel
+        #: would leave two on one CPU for as long as a third spins on the other.
+        self.home: int | None = None
+        self._spins = 0
 
     def watch(self, fd: int) -> None:
         self._poller.register(fd, select.POLLIN)
@@ -33,6 +37,9 @@ class Waiter:
         """The descriptors that are ready, with their events; none if ``timeout`` seconds pass."""
         poll, deadline = self._poller.poll, perf_counter() + _SPIN_SECONDS
         if self._was_short and self.may_spin:
+            self._spins += 1
+            if self.home is not None and self._spins % 8 == 0:
+                _move_to(self.home)
             while not (ready := poll(0)) and perf_counter() < deadline:
                 os.sched_yield()
             if ready:
@@ -40,3 +47,11 @@ class Waiter:
         ready = poll(None if timeout is None else 1000 * timeout)
         self._was_short = bool(ready) and perf_counter() < deadline
         return ready
+
+
+def _move_to(cpu: int) -> None:
+    """Run on this CPU from now on, without being bound to it."""
+    allowed = os.sched_getaffinity(0)
+    if cpu in allowed:
+        os.sched_setaffinity(0, (cpu,))
+        os.sched_setaffinity(0, allowed)

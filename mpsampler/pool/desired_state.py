@@ -110,8 +110,12 @@ class WorkerState(NamedTuple):
 
     def holdings(self) -> Holdings:
         """What a worker reports once it is up to date."""
-        agent = self.agent.payload.serial if self.agent else 0
-        return agent, _latest(self.params), _latest(self.envs)
+        agent, params, envs = self.agent, self.params, self.envs
+        return (
+            agent.payload.serial if agent else 0,
+            params[-1].payload.serial if params else 0,
+            envs[-1].payload.serial if envs else 0,
+        )
 
     def envs_serial(self) -> int:
         """The serial number of the latest change that may have given the envs other spaces."""
@@ -128,9 +132,8 @@ class WorkerState(NamedTuple):
         if held == wanted:
             return (), None
         same_agent = held[0] == agent
-        params = [change.payload for change in self.params]
-        if same_agent and held[1]:
-            params = [payload for payload in params if payload.serial > held[1]]
+        newest = held[1] if same_agent else 0
+        params = [change.payload for change in self.params if change.payload.serial > newest]
         if same_agent and held[2] == envs:
             return tuple(params), None
         follows = held[2] == envs or 0 < held[2] == self.envs_before

@@ -77,6 +77,7 @@ class InferenceServer:
             any_order: Whether to answer whoever is waiting. Otherwise the same workers are
                 answered together and in the same order in every run, so a seeded policy repeats.
         """
+        self._pool.backend.wait_for(every_worker=False)
         self._requests.clear()
         self._runners.clear()
         policy = self._pool.state.policy

@@ -139,6 +139,7 @@ class Dispatcher:
         self._stale = collector.stale
         self._draining = self._stopping = self._ended = False
         self._to_reader, self._to_dispatcher = _Signal(), _Signal()
+        self._pool.backend.wait_for(every_worker=False)
         server = collector.server
         self._poll = server.serving(collector.form, True) if server else self._pool.poll
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from mpsampler.data.fields import REWARD, Fields, as_flag
+from mpsampler.data.fields import REWARD, as_flag
 from mpsampler.data.nest import leaves
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
@@ -20,16 +20,17 @@ from mpsampler.envs.vector import is_vector
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import ITEM
 from mpsampler.vector.infos import InfosByEnv
+from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
-from mpsampler.workers.layout import Layout, Target
+from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call, Importable
 
 _log = logging.getLogger("mpsampler")
 
 # A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
 # and the rest are the arguments of the method of that name.
-ADVANCE, DESCRIBE, RESTORE = "advance", "describe", "restore"
+ADVANCE, DESCRIBE, RESTORE, STEP = "advance", "describe", "restore", "step"
 
 
 class EnvFunctions(NamedTuple):
@@ -51,11 +52,6 @@ class MissingAttribute(NamedTuple):
     """In place of a result, because callers of ``get_attr`` expect an ``AttributeError``."""
 
     message: str
-
-
-def buffer_layout(observation: Fields) -> Layout:
-    """The shared arrays: two sets of observations, which are written in turn, and the rewards."""
-    return Layout([*observation.flat, *observation.flat, REWARD])
 
 
 class _Envs(EnvList):
@@ -101,8 +97,8 @@ class EnvDriver(Driver):
         self._envs = envs = _Envs(self._built, None, Recording())
         envs.cells = cells
         envs.forget_episodes()
-        self._layout = buffer_layout(envs.fields.observation)
-        self._rows = range(envs.n)
+        self._shareable = shared_layout(envs.spec).shareable
+        self._rows, self._no_rewards = range(envs.n), [0.0] * envs.n
 
     def close_envs(self) -> None:
         while self._built:
@@ -113,9 +109,7 @@ class EnvDriver(Driver):
 
     def run(self, job: tuple[Any, ...], target: Target | None) -> Any:
         if target is not None:
-            *observations, self._rewards = self._layout.columns(target.segment.memory, target.steps)
-            half = len(observations) // 2
-            self._buffers = observations[:half], observations[half:]
+            self._shared = SharedArrays(self._envs.spec, target.segment, target.steps)
         if type(job) is Call:
             return self.apply(job.request)
         return getattr(self, job[0])(*job[1:])
@@ -132,54 +126,67 @@ class EnvDriver(Driver):
         ]
         return descriptions, self._envs.outline()
 
+    def step(self, dtype: str) -> Importable | tuple[Any, ...] | None:
+        """The usual step, whose actions and orders are in shared memory: see ``SharedArrays``."""
+        orders = self._shared.orders.tobytes()
+        buffer, resets = orders[0] & BUFFER, {}
+        if orders.count(buffer) < len(orders):
+            resets = {row: None for row, order in enumerate(orders) if order & RESET}
+        return self.advance(buffer, dtype, None, resets)
+
     def advance(
         self, buffer: int, actions: Any, stepping: Sequence[int] | None, resets: Mapping[int, Any]
     ) -> Importable | tuple[Any, ...] | None:
         """Step some rows and reset others, with the results in one of the two buffers.
 
         Args:
-            actions: A payload of actions by row, or the shape, dtype and bytes of their array.
+            actions: A payload of the actions by row, or their dtype if they are in shared memory.
             stepping: The rows to step; None for all that are not reset.
             resets: For each row to reset, its seed and a payload of its options, or None.
 
         Returns:
             The flags of the episodes that ended, the infos, the final observations and infos in
-            the same-step mode, and any observations that cannot be shared. None if all are empty.
+            the same-step mode, and the observations and rewards if the space cannot be shared.
+            None if all are empty.
         """
-        envs, first, shareable = self._envs, self._first, self._layout.shareable
+        envs, first, shareable = self._envs, self._first, self._shareable
         if shareable:
-            envs.observations = self._buffers[buffer]
+            envs.observations = self._shared.observations[buffer]
         if self._jobs < 8:  # by then gymnasium's checks of the first steps are over
             self._jobs += 1
             envs.before_call()
         if stepping is None:
             stepping = [row for row in self._rows if row not in resets] if resets else self._rows
-        infos, finals, rewards = InfosByEnv(), {}, None
+        infos, finals, rewards = InfosByEnv(), {}, self._no_rewards
         envs.ends, envs.final_observations = [], {} if self._same_step else None
         if stepping:
             self._activity = "in step"
-            actions = np.ndarray(*actions) if type(actions) is tuple else actions.load()
+            actions = self._shared.actions(actions).copy() if type(actions) is str else actions.load()
             rewards, _ = envs.step_in_place(actions, stepping, infos, first)  # type: ignore[arg-type]
             if self._context.check_finite:
                 self._check_finite(stepping, actions, rewards)
-            if shareable:
-                self._rewards[:] = rewards
+        if shareable and len(stepping) + len(resets) == envs.n:
+            self._shared.rewards[:] = rewards
+        elif shareable:  # the caller may not have taken the others' yet
+            for row in (*stepping, *resets):
+                self._shared.rewards[row] = rewards[row]
         if envs.final_observations:
             for row, observation in envs.final_observations.items():
                 finals[first + row] = observation, infos.pop(first + row, {})
             resets = {**resets, **dict.fromkeys(envs.final_observations)}
         if resets:
             self._reset(resets, infos)
-        unshared = None
+        unshared = {}
         if not shareable:
             fields, rows = envs.fields.observation, {*stepping, *resets}
-            unshared = {first + row: fields.row(envs.observations, row) for row in rows}, rewards
+            unshared = {first + r: (fields.row(envs.observations, r), rewards[r]) for r in rows}
         if not (envs.ends or infos or unshared):
             return None
-        result = envs.ends, infos.pack(), finals, unshared
+        result = envs.ends, infos.pack() if infos else [], finals, unshared
         plain = infos.plain and not unshared
-        plain = plain and all(type(last) is np.ndarray for last, _ in finals.values())
-        return Importable(result) if plain and not any(i for _, i in finals.values()) else result
+        for last, info in finals.values():
+            plain = plain and type(last) is np.ndarray and not (last.dtype.hasobject or info)
+        return Importable(result) if plain else result
 
     def _reset(self, resets: Mapping[int, Any], infos: InfosByEnv) -> None:
         envs, rows, self._activity = self._envs, sorted(resets), "in reset"

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mpsampler.data.arguments import whole_number
-from mpsampler.data.fields import Fields
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.seeding import shared_generators
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.payload import Payload, freeze
@@ -25,6 +25,7 @@ from mpsampler.pool.options import Options
 from mpsampler.pool.worker_pool import LOST, WorkerPool
 from mpsampler.vector import env_driver
 from mpsampler.vector.env_driver import ADVANCE, EnvDescription, EnvDriver, EnvFunctions
+from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Transition
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
@@ -74,6 +75,7 @@ class EnvWorkers:
         self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
         self._attributes: dict[tuple[int, str], Payload] = {}
         self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
+        self._step_job = env_driver.STEP, ""
         self._guarded = False
         try:
             pool.begin()
@@ -83,10 +85,11 @@ class EnvWorkers:
             self.descriptions: list[EnvDescription] = [
                 one for own, _ in described.values() for one in own
             ]
-            fields = Fields(self.descriptions[0].observation_space, "observation")
-            layout = env_driver.buffer_layout(fields)
+            spec = EnvSpec(*self.descriptions[0][:2])
+            layout = shared_layout(spec)
             self._segment = Segment.create(layout.size(n)) if layout.shareable else None
-            self.transition = Transition(self.descriptions[0].observation_space, n, self._segment)
+            self._shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
+            self.transition = Transition(spec.observation_space, n, self._shared)
         except BaseException:
             self.close()
             raise
@@ -97,11 +100,14 @@ class EnvWorkers:
             raise SamplerError("The vector env belongs to the process that made it.")
         if self._guarded:  # the last call raised
             self.pool.begin()
+            for worker in range(len(self.envs_of)):
+                self._notice_restart(worker)
+            moved = set(self.ready)
             for worker, work in self._running.items():
                 if isinstance(work, _Work):
-                    self._lose(work.envs(self.envs_of[worker]), INTERRUPTED)
-            self._lose(self.ready, INTERRUPTED)
-            self._ended = self._ended.difference(self.ready) | self._seen_ended & set(self.ready)
+                    moved.update(work.envs(self.envs_of[worker]))
+            self._lose(moved, INTERRUPTED)
+            self._ended = self._ended - moved | self._seen_ended & moved
             self._running = {}
             self.drop_results()
         self._guarded = True
@@ -142,19 +148,43 @@ class EnvWorkers:
 
     def step_all(self, actions: Array | Sequence[Any]) -> None:
         """Start a step of every env, with an action for each. All workers must be idle."""
-        for worker, envs in enumerate(self.envs_of):
-            self._start(worker, _Work(_frozen(actions[envs.start : envs.stop]), None, {}))
+        shared = self._shared
+        if (
+            self._lost
+            or self._unseeded
+            or self._unprepared
+            or not (shared and shared.can_hold(actions))
+        ):
+            for worker, envs in enumerate(self.envs_of):
+                own = freeze(actions[envs.start : envs.stop], "the actions")
+                self._start(worker, _Work(own, None, {}))
+            return
+        assert isinstance(actions, np.ndarray)
+        if self._step_job[1] != actions.dtype.str:
+            self._step_job = env_driver.STEP, actions.dtype.str
+        shared.actions(self._step_job[1])[...] = actions
+        orders = bytearray([self.transition.buffer]) * self.n
+        for env in self._ended:
+            orders[env] |= RESET
+        shared.orders[:] = orders
+        self._running = dict.fromkeys(range(len(self.envs_of)), _USUAL_STEP)
+        self._ended = set()
+        for worker in self._running:
+            self.pool.send(worker, self._step_job)
 
-    def step(self, worker: int, actions: Mapping[int, Any]) -> None:
-        """Start a step of some of an idle worker's envs, with their actions by env."""
-        first = self.envs_of[worker].start
-        by_row = {env - first: action for env, action in actions.items()}
-        self._start(worker, _Work(freeze(by_row, "the actions"), list(actions), {}))
+    def step(self, worker: int, actions: Mapping[int, tuple[Any, int]]) -> None:
+        """Start a step of some of an idle worker's envs. Each has a batch of actions, and a row."""
+        shared, first, sent = self._shared, self.envs_of[worker].start, None
+        dtypes = {shared and shared.can_hold(own) and own.dtype.str for own, _ in actions.values()}
+        if shared and len(dtypes) == 1 and (sent := dtypes.pop()):
+            for env, (batch, row) in actions.items():
+                shared.actions(sent)[env] = batch[row]
+        by_row = {} if sent else {env - first: own[row] for env, (own, row) in actions.items()}
+        self._start(worker, _Work(sent or freeze(by_row, "the actions"), list(actions), {}))
 
     def _start(self, worker: int, work: "_Work") -> None:
         """Turn what the caller asks for into what the worker can do, and send that."""
         envs, self._running[worker] = self.envs_of[worker], work
-        self._notice_restart(worker)
         stepping, resets = work.stepping, work.resets
         if self._ended or self._lost or self._unseeded:
             wanted, resets = envs if stepping is None else stepping, dict(resets)
@@ -179,7 +209,9 @@ class EnvWorkers:
             self._unprepared.add(worker)
 
     def _lose(self, envs: Iterable[int], why: str) -> None:
-        self._lost.update(dict.fromkeys(envs, why))
+        for env in envs:
+            if self._lost.get(env) != WORKER_RESTARTED:
+                self._lost[env] = why
 
     def _send(self, worker: int, job: tuple[Any, ...]) -> None:
         target = None
@@ -207,13 +239,17 @@ class EnvWorkers:
         results = self.pool.poll(*timeout)
         for worker, result in results:
             work = self._running.get(worker)
-            if work is None:
-                continue  # an idle worker has died, and is rebuilt for its next job
-            if result is LOST and type(work) is _Work:
-                self._start(worker, work)
-            elif result is LOST:
+            if result is LOST:
                 self._notice_restart(worker)
-                self._send(worker, work)
+                if (
+                    work is _USUAL_STEP
+                ):  # no env of the new worker is stepped, so it needs no actions
+                    self._ended |= self._seen_ended.intersection(self.envs_of[worker])
+                    self._start(worker, _Work(None, None, {}))
+                elif type(work) is _Work:
+                    self._start(worker, work)
+                elif work is not None:
+                    self._send(worker, work)
             else:
                 self.pool.records[worker].failures = 0
                 self._unprepared.discard(worker)
@@ -227,7 +263,7 @@ class EnvWorkers:
     def _take(self, worker: int, work: "_Work", result: Any) -> None:
         transition, own = self.transition, self.envs_of[worker]
         envs = work.envs(own)
-        ended = transition.record(own, envs, result)
+        ended = [] if result is None else transition.record(own.start, result)
         if self._lost:
             for env in work.truncated:
                 transition.truncate(env, self._lost[env], is_reset=env in work.reset)
@@ -238,7 +274,6 @@ class EnvWorkers:
             for env in work.truncated:
                 self._lost.pop(env, None)
         if work.reset:
-            transition.clear_rewards(work.reset)
             self._ended.difference_update(work.reset)
             self._unseeded.difference_update(work.reset)
         if ended and self._mode is not AutoresetMode.SAME_STEP:
@@ -270,7 +305,6 @@ class EnvWorkers:
             if own := {env: arguments[env] for env in envs if env in arguments}:
                 request = freeze((function, own), "the arguments")
                 self._running[worker] = job = Call(request)
-                self._notice_restart(worker)
                 self._send(worker, job)
                 self.pool.records[worker].was_called |= function is env_driver.call_or_get
 
@@ -312,11 +346,8 @@ class _Work:
         return own if self.stepping is None else [*self.stepping, *self.resets]
 
 
-def _frozen(actions: Array | Sequence[Any]) -> Any:
-    """The envs get the very values that the caller gave, in their own dtype."""
-    if type(actions) is np.ndarray and actions.dtype.kind in "biuf":
-        return actions.shape, actions.dtype.str, bytearray(actions.tobytes())
-    return freeze(actions, "the actions")
+#: A step of all envs with the actions and orders in shared memory, whose message never changes.
+_USUAL_STEP = _Work(None, None, {})
 
 
 def _make_pool(

@@ -1,7 +1,7 @@
 """What a vector env's envs have returned, as it arrives from their workers."""
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from mpsampler.data.fields import Fields
 from mpsampler.data.nest import Array, Nest
-from mpsampler.ipc.segments import Segment
 from mpsampler.vector import infos
-from mpsampler.vector.env_driver import buffer_layout
 from mpsampler.vector.infos import Info, InfoGroup
+from mpsampler.vector.shared_arrays import SharedArrays
 
 
 class Results(NamedTuple):
@@ -39,22 +38,17 @@ class Transition:
     the caller got last. So a worker that dies in the middle of a step spoils nothing.
     """
 
-    def __init__(self, space: Space[Any], n: int, segment: Segment | None) -> None:
+    def __init__(self, space: Space[Any], n: int, shared: SharedArrays | None) -> None:
         self._space, self._n = space, n
         self._fields = Fields(space, "observation")
-        self._shared = segment is not None
-        columns = [np.zeros(n)]
-        if segment is not None:
-            columns = buffer_layout(self._fields).columns(segment.memory, (n, 0, n))
-        *observations, self._shared_rewards = columns
-        half = len(observations) // 2
-        self._buffers = observations[:half], observations[half:]
+        self._shared = shared is not None
+        self._buffers = shared.observations if shared else ([], [])
+        self._rewards = shared.rewards if shared else np.zeros(n)
         #: The buffer that workers write.
         self.buffer = 0
         # Observations that cannot be shared, by env: as they arrived, and as the caller got them.
         self._objects: dict[int, Any] = {}
         self._given_objects: dict[int, Any] = {}
-        self._rewards = np.zeros(n)
         self.abandon()
 
     def abandon(self) -> None:
@@ -63,33 +57,25 @@ class Transition:
         self._infos: list[InfoGroup] = []
         self._finals: dict[int, tuple[Any, Info]] = {}
 
-    def record(self, own: range, envs: Sequence[int], result: Any) -> list[int]:
-        """Take a worker's result for some of its ``own`` envs. Returns those that have ended."""
+    def record(self, first: int, result: Any) -> list[int]:
+        """Take the result of the worker whose envs start at ``first``. Returns those that ended."""
+        ends, groups, finals, unshared = result
         ended = []
-        if result is not None:
-            ends, groups, finals, unshared = result
-            for row, terminated, truncated in ends:
-                ended.append(own.start + row)
-                self._flags[own.start + row] = terminated, truncated
-            self._infos += groups
-            self._finals.update(finals)
-            if unshared is not None:
-                self._objects.update(unshared[0])
-                self._shared_rewards[own.start : own.stop] = unshared[1] or 0.0
-        rows: Any = slice(own.start, own.stop) if envs is own else envs
-        self._rewards[rows] = self._shared_rewards[rows]
+        for row, terminated, truncated in ends:
+            ended.append(first + row)
+            self._flags[first + row] = terminated, truncated
+        self._infos += groups
+        self._finals.update(finals)
+        for env, (observation, reward) in unshared.items():
+            self._objects[env], self._rewards[env] = observation, reward
         return ended
-
-    def clear_rewards(self, envs: Iterable[int]) -> None:
-        for env in envs:
-            self._rewards[env] = 0.0
 
     def truncate(self, env: int, why: str, *, is_reset: bool) -> None:
         """End an env's episode at the observation that the caller got last."""
         self._flags[env], self._rewards[env] = (False, True), 0.0
         self.note(env, why)
         if not is_reset:
-            self._copy_rows([env], 1 - self.buffer)
+            self._carry_over([env])
         elif self._shared:
             last = self._fields.row(self._buffers[1 - self.buffer], env)
             self._finals[env] = copy.deepcopy(last), {why: True}
@@ -99,19 +85,17 @@ class Transition:
     def note(self, env: int, key: str) -> None:
         self._infos += infos.as_groups({env: {key: True}})
 
-    def _copy_rows(self, envs: Sequence[int], source: int) -> None:
-        """Copy observations from one buffer to the other."""
-        for old, new in zip(self._buffers[source], self._buffers[1 - source], strict=True):
+    def _carry_over(self, envs: list[int]) -> None:
+        """Have these envs show the observations that the caller got last."""
+        for new, old in zip(self._buffers[self.buffer], self._buffers[1 - self.buffer], strict=True):
             new[envs] = old[envs]
         if not self._shared:
-            given, arrived = self._given_objects, self._objects
-            origin, copies = (arrived, given) if source == self.buffer else (given, arrived)
-            copies.update({env: origin[env] for env in envs if env in origin})
+            self._objects.update({env: self._given_objects[env] for env in envs})
 
     def take_all(self, moved: Collection[int], *, copied: bool = True) -> Results:
         """The results of every env. Those that have not ``moved`` keep their observations."""
         if len(moved) < self._n:
-            self._copy_rows(sorted(set(range(self._n)).difference(moved)), 1 - self.buffer)
+            self._carry_over(sorted(set(range(self._n)).difference(moved)))
         if self._shared:
             arrays = self._buffers[self.buffer]
             observations = self._fields.nest([a.copy() for a in arrays] if copied else arrays)
@@ -125,11 +109,13 @@ class Transition:
 
     def take(self, envs: list[int]) -> Results:
         """The results of these envs, while workers go on writing those of others."""
-        if self._shared:
-            observations = self._fields.nest([array[envs] for array in self._buffers[self.buffer]])
-        else:
-            observations = self._batch(envs)
-        self._copy_rows(envs, self.buffer)
+        rows = np.array(envs)
+        arrays = [array.take(rows, 0) for array in self._buffers[self.buffer]]
+        for kept, array in zip(self._buffers[1 - self.buffer], arrays, strict=True):
+            kept[rows] = array
+        observations = self._fields.nest(arrays) if self._shared else self._batch(envs)
+        if not self._shared:
+            self._given_objects.update({env: self._objects[env] for env in envs})
         by_env = infos.by_env(self._infos)
 
         def taken(values: dict[int, Any]) -> dict[int, Any]:
@@ -137,7 +123,7 @@ class Transition:
 
         flags = self._flag_arrays(taken(self._flags), len(envs))
         own_infos, self._infos = infos.as_groups(taken(by_env)), infos.as_groups(by_env)
-        return Results(observations, self._rewards[envs], *flags, own_infos, taken(self._finals))
+        return Results(observations, self._rewards[rows], *flags, own_infos, taken(self._finals))
 
     def _batch(self, envs: Sequence[int]) -> Nest:
         empty = create_empty_array(self._space, len(envs), np.zeros)

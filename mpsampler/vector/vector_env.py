@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
+from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
 from mpsampler.envs.resolver import as_update
 from mpsampler.envs.updates import MakeFromSpec
@@ -164,6 +165,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                 self._queued.clear()
                 self._workers.wait()
                 self._workers.drop_results()
+                self._workers.pool.backend.wait_for(every_worker=True)
                 self._waiting, self._was_reset = None, False
         self._check_idle("reset")
         return seeds, dict.fromkeys(seeds, options)
@@ -220,6 +222,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise ValueError("recv and send need envs that reset themselves, and no reset_mask.")
         self.reset_async(seed, options)
         self._waiting, self._unreceived = "recv", set(range(self.num_envs))
+        self._workers.pool.backend.wait_for(every_worker=self.batch_size == self.num_envs)
 
     def recv(self) -> Step:
         """The results of the first ``batch_size`` envs to be ready, named in ``info["env_id"]``."""
@@ -247,10 +250,11 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         """Start a step of envs that ``recv`` has returned, with an action for each."""
         self._check_waiting("recv")
         envs = arguments.env_ids(self.num_envs, env_ids, self._unreceived)
-        each = copy.deepcopy(self._each_action(actions, len(envs)))
+        each = self._each_action(actions, len(envs))
+        each = duplicate(each) if isinstance(each, np.ndarray) else copy.deepcopy(each)
         with self._workers.guard():
-            for env, action in zip(envs, each, strict=True):
-                self._queued.setdefault(self._workers.worker_of[env], {})[env] = action
+            for index, env in enumerate(envs):
+                self._queued.setdefault(self._workers.worker_of[env], {})[env] = each, index
             self._unreceived.update(envs)
             self._send_queued()
 

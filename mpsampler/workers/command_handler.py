@@ -108,10 +108,8 @@ class CommandHandler:
             setup.settings.apply()
         if updates is not None and updates.registry is not None:
             updates.registry.apply()
-        for index, (name, payload) in enumerate(zip(_SETTINGS, settings, strict=True)):
-            if (serial := payload.serial if payload else 0) != self._settings[index]:
-                setattr(context, name, payload and self._load(payload, f"while taking the {name}"))
-                self._settings[index] = serial
+        if any(settings) or any(self._settings):
+            self._update_settings(settings)
         if self._driver is None:
             factory = self._load(setup.factory, "while building the worker")
             self._seed_globals(factory)
@@ -132,6 +130,13 @@ class CommandHandler:
         if updates is not None and updates.envs:
             self._update_envs(self._driver, updates)
         self._updating, self.heartbeat.cells[UPDATE] = "", 0
+
+    def _update_settings(self, settings: Sequence[Payload | None]) -> None:
+        for index, (name, payload) in enumerate(zip(_SETTINGS, settings, strict=True)):
+            if (serial := payload.serial if payload else 0) != self._settings[index]:
+                value = payload and self._load(payload, f"while taking the {name}")
+                setattr(self._context, name, value)
+                self._settings[index] = serial
 
     def _update_envs(self, driver: Driver, updates: Updates) -> None:
         agent, params, _ = self._holdings

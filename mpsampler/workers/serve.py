@@ -9,30 +9,29 @@ from typing import Any
 from mpsampler.ipc import keeper, pickling
 from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.progress_counters import CancelledError
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.resources import allowed_cpus, usable_cpus
 from mpsampler.ipc.segments import Lease, SegmentPool
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire
 from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
-from mpsampler.workers.messages import Command, Job
+from mpsampler.workers.messages import Command, Setup
 
 
 def serve(sock: socket.socket) -> None:
     parent, pid = _Parent(sock), os.getpid()
-    handler, job = None, None
+    handler = None
     try:
         while True:
-            command = parent.next_command(job)
-            job = command.job
+            command = parent.next_command()
             if handler is None:
                 assert command.updates is not None and command.updates.setup is not None
                 handler = CommandHandler(command.updates.setup)
-                parent.waiter.may_spin = command.updates.setup.n_workers <= usable_cpus()
+                parent.prepare_to_spin(command.updates.setup)
             reply = handler.handle(parent.sequence, command, parent)
             if os.getpid() != pid:  # user code forked, and its child has come back here
                 os._exit(0)
-            if job is None:  # the parent was interrupted, perhaps while receiving
+            if command.job is None:  # the parent was interrupted, perhaps while receiving
                 parent.channel.attach_again()
             keeper.flush_output()
             try:
@@ -59,31 +58,39 @@ class _Parent:
 
     def __init__(self, sock: socket.socket) -> None:
         self.channel = Channel(sock)
-        self.waiter = Waiter()
-        self.waiter.watch(sock.fileno())
+        self._waiter = Waiter()
+        self._waiter.watch(sock.fileno())
         self.sequence = 0
         self._inbox: deque[tuple[int, bytes, int]] = deque()
+        self._decoder = wire.CommandDecoder()
         self._outboxes = SegmentPool()
         self._unread: deque[Lease | None] = deque()
 
-    def next_command(self, last_job: Job) -> Command:
+    def prepare_to_spin(self, setup: Setup) -> None:
+        self._waiter.may_spin = setup.n_workers <= usable_cpus()
+        if setup.n_workers == len(cpus := sorted(allowed_cpus())):  # the parent has none of its own
+            self._waiter.home = cpus[setup.worker]
+
+    def next_command(self) -> Command:
         while True:
             self._fill_inbox()
             tag, body, _ = self._inbox.popleft()
             if tag > 0:  # an answer here is to a request that was cancelled
                 self.sequence = tag
                 self._unread.clear()  # the parent has read all that it will
-                return wire.decode_command(body, last_job)
+                return self._decoder.decode(body)
 
     def send(self, frames: list[Any]) -> None:
         body, outbox = wire.to_body(frames, self._outboxes)
         self._unread.append(outbox)
         self.channel.send(self.sequence, body, [outbox.segment] if outbox else ())
-        if outbox is None:
+        if outbox is None and self._outboxes.allocated:
             self._outboxes.tick()
 
     def ask(self, request: InferenceRequest) -> None:
         self.send(pickling.dump(request))
+        if self._waiter.home is not None:
+            os.sched_yield()  # the parent may need this CPU to start on the request
 
     def answer(self) -> InferenceAnswer:
         self._fill_inbox()
@@ -95,5 +102,5 @@ class _Parent:
 
     def _fill_inbox(self) -> None:
         if not self._inbox:
-            self.waiter.wait()
+            self._waiter.wait()
             self._inbox.extend(self.channel.receive())

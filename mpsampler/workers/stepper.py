@@ -309,7 +309,8 @@ class Stepper:
             last = self._filter.apply(last)
         env_infos, agent_infos = {}, {}
         if self._env_infos or self._agent_infos:
-            places = self._episodes.places(self._table, steps, self._tick)
+            in_order = self._tick == 1 and steps == self.envs.n
+            places = None if in_order else self._episodes.places(self._table, steps, self._tick)
             env_infos = self._env_infos.arrays(steps, places)
             agent_infos = self._agent_infos.arrays(steps, places)
             self._env_infos, self._agent_infos = InfoLog(), InfoLog()

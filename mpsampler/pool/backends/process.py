@@ -40,8 +40,12 @@ class ProcessBackend(Backend):
         self._last_jobs: dict[int, Job] = {}
 
     def open(self, n_workers: int) -> ProgressCounters:
-        self._waiter.may_spin = n_workers <= self._launcher.n_cpus
+        self._spare_cpus = self._launcher.n_cpus - n_workers
         return super().open(n_workers)
+
+    def wait_for(self, *, every_worker: bool) -> None:
+        # A parent that has yielded to a worker runs again only when that worker is done.
+        self._waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
 
     def start(self, worker: int) -> None:
         self.stop(worker, stuck=True)
@@ -57,6 +61,10 @@ class ProcessBackend(Backend):
         body = wire.encode_command(command, self._last_jobs.pop(worker, None))
         self._send(worker, sequence, body, command.segments())
         self._last_jobs[worker] = command.job
+
+    def repeat(self, worker: int, sequence: int, command: Command) -> None:
+        self._sequences[worker] = sequence
+        self._send(worker, sequence, wire.REPEAT, ())
 
     def answer(self, worker: int, sequence: int, answer: Payload) -> None:
         segments = [answer.segment] if answer.segment else []

@@ -1,0 +1,53 @@
+"""The arrays that a vector env shares with its workers."""
+
+import math
+
+import numpy as np
+
+from mpsampler.data.fields import REWARD, Field, Fields
+from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
+from mpsampler.ipc.segments import Segment
+from mpsampler.workers.layout import Layout, Rows
+
+#: The bits of an env's order: which buffer to write, and whether to reset in place of a step.
+BUFFER, RESET = 1, 2
+
+_BYTE = np.dtype(np.uint8)
+_WIDEST = 8  # actions keep the dtype that the caller gave them, up to this many bytes
+
+
+def shared_layout(spec: EnvSpec) -> Layout:
+    observation = Fields(spec.observation_space, "observation").flat
+    action = Field("action", (_WIDEST * math.prod(spec.action_space.shape or ()),), _BYTE)
+    return Layout([*observation, *observation, REWARD, Field("order", (), _BYTE), action])
+
+
+class SharedArrays:
+    """Some envs' rows of them.
+
+    Attributes:
+        observations: Two buffers, which are written in turn. Each has an array for each field.
+        orders: What each env is to do in a step whose actions are here too.
+    """
+
+    def __init__(self, spec: EnvSpec, segment: Segment, rows: Rows) -> None:
+        *both, self.rewards, orders, self._bytes = shared_layout(spec).columns(segment.memory, rows)
+        self.observations = both[: len(both) // 2], both[len(both) // 2 :]
+        self.orders = orders.data
+        self._shape = spec.action_space.shape
+        self._actions: dict[str, Array] = {}
+
+    def can_hold(self, actions: object) -> bool:
+        return (
+            type(actions) is np.ndarray
+            and actions.shape[1:] == self._shape
+            and actions.dtype.kind in "biuf"
+            and actions.itemsize <= _WIDEST
+        )
+
+    def actions(self, dtype: str) -> Array:
+        if dtype not in self._actions:
+            rows = self._bytes.view(dtype)[:, : self._bytes.shape[1] // _WIDEST]
+            self._actions[dtype] = rows.reshape(len(rows), *(self._shape or ()))
+        return self._actions[dtype]
