@@ -12,6 +12,7 @@ from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.ipc.segments import Segment
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
+_HEADER_SIZE = _HEADER.size
 _MOST_DESCRIPTORS = 128
 # The socket's buffer takes a message of this size in one system call, so Ctrl-C cannot split it.
 _ATOMIC = 96 << 10
@@ -107,17 +108,17 @@ class Channel:
         fds: list[int] = []
         try:
             data, messages = self._read_some(fds), []
-            if len(data) >= _HEADER.size:
+            if (total := len(data)) >= _HEADER_SIZE:
                 tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
-                if len(data) == _HEADER.size + size and not (n_new or n_dropped):  # as is usual
-                    return [(tag, data[_HEADER.size :], len(data))]
+                if total - size == _HEADER_SIZE and not (n_new or n_dropped):  # as is usual
+                    return [(tag, data[_HEADER_SIZE:], total)]
             while data:
-                data = self._read(data, _HEADER.size, fds)
+                data = self._read(data, _HEADER_SIZE, fds)
                 tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
-                start, stop = _HEADER.size + 8 * (n_new + n_dropped), _HEADER.size + size
+                start, stop = _HEADER_SIZE + 8 * (n_new + n_dropped), _HEADER_SIZE + size
                 data = self._read(data, stop, fds)
                 if n_new or n_dropped:
-                    self._change(array.array("q", data[_HEADER.size : start]), n_new, fds)
+                    self._change(array.array("q", data[_HEADER_SIZE:start]), n_new, fds)
                 messages.append((tag, data[start:stop], stop))
                 data = data[stop:]
         finally:

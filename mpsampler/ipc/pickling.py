@@ -138,7 +138,7 @@ def load(frames: Sequence[Any]) -> Any:
     stream = bytes(frames[0])
     if stream.startswith(flat_arrays.MARK):
         return flat_arrays.load([stream, *frames[1:]])
-    buffers = [np.frombuffer(frame, np.uint8).copy() for frame in frames[1:]]
+    buffers = [np.frombuffer(f, np.uint8).copy() for f in frames[1:]] if len(frames) > 1 else ()
     if b"_class_setstate" not in stream:
         return pickle.loads(stream, buffers=buffers)
     return _Unpickler(io.BytesIO(stream), buffers=buffers).load()

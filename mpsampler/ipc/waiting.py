@@ -33,14 +33,18 @@ class Waiter:
         self.watch(fd)  # so that it can be repeated after an interrupt
         self._poller.unregister(fd)
 
-    def wait(self, timeout: float | None = None) -> list[tuple[int, int]]:
-        """The descriptors that are ready, with their events; none if ``timeout`` seconds pass."""
+    def wait(self, timeout: float | None = None, hoped_for: int = 1) -> list[tuple[int, int]]:
+        """The descriptors that are ready, with their events; none if ``timeout`` seconds pass.
+
+        Args:
+            hoped_for: It spins until this many are ready, but blocks only for the first.
+        """
         poll, deadline = self._poller.poll, perf_counter() + _SPIN_SECONDS
-        if self._was_short and self.may_spin:
+        if self._was_short and self.may_spin and timeout != 0:
             self._spins += 1
             if self.home is not None and self._spins % 8 == 0:
                 _move_to(self.home)
-            while not (ready := poll(0)) and perf_counter() < deadline:
+            while len(ready := poll(0)) < hoped_for and perf_counter() < deadline:
                 os.sched_yield()
             if ready:
                 return ready

@@ -1,6 +1,7 @@
 """A worker's side of a vector env: its envs are stepped with the caller's actions."""
 
 import copy
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _log = logging.getLogger("mpsampler")
 # A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
 # and the rest are the arguments of the method of that name.
 ADVANCE, DESCRIBE, RESTORE, STEP = "advance", "describe", "restore", "step"
+_RESETS = bytes(order & RESET for order in range(256))
 
 
 class EnvFunctions(NamedTuple):
@@ -61,7 +63,12 @@ class _Envs(EnvList):
     final_observations: dict[int, Any] | None
 
     def _end(self, row: int, result: tuple[Any, ...]) -> End:
-        terminated, truncated = as_flag("terminated", result[2]), as_flag("truncated", result[3])
+        _, _, terminated, truncated, _ = result
+        if not type(terminated) is type(truncated) is bool:
+            terminated, truncated = (
+                as_flag("terminated", terminated),
+                as_flag("truncated", truncated),
+            )
         self.ends.append((row, terminated, truncated))
         if self.final_observations is not None:
             self.final_observations[row] = copy.deepcopy(result[0])
@@ -131,7 +138,7 @@ class EnvDriver(Driver):
         orders = self._shared.orders.tobytes()
         buffer, resets = orders[0] & BUFFER, {}
         if orders.count(buffer) < len(orders):
-            resets = {row: None for row, order in enumerate(orders) if order & RESET}
+            resets = dict.fromkeys(itertools.compress(self._rows, orders.translate(_RESETS)))
         return self.advance(buffer, dtype, None, resets)
 
     def advance(
@@ -156,12 +163,14 @@ class EnvDriver(Driver):
             self._jobs += 1
             envs.before_call()
         if stepping is None:
-            stepping = [row for row in self._rows if row not in resets] if resets else self._rows
+            stepping = list(itertools.filterfalse(resets.__contains__, self._rows))
         infos, finals, rewards = InfosByEnv(), {}, self._no_rewards
         envs.ends, envs.final_observations = [], {} if self._same_step else None
         if stepping:
             self._activity = "in step"
-            actions = self._shared.actions(actions).copy() if type(actions) is str else actions.load()
+            actions = (
+                self._shared.actions(actions).copy() if type(actions) is str else actions.load()
+            )
             rewards, _ = envs.step_in_place(actions, stepping, infos, first)  # type: ignore[arg-type]
             if self._context.check_finite:
                 self._check_finite(stepping, actions, rewards)

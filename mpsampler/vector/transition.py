@@ -87,7 +87,9 @@ class Transition:
 
     def _carry_over(self, envs: list[int]) -> None:
         """Have these envs show the observations that the caller got last."""
-        for new, old in zip(self._buffers[self.buffer], self._buffers[1 - self.buffer], strict=True):
+        for new, old in zip(
+            self._buffers[self.buffer], self._buffers[1 - self.buffer], strict=True
+        ):
             new[envs] = old[envs]
         if not self._shared:
             self._objects.update({env: self._given_objects[env] for env in envs})

@@ -1,5 +1,6 @@
 """Runs one worker on a pool's commands, in whichever process it lives."""
 
+import itertools
 import logging
 import os
 import sys
@@ -61,7 +62,7 @@ class CommandHandler:
         )
         self._driver: Driver | None = None
         self._holdings = NOTHING
-        self._settings = [0, 0]  # the serial numbers of the filters and the reset options
+        self._settings: Sequence[Payload | None] = None, None
         self._times_seeded = 0
         self._torch_generators = -1
         self._updating = ""
@@ -78,7 +79,7 @@ class CommandHandler:
         try:
             if job is not None:
                 heartbeat.cells[UPDATE] = 0
-                if updates is not None or params or any(settings) or any(self._settings):
+                if updates is not None or params or settings != self._settings:
                     self._update(updates, params, settings)
                     updated = perf_counter()
                 self._notice_torch()
@@ -108,7 +109,7 @@ class CommandHandler:
             setup.settings.apply()
         if updates is not None and updates.registry is not None:
             updates.registry.apply()
-        if any(settings) or any(self._settings):
+        if settings != self._settings:
             self._update_settings(settings)
         if self._driver is None:
             factory = self._load(setup.factory, "while building the worker")
@@ -132,11 +133,12 @@ class CommandHandler:
         self._updating, self.heartbeat.cells[UPDATE] = "", 0
 
     def _update_settings(self, settings: Sequence[Payload | None]) -> None:
-        for index, (name, payload) in enumerate(zip(_SETTINGS, settings, strict=True)):
-            if (serial := payload.serial if payload else 0) != self._settings[index]:
+        old, self._settings = self._settings, ()  # so that a failure has both loaded again
+        for name, payload, before in itertools.zip_longest(_SETTINGS, settings, old):
+            if not (payload and before and payload.serial == before.serial):
                 value = payload and self._load(payload, f"while taking the {name}")
                 setattr(self._context, name, value)
-                self._settings[index] = serial
+        self._settings = settings
 
     def _update_envs(self, driver: Driver, updates: Updates) -> None:
         agent, params, _ = self._holdings

@@ -61,22 +61,32 @@ class Episodes:
 
     def end(self, ends: list[End], tick: int, observations: list[Array]) -> list[int]:
         """End these episodes before ``tick``, and return their envs' rows."""
-        rows = []
+        began, rows = self.began, []
         for row, terminated in ends:
-            self._add_entry(row, self.began.pop(row), tick, TERMINATED if terminated else TRUNCATED)
+            self._add_entries(
+                [(row, began.pop(row))], tick, TERMINATED if terminated else TRUNCATED
+            )
             rows.append(row)
         self._last_observations.append([array.take(rows, 0) for array in observations])
         return rows
 
-    def _add_entry(self, row: int, began: int, tick: int, ending: int) -> None:
-        arrival, context = len(self._entries), self._context
-        if row in self._reset_infos:
-            self.infos.add(arrival, self._reset_infos[row])
-        if row in self._first_states:
-            self.states.add(arrival, self._first_states.pop(row))
-        first = began if began > 0 else 0
-        where = context.worker, row, first, tick - first, first - began
-        self._entries.append((*where, self._id_of[row], ending, context.version, arrival))
+    def _add_entries(self, episodes: list[tuple[int, int]], tick: int, ending: int) -> None:
+        """End the entries of these episodes, each given as its env and the tick of its step 0."""
+        table, ids = self._entries, self._id_of
+        worker, version = self._context.worker, self._context.version
+        if self._reset_infos or self._first_states:
+            for arrival, (row, _) in enumerate(episodes, len(table)):
+                if row in self._reset_infos:
+                    self.infos.add(arrival, self._reset_infos[row])
+                if row in self._first_states:
+                    self.states.add(arrival, self._first_states.pop(row))
+        for arrival, (row, began) in enumerate(episodes, len(table)):
+            if began > 0:
+                table.append(
+                    (worker, row, began, tick - began, 0, ids[row], ending, version, arrival)
+                )
+            else:
+                table.append((worker, row, 0, tick, -began, ids[row], ending, version, arrival))
 
     def finish(
         self, tick: int, steps: int, observations: list[Array]
@@ -88,9 +98,10 @@ class Episodes:
             its reset's info and the policy's first state. The last observations may be
             ``observations`` themselves.
         """
-        cut = [row for row, began in self.began.items() if began < tick] if tick else []
-        for row in cut:
-            self._add_entry(row, self.began[row], tick, CUT)
+        cut = list(self.began.items()) if tick else []
+        if tick in self.began.values():  # a subclass has reset an env and not stepped it
+            cut = [episode for episode in cut if episode[1] < tick]
+        self._add_entries(cut, tick, CUT)
         count = len(self._entries)
         if not count:
             return b"", self._observation.empty(0), {}, {}
@@ -99,7 +110,8 @@ class Episodes:
         if count == self._n and steps == tick * count and not (self.infos or self.states):
             return table, observations, {}, {}  # each env has one entry, which has just ended
         if cut:
-            self._last_observations.append([array.take(cut, 0) for array in observations])
+            rows = [row for row, _ in cut]
+            self._last_observations.append([array.take(rows, 0) for array in observations])
         order = np.array([entry[ARRIVAL] for entry in self._entries])
         by_field = zip(*self._last_observations, strict=True)
         return (

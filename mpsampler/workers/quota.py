@@ -1,5 +1,6 @@
 """What each of a worker's envs must collect, and deciding when it has."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -39,7 +40,7 @@ class QuotaTracker:
         self.quota = quota
         self.fragment = quota.unit == "fragment"
         #: The envs that have work left.
-        self.rows = [row for row, amount in enumerate(quota.amounts) if amount]
+        self.rows = list(itertools.compress(itertools.count(), quota.amounts))
         #: A fragment is not complete before it has this many steps.
         self.least_steps = (0 if quota.total else sum(quota.amounts)) if self.fragment else NEVER
         self.remaining = list(quota.amounts)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.channel import ChannelClosedError
+from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.process import Launcher, Process
 from mpsampler.ipc.progress_counters import ProgressCounters
@@ -19,6 +19,8 @@ from mpsampler.pool.options import Options
 from mpsampler.workers import wire
 from mpsampler.workers.messages import Command, Failure, Job
 from mpsampler.workers.serve import serve
+
+_GONE = -1, None  # the owner of a descriptor that another thread has closed
 
 
 class ProcessBackend(Backend):
@@ -34,8 +36,9 @@ class ProcessBackend(Backend):
         )
         self._processes: dict[int, Process] = {}
         self._waiter = Waiter()
-        #: For each descriptor, its worker and whether it is the channel rather than the lifeline.
-        self._owners: dict[int, tuple[int, bool]] = {}
+        #: For each descriptor, its worker, and its channel unless it is the lifeline.
+        self._owners: dict[int, tuple[int, Channel | None]] = {}
+        self._every_worker = True
         self._sequences: dict[int, int] = {}
         self._last_jobs: dict[int, Job] = {}
 
@@ -44,6 +47,7 @@ class ProcessBackend(Backend):
         return super().open(n_workers)
 
     def wait_for(self, *, every_worker: bool) -> None:
+        self._every_worker = every_worker
         # A parent that has yielded to a worker runs again only when that worker is done.
         self._waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
 
@@ -52,7 +56,7 @@ class ProcessBackend(Backend):
         self._last_jobs.pop(worker, None)
         process = self._processes[worker] = self._launcher.start()
         for end in process.channel, process.lifeline:
-            self._owners[end.fileno()] = worker, end is process.channel
+            self._owners[end.fileno()] = worker, end if isinstance(end, Channel) else None
             self._waiter.watch(end.fileno())
 
     def send(self, worker: int, sequence: int, command: Command) -> None:
@@ -80,21 +84,21 @@ class ProcessBackend(Backend):
 
     def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        heard: list[int] = []
-        ended: list[int] = []
-        for fd, _ in self._waiter.wait(timeout):
-            if fd in self._owners:  # unless another thread has closed the sampler
-                worker, is_channel = self._owners[fd]
-                (heard if is_channel and self._read(worker, outcomes) else ended).append(worker)
-        # A reply that was sent before a death still counts, so the death waits for the next look.
-        for worker in set(ended).difference(heard) if ended else ():
-            outcomes.append((worker, self._end(worker, stuck=True)))
+        ready = self._waiter.wait(timeout, len(workers) if self._every_worker else 1)
+        ended = set()
+        for fd, _ in ready:
+            worker, channel = self._owners.get(fd, _GONE)
+            if channel is None or channel.torn or not self._read(worker, channel, outcomes):
+                ended.add(worker)
+        for worker in ended:
+            # A reply from before a death still counts, so the death waits for the next look.
+            if worker in self._processes and worker not in dict(outcomes):
+                outcomes.append((worker, self._end(worker, stuck=True)))
         return outcomes
 
-    def _read(self, worker: int, outcomes: list[Outcome]) -> bool:
-        channel = self._processes[worker].channel
+    def _read(self, worker: int, channel: Channel, outcomes: list[Outcome]) -> bool:
         try:
-            messages = [] if channel.torn else channel.receive()
+            messages = channel.receive()
         except ChannelClosedError:
             return False
         for tag, body, size in messages:
@@ -102,7 +106,7 @@ class ProcessBackend(Backend):
             self.meter.queue_bytes += size
             if tag == self._sequences[worker]:
                 outcomes.append((worker, wire.decode(wire.from_body(body))))
-        return bool(messages)
+        return True
 
     def stop(self, worker: int, *, stuck: bool = False) -> None:
         if worker in self._processes:
