@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from mpsampler.common.errors import as_value_error
+from mpsampler.common.errors import as_value_error, one_line
 from mpsampler.envs.pettingzoo import is_game
 from mpsampler.rollout.envs import single_space
 
@@ -55,8 +55,13 @@ def load_sb3(
     with as_value_error(f"its policy, from {describe_sb3(path)['policy']}, cannot be read"):
         saved = load_from_zip_file(path, device="cpu")[0] or {}
         network = saved["policy_class"]
-    with as_value_error(f"its {network.__name__} cannot be played"):
+    try:
         policy = from_sb3(path, deterministic=not explore, vec_normalize=vec_normalize)
+    except (TypeError, KeyError, AttributeError, RuntimeError) as error:
+        raise ValueError(
+            f"its {network.__name__} cannot be played as SB3's own policies are "
+            f"({one_line(error)}). Name a function that loads it, as module:function."
+        ) from error
     if run is not None:
         known = getattr(getattr(stable_baselines3, run.upper(), None), "policy_aliases", {})
         if not issubclass(network, tuple(known.values())):

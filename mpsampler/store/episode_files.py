@@ -1,6 +1,7 @@
 """A store's npz files. Each holds consecutive episodes, and is named for the first of them.
 
 The member ``header.json`` is the batch in tagged JSON, and the other members are its arrays.
+A file of format 1 holds one episode, and its header tags values with lists.
 """
 
 import json
@@ -22,7 +23,7 @@ from mpsampler.data.spec import EnvSpec
 __all__ = ["EpisodeFile", "list_files"]
 
 _HEADER = "header.json"
-_NAME = re.compile(r"episode(s?)-(\d{6,})\.npz")
+_NAME = re.compile(r"episode-(\d{6,})\.npz")
 _FIELDS = (
     *("observations", "last_observations", "actions", "rewards", "terminations", "truncations"),
     *("env_infos", "agent_infos", "initial_states", "lengths", "episode_ids", "start_steps"),
@@ -31,15 +32,12 @@ _FIELDS = (
 
 
 class EpisodeFile(NamedTuple):
-    """``single`` marks a file of format 1, which holds one episode and tags values with lists."""
-
     folder: Path
     first: int
-    single: bool = False
 
     @property
     def path(self) -> Path:
-        return self.folder / f"episode{'' if self.single else 's'}-{self.first:06}.npz"
+        return self.folder / f"episode-{self.first:06}.npz"
 
     def read(self) -> tuple[AnyBatch, bool]:
         """Its episodes, and whether any of their values are ``Pickled``."""
@@ -49,7 +47,7 @@ class EpisodeFile(NamedTuple):
                 names = (name for name in archive.namelist() if name != _HEADER)
                 arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in names}
             node = json.loads(header)
-            record = decode(from_tagged_lists(node) if self.single else node, arrays)
+            record = decode(from_tagged_lists(node) if isinstance(node, list) else node, arrays)
             if record["episode"] != self.first:
                 raise ValueError(f"it starts at episode {record['episode']}")
             return _from_record(record), b'"$": "pickled"' in header
@@ -81,7 +79,7 @@ class EpisodeFile(NamedTuple):
 
 def list_files(folder: Path) -> list[EpisodeFile]:
     matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
-    return sorted(EpisodeFile(folder, int(match[2]), not match[1]) for match in matches)
+    return sorted(EpisodeFile(folder, int(match[1])) for match in matches)
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> Array:

@@ -161,7 +161,7 @@ class StoreWriter:
         remove_drafts(self._path)
         write_manifest(self._path, self._facts, None)
         self._started, self._first = True, self._kept
-        if kept and not kept[-1].single:
+        if kept:
             self._first, last = kept[-1].first, kept[-1].read()[0]
             for episode in list(separate(last, 0))[: self._kept - self._first]:
                 self._append(episode)

@@ -35,7 +35,7 @@ def test_stopped_run_resumes_to_the_uninterrupted_result(name, status):
 def test_failed_write_leaves_whole_episodes_and_resumes():
     run = (*RUN, *LOCAL, "--config", '{"env_config": {"longest": 400}}')
     cli(*run, "--out", "whole")
-    size = Path("whole/episodes-000000.npz").stat().st_size
+    size = Path("whole/episode-000000.npz").stat().st_size
     limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size - 1},) * 2)"
     result = in_a_process(*run, "--out", "store", before=limit)
     assert result.returncode == 1
@@ -69,8 +69,8 @@ def test_resuming_replaces_a_cut_episode_and_leftovers(roll, larger, in_a_file, 
     monkeypatch.setattr("mpsampler.store.writer._FILE_EPISODES", in_a_file)
     assert roll(steps=13, out="store").cut_episodes == 1
     if larger != {"steps": 13}:
-        Path("store/episodes-000001.npz").unlink(missing_ok=True)
-        Path("store/.episodes-000002.npz.unfinished").write_bytes(b"PK")
+        Path("store/episode-000001.npz").unlink(missing_ok=True)
+        Path("store/.episode-000002.npz.unfinished").write_bytes(b"PK")
     resumed = roll(out="store", resume=True, seed=None, **larger)
     assert repr(resumed) == repr(roll(out="whole", **larger))
     assert contents("store") == contents("whole")
@@ -109,7 +109,7 @@ def test_overwrite_replaces_all_of_the_output_but_only_with_episodes(out, monkey
     assert run("random", 2) == (1, 5)
     assert run(f"{HERE}:crash", 2, "--overwrite") == (1, 5)
     assert run("random", 2, "--overwrite") == (0, 2)
-    assert not Path("store/episodes-000002.npz").exists()
+    assert not Path("store/episode-000002.npz").exists()
 
 
 def test_overwrite_spares_files_that_are_not_ours(roll):

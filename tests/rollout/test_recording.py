@@ -27,7 +27,7 @@ def test_states_and_frames_belong_to_their_observations(roll):
     assert batch.env_infos.keys() == {"state", "frame"}
     assert (batch.env_infos["state"] == batch.observations[:, 0]).all()
     assert (batch.env_infos["frame"][:, 0, 0, 0] == 20 * batch.observations[:, 0]).all()
-    assert Path("store/episodes-000000.npz").stat().st_size < batch.env_infos["frame"].nbytes / 10
+    assert Path("store/episode-000000.npz").stat().st_size < batch.env_infos["frame"].nbytes / 10
     with pytest.raises(ValueError, match="save_frames true, not null"):
         roll(steps=20, out="store", save_state="t", resume=True)
 

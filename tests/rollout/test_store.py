@@ -144,7 +144,7 @@ def test_memory_does_not_grow_with_the_episodes(roll, monkeypatch):
 
 def test_files_are_plain_npz(roll):
     roll(episodes=1, out="store")
-    with np.load("store/episodes-000000.npz", allow_pickle=False) as arrays:
+    with np.load("store/episode-000000.npz", allow_pickle=False) as arrays:
         assert (arrays["rewards"] == arrays["observations"][:, 0] + 1 + arrays["actions"] / 4).all()
 
 

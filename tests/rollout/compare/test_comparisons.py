@@ -86,7 +86,7 @@ def test_episodes_are_reused_until_something_that_shapes_them_changes():
     first = compare(agents)["fast"]
     assert compare(agents)["fast"] == first | {"reused": True}
     assert compare(agents, length=32, normalize="range", workers=2)["fast"]["reused"]
-    Path("out", first["folder"], "episodes/episodes-000000.npz").write_bytes(b"torn")
+    Path("out", first["folder"], "episodes/episode-000000.npz").write_bytes(b"torn")
     assert compare(agents)["fast"] == first
     assert compare([entry("raising", "fast")])["fast"]["error"]
     assert compare(agents)["fast"]["reused"]
