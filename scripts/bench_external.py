@@ -53,7 +53,7 @@ def measure(n_clients, mode, learns, n_steps):
         "observation_space": spaces.Box(-np.inf, np.inf, (4,)),
         "action_space": spaces.Discrete(2),
     }
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
     ready, results = context.Barrier(n_clients + 1), context.Queue()
     with get_trainer_class("PPO")(config) as trainer:
         for name in range(n_clients):

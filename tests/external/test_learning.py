@@ -19,16 +19,20 @@ ONE_STEP = {"rollout_fragment_length": 1, "num_envs_per_worker": 1}
 
 @pytest.mark.parametrize(
     ("trainer_class", "config", "logged"),
-    [(PPOTrainer, {"rollout_fragment_length": 64, "lr": 1e-3}, 0), (DQNTrainer, {}, 0.2)],
+    [
+        (PPOTrainer, {"rollout_fragment_length": 32, "lr": 1e-3}, 0),
+        (DQNTrainer, {"learning_starts": 200, "timesteps_per_iteration": 250, "n_step": 5}, 0.2),
+    ],
 )
 def test_cartpole_is_learnt_from_another_process(serve, trainer_class, config, logged):
-    trainer = serve(CARTPOLE | config, trainer_class, max_queued_steps=256)
+    evaluation = {"env": "CartPole-v1", "evaluation_interval": 1, "evaluation_num_episodes": 4}
+    trainer = serve(CARTPOLE | evaluation | config, trainer_class, max_queued_steps=256)
+    assert trainer.evaluate()["episode_reward_mean"] < 50
     code = "import sys, tests.external.doubles as d; d.cartpole_client(*sys.argv[1:])"
     arguments = trainer.server.url, "remote", "0", str(logged)
     with subprocess.Popen([sys.executable, "-c", code, *arguments], cwd=ROOT) as client:
         try:
-            # A random policy gets 22.
-            while not (result := trainer.train())["episode_reward_mean"] >= 40:
+            while (result := trainer.train())["evaluation"]["episode_reward_mean"] < 120:
                 assert result["timesteps_total"] < 30_000
         finally:
             client.kill()

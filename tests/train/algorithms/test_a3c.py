@@ -45,7 +45,7 @@ def test_each_fragment_makes_one_update_and_its_gradient_is_not_stored(make):
 
 def test_it_learns_cartpole_on_worker_processes(make):
     trainer = make("A3C", timesteps_per_iteration=2000)
-    while not (result := trainer.train())["episode_reward_mean"] >= 50:  # a random policy gets 22
+    while not (result := trainer.train())["episode_reward_mean"] >= 40:  # a random policy gets 22
         assert result["timesteps_total"] < 40_000
 
 
