@@ -22,7 +22,7 @@ class ApexTrainer(DQNTrainer):
     name = "APEX"
     default_config: ClassVar[dict[str, Any]] = {
         "num_workers": 2,
-        "num_envs_per_worker": 1,
+        "num_envs_per_worker": 2,
         "rollout_fragment_length": 50,
         "timesteps_per_iteration": 5000,
         "max_pending_batches": 100,
