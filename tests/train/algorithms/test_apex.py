@@ -7,7 +7,12 @@ from gymnasium import spaces
 from mpsampler.train.algorithms.dqn import QLearner
 from tests.train.doubles import Counter
 
-SMALL = {"learning_starts": 0, "minibatch_size": 8, "rollout_fragment_length": 10}
+SMALL = {
+    "learning_starts": 0,
+    "minibatch_size": 8,
+    "rollout_fragment_length": 10,
+    "updates_per_step": 0.1,
+}
 
 
 def test_each_worker_explores_with_the_papers_epsilon(make):

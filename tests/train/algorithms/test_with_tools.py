@@ -13,7 +13,12 @@ from tests.train.doubles import Duel, Relay, comparable, flat_weights
 SMALL = {
     "PG": {"rollout_fragment_length": 20},
     "A3C": {"num_envs_per_worker": 2, "timesteps_per_iteration": 80},
-    "APEX": {"timesteps_per_iteration": 60, "rollout_fragment_length": 10, "learning_starts": 10},
+    "APEX": {
+        "timesteps_per_iteration": 60,
+        "rollout_fragment_length": 10,
+        "learning_starts": 10,
+        "updates_per_step": 0.1,
+    },
     "BC": {"input": "teacher", "timesteps_per_iteration": 100},
 }
 ONLINE = ["PG", "A3C", "APEX"]
