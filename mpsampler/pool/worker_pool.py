@@ -140,8 +140,7 @@ class WorkerPool:
             worker, failure = self._retiring.popitem()
             self.records[worker].retired = True
             _log.warning(
-                "Retiring after %d failures in a row, and the others will cover its share: "
-                "worker %d%s",
+                "Retiring after %d failures in a row, and the others will do its work: worker %d%s",
                 self.records[worker].failures,
                 worker,
                 failure.summary,

@@ -128,6 +128,7 @@ class Gathering:
     def __init__(self, pool: WorkerPool, assignment: Assignment) -> None:
         self._pool, self._assignment = pool, assignment
         self._lease = pool.segments.lease(assignment.size) if assignment.size else None
+        self._leases = [self._lease]  # workers may copy their steps from any of these
         self._results: dict[int, Collected] = {}
         self._waiting: set[int] = set()
         # The second job's segment, and each worker's rows in it.
@@ -178,10 +179,11 @@ class Gathering:
             size = self._assignment.form.layout.size(sum(count for _, _, count in rows.values()))
             lease = self._pool.segments.lease(size, may_grow=True)
             self._second = lease, rows
+            self._leases.append(lease)
             for worker in holders:
                 self._waiting.add(worker)
                 target = Target(lease.segment, rows[worker])
-                self._pool.send(worker, _PLACE, target, (self._lease, lease))
+                self._pool.send(worker, _PLACE, target, self._leases)
 
     def _all_in_place(self) -> bool:
         if self._results.keys() != self._assignment.rows.keys():

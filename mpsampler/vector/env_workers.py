@@ -33,8 +33,6 @@ from mpsampler.workers.messages import Call
 #: The info keys of an env whose episode was lost: with its worker, or in a call that raised.
 WORKER_RESTARTED, INTERRUPTED = "worker_restarted", "episode_interrupted"
 
-_Reset = tuple[int | None, Payload | None] | None
-
 
 class EnvWorkers:
     """Starts resets and steps of chosen envs, and writes what they return into a ``Transition``.
@@ -241,9 +239,7 @@ class EnvWorkers:
             work = self._running.get(worker)
             if result is LOST:
                 self._notice_restart(worker)
-                if (
-                    work is _USUAL_STEP
-                ):  # no env of the new worker is stepped, so it needs no actions
+                if work is _USUAL_STEP:  # the new worker steps no env, so it needs no actions
                     self._ended |= self._seen_ended.intersection(self.envs_of[worker])
                     self._start(worker, _Work(None, None, {}))
                 elif type(work) is _Work:

@@ -66,10 +66,10 @@ class DoubleBufferedStepper:
             *join_infos(batches),
         )
 
-    def write(self, columns: list[Array]) -> None:
+    def write(self, columns: list[Array], *, lasting: bool = False) -> None:
         start = 0
         for half in self._working:
-            half.write([column[start : start + half.steps] for column in columns])
+            half.write([column[start : start + half.steps] for column in columns], lasting=lasting)
             start += half.steps
 
     def locate(self, row: int) -> str:

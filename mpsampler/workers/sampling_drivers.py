@@ -238,7 +238,7 @@ class DirectDriver(SubclassDriver):
         self._context.heartbeat.enter(COPYING)
         stepper = self.worker._env_runner.stepper
         assert not isinstance(stepper, MultiAgentStepper)
-        stepper.write(stepper.layout.columns(target.segment.memory, target.steps))
+        stepper.write(stepper.layout.columns(target.segment.memory, target.steps), lasting=True)
 
 
 class CustomDriver(RolloutDriver):

@@ -70,6 +70,10 @@ class StepBuffer:
         whole_grid = self._tick == self._grid_ticks == self._planned > 0
         return whole_grid and steps == self._planned * len(self._runs[0][1])
 
+    def release(self) -> None:
+        """Free the staged steps, which cannot be written again."""
+        self._chunks.clear()
+
     def write(self, arrays: list[Array], places: Array) -> None:
         """Copy the step at each position p to row ``places[p]``, unless that is -1."""
         by_tick = places.reshape(self._tick, self._n)

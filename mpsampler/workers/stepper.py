@@ -19,7 +19,7 @@ from mpsampler.workers.episodes import Episodes
 from mpsampler.workers.layout import Layout
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset
 from mpsampler.workers.step_buffer import StepBuffer
-from mpsampler.workers.worker_batch import WorkerBatch, build_batch
+from mpsampler.workers.worker_batch import LENGTH, WorkerBatch, build_batch, read_table
 
 _CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
 _CHECK_STEPS = 2048
@@ -66,6 +66,7 @@ class Stepper:
         one_each = self._first_action == 1 and len(fields.columns) == 3
         self._plain = one_each and self.layout.shareable and not context.check_finite
         self._filter: FilterRun | None = None
+        self._written: list[Array] | None = None
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
         self._resumable = False
         self._tick = 0
@@ -79,7 +80,7 @@ class Stepper:
     def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
         """Start on a quota. ``target`` is where its steps go if each env takes equally many."""
         envs, context = self.envs, self._context
-        self._runner = runner
+        self._runner, self._written = runner, None
         self._quota = QuotaTracker(quota, context)
         self._set_rows(self._quota.rows)
         if context.filters is not None:
@@ -322,9 +323,17 @@ class Stepper:
         self._resumable, self.finished = self._quota.fragment, True
         return WorkerBatch(steps, placed, self._table, None, last, *infos)
 
-    def write(self, columns: list[Array]) -> None:
-        """Copy the finished call's steps into ``columns``."""
+    def write(self, columns: list[Array], *, lasting: bool = False) -> None:
+        """Copy the call's steps into ``columns``, which if ``lasting`` keep them until the next."""
+        if self._written is not None:  # another worker has died, and all rows have moved
+            for column, values in zip(columns, self._written, strict=True):
+                column[:] = values
+            return
         self._buffer.write(columns, self._episodes.places(self._table, self.steps, self._tick))
+        # After episodes of one length, the next call is written in place, and stages nothing.
+        if lasting and not self._quota.fragment and not np.ptp(read_table(self._table)[LENGTH]):
+            self._written = columns
+            self._buffer.release()
 
     def collect(self) -> EpisodeBatch:
         """End the call, with a batch that shares no memory with this stepper."""

@@ -6,7 +6,7 @@ from mpsampler.data.batch import EpisodeBatch
 
 
 class Worker:
-    """Owns an agent and envs, and runs episodes. Samplers host any class with these methods.
+    """Owns an agent and envs, and runs episodes. Samplers take any class with these methods.
 
     Args:
         seed: This worker's own seed, which no other worker or restart is given.

@@ -83,8 +83,9 @@ def test_death_between_calls_restores_agent_and_envs(make_processes, layout, cap
     assert all("call() changed" in warning for warning in warnings(caplog))
 
 
-def test_death_while_holding_staged_steps(make_processes, monkeypatch):
-    sampler = make_processes(CodedPolicy(), WideEnv, n_envs=2)
+@pytest.mark.parametrize("shortest", [1, 9], ids=["varied episodes", "equal episodes"])
+def test_death_while_holding_staged_steps(make_processes, monkeypatch, shortest):
+    sampler = make_processes(CodedPolicy(), lambda: WideEnv(shortest=shortest), n_envs=2)
     send, victims = worker_pool.WorkerPool.send, [1]
 
     def kill_before_place(self, worker, job, *rest):
