@@ -128,8 +128,8 @@ def _env_of(checkpoint: PathLike) -> dict[str, Any] | None:
 
 def _specs(item: Any, folder: Path, env: str | None) -> list[AgentSpec]:
     if isinstance(item, _Path):
-        name = os.path.normpath(item.path)
-        item = {"name": name, "path": item.path, **({} if env else item.checkpoint_env or {})}
+        borrowed = {} if env else item.checkpoint_env or {}
+        item = {"name": os.path.normpath(item.path), "path": item.path, **borrowed}
     if not isinstance(item, Mapping):
         raise ValueError(f"must be a mapping with a name and a path, not {reprlib.repr(item)}.")
     if unknown := [key for key in item if key not in _KEYS]:

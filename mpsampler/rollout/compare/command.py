@@ -106,4 +106,4 @@ def _outcome(row: dict[str, Any]) -> str:
         return "failed"
     text = f"return {format_number(row['mean_return'])}"
     text += f" (95%: {interval(row)})" * (row["ci_low"] is not None)
-    return f"{text}, period {format_number(row['period'])}" + ", reused" * row["reused"]
+    return f"{text}, period {format_number(row['period'])}" + (", reused" if row["reused"] else "")
