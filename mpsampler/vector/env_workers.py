@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.group import common_spec
 from mpsampler.envs.seeding import shared_generators
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.payload import Payload, freeze
@@ -83,7 +84,7 @@ class EnvWorkers:
             self.descriptions: list[EnvDescription] = [
                 one for own, _ in described.values() for one in own
             ]
-            spec = EnvSpec(*self.descriptions[0][:2])
+            spec = _common_spec(self.descriptions)
             layout = shared_layout(spec)
             self._segment = Segment.create(layout.size(n)) if layout.shareable else None
             self._shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
@@ -344,6 +345,13 @@ class _Work:
 
 #: A step of all envs with the actions and orders in shared memory, whose message never changes.
 _USUAL_STEP = _Work(None, None, {})
+
+
+def _common_spec(descriptions: Sequence[EnvDescription]) -> EnvSpec:
+    try:
+        return common_spec([EnvSpec(*own[:2]) for own in descriptions], "env")
+    except ValueError as error:
+        raise SamplerError(str(error)) from None  # a RuntimeError, as from gymnasium's own
 
 
 def _make_pool(

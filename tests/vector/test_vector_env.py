@@ -14,7 +14,7 @@ from gymnasium.wrappers import vector as wrappers
 
 import mpsampler as mps
 from mpsampler.vector import infos
-from tests.doubles import CodedEnv
+from tests.doubles import CodedEnv, WideEnv
 from tests.vector.doubles import SPACES, Echo, assert_same
 
 CASES = [(name, mode) for name in ("box", "ragged") for mode in AutoresetMode] + [
@@ -134,6 +134,11 @@ def test_envs_that_do_not_fit_together_are_refused():
 
     with pytest.raises(RuntimeError, match="env 1 has the action space"):
         mps.MultiprocessingVectorEnv([bounded(1), bounded(2)], n_workers=1)
+    space = CodedEnv().observation_space
+    with pytest.raises(RuntimeError, match="same shapes and dtypes"):
+        mps.MultiprocessingVectorEnv(
+            [CodedEnv, WideEnv], observation_mode=(space, space), n_workers=2
+        )
     with pytest.raises(mps.WorkerError, match=r"env 2, while building.*ZeroDivisionError"):
         mps.MultiprocessingVectorEnv([CodedEnv, CodedEnv, lambda: 1 / 0], n_workers=2)
 
@@ -202,3 +207,20 @@ def test_wait_can_time_out_and_be_repeated(closing, tmp_path):
         envs.step_wait(0.05)
     (tmp_path / "gate").touch()
     assert envs.step_wait()[1].tolist() == [1.005]
+
+
+def test_spaces_may_differ_in_their_bounds_and_copies_can_be_saved(closing):
+    def make(high):
+        env = CodedEnv()
+        env.observation_space = gym.spaces.Box(-1.0, high, (5,), np.float64)
+        return env
+
+    env_fns = [functools.partial(make, high) for high in (1e13, 1e14)]
+    options = {"observation_mode": "different", "copy": False}
+    ours = closing(mps.MultiprocessingVectorEnv(env_fns, max_concurrency=1, **options))
+    oracle = SyncVectorEnv(env_fns, **options)
+    assert ours.observation_space == oracle.observation_space and len(ours.worker_pids) == 1
+    assert_same(first := ours.reset(seed=0), oracle.reset(seed=0))
+    for _ in range(2):
+        assert_same(step := ours.step([1, 2]), oracle.step([1, 2]))
+    assert np.shares_memory(first[0], step[0])
