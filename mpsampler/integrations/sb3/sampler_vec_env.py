@@ -15,10 +15,11 @@ from mpsampler.data.nest import Array, Nest
 from mpsampler.envs.resolver import resolve, with_render_mode
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.networks import acting_copy, structure
+from mpsampler.integrations.sb3.packed_infos import unpack
 from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout, Step
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
 from mpsampler.integrations.sb3.rollout_policies import RolloutParameters, RolloutPolicy
-from mpsampler.integrations.sb3.worker import EPISODE_END, INFO, AutoresetEnv, SB3Worker, unpack
+from mpsampler.integrations.sb3.worker import EPISODE_END, INFO, AutoresetEnv, SB3Worker
 from mpsampler.ipc import pickling
 from mpsampler.samplers.processes import MultiprocessingSampler
 

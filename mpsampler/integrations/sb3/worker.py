@@ -1,7 +1,6 @@
 """The worker's side of the envs: they are seeded, reset and monitored as a ``VecEnv``'s are."""
 
 import copy
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +12,9 @@ from stable_baselines3.common.monitor import Monitor
 from mpsampler.envs.seeding import lending, seed_globals
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.monitor import InnerRewardMonitor, monitor_for_factory
-from mpsampler.ipc import pickling
+from mpsampler.integrations.sb3.packed_infos import pack
 from mpsampler.workers.builtin import FragmentWorker
 
-# A batch stores infos as arrays, which would change their values' types. So they travel pickled.
 #: The key of the env's own info, on a step that has one and does not end an episode.
 INFO = "info"
 #: On an episode's last step, the key of its info, and the next episode's observation and info.
@@ -57,14 +55,14 @@ class AutoresetEnv:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated):
             stored = _as_stored(observation, self.observation_space)
-            return stored, reward, terminated, truncated, {INFO: _pack(info)} if info else {}
+            return stored, reward, terminated, truncated, {INFO: pack(info)} if info else {}
         observation, info = copy.deepcopy((observation, info))  # the reset may reuse their buffers
         info["terminal_observation"] = observation
         if isinstance(self.env, InnerRewardMonitor):
             self._unused_reset = copy.deepcopy(self.env.reset_after(info))
         first = self._unused_reset or self.start_episode(None)
         stored = _as_stored(observation, self.observation_space)
-        return stored, reward, terminated, truncated, {EPISODE_END: _pack((info, *first))}
+        return stored, reward, terminated, truncated, {EPISODE_END: pack((info, *first))}
 
     def close(self) -> None:
         self.env.close()
@@ -84,19 +82,6 @@ def _as_stored(observation: Any, space: Any) -> Any:
     buffer = np.empty((1, *space.shape), space.dtype)
     buffer[0] = observation
     return buffer[0]
-
-
-def _pack(value: Any) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError):  # it holds a lambda, or a script's class
-        return pickle.dumps([bytes(frame) for frame in pickling.dump(value)])
-
-
-def unpack(packed: bytes) -> Any:
-    """A value of an ``AutoresetEnv``'s info, as it was in the worker."""
-    value = pickle.loads(packed)
-    return pickling.load(value) if type(value) is list else value
 
 
 class _Wrap(EnvUpdate):

@@ -19,7 +19,8 @@ from torch.nn.utils import parametrizations, prune
 
 from mpsampler.integrations import sb3 as ours
 from mpsampler.integrations.sb3.monitor import monitor_for_factory
-from mpsampler.integrations.sb3.worker import EPISODE_END, AutoresetEnv, unpack
+from mpsampler.integrations.sb3.packed_infos import pack, unpack
+from mpsampler.integrations.sb3.worker import EPISODE_END, AutoresetEnv
 from mpsampler.ipc.resources import usable_cpus
 from tests.integrations.sb3.sb3_doubles import SMALL, Walk, Watcher, assert_same_run, plain_env
 
@@ -173,6 +174,22 @@ def test_infos_keep_their_keys_and_types():
             expected = odd_info(step)
             assert info["function"]() == expected.pop("function")()
             assert repr({key: info[key] for key in expected}) == repr(expected)
+
+
+@pytest.mark.parametrize("last", [0.1, -(2**63), 2**63, np.float16(0.1), np.float32("inf"), None])
+def test_infos_of_numbers_come_back_exactly(last):
+    numbers = [
+        True,
+        np.False_,
+        3,
+        np.int32(-4),
+        np.uint8(5),
+        np.float32(0.1),
+        np.float64(0.1),
+        last,
+    ]
+    info = {f"key {index}": value for index, value in enumerate(numbers)}
+    assert repr(unpack(pack(info))) == repr(info)
 
 
 def scaled(env):
