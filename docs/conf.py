@@ -18,9 +18,9 @@ maximum_signature_line_length = 90
 toc_object_entries_show_parents = "hide"
 highlight_language = "none"
 
-# A link to one of our own names must resolve. Other libraries' manuals are not fetched.
+# A link to a top-level name must resolve. Other libraries' manuals are not fetched.
 nitpicky = True
-nitpick_ignore_regex = [("py:.*", r"(?!mpsampler\.).*")]
+nitpick_ignore_regex = [("py:.*", r"(?!mpsampler\.\w+$).*")]
 
 html_theme = "furo"
 html_title = "mpsampler"
