@@ -1,0 +1,107 @@
+"""Double DQN on a stream: the workers go on collecting while this process learns.
+
+python examples/dqn_stream.py --env CartPole-v1 --steps 100000
+"""
+
+import argparse
+import copy
+from collections import deque
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+import mpsampler
+
+N_WORKERS, ENVS_PER_WORKER, STEPS_PER_BATCH = 2, 8, 128
+BUFFER_SIZE, MINIBATCH_SIZE, UPDATES_PER_BATCH, BATCHES_PER_TARGET = 100_000, 128, 16, 2
+LEARNING_RATE, DISCOUNT, EXPLORATION_STEPS, FINAL_EPSILON = 1e-3, 0.98, 10_000, 0.05
+
+
+class EpsilonGreedy(nn.Module):
+    """Epsilon is a buffer, so that it travels to the workers in the ``state_dict``."""
+
+    def __init__(self, n_inputs, n_actions):
+        super().__init__()
+        hidden = nn.Linear(n_inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+        self.q = nn.Sequential(*hidden, nn.Linear(128, n_actions))
+        self.register_buffer("epsilon", torch.tensor(1.0))
+
+    def forward(self, observations):
+        values = self.q(observations)
+        n, n_actions = values.shape
+        explores = torch.rand(n) < self.epsilon
+        return torch.where(explores, torch.randint(n_actions, [n]), values.argmax(1))
+
+
+class ReplayBuffer:
+    def __init__(self, n_inputs):
+        self.observations, self.next_observations = torch.empty(2, BUFFER_SIZE, n_inputs)
+        self.rewards, self.terminations = torch.empty(2, BUFFER_SIZE)
+        self.actions = torch.empty(BUFFER_SIZE, dtype=torch.int64)
+        self.steps = 0
+
+    def add(self, batch):
+        rows = (self.steps + torch.arange(len(batch.rewards))) % BUFFER_SIZE
+        for name in "observations", "next_observations", "rewards", "terminations", "actions":
+            column = getattr(self, name)
+            column[rows] = torch.tensor(getattr(batch, name), dtype=column.dtype)
+        self.steps += len(rows)
+
+
+def update(q, target_q, optimiser, buffer):
+    rows = torch.randint(min(buffer.steps, BUFFER_SIZE), [MINIBATCH_SIZE])
+    with torch.no_grad():
+        following = buffer.next_observations[rows]
+        best = target_q(following).gather(1, q(following).argmax(1, keepdim=True))[:, 0]
+        # A time limit is not a termination, so the value that it cut off still counts.
+        targets = buffer.rewards[rows] + DISCOUNT * (1 - buffer.terminations[rows]) * best
+    taken = q(buffer.observations[rows]).gather(1, buffer.actions[rows, None])[:, 0]
+    optimiser.zero_grad()
+    nn.functional.mse_loss(taken, targets).backward()
+    optimiser.step()
+
+
+def train(env_id, total_steps, seed=0):
+    torch.manual_seed(seed)
+    with gymnasium.make(env_id) as env:
+        (n_inputs,), n_actions = env.observation_space.shape, int(env.action_space.n)
+    policy, buffer = EpsilonGreedy(n_inputs, n_actions), ReplayBuffer(n_inputs)
+    target_q = copy.deepcopy(policy.q)
+    optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE)
+    tracker, returns = mpsampler.EpisodeTracker(), deque(maxlen=32)
+
+    sampler = mpsampler.MultiprocessingSampler(
+        policy,
+        env_id,
+        n_workers=N_WORKERS,
+        n_envs=ENVS_PER_WORKER,
+        worker_class=mpsampler.FragmentWorker,
+        seed=seed,
+    )
+    # A worker pauses when two of its batches are unread, so it never gets far ahead of learning.
+    with sampler, sampler.stream(STEPS_PER_BATCH, max_pending=2) as stream:
+        for count, batch in enumerate(stream, 1):
+            buffer.add(batch)
+            for _ in range(UPDATES_PER_BATCH):
+                update(policy.q, target_q, optimiser, buffer)
+            if count % BATCHES_PER_TARGET == 0:
+                target_q.load_state_dict(policy.q.state_dict())
+            policy.epsilon.fill_(max(FINAL_EPSILON, 1 - buffer.steps / EXPLORATION_STEPS))
+            stream.update(policy.state_dict())
+
+            returns.extend(tracker.update(batch)[0])
+            if count % 8 == 0 and returns:
+                print(f"steps {buffer.steps}, mean return {np.mean(returns):.1f}")
+            if buffer.steps >= total_steps:
+                break
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--steps", type=int, default=100_000)
+    args = parser.parse_args()
+    torch.set_num_threads(1)  # the workers need the cores, and the network is small
+    train(args.env, args.steps)
