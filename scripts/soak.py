@@ -12,6 +12,7 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ import mpsampler as mps
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.doubles import EPISODE, LENGTH, STEP, TAG, CodedEnv, CodedPolicy, check_coded
+
+STEPS_PER_BATCH = 40_000
 
 
 class Killer(threading.Thread):
@@ -62,19 +65,38 @@ def footprint() -> tuple[float, int]:
     return megabytes, descriptors
 
 
-def soak(worker_class: type, steps: int, kills: int, seconds: float) -> bool:
+def calls(sampler: mps.Sampler) -> Iterator[mps.EpisodeBatch]:
+    while True:
+        batch = sampler.obtain_samples(0, STEPS_PER_BATCH, {"value": sampler.agent_version + 1})
+        assert (batch.policy_versions == sampler.agent_version).all()
+        yield batch
+
+
+def streams(sampler: mps.Sampler) -> Iterator[mps.EpisodeBatch]:
+    while True:
+        with sampler.stream(STEPS_PER_BATCH) as stream:
+            for _ in range(20):
+                yield next(stream)
+                stream.update({"value": sampler.agent_version + 1})
+            yield from stream.drain()
+
+
+def soak(worker_class: type, source: Any, steps: int, kills: int, seconds: float) -> bool:
     options = {"n_workers": 2, "n_envs": 16, "worker_class": worker_class, "max_restarts": 100}
     with mps.MultiprocessingSampler(CodedPolicy(), lambda: CodedEnv(1, 200), **options) as sampler:
-        killer, expected, footprints = Killer(sampler, seconds), {}, []
+        killer, expected, footprints, checked = Killer(sampler, seconds), {}, [], 0
         started = time.monotonic()
         killer.start()
-        while sampler.total_env_steps < steps or sampler.restarts < kills:
-            value = sampler.agent_version + 1
-            batch = sampler.obtain_samples(0, 40_000, {"value": value})
-            assert len(batch.rewards) >= 40_000 and (batch.agent_infos["value"] == value).all()
+        for batch in source(sampler):
+            [version] = set(batch.policy_versions)
+            assert len(batch.rewards) >= STEPS_PER_BATCH
+            assert (batch.agent_infos["value"] == version).all()
             check_coded(batch, whole=worker_class is mps.VecWorker)
             check_continuity(batch, expected)
             footprints.append(footprint())
+            checked += len(batch.rewards)
+            if checked >= steps and sampler.restarts >= kills:
+                break
         killer.stopping.set()
         killer.join()
     quarter = max(1, len(footprints) // 4)
@@ -83,7 +105,7 @@ def soak(worker_class: type, steps: int, kills: int, seconds: float) -> bool:
         for part in (footprints[quarter : 2 * quarter] or footprints, footprints[-quarter:])
     )
     click.echo(
-        f"{worker_class.__name__}: {sampler.total_env_steps:,} steps checked, {killer.kills} "
+        f"{worker_class.__name__}, {source.__name__}: {checked:,} steps checked, {killer.kills} "
         f"kills, {sampler.restarts} restarts, {time.monotonic() - started:.0f} s. Second and last "
         f"quarter: {early[0]:.0f} and {late[0]:.0f} MB, {early[1]:.0f} and {late[1]:.0f} "
         "descriptors."
@@ -92,12 +114,20 @@ def soak(worker_class: type, steps: int, kills: int, seconds: float) -> bool:
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--steps", default=5_000_000, help="At least this many, for each worker class.")
+@click.option(
+    "--steps",
+    default=5_000_000,
+    help="At least this many, for each worker class and way of reading.",
+)
 @click.option("--kills", default=100, help="Likewise.")
 @click.option("--seconds", default=0.6, help="The mean time between kills.")
 def main(steps: int, kills: int, seconds: float) -> None:
     logging.getLogger("mpsampler").setLevel(logging.ERROR)
-    flat = [soak(cls, steps, kills, seconds) for cls in (mps.FragmentWorker, mps.VecWorker)]
+    flat = [
+        soak(cls, source, steps, kills, seconds)
+        for source in (calls, streams)
+        for cls in (mps.FragmentWorker, mps.VecWorker)
+    ]
     sys.exit(not all(flat))
 
 

@@ -151,3 +151,41 @@ def contents(batch):
         return value
 
     return plain(batch.__getstate__())
+
+
+class Sums:
+    """A recurrent policy that draws nothing: each row sums its episode's steps and rewards."""
+
+    def __init__(self, value=0):
+        self.value, self.state = value, None
+
+    def set_param_values(self, params):
+        self.value = int(params["value"])
+
+    def reset(self, do_resets):
+        self.state = np.where(do_resets[:, None], np.zeros(2), 0 if all(do_resets) else self.state)
+
+    def observe(self, actions, rewards):
+        self.state = self.state + np.c_[np.ones(len(rewards)), rewards]
+
+    def get_actions(self, observations):
+        actions = (self.state[:, 1] * 7 + self.value).astype(int) % 1000
+        return actions, {"state": self.state, "value": np.full(len(actions), self.value)}
+
+
+class SwappableSums(Sums):
+    def get_row_states(self):
+        return {"state": self.state}
+
+    def set_row_states(self, states):
+        self.state = states["state"]
+
+
+def check_sums(batches):
+    """Check that the state of a ``Sums`` followed each episode from batch to batch."""
+    states = {}
+    for entry in (entry for batch in batches for entry in batch.split()):
+        state = states.get(entry.episode_ids[0], [0, 0])
+        for seen, reward in zip(entry.agent_infos["state"].tolist(), entry.rewards, strict=True):
+            assert seen == state
+            state = states[entry.episode_ids[0]] = [state[0] + 1, state[1] + reward]

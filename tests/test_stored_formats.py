@@ -1,6 +1,6 @@
 """What users stored with a release still opens. The samples are never regenerated.
 
-A new format version gets new samples, from ``python -m tests.test_stored_formats NUMBER``.
+A new format version gets new samples, from ``python -m tests.test_stored_formats NUMBER NAME...``.
 """
 
 import pickle
@@ -21,13 +21,16 @@ def kind_of(agent):
     return agent[0]
 
 
-def write_samples(version):
+def write_samples(version, names):
     samples, options = {}, {"n_workers": 2, "seed": 5, "n_envs": 2}
     fragments = {**options, "worker_class": mps.FragmentWorker}
-    with mps.MultiprocessingSampler(CodedPolicy(), CodedEnv, **fragments) as sampler:
+    with mps.MultiprocessingSampler(
+        CodedPolicy(), CodedEnv, inference="parent", reset_options={"level": 2}, **fragments
+    ) as sampler:
         samples["batch"] = sampler.obtain_samples(
             0, 24, {"value": 7}, mps.SetTaskUpdate(CodedEnv, 3)
         )
+        sampler.obtain_samples(0, 4, None, mps.SetAttrUpdate(longest=1))
         samples["sampler"] = sampler
     agents = mps.PolicyMap({"ant": Legal(3), "bee": Legal(5)}, kind_of)
     with mps.LocalSampler(agents, ComeAndGo, **options) as sampler:
@@ -38,8 +41,8 @@ def write_samples(version):
     ) as sampler:
         sampler.obtain_samples(0, 40, policy.get_param_values())
         samples["filtering_sampler"] = sampler
-    for name, sample in samples.items():
-        (SAMPLES / f"{name}_v{version}.pkl").write_bytes(pickle.dumps(sample, 5))
+    for name in names or samples:
+        (SAMPLES / f"{name}_v{version}.pkl").write_bytes(pickle.dumps(samples[name], 5))
 
 
 def _spaces(env_id):
@@ -47,8 +50,8 @@ def _spaces(env_id):
         return sampler.env_spec.observation_space, sampler.env_spec.action_space
 
 
-def load(name):
-    return pickle.loads((SAMPLES / f"{name}_v1.pkl").read_bytes())
+def load(name, version=1):
+    return pickle.loads((SAMPLES / f"{name}_v{version}.pkl").read_bytes())
 
 
 def test_batch_v1():
@@ -73,6 +76,16 @@ def test_sampler_v1():
     assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {3}
 
 
+def test_sampler_v2():
+    with load("sampler", 2) as sampler:
+        assert (sampler.total_env_steps, sampler.agent_version, sampler.seed) == (28, 1, 5)
+        assert sampler.reset_options == {"level": 2}
+        batch = sampler.obtain_samples(0, 8)
+    check_coded(batch)
+    assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {3}
+    assert batch.lengths.tolist() == [1] * 8
+
+
 def test_sampler_with_an_env_id_and_a_filter_v1():
     with load("filtering_sampler") as sampler:
         assert sampler.observation_filter.count == 40
@@ -88,4 +101,4 @@ def test_newer_format_is_refused(cls):
 
 
 if __name__ == "__main__":
-    write_samples(int(sys.argv[1]))
+    write_samples(int(sys.argv[1]), sys.argv[2:])

@@ -1,6 +1,7 @@
 """What each worker should hold, kept so that any worker can be brought up to date or rebuilt."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mpsampler.ipc.payload import Payload
@@ -46,7 +47,8 @@ class EnvChange(NamedTuple):
         return covers and self.effect == "replace"
 
 
-class ParentPolicy(NamedTuple):
+@dataclass(eq=False, slots=True)
+class ParentPolicy:
     """With inference in the parent: the caller's object, and it or a copy, which acts."""
 
     original: Any

@@ -116,7 +116,8 @@ class WorkerPool:
         self._watchdog = Watchdog(self.counters)
         self._timeout = options.step_timeout
         self._in_use = self._may_retire = False
-        self._retiring: dict[int, Failure] = {}
+        #: The workers that have left ``available``, and will be retired if others succeed.
+        self.retiring: dict[int, Failure] = {}
 
     def begin(self, *, may_retire: bool = False) -> None:
         """With ``may_retire``, a worker that keeps raising can leave its work to the others."""
@@ -136,8 +137,8 @@ class WorkerPool:
         """Workers are retired only once others then succeed: bad input must not cost any."""
         for worker in workers:
             self.records[worker].failures = 0
-        while self._retiring:
-            worker, failure = self._retiring.popitem()
+        while self.retiring:
+            worker, failure = self.retiring.popitem()
             self.records[worker].retired = True
             _log.warning(
                 "Retiring after %d failures in a row, and the others will do its work: worker %d%s",
@@ -185,6 +186,17 @@ class WorkerPool:
         record.running = True
         if updates is not None and updates.registry is not None:
             record.registry = updates.registry
+
+    def follow_up(self, worker: int, job: Job, target: Target, pin: object) -> None:
+        """Send the second half of a job, without the updates that have come since the first.
+
+        A worker that has died in between gets nothing: ``poll`` has already listed it as ``LOST``.
+        """
+        record = self.records[worker]
+        if record.running and (first := record.command) is not None:
+            command = Command(job, first.version, target, (), first.settings)
+            record.pinned = command, pin
+            self._send(worker, record, command)
 
     def _send(self, worker: int, record: WorkerRecord, command: Command) -> None:
         record.sequence += 1
@@ -317,7 +329,7 @@ class WorkerPool:
             if record.failures <= options.max_restarts:
                 return self._note_restart(worker, failure)
             if self._may_retire and restartable and len(self.available) > 1:
-                self._retiring[worker] = failure
+                self.retiring[worker] = failure
                 self.available = [other for other in self.available if other != worker]
                 return None
             streak = f" (Failure {record.failures} in a row; max_restarts={options.max_restarts}.)"
@@ -359,7 +371,7 @@ class WorkerPool:
             for worker, outcome in self._receive(_POLL_SECONDS, self._timeout or _CANCEL_SECONDS):
                 if type(outcome) is Failure:
                     self._note_restart(worker, outcome)
-        self._retiring.clear()
+        self.retiring.clear()
         self.available = [w for w, record in enumerate(self.records) if not record.retired]
         for record, state in zip(self.records, self.state.workers, strict=True):
             record.failures = 0

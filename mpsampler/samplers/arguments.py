@@ -4,11 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpsampler.data.arguments import whole_number
+from mpsampler.ipc.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
+from mpsampler.pool.backends.base import Backend
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.workers.context import Filters
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.quota import Reset
+
+# Well below what any real one takes, so that only a hopeless number is refused.
+_LEAST_ENV_BYTES = 1 << 10
+_LEAST_WORKER_BYTES = 8 << 10
+_LEAST_PROCESS_BYTES = 1 << 20
 
 
 def choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFactory:
@@ -19,6 +26,21 @@ def choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFac
     if both := [name for name, value in arguments.items() if value is not None]:
         raise TypeError(f"Give {', '.join(both)} to the WorkerFactory, not to the sampler too.")
     return factory
+
+
+def check_room(factory: WorkerFactory, backend: Backend) -> None:
+    """Refuse more workers or envs than could fit in memory, before any is built."""
+    n_workers, n_envs = factory.n_workers, factory.worker_args.get("n_envs") or 1
+    if backend.shares_memory:
+        worker_bytes = _LEAST_PROCESS_BYTES if backend.parallel else _LEAST_WORKER_BYTES
+        least = n_workers * (worker_bytes + n_envs * _LEAST_ENV_BYTES)
+    else:  # only the plans for the envs are on this machine
+        least = n_workers * (_LEAST_WORKER_BYTES + n_envs * 64)
+    if least > (available := available_memory()):
+        raise ValueError(
+            f"n_workers={n_workers:,} and n_envs={n_envs:,} need more than {least:,} bytes, but "
+            f"only {available:,} bytes of memory are available."
+        )
 
 
 def initial_filters(given: Any) -> Filters | None:

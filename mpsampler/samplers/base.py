@@ -114,6 +114,7 @@ class Sampler(Generic[BatchT]):
         )
         filters = arguments.initial_filters(observation_filter)
         backend, segments = self._make_backend(options), SegmentPool()
+        arguments.check_room(factory, backend)
         freezer = Freezer(factory, segments, options, backend)
         state = DesiredState((WorkerState(),) * factory.n_workers)
         state = state.after(freezer.initial(agents, envs))._replace(version=0)
@@ -252,18 +253,25 @@ class Sampler(Generic[BatchT]):
         """
         count = whole_number("num_samples", num_samples)
         max_pending = whole_number("max_pending", max_pending)
-        with self._calls:
-            with self._calls.in_order():
-                request = self._freeze(agent_update, None, background=True)
-                self._collector.transaction(request, may_retire=True)
-                dispatcher = Dispatcher(self._collector, count, max_pending)
-            stream: Stream[BatchT] = Stream(dispatcher, self._update_stream)
-            self._calls.open_stream(dispatcher, background=self._pool.backend.parallel)
-        return stream
+        dispatcher = None
+        try:
+            with self._calls:
+                with self._calls.in_order():
+                    request = self._freeze(agent_update, None, background=True)
+                    self._collector.transaction(request, may_retire=True)
+                    dispatcher = Dispatcher(self._collector, count, max_pending)
+                self._calls.open_stream(dispatcher, background=self._pool.backend.parallel)
+            return Stream(dispatcher, self._update_stream)
+        except BaseException:
+            if dispatcher is not None:  # the caller has no stream to close
+                dispatcher.stop()
+            raise
 
     def _update_stream(self, agent_update: Any) -> None:
         if agent_update is not None:
-            self._collector.update(self._freeze(agent_update, None, background=True).changes)
+            changes, before = self._freeze(agent_update, None, background=True)[0], self._pool.state
+            self._collector.update(changes)
+            self._collector.before = before
 
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.

@@ -90,6 +90,8 @@ class Freezer:
         if not replaces and policy is None:
             raise ValueError("The sampler has no agent. Pass a policy as agent_update.")
         agent = update if replaces or policy is None else policy.original
+        if copy_seed is not None:
+            parent_inference.check_copyable(agent)
         if update is not None and not replaces:
             parent_inference.set_parameters(agent, update)
             changes = changes._replace(agents=[None] * self._factory.n_workers)

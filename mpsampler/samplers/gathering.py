@@ -183,7 +183,7 @@ class Gathering:
             for worker in holders:
                 self._waiting.add(worker)
                 target = Target(lease.segment, rows[worker])
-                self._pool.send(worker, _PLACE, target, self._leases)
+                self._pool.follow_up(worker, _PLACE, target, self._leases)
 
     def _all_in_place(self) -> bool:
         if self._results.keys() != self._assignment.rows.keys():

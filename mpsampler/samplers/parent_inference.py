@@ -19,6 +19,7 @@ from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
+from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers.gathering import BatchFormat
 
@@ -27,14 +28,28 @@ def check_policy(agent: Any, n_workers: int) -> None:
     if isinstance(agent, list):
         raise TypeError('With inference="parent" one policy acts for all workers, not a list.')
     interface.check_agent(agent)
-    for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
-        swaps = hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states")
-        if interface.is_stateful(policy) and not swaps and n_workers > 1:
-            raise TypeError(
-                'With inference="parent" one policy acts for all workers in turn, so a policy '
-                "with reset or observe needs get_row_states and set_row_states. Add those, or "
-                "stateless = True if it remembers nothing, or use n_workers=1."
-            )
+    if n_workers > 1 and _hides_state(agent):
+        raise TypeError(
+            'With inference="parent" one policy acts for all workers in turn, so a policy '
+            "with reset or observe needs get_row_states and set_row_states. Add those, or "
+            "stateless = True if it remembers nothing, or use n_workers=1."
+        )
+
+
+def check_copyable(agent: Any) -> None:
+    if _hides_state(agent):
+        raise TypeError(
+            'With inference="parent", submit and stream act with copies of the policy, so a '
+            "policy with reset or observe needs get_row_states and set_row_states."
+        )
+
+
+def _hides_state(agent: Any) -> bool:
+    return any(
+        interface.is_stateful(policy)
+        and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
+        for policy in (agent.policies.values() if isinstance(agent, PolicyMap) else [agent])
+    )
 
 
 def set_parameters(agent: Any, params: Any) -> None:
@@ -67,6 +82,7 @@ class InferenceServer:
         self._pool = pool
         self._requests: dict[int, deque[InferenceRequest]] = defaultdict(deque)
         self._runners: dict[tuple[Any, bytes], PolicyRunner] = {}
+        self._in_use: set[ParentPolicy] = set()
         self._groups = self._turn = 0
         pool.backend.on_request = self._answer_now
 
@@ -140,8 +156,18 @@ class InferenceServer:
     def _policy_for(self, worker: int, request: InferenceRequest) -> Any:
         state = self._pool.records[worker].state
         assert state is not None and state.policy is not None
+        if state.policy not in self._in_use:
+            self._free_old_copies()
         agent = state.policy.acting
         return agent.policies[request.policy_id] if isinstance(agent, PolicyMap) else agent
+
+    def _free_old_copies(self) -> None:
+        """Earlier states are kept for undoing, and must not each keep a copy of a large model."""
+        states = [self._pool.records[worker].state for worker in self._pool.busy]
+        in_use = {state.policy for state in states if state and state.policy}
+        for policy in self._in_use - in_use:
+            policy.acting = policy.original
+        self._in_use = in_use
 
     def _answer(self, worker: int, requests: Sequence[InferenceRequest]) -> list[InferenceAnswer]:
         """Answer requests that are all for one policy."""

@@ -1,6 +1,5 @@
 """Batches from whichever worker is ready, while the others go on."""
 
-import contextlib
 import queue
 import weakref
 from collections import Counter, deque
@@ -37,17 +36,16 @@ class Stream(Generic[BatchT]):
     def __next__(self) -> BatchT:
         dispatcher = self._dispatcher
         dispatcher.wait(lambda: bool(dispatcher.ready))
-        if not dispatcher.ready:
+        if not dispatcher.has_batch:
             dispatcher.finish()
             raise StopIteration
-        dispatcher.filters_used.clear()
-        batch: BatchT = dispatcher.take()
+        batch: BatchT = dispatcher.take(1)[0]
         return batch
 
     @property
     def pending(self) -> int:
         """The number of batches that can be read without waiting."""
-        return len(self._dispatcher.ready)
+        return len(self._dispatcher.ready) * self._dispatcher.has_batch
 
     def update(self, agent_update: Any) -> None:
         """Have each worker take this before its next batch, and return at once.
@@ -81,8 +79,7 @@ class Stream(Generic[BatchT]):
         dispatcher.wait(lambda: False)
         if dispatcher.error is not None:
             dispatcher.finish()
-        dispatcher.filters_used.clear()
-        batches = [dispatcher.take() for _ in range(len(dispatcher.ready))]
+        batches = dispatcher.take(self.pending)
         dispatcher.finish()
         return batches
 
@@ -91,8 +88,10 @@ class Stream(Generic[BatchT]):
         self._dispatcher.stop()
         self._dispatcher.wait(lambda: False)
         self._dispatcher.ready.clear()
-        with contextlib.suppress(SamplerError):  # about steps that nobody wanted
-            self._dispatcher.finish()
+        if isinstance(self._dispatcher.error, SamplerError):
+            # Nobody wanted those steps. If an update was to blame, the next call reports it.
+            self._dispatcher.error = None
+        self._dispatcher.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -153,22 +152,24 @@ class Dispatcher:
     def blocks_calls(self) -> bool:
         return self.is_open and not self._stopping
 
+    @property
+    def has_batch(self) -> bool:
+        """One may still arrive after ``stop``, and would follow steps that were dropped."""
+        return bool(self.ready) and not self._stopping
+
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         try:
             while not self._stopping and (self._gatherings or not self._draining):
                 if until():
                     return
                 self._step()
-            if self._stopping:
-                self._pool.cancel()
-            else:
-                self._pool.end()
         except BaseException as error:
-            self._pool.cancel()
             if self._inline and not isinstance(error, SamplerError):
                 self._stopping = self._ended = True
                 raise
             self.error = error
+        # Not pool.end(), even after a drain: it would accept an update that no worker has tried.
+        self._pool.cancel()
         self._gatherings.clear()
         self._ended = True
         self._to_reader.notify()
@@ -209,7 +210,6 @@ class Dispatcher:
         command = pool.records[worker].command
         filters = command and command.settings[0]
         if worker in pool.available:
-            pool.succeeded([worker])
             self._confirm(worker, self._sent_under(worker))
             self._idle.append(worker)
             self._dispatch(worker)  # first, so that it works while its batch is put together
@@ -227,10 +227,15 @@ class Dispatcher:
     def _confirm(self, worker: int, state: DesiredState) -> None:
         """A state is good once every worker has worked under it, or one has and all are alike."""
         pool, self._confirmed[worker] = self._pool, state
-        if any(own[:2] != state.workers[worker][:2] for own in state.workers):
+        pool.records[worker].failures = 0
+        # Success under an older update does not show that the failing workers are to blame.
+        failing = pool.retiring
+        if failing and all(self._sent_under(other).version <= state.version for other in failing):
+            pool.succeeded([worker])
+        if any(own[:3] != state.workers[worker][:3] for own in state.workers):
             every = [self._confirmed.get(other, pool.accepted) for other in pool.available]
             state = min(every, key=lambda own: own.version)
-        pool.accepted = max(pool.accepted, state, key=lambda own: own.version)
+        pool.accepted = max(state, pool.accepted, key=lambda own: own.version)
 
     # The rest runs on the reader's thread.
 
@@ -239,13 +244,17 @@ class Dispatcher:
         while not (self._ended or until()):
             self.run(until) if self._inline else self._to_reader.wait()
 
-    def take(self) -> Any:
+    def take(self, count: int) -> list[Any]:
+        self.filters_used.clear()
+        batches = []
         try:
-            _, collection, filters = self.ready.popleft()
-            self.filters_used[id(collection.batch)] = filters
-            self._to_dispatcher.notify()
-            return self.collector.commit(collection, self.collector.everybody)
-        except BaseException:  # the batch is lost, so the steps that follow it must not be read
+            for _ in range(count):
+                _, collection, filters = self.ready.popleft()
+                self.filters_used[id(collection.batch)] = filters
+                self._to_dispatcher.notify()
+                batches.append(self.collector.commit(collection, self.collector.everybody))
+            return batches
+        except BaseException:  # a batch is lost, so the steps that follow it must not be read
             self.stop()
             self.ready.clear()
             raise
@@ -263,7 +272,10 @@ class Dispatcher:
         if self.is_open:
             error, self.error, self.is_open = self.error, None, False
             if error is not None:
-                self.collector.fail(error, self._pool.accepted)
+                pool, serial = self._pool, self._pool.failed_update
+                # A bad update that a later one has replaced needs no undoing.
+                in_force = pool.state.has(serial) and not pool.accepted.has(serial)
+                self.collector.fail(error, self.collector.before if in_force else pool.state)
                 raise error
             if not self._stopping:
                 self.collector.stale = self._stale

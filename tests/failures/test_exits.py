@@ -213,7 +213,8 @@ def test_callback_that_would_deadlock_is_refused(make_processes, tmp_path):
 
 def test_idle_workers_are_never_woken(make_processes):
     sampler = make_processes(CodedPolicy(), CodedEnv)
-    sampler.obtain_samples(0, 100, None)
+    for _ in range(50):  # calls this short make the workers spin for the next
+        sampler.obtain_samples(0, 2, None)
     workers = [psutil.Process(pid) for pid in sampler.worker_pids]
     wait_until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
     before = [worker.num_ctx_switches() for worker in workers]

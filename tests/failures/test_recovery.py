@@ -10,7 +10,6 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.pool import watchdog, worker_pool
-from mpsampler.workers.messages import Place
 from tests.doubles import TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
 from tests.failures.helpers import Cued, alive, cue, wait_until
 
@@ -86,14 +85,14 @@ def test_death_between_calls_restores_agent_and_envs(make_processes, layout, cap
 @pytest.mark.parametrize("shortest", [1, 9], ids=["varied episodes", "equal episodes"])
 def test_death_while_holding_staged_steps(make_processes, monkeypatch, shortest):
     sampler = make_processes(CodedPolicy(), lambda: WideEnv(shortest=shortest), n_envs=2)
-    send, victims = worker_pool.WorkerPool.send, [1]
+    send, victims = worker_pool.WorkerPool.follow_up, [1]
 
     def kill_before_place(self, worker, job, *rest):
-        if isinstance(job, Place) and worker in victims:
+        if worker in victims:
             os.kill(sampler.worker_pids[victims.pop()], signal.SIGKILL)
         send(self, worker, job, *rest)
 
-    monkeypatch.setattr(worker_pool.WorkerPool, "send", kill_before_place)
+    monkeypatch.setattr(worker_pool.WorkerPool, "follow_up", kill_before_place)
     batch = sampler.obtain_samples(0, 400, None)
     check_coded(batch, whole=True)
     assert len(batch.rewards) >= 400 and sampler.restarts == 1
@@ -210,3 +209,55 @@ def test_second_thread_is_refused_and_close_ends_the_call(make_processes, cued, 
     thread.join()
     assert len(errors) == 1 and sampler.restarts == 0
     assert len(list(tmp_path.glob("closed-*"))) == 2  # although one was in the middle of a step
+
+
+class Layers(CodedPolicy):
+    """Takes parameters that name only some of its layers' weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = {"first": {"w": 0, "b": 0}, "second": {"w": 0, "b": 0}}
+
+    def set_param_values(self, params):
+        for name, weights in params.items():
+            self.layers[name].update(weights)
+        digits = [digit for layer in self.layers.values() for digit in layer.values()]
+        self.value = int("".join(map(str, digits)))
+
+
+def test_rebuilt_worker_holds_every_part_of_nested_parameters(make_processes):
+    sampler = make_processes(Layers(), CodedEnv, **FRAGMENTS)
+    for params in (
+        {"first": {"w": 9, "b": 2}, "second": {"w": 9, "b": 4}},
+        {"first": {"w": 8}},
+        {"second": {"w": 3}},
+        {"first": {"w": 1}},
+    ):
+        sampler.obtain_samples(0, 4, params)
+    with pytest.raises(mps.WorkerError, match="KeyError"):
+        sampler.obtain_samples(0, 4, {"second": {"b": 7}, "third": {"w": 7}})
+    os.kill(sampler.worker_pids[1], signal.SIGKILL)
+    assert sampler.obtain_samples(0, 4).agent_infos["value"].tolist() == [1234] * 4
+
+
+def test_rebuilt_worker_with_other_spaces_is_an_error(make_processes, tmp_path):
+    edited = tmp_path / "edited"
+    sampler = make_processes(
+        CodedPolicy(), lambda: WideEnv() if edited.exists() else CodedEnv(), n_workers=1
+    )
+    edited.touch()
+    os.kill(sampler.worker_pids[0], signal.SIGKILL)
+    for _ in range(2):
+        with pytest.raises(mps.WorkerError, match=r"rebuilt envs have .*4096.* had .*5"):
+            sampler.obtain_samples(0, 9)
+    edited.unlink()
+    check_coded(sampler.obtain_samples(0, 9), whole=True)
+
+
+def test_step_timeout_covers_a_worker_that_froze_between_calls(make_processes, caplog):
+    sampler = make_processes(CodedPolicy(), CodedEnv, n_workers=1, step_timeout=1)
+    sampler.obtain_samples(0, 9)
+    os.kill(sampler.worker_pids[0], signal.SIGSTOP)
+    check_coded(sampler.obtain_samples(0, 9, {"value": 1}))
+    [warning] = warnings(caplog)
+    assert "made no progress for 1 s" in warning

@@ -1,0 +1,330 @@
+"""With inference="parent", the caller's own policy acts and the batch is the same."""
+
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import weakref
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import mpsampler as mps
+from tests import games
+from tests.contract.test_stream import FRAGMENTS, read, values_of
+from tests.doubles import (
+    EPISODE,
+    STEP,
+    TAG,
+    CodedEnv,
+    CodedPolicy,
+    Sums,
+    SwappableSums,
+    WideEnv,
+    check_coded,
+    check_no_step_lost,
+    check_sums,
+    contents,
+)
+from tests.failures.helpers import wait_until
+
+
+class Hashes:
+    """Draws nothing, and acts on each row alone."""
+
+    def __init__(self, value=0):
+        self.value = value
+
+    def set_param_values(self, params):
+        self.value = int(params["value"])
+
+    def get_actions(self, observations):
+        actions = (observations[:, [TAG, EPISODE, STEP]].sum(1) + self.value).astype(int) % 1000
+        return actions, {"value": np.full(len(actions), self.value), "chose": actions}
+
+
+class OneAtATime(Hashes):
+    get_actions = property()  # so hasattr denies it
+
+    def get_action(self, observation):
+        actions, infos = Hashes.get_actions(self, observation[None])
+        return actions[0], {key: values[0] for key, values in infos.items()}
+
+
+class Doubles(mps.FragmentWorker):
+    def collect_episode(self):
+        batch = super().collect_episode()
+        batch.agent_infos["twice"] = 2 * batch.rewards
+        return batch
+
+
+def many_calls(sampler):
+    return [
+        sampler.obtain_samples(0, 30),
+        sampler.obtain_samples(0, 1, {"value": 3}),
+        sampler.submit(90, {"value": 4}).result(),
+        sampler.obtain_exact_episodes(4),
+        sampler.obtain_episodes(7, seed=1),
+        sampler.obtain_episodes(1, reset_seeds=[5]),
+        sampler.obtain_samples(0, 90, None, mps.SetTaskUpdate(WideEnv, 2)),
+        sampler.obtain_samples(0, 12, None, mps.SetAttrUpdate(task=3)),
+    ]
+
+
+def check_same(make, make_local, policy, env=WideEnv, **kwargs):
+    ours = many_calls(make(policy(), env, inference="parent", **kwargs))
+    expected = many_calls(make_local(policy(), env, **kwargs))
+    for batch, other in zip(ours, expected, strict=True):
+        assert contents(batch) == contents(other)
+    return ours
+
+
+@pytest.mark.parametrize(
+    ("policy", "kwargs"),
+    [(Hashes, FRAGMENTS), (Hashes, {"n_envs": 3}), (SwappableSums, FRAGMENTS)],
+    ids=["fragments", "whole", "recurrent"],
+)
+def test_same_bytes_as_in_the_workers(make_any, make_local, policy, kwargs):
+    batches = check_same(make_any, make_local, policy, **kwargs)
+    for batch in batches[:4]:
+        check_coded(batch)
+    if policy is SwappableSums:
+        check_sums(batches)
+
+
+@pytest.mark.parametrize("policy", [Hashes, OneAtATime, SwappableSums])
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {},
+        {"n_envs": 4, "max_episode_length": 3},
+        {"n_envs": 2, "env": lambda: WideEnv(shortest=5, longest=5)},
+        {"n_envs": 3, "worker_class": Doubles, "n_workers": 3},
+        {**FRAGMENTS, "worker_args": {"timesteps_per_call": 4}, "check_finite": True},
+    ],
+    ids=["one env", "cut", "constant length", "subclass", "multiples"],
+)
+def test_same_bytes_with_every_kind_of_worker(make_local, policy, kwargs):
+    check_same(make_local, make_local, policy, **kwargs)
+
+
+def test_state_that_cannot_be_swapped_works_with_one_worker(make_local):
+    check_sums(check_same(make_local, make_local, Sums, n_workers=1, **FRAGMENTS))
+
+
+def test_vector_env_in_the_worker(make_local):
+    def env():
+        return gym.vector.SyncVectorEnv([CodedEnv] * 3)
+
+    ours, theirs = (
+        make_local(SwappableSums(), env, worker_class=mps.FragmentWorker, inference=where)
+        for where in ("parent", "workers")
+    )
+    for _ in range(3):
+        assert contents(ours.obtain_samples(0, 40)) == contents(theirs.obtain_samples(0, 40))
+
+
+def test_filter(make_local):
+    def policy(observations):
+        return (observations[:, STEP] > 0).astype(int)
+
+    ours, theirs = (
+        make_local(
+            policy, CodedEnv, observation_filter=mps.MeanStdFilter(), inference=where, **FRAGMENTS
+        )
+        for where in ("parent", "workers")
+    )
+    for _ in range(3):
+        assert contents(ours.obtain_samples(0, 60)) == contents(theirs.obtain_samples(0, 60))
+    assert ours.observation_filter.count == 180
+
+
+class LastLegal(SwappableSums):
+    """Takes a legal action that depends on the agent's own past."""
+
+    def get_actions(self, observations):
+        masks = observations["action_mask"] if isinstance(observations, dict) else np.ones((1, 3))
+        scores = (np.arange(masks.shape[1]) + self.state[:, :1]) % masks.shape[1] + 1
+        return (scores * masks).argmax(1), {"state": self.state}
+
+
+@pytest.mark.parametrize("env", [games.ComeAndGo, games.tictactoe])
+def test_games_with_masks_and_state(make_any, make_local, env):
+    def run(make, **kwargs):
+        agents = mps.PolicyMap({"ant": LastLegal(), "bee": LastLegal()}, lambda agent: agent[0])
+        agents = agents if env is games.ComeAndGo else LastLegal()
+        sampler = make(agents, games.keeping_seeds(env), **FRAGMENTS, **kwargs)
+        batches = [sampler.obtain_samples(0, 30) for _ in range(2)]
+        assert games.replay(env, batches, sampler.call("seeds")) == sampler.total_env_steps
+        return [{key: contents(own) for key, own in batch.items()} for batch in batches]
+
+    assert run(make_any, inference="parent") == run(make_local)
+
+
+def test_the_callers_own_object_acts_and_its_errors_are_named(make_any):
+    policy = CodedPolicy()
+    policy.lock = threading.Lock()  # so it can be neither pickled nor copied
+    sampler = make_any(policy, CodedEnv, inference="parent", quota="balanced", **FRAGMENTS)
+    policy.value = 4
+    batches = [sampler.obtain_samples(0, 60), sampler.obtain_samples(0, 60, {"value": 5})]
+    assert list(map(values_of, batches)) == [(4, 0), (5, 1)] and policy.value == 5
+    check_no_step_lost(batches)
+    with pytest.raises(KeyError):
+        sampler.obtain_samples(0, 6, {"typo": 6})
+    policy.rng = None
+    with pytest.raises(mps.WorkerError, match=r"in the policy.*AttributeError"):
+        sampler.obtain_samples(0, 6)
+    batch = sampler.obtain_samples(0, 60, CodedPolicy(7))
+    check_coded(batch)
+    assert values_of(batch) == (7, 2) and len(batch.rewards) >= 60 and sampler.restarts == 0
+
+
+class Counted(SwappableSums):
+    copies: ClassVar = weakref.WeakSet()
+
+    def reset(self, do_resets):
+        Counted.copies.add(self)
+        super().reset(do_resets)
+
+
+def test_background_batches_have_one_version_and_old_copies_are_freed(make_any):
+    policy = Counted()
+    sampler = make_any(policy, CodedEnv, inference="parent", **FRAGMENTS)
+    futures = []
+    for policy.value in range(3):
+        futures.append(sampler.submit(30))
+    batches = [future.result() for future in futures]
+    assert [values_of(batch)[0] for batch in batches] == [0, 1, 2]
+    with sampler.stream(30, {"value": 1}) as stream:
+        streamed = []
+        for version in range(2, 10):
+            streamed.append(next(stream))
+            stream.update({"value": version})
+        while values_of(streamed[-1]) != (9, 9):
+            streamed.append(next(stream))
+        streamed += stream.drain()
+    assert all(value == version for value, version in map(values_of, streamed))
+    gc.collect()
+    assert len(set(Counted.copies) - {policy}) <= 1
+    batches += [*streamed, sampler.obtain_samples(0, 30)]
+    check_no_step_lost(batches)
+    check_sums(batches)
+    Counted.copies.clear()
+
+
+def test_background_copies_do_not_repeat_their_noise(make_processes):
+    sampler = make_processes(CodedPolicy(), CodedEnv, inference="parent", n_workers=1, **FRAGMENTS)
+    assert len({sampler.submit(30).result().actions.tobytes() for _ in range(3)}) == 3
+
+
+def test_seeded_policy_repeats_and_survives_a_kill_and_pickling(make_processes):
+    one, other = (
+        make_processes(CodedPolicy(), WideEnv, inference="parent", **FRAGMENTS) for _ in range(2)
+    )
+    before = one.obtain_samples(0, 120, {"value": 2})
+    assert contents(before) == contents(other.obtain_samples(0, 120, {"value": 2}))
+    future = one.submit(600)
+    os.kill(one.worker_pids[1], signal.SIGKILL)
+    batches = [before, future.result(), one.obtain_samples(0, 60)]
+    with pickle.loads(pickle.dumps(one)) as copy:
+        batches.append(copy.obtain_samples(0, 60))
+    for batch in batches:
+        check_coded(batch)
+        assert values_of(batch) == (2, 1)
+    check_no_step_lost(batches)
+    assert one.restarts == 1
+
+
+def test_one_half_steps_while_the_other_waits_for_its_actions(make_processes, tmp_path):
+    class Marks(CodedEnv):
+        def step(self, action):
+            (tmp_path / "stepped").touch()
+            return super().step(action)
+
+    def policy(observations):
+        sizes.append(len(observations))
+        if len(sizes) == 2:  # the first call for the second half
+            wait_until((tmp_path / "stepped").exists)
+        return np.zeros(len(observations), int)
+
+    sizes = []
+    sampler = make_processes(
+        policy, Marks, inference="parent", n_envs=4, worker_class=mps.FragmentWorker
+    )
+    check_coded(sampler.obtain_samples(0, 24))
+    assert sizes == [4] * 6  # two envs of each worker at a time
+
+
+def test_module_acts_on_its_own_device_and_workers_never_import_torch(make_processes):
+    import torch
+
+    class OnMeta(torch.nn.Module):
+        """Its weights are on a device whose tensors cannot be mixed with the CPU's."""
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.devices = torch.nn.Linear(5, 1, device="meta"), set()
+
+        def forward(self, observations):
+            self.devices.add(observations.device.type)
+            return torch.full((len(self.layer(observations)),), 7)
+
+    module = OnMeta()
+    sampler = make_processes(module, CodedEnv, inference="parent", **FRAGMENTS)
+    batch = sampler.obtain_samples(0, 30)
+    check_coded(batch)
+    assert set(batch.actions) == {7} and module.devices == {"meta"}
+    with sampler.stream(6) as stream:
+        assert all(set(batch.actions) == {7} for batch in read(stream, 3))
+    assert sampler.call(lambda env: "torch" in sys.modules) == [False] * 6
+
+
+class OwnWorker(mps.Worker):
+    def update_agent(self, update):
+        pass
+
+    def update_env(self, update):
+        pass
+
+
+class SumsOneAtATime(SwappableSums):
+    get_actions = property()  # so hasattr denies it
+
+    def get_action(self, observation):
+        return 0, {}
+
+
+def test_what_cannot_work_is_refused_by_name(make_local, make_processes):
+    def parent(agents, env=CodedEnv, **kwargs):
+        return make_local(agents, env, inference="parent", **kwargs)
+
+    with pytest.raises(ValueError, match="inference"):
+        make_local(Hashes(), CodedEnv, inference="gpu")
+    with pytest.raises(TypeError, match="not a list"):
+        parent([Hashes(), Hashes()])
+    with pytest.raises(TypeError, match="not a list"):
+        parent(Hashes()).obtain_samples(0, 5, [{"value": 1}, {"value": 2}])
+    with pytest.raises(TypeError, match="get_row_states and set_row_states"):
+        parent(Sums())
+    with pytest.raises(TypeError, match="built-in worker"):
+        parent(Hashes(), worker_class=OwnWorker)
+    with pytest.raises(ValueError, match="has no agent"):
+        parent(None).obtain_samples(0, 5)
+    with pytest.raises(mps.WorkerError, match="needs get_actions"):
+        parent(SumsOneAtATime(), n_envs=2).obtain_exact_episodes(2)
+    with pytest.raises(mps.WorkerError, match="copied for each agent"):
+        parent(Sums(), games.tictactoe, n_workers=1).obtain_samples(0, 5)
+
+    # A copy would lack the state of the episodes that are running.
+    policy = Sums()
+    sampler = make_processes(policy, CodedEnv, inference="parent", n_workers=1, **FRAGMENTS)
+    first = sampler.obtain_samples(0, 6)
+    for background in sampler.submit, sampler.stream:
+        with pytest.raises(TypeError, match="submit and stream act with copies"):
+            background(6, {"value": 1})
+    check_sums([first, sampler.obtain_samples(0, 6)])
+    assert policy.value == 0
