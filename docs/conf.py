@@ -9,7 +9,6 @@ extensions = ["sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
-autodoc_preserve_defaults = True
 # Spelled out, numpy's array types would take most of the page.
 autodoc_typehints = "none"
 napoleon_use_ivar = True

@@ -56,7 +56,7 @@ def _panel(axes: Axes, result: Result, slots: int) -> None:
 def plot(report: Report, path: Path) -> None:
     """One panel for each workload: median ratios, with their quartiles and targets."""
     results = report.results
-    columns = 1 if len(results) < 4 else 2
+    columns = 1 if len(results) <= 4 else 2
     lines = [results[start : start + columns] for start in range(0, len(results), columns)]
     slots = [max(1, *(len(_bars(result)) for result in line)) for line in lines]
     picture = Picture(
