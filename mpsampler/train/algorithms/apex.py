@@ -22,9 +22,9 @@ class ApexTrainer(DQNTrainer):
     name = "APEX"
     default_config: ClassVar[dict[str, Any]] = {
         "num_workers": 2,
-        "num_envs_per_worker": 2,
-        "rollout_fragment_length": 50,
-        "timesteps_per_iteration": 5000,
+        "num_envs_per_worker": 4,
+        "rollout_fragment_length": 25,
+        "timesteps_per_iteration": 10_000,
         "max_pending_batches": 100,
         "buffer_size": 200_000,
         "prioritized_replay": True,
