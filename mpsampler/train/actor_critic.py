@@ -1,6 +1,5 @@
 """A stochastic policy with a value function: the network, acting, and judging past actions."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,6 @@ from torch import Tensor, nn
 
 from mpsampler import EpisodeBatch
 from mpsampler.data.nest import Array
-from mpsampler.integrations.torch.numpy_forward import (
-    NumpyForward,
-    is_unmodified,
-    torch_is_unmodified,
-)
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, ActionCoder, Choices
 from mpsampler.train.encoding import Inputs
@@ -92,17 +86,6 @@ class StochasticPolicy(TorchPolicy):
         with torch.no_grad():
             values = self.network.value(features).numpy() if self.reports_value else None
             return self._draw(inputs, self.network(features).numpy(), values)
-
-    @functools.cached_property
-    def _numpy_layers(self) -> tuple[NumpyForward, NumpyForward]:
-        return NumpyForward(), NumpyForward()
-
-    def _in_numpy(self, features: Array) -> Array | None:
-        """The actor's outputs if it is a plain MLP. Version 1 keeps torch's exact rounding."""
-        network, (body, head) = self.network, self._numpy_layers
-        plain = self.version > 1 and is_unmodified(network) and torch_is_unmodified()
-        hidden = body(network.body, features) if plain and features.dtype != np.uint8 else None
-        return None if hidden is None else head(network.head, hidden)
 
     def _draw(
         self, inputs: Inputs, outputs: Array, values: Array | None

@@ -1,6 +1,7 @@
 """The base of the policies whose network is a torch module, and exporting them."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,11 @@ from torch import Tensor, nn
 
 from mpsampler import EnvSpec
 from mpsampler.data.nest import Array
+from mpsampler.integrations.torch.numpy_forward import (
+    NumpyForward,
+    is_unmodified,
+    torch_is_unmodified,
+)
 from mpsampler.train import networks
 from mpsampler.train.policies import Policy, Weights
 
@@ -54,6 +60,17 @@ class TorchPolicy(Policy):
 
     def _build(self) -> nn.Module:
         raise NotImplementedError
+
+    @functools.cached_property
+    def _numpy_layers(self) -> tuple[NumpyForward, NumpyForward]:
+        return NumpyForward(), NumpyForward()
+
+    def _in_numpy(self, features: Array) -> Array | None:
+        """``head(body(features))``, for plain MLPs. Version 1 keeps torch's exact rounding."""
+        network, (body, head) = self.network, self._numpy_layers
+        plain = self.version > 1 and is_unmodified(network) and torch_is_unmodified()
+        hidden = body(network.body, features) if plain and features.dtype != np.uint8 else None
+        return None if hidden is None else head(network.head, hidden)
 
     def _new_network(self, seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]), networks.threads(1):

@@ -7,10 +7,26 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mpsampler.data.nest import Array
-from mpsampler.train.algorithms.dqn import DQNTrainer
+from mpsampler.train.actions import Choices
+from mpsampler.train.algorithms.dqn import DQNPolicy, DQNTrainer
 from mpsampler.train.config import Rule, unused, whole
+from mpsampler.train.encoding import Inputs
 from mpsampler.train.inputs import IOContext
 from mpsampler.train.streaming import Arrival, BatchStream, refuse_input
+
+
+class ApexPolicy(DQNPolicy):
+    """Acts in numpy where it can, since many workers may share few cores."""
+
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
+        # A dueling head's value is the same for every action, so choosing does not need it.
+        scores = None if self.reports_value else self._in_numpy(inputs.features)
+        if scores is None:
+            return super()._choose(inputs)
+        if self.explore:
+            at_random = self.rng.random(len(scores)) < self.network.epsilon.item()
+            scores[at_random] = self.rng.random((at_random.sum(), self.n_outputs))
+        return self.actions.choose(scores, inputs.mask), {}
 
 
 class ApexTrainer(DQNTrainer):
@@ -41,6 +57,7 @@ class ApexTrainer(DQNTrainer):
         "epsilon_timesteps": unused("each of APEX's workers keeps one epsilon"),
         "overlap_sampling": unused("APEX always samples while it learns"),
     }
+    _policy_class = ApexPolicy
 
     def training_step(self) -> dict[str, Any]:
         config, collector = self.config, self._collector
