@@ -119,13 +119,21 @@ class WorkerPool:
         #: The workers that have left ``available``, and will be retired if others succeed.
         self.retiring: dict[int, Failure] = {}
 
-    def begin(self, *, may_retire: bool = False) -> None:
-        """With ``may_retire``, a worker that keeps raising can leave its work to the others."""
+    def begin(self, *, may_retire: bool = False) -> list[int]:
+        """Returns the workers that an exception has left without their agent, and its memory.
+
+        With ``may_retire``, a worker that keeps raising can leave its work to the others.
+        """
         self.check_open()
+        without_agent = []
         if self._in_use:
             self._settle()
+            for worker, state in enumerate(self.state.workers):
+                if self.records[worker].holdings[0] != state.holdings()[0]:
+                    without_agent.append(worker)
         self.backend.wait_for(every_worker=True)
         self._in_use, self._may_retire, self.failed_update = True, may_retire, 0
+        return without_agent
 
     def end(self) -> None:
         """All jobs have been done."""

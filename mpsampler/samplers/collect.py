@@ -241,7 +241,8 @@ class Collector:
         """Put a request's updates in force. They are undone if they, or the request, are bad."""
         pool, (changes, meter) = self.pool, request
         meter.started = perf_counter() - meter.serialising
-        pool.begin(may_retire=may_retire)
+        if without_agent := pool.begin(may_retire=may_retire):
+            self.stale = self.stale.union(without_agent)
         pool.backend.meter, self.before, self._form_before = meter, pool.state, self._form
         try:
             self.update(changes, needs_agent=needs_agent)

@@ -9,7 +9,14 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.samplers.gathering import Gathering
-from tests.doubles import CodedEnv, CodedPolicy, check_coded, check_no_step_lost
+from tests.doubles import (
+    CodedEnv,
+    CodedPolicy,
+    SwappableSums,
+    check_coded,
+    check_no_step_lost,
+    check_sums,
+)
 
 
 class UnpicklableError(Exception):
@@ -178,3 +185,15 @@ def test_bad_update_does_not_undo_an_interrupted_good_one(make_local):
     with pytest.raises(mps.WorkerError, match="KeyError"):
         sampler.obtain_samples(0, 9, {"typo": 1})
     assert sampler.agent_version == 1 and sampler.call("task") == [1]
+
+
+def test_episode_does_not_go_on_without_the_state_of_an_undone_policy(make_local):
+    sampler = make_local(SwappableSums(), lambda: CodedEnv(99, 99), worker_class=mps.FragmentWorker)
+    first = sampler.obtain_samples(0, 10)
+    with pytest.raises(ValueError, match="max_batch_bytes"):  # it reaches no worker
+        sampler.obtain_samples(0, 10**15, {"value": 1})
+    second = sampler.obtain_samples(0, 10)
+    with pytest.raises(ValueError, match="same shapes and dtypes"):
+        sampler.obtain_samples(0, 10, {"value": 1}, [None, "CartPole-v1"])
+    check_sums([first, second, sampler.obtain_samples(0, 10)])
+    assert second.start_steps.tolist() == [5, 5]
