@@ -267,6 +267,7 @@ class Collector:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             self.pool.end()
+            self.before = self.pool.state  # or the old parameters would outlast the next update
         else:
             self.fail(error, self.before)
 
