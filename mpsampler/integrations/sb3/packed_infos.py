@@ -10,7 +10,7 @@ import numpy as np
 
 from mpsampler.ipc import pickling
 
-_STRUCT_CODES = {
+_STRUCT_CODES: dict[Any, str] = {
     **dict.fromkeys([float, np.float64], "d"),
     **dict.fromkeys([int, np.int64, np.int32, np.uint8], "q"),
     **dict.fromkeys([bool, np.bool_], "?"),
