@@ -103,6 +103,13 @@ def to_minari(
     return minari.load_dataset(dataset_id)
 
 
+def open_dataset(source: str | Path) -> Any:
+    """The dataset with this id, or in this folder. Nothing is downloaded."""
+    if isinstance(source, Path):
+        return minari.MinariDataset(source / "data")
+    return minari.load_dataset(source)
+
+
 def read_episode(dataset: Any, index: int) -> EpisodeBatch:
     """One episode of a dataset, without its infos."""
     episode, spec = dataset[index], EnvSpec(dataset.observation_space, dataset.action_space)

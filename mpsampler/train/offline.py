@@ -142,10 +142,10 @@ def _find_minari(source: str | os.PathLike[str]) -> Any:
     is_id = not path.exists() and isinstance(source, str) and _MINARI_ID.fullmatch(source)
     if not (is_id or (path / "data" / "metadata.json").is_file()):
         return None
-    from mpsampler.integrations.minari import minari  # an extra
+    from mpsampler.integrations.minari import open_dataset  # an extra
 
     try:
-        return minari.load_dataset(source) if is_id else minari.MinariDataset(path / "data")
+        return open_dataset(str(source) if is_id else path)
     except FileNotFoundError:
         raise ConfigError(
             f"The config key 'input' has {source!r}, which is neither a folder nor a Minari "

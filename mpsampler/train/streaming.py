@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from mpsampler import MeanStdFilter
+from mpsampler import MeanStdFilter, Stream
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.train.collector import Batches, Collector
 from mpsampler.train.config import ConfigError
@@ -37,7 +37,7 @@ class BatchStream:
     ) -> None:
         self._collector, self._receive = collector, receive
         per_worker = collector.size() // collector.n_workers
-        self._stream = collector.sampler.stream(per_worker, agent_update, max_pending)
+        self._stream: Stream[Any] = collector.sampler.stream(per_worker, agent_update, max_pending)
         self.update = self._stream.update
 
     def next(self) -> Arrival:

@@ -38,14 +38,14 @@ class ApexTrainer(DQNTrainer):
     name = "APEX"
     default_config: ClassVar[dict[str, Any]] = {
         "num_workers": 2,
-        "num_envs_per_worker": 4,
-        "rollout_fragment_length": 25,
-        "timesteps_per_iteration": 10_000,
+        "num_envs_per_worker": 1,
+        "rollout_fragment_length": 50,
+        "timesteps_per_iteration": 5000,
         "max_pending_batches": 100,
         "buffer_size": 200_000,
         "prioritized_replay": True,
         "minibatch_size": 256,
-        "updates_per_step": 0.025,
+        "updates_per_step": 0.05,
         "target_update_interval": 25,
         "initial_epsilon": 0.4,
         "final_epsilon": 0.4**8,
