@@ -80,7 +80,7 @@ TASKS = {
     "es-cartpole": Task("ES", "CartPole-v1", {}, 300_000, True, 475, ""),
     "pg-cartpole": Task("PG", "CartPole-v1", {}, 50_000, True, 150, ""),
     "a3c-cartpole": Task("A3C", "CartPole-v1", {}, 120_000, True, 300, ""),
-    "apex-cartpole": Task("APEX", "CartPole-v1", {}, 100_000, True, 400, ""),
+    "apex-cartpole": Task("APEX", "CartPole-v1", {}, 400_000, True, 400, ""),
     # These two pass at 90% of the way from a random policy's return to the teacher's.
     "bc-cartpole": Task("BC", "CartPole-v1", {}, 320_000, True, 453, "", balance),
     "bc-pendulum": Task("BC", "Pendulum-v1", {}, 320_000, True, -260, "", swing_up),
