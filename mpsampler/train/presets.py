@@ -72,11 +72,10 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "DQN": {
             "observation_filter": "MeanStdFilter",
             "minibatch_size": 128,
-            "updates_per_step": 0.5,
-            "final_epsilon": 0.1,
+            "final_epsilon": 0.05,
             "lr": 1e-3,
             "lr_schedule": [[0, 1e-3], [100_000, 2e-5]],
-            "model": {"hidden_sizes": [128, 128]},
+            "model": {"hidden_sizes": [256, 256]},
         },
     },
 }
