@@ -93,7 +93,7 @@ else:
     BatchT = TypeVar("BatchT", bound=AnyBatch)
 
 
-def parts_of(batch: AnyBatch) -> list[EpisodeBatch]:
+def policy_batches(batch: AnyBatch) -> list[EpisodeBatch]:
     return [batch] if isinstance(batch, EpisodeBatch) else list(batch.values())
 
 
@@ -105,7 +105,7 @@ def places_of(batch: AnyBatch) -> list[tuple[int, int]]:
     """The worker and the env of each of ``batch.episode_ids``."""
     places = {
         episode: (worker, env)
-        for part in parts_of(batch)
+        for part in policy_batches(batch)
         for episode, worker, env in np.c_[part.episode_ids, part.worker_ids, part.env_ids].tolist()
     }
     return [places[episode] for episode in batch.episode_ids.tolist()]

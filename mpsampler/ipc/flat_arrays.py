@@ -37,7 +37,7 @@ def dump(obj: Any, *, tensors: bool) -> list[Any] | None:
         if array.dtype.kind not in "biuf" or not array.flags.c_contiguous:
             return None
         described.append((key, array.shape, array.dtype.str, array is not value))
-        frames.append(pickle.PickleBuffer(array).raw())
+        frames.append(pickle.PickleBuffer(array.data).raw())
     if kind is not np.ndarray and len(set(map(id, obj.values()))) < len(obj):
         return None  # pickle keeps two names for one array as that
     versions = metadata and list(metadata.items())

@@ -11,7 +11,7 @@ import numpy as np
 from mpsampler.common.errors import as_value_error
 from mpsampler.common.files import check_writable
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
+from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.envs.resolver import with_render_mode
 from mpsampler.rollout.agents import LoadedAgent
@@ -106,7 +106,7 @@ def _write(path: Path, recorded: RecordedEpisode, fps: float, overlay: Sequence[
 
 def captions(episode: AnyBatch, overlay: Sequence[str]) -> list[list[str]]:
     """The text for each frame, which shows the moment before its step."""
-    n, parts = env_steps_of(episode), parts_of(episode)
+    n, parts = env_steps_of(episode), policy_batches(episode)
 
     def by_step(values: Sequence[Array]) -> Array:
         if isinstance(episode, EpisodeBatch):

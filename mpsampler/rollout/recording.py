@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpsampler.data.infos import column
-from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, parts_of
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.rollout.agents import import_object, is_import_path
 from mpsampler.store.episodes import ENV_STEP
@@ -81,7 +81,7 @@ class StepRecorder:
 
     def unpack(self, episode: AnyBatch) -> list[Frame]:
         """Turn the notes in one episode's infos into their own keys. Returns its video."""
-        notes = [(part, part.env_infos.pop(self._info_key)) for part in parts_of(episode)]
+        notes = [(part, part.env_infos.pop(self._info_key)) for part in policy_batches(episode)]
         by_call = {note["call"]: note for _, own in notes for note in own}
         start = min(by_call)
         for part, own in notes:

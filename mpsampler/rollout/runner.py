@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
+from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.seeding import derive
 from mpsampler.envs.vector import is_vector
@@ -165,7 +165,7 @@ class EpisodeRunner:
         else:
             batch = self._sampler.obtain_episodes(count, **self._resets.arguments(first, count))
         note_legal_actions(batch)
-        for part in parts_of(batch):
+        for part in policy_batches(batch):
             part.env_spec = dataclasses.replace(part.env_spec, max_episode_length=self._limit)
         return [
             RecordedEpisode(episode, self._recorder.unpack(episode) if self._recorder else [])
@@ -181,7 +181,7 @@ class EpisodeRunner:
                 episode, frames = cut_to(episode, room), frames[:room]
                 if length > total and self._turn_based:
                     # The sampler's limit also truncated the players who were awaiting their turn.
-                    for part in parts_of(episode):
+                    for part in policy_batches(episode):
                         part.truncations[:] = False
             kept.append(RecordedEpisode(episode, frames))
             if (room := room - length) <= 0:

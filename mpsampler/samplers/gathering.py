@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import REWARD, StepFields
-from mpsampler.data.multi_agent import AnyBatch, parts_of
+from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
@@ -247,7 +247,7 @@ class Gathering:
 def _check_infos(batch: AnyBatch, most: int) -> None:
     """A key that only one worker reports gets a row for every worker's steps."""
     nbytes = 0
-    for part in parts_of(batch):
+    for part in policy_batches(batch):
         for infos in part.env_infos, part.agent_infos, part.episode_infos_by_episode:
             for array in infos.values():
                 nbytes += array.nbytes

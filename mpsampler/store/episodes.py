@@ -14,7 +14,7 @@ from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.infos import Infos, column, mask_key
 from mpsampler.data.metrics import RECORD, episode_returns
-from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, parts_of
+from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array, map_nest, take
 
 __all__ = [
@@ -180,7 +180,7 @@ def is_cut(episode: AnyBatch) -> bool:
 def whole_episodes(batch: AnyBatch) -> Array:
     """For each of ``batch.episode_ids``, whether all its entries end in this batch."""
     whole = np.ones(len(batch.episode_ids), bool)
-    for part in parts_of(batch):
+    for part in policy_batches(batch):
         ended = (part.terminations | part.truncations)[entries.last_rows(part.lengths)]
         whole[_episode_rows(batch, part)[~ended]] = False
     return whole

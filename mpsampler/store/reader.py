@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpsampler.common.files import PathLike
-from mpsampler.data.multi_agent import AnyBatch, parts_of
+from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.spec import EnvSpec
 from mpsampler.store.episode_files import list_files
 from mpsampler.store.episodes import concatenate, separate
@@ -69,7 +69,7 @@ class EpisodeStore:
         """The env's spaces; in a multi-agent store, those of the first policy."""
         if not self._files:
             raise ValueError(f"{self._path} holds no episodes.")
-        return parts_of(self._read(0)[0])[0].env_spec
+        return policy_batches(self._read(0)[0])[0].env_spec
 
     def __len__(self) -> int:
         if self._count is None:

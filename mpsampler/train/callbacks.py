@@ -9,7 +9,7 @@ import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import Episode
-from mpsampler.data.multi_agent import AnyBatch, parts_of, places_of
+from mpsampler.data.multi_agent import AnyBatch, places_of, policy_batches
 from mpsampler.data.nest import map_nest
 from mpsampler.store.episodes import info_rows
 from mpsampler.train.config import CALLBACKS, ConfigError
@@ -136,7 +136,7 @@ class EpisodeCallbacks:
         over = {episode.episode_id: episode for episode in finished}
         policy_ids = [self._single_policy_id] if isinstance(batch, EpisodeBatch) else list(batch)
         entries = defaultdict(list)
-        for policy_id, part in zip(policy_ids, parts_of(batch), strict=True):
+        for policy_id, part in zip(policy_ids, policy_batches(batch), strict=True):
             for entry in part.split():
                 entries[int(entry.episode_ids[0])].append((policy_id, entry))
         ids, lengths = batch.episode_ids.tolist(), batch.lengths.tolist()

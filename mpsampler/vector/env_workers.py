@@ -216,7 +216,8 @@ class EnvWorkers:
         target = None
         if worker in self._unprepared:
             envs = self.envs_of[worker]
-            target = self._segment and Target(self._segment, (self.n, envs.start, len(envs)))
+            if self._segment is not None:
+                target = Target(self._segment, (self.n, envs.start, len(envs)))
             requests = [request for (env, _), request in self._attributes.items() if env in envs]
             job = env_driver.RESTORE, requests, job
         self.pool.send(worker, job, target)

@@ -128,7 +128,7 @@ class Transition:
         return Results(observations, self._rewards[rows], *flags, own_infos, taken(self._finals))
 
     def _batch(self, envs: Sequence[int]) -> Nest:
-        empty = create_empty_array(self._space, len(envs), np.zeros)
+        empty: Any = create_empty_array(self._space, len(envs), np.zeros)
         return concatenate(self._space, copy.deepcopy([self._objects[env] for env in envs]), empty)
 
     @staticmethod

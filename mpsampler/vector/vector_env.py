@@ -322,7 +322,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
-    @property
+    @property  # type: ignore[misc]  # read-only, as in gymnasium's own vector envs
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """A copy of each env's generator."""
         return self.get_attr("np_random")

@@ -11,7 +11,7 @@ from mpsampler.data.multi_agent import (
     MultiAgentBatch,
     env_steps_of,
     join_rounds,
-    parts_of,
+    policy_batches,
 )
 from mpsampler.data.nest import leaves
 from mpsampler.envs import seeding
@@ -127,7 +127,7 @@ class RolloutDriver(Driver):
             raise TypeError(f"rollout() returned a {type(batch).__name__}, not an EpisodeBatch.")
         batch = batch.concatenate(batch)  # type: ignore[arg-type]  # the worker may reuse its arrays
         new_ids = first_id + context.n_workers * np.arange(len(batch.lengths))
-        for own in parts_of(batch):
+        for own in policy_batches(batch):
             if context.check_finite:
                 _check_finite(own)
             own.worker_ids[:], own.policy_versions[:] = context.worker, context.version

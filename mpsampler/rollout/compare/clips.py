@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.common.files import replacing
-from mpsampler.data.multi_agent import AnyBatch, parts_of
+from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.rollout.video import draw_text, write_video
 
@@ -47,7 +47,9 @@ class FrameRecorder:
 
 def save_clip(path: Path, batch: AnyBatch) -> None:
     """One member for each frame, so that a grid holds only one frame of each clip at a time."""
-    shots = (shot for part in parts_of(batch) for shot in part.env_infos[FrameRecorder._info_key])
+    shots = (
+        shot for part in policy_batches(batch) for shot in part.env_infos[FrameRecorder._info_key]
+    )
     frames = {str(shot["step"]): shot["frame"] for shot in shots}
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **frames)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from mpsampler.common.errors import as_value_error, one_line
 from mpsampler.common.files import draft_of
 from mpsampler.data.metrics import episode_returns
-from mpsampler.data.multi_agent import AnyBatch, env_steps_of, parts_of
+from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.rollout import digests
 from mpsampler.rollout.action_masks import note_legal_actions
@@ -197,7 +197,7 @@ class Evaluation:
                 raise ValueError(f"In episode {index}, {error}") from None
             if not math.isfinite(returns[-1]):
                 raise ValueError(f"The return of episode {index} is {returns[-1]}.")
-            keys = (str(key) for part in parts_of(episode) for key in part.agent_infos)
+            keys = (str(key) for part in policy_batches(episode) for key in part.agent_infos)
             has_layers |= any(key.startswith("activations/") for key in keys)
         if len(returns) != settings.episodes:
             raise ValueError(f"The store has {len(returns)} episodes, not {settings.episodes}.")
