@@ -9,18 +9,26 @@ import atexit
 import contextlib
 import gc
 import io
+import os
 import sys
 import threading
 import weakref
 from typing import Any
 
+from mpsampler.ipc.keeper import flush_output
+
 _finalize: Any = weakref.finalize
 
 
-def disown_exit_work() -> None:
+def disown_exit_work(*, forked: bool = False) -> None:
     """When the worker starts: leave alone everything that exists now."""
     gc.freeze()  # these objects are neither collected nor listed from now on
-    atexit._clear()
+    if forked:
+        # Clearing the handlers would run the destructors of what only they hold, which is the
+        # parent's. The newest handler runs first, so this one comes between the two kinds.
+        atexit.register(_end_forked_worker)
+    else:
+        atexit._clear()
     for finalizer in list(_finalize._registry):
         finalizer.atexit = False
     _finalize._registered_with_atexit = False
@@ -43,6 +51,18 @@ def join_threads() -> None:
 def do_exit_work() -> None:
     """What the interpreter does at exit, for what was made since ``disown_exit_work``."""
     atexit._run_exitfuncs()
+    _finish_files()
+
+
+def _end_forked_worker() -> None:
+    try:
+        _finish_files()
+        flush_output()
+    finally:
+        os._exit(0)
+
+
+def _finish_files() -> None:
     gc.collect()
     files = [obj for obj in gc.get_objects() if issubclass(type(obj), io.IOBase)]
     plain = [file for file in files if type(file).__module__ == "_io"]

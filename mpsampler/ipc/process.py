@@ -154,7 +154,7 @@ class Launcher:
         """In the child, which must never return into the caller's code."""
         code = 1
         try:
-            exiting.disown_exit_work()
+            exiting.disown_exit_work(forked=True)
             exiting.unlock_output()
             os.setpgid(0, 0)
             process.release()

@@ -240,3 +240,16 @@ def test_interrupt_while_submit_starts_its_thread(make_processes, monkeypatch, s
         held[0].join()
     batch = sampler.obtain_samples(0, 10, None)
     assert set(batch.agent_infos["value"]) == set(batch.policy_versions) == {1 + starts_anyway}
+
+
+def test_fork_destroys_nothing_that_the_parents_exit_handlers_hold(tmp_path):
+    script = """
+import atexit, os, tempfile, mpsampler as mps
+folder = tempfile.TemporaryDirectory(dir=".")
+name = folder.name
+atexit.register(folder.cleanup)
+del folder
+mps.MultiprocessingSampler(lambda o: [0], "CartPole-v1", n_workers=1, start_method="fork").close()
+print(os.path.isdir(name))
+"""
+    assert run_python("-c", script).stdout == "True\n"

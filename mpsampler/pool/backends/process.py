@@ -27,7 +27,7 @@ class ProcessBackend(Backend):
     def __init__(self, options: Options) -> None:
         if os.name != "posix" or not hasattr(os, "fork") or not hasattr(select, "poll"):
             raise SamplerError(
-                f"mpsampler's worker processes do not support this platform ({sys.platform}). "
+                f"A pool of worker processes does not support this platform ({sys.platform}). "
                 "Use Linux (on Windows, WSL), or LocalSampler."
             )
         self.inherits = options.start_method == "fork"
