@@ -10,7 +10,7 @@ from mpsampler import train
     [
         ("PPO", {"lr": 1e-3, "rollout_fragment_length": 128, "minibatch_size": 128}, 12, 200),
         ("DQN", {"epsilon_timesteps": 3000}, 12, 150),
-        ("ES", {}, 12, 200),
+        ("ES", {"seed": 2}, 12, 200),
     ],
 )
 def test_learns_cartpole(run, config, iterations, reward):
