@@ -5,7 +5,7 @@
     python scripts/performance_tables.py results.json
 
 Only the text between ".. begin NAME" and ".. end NAME" is replaced. If several files hold a
-workload, the last one wins.
+figure, the last one wins. So a short run with the peers can be followed by a longer one without.
 """
 
 import re
@@ -35,11 +35,16 @@ class Results:
     """Each figure as text, or ``ABSENT`` if it was not measured."""
 
     def __init__(self, reports: Sequence[Report]) -> None:
-        self.by_name = {result.name: result for report in reports for result in report.results}
+        self.all = [result for report in reports for result in report.results]
+        self.by_name = {result.name: result for result in self.all}
 
-    def row(self, workload: str, name: str) -> Row | None:
-        rows = self.by_name[workload].rows if workload in self.by_name else []
-        return next((row for row in rows if row.name == name and row.rates), None)
+    def row(self, workload: str, name: str, beside: str | None = None) -> Row | None:
+        """From the latest run of the workload that has it, and has the row ``beside`` too."""
+        for result in reversed(self.all):
+            rows = {row.name: row for row in result.rows if row.rates}
+            if result.name == workload and {name, beside or name} <= rows.keys():
+                return rows[name]
+        return None
 
     def rate(self, workload: str, name: str) -> str:
         row = self.row(workload, name)
@@ -50,11 +55,10 @@ class Results:
         return f"{row.ratio.median:.2f}" if row and row.ratio else ABSENT
 
     def best_over_sync(self, workload: str, *names: str) -> str:
-        sync = self.row(workload, SYNC)
         ratios = [
             statistics.median(a / b for a, b in zip(row.rates, sync.rates, strict=True))
             for name in names
-            if sync and (row := self.row(workload, name))
+            if (row := self.row(workload, name, SYNC)) and (sync := self.row(workload, SYNC, name))
         ]
         return f"{max(ratios):.2f}" if ratios else ABSENT
 
@@ -81,7 +85,7 @@ def across(label: str, cell: Callable[..., str], workload: str, *rows: str) -> l
 
 
 def machine(report: Report, results: Results) -> str:
-    counts = {len(row.rates) for result in results.by_name.values() for row in result.rows} - {0}
+    counts = {len(row.rates) for result in results.all for row in result.rows} - {0}
     rounds = " or ".join(map(str, sorted(counts)))
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     hardware = ", ".join(report.hardware.values())
@@ -198,7 +202,8 @@ def draw(report: Report, results: Results, path: Path) -> None:
     def without_target(row: Row) -> Row:
         return replace(row, ratio=row.ratio and replace(row.ratio, at_least=None))
 
-    shown = [results.by_name[name] for name in ENVS if name in results.by_name]
+    runs = [[run for run in reversed(results.all) if run.name == name] for name in ENVS]
+    shown = [max(own, key=lambda run: len(run.rows)) for own in runs if own]  # the one with peers
     shown = [replace(result, rows=list(map(without_target, result.rows))) for result in shown]
     if shown:
         plot(replace(report, results=shown), path)
