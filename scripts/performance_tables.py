@@ -107,10 +107,10 @@ def sampler_table(r: Results) -> str:
 
 
 def peers_table(r: Results) -> str:
-    return table(
-        ["Share of the limit", *ENVS, "cartpole, one step a call"],
-        *([*across(peer, r.ratio, "{}", peer), r.ratio("small-calls", peer)] for peer in PEERS),
-    )
+    rows = [[*across(p, r.ratio, "{}", p), r.ratio("small-calls", p)] for p in PEERS]
+    header = ["Share of the limit", *ENVS, "cartpole, one step a call"]
+    width = len(header) - all(row[-1] == ABSENT for row in rows)
+    return table(*(row[:width] for row in [header, *rows]))
 
 
 def vector_env_table(r: Results) -> str:

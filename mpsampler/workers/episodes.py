@@ -1,6 +1,7 @@
 """Bookkeeping for the episodes that a worker's envs are in."""
 
 import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from mpsampler.envs.group import End
 from mpsampler.workers import worker_batch
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
+
+_ENV_OF = operator.itemgetter(worker_batch.ENV)
 
 
 class Episodes:
@@ -43,9 +46,11 @@ class Episodes:
 
     def start(self, rows: list[int], tick: int) -> None:
         """Number the episodes that are about to start, so that a failing reset can name them."""
+        context = self._context
         for row in rows:
             self.began[row] = tick
-            self._id_of[row] = self._context.new_episode_id()
+            self._id_of[row] = context.next_episode_id
+            context.next_episode_id += context.n_workers
             self._reset_infos.pop(row, None)
 
     def note_reset_infos(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:
@@ -61,32 +66,30 @@ class Episodes:
 
     def end(self, ends: list[End], tick: int, observations: list[Array]) -> list[int]:
         """End these episodes before ``tick``, and return their envs' rows."""
-        began, rows = self.began, []
+        began, rows, episodes = self.began, [], []
         for row, terminated in ends:
-            self._add_entries(
-                [(row, began.pop(row))], tick, TERMINATED if terminated else TRUNCATED
-            )
             rows.append(row)
+            episodes.append((row, began.pop(row), TERMINATED if terminated else TRUNCATED))
+        self._add_entries(episodes, tick)
         self._last_observations.append([array.take(rows, 0) for array in observations])
         return rows
 
-    def _add_entries(self, episodes: list[tuple[int, int]], tick: int, ending: int) -> None:
-        """End the entries of these episodes, each given as its env and the tick of its step 0."""
-        table, ids = self._entries, self._id_of
+    def _add_entries(self, episodes: list[tuple[int, int, int]], tick: int) -> None:
+        """End the entries of these episodes: each is its env, its step 0's tick and its ending."""
+        add, ids, arrival = self._entries.append, self._id_of, len(self._entries)
         worker, version = self._context.worker, self._context.version
         if self._reset_infos or self._first_states:
-            for arrival, (row, _) in enumerate(episodes, len(table)):
+            for index, (row, _, _) in enumerate(episodes, arrival):
                 if row in self._reset_infos:
-                    self.infos.add(arrival, self._reset_infos[row])
+                    self.infos.add(index, self._reset_infos[row])
                 if row in self._first_states:
-                    self.states.add(arrival, self._first_states.pop(row))
-        for arrival, (row, began) in enumerate(episodes, len(table)):
+                    self.states.add(index, self._first_states.pop(row))
+        for row, began, ending in episodes:
             if began > 0:
-                table.append(
-                    (worker, row, began, tick - began, 0, ids[row], ending, version, arrival)
-                )
+                add((worker, row, began, tick - began, 0, ids[row], ending, version, arrival))
             else:
-                table.append((worker, row, 0, tick, -began, ids[row], ending, version, arrival))
+                add((worker, row, 0, tick, -began, ids[row], ending, version, arrival))
+            arrival += 1
 
     def finish(
         self, tick: int, steps: int, observations: list[Array]
@@ -98,21 +101,19 @@ class Episodes:
             its reset's info and the policy's first state. The last observations may be
             ``observations`` themselves.
         """
-        cut = list(self.began.items()) if tick else []
-        if tick in self.began.values():  # a subclass has reset an env and not stepped it
-            cut = [episode for episode in cut if episode[1] < tick]
-        self._add_entries(cut, tick, CUT)
+        cut = [(row, began, CUT) for row, began in self.began.items() if began < tick and tick]
+        self._add_entries(cut, tick)
         count = len(self._entries)
         if not count:
             return b"", self._observation.empty(0), {}, {}
-        self._entries.sort()
+        self._entries.sort(key=_ENV_OF)  # each env's are already in the order of time
         table = b"".join(itertools.starmap(ENTRY.pack, self._entries))
         if count == self._n and steps == tick * count and not (self.infos or self.states):
             return table, observations, {}, {}  # each env has one entry, which has just ended
         if cut:
-            rows = [row for row, _ in cut]
+            rows = [row for row, _, _ in cut]
             self._last_observations.append([array.take(rows, 0) for array in observations])
-        order = np.array([entry[ARRIVAL] for entry in self._entries])
+        order = np.frombuffer(table, np.int64)[ARRIVAL :: ARRIVAL + 1]
         by_field = zip(*self._last_observations, strict=True)
         return (
             table,

@@ -12,8 +12,7 @@ from mpsampler.data.infos import Infos, concatenate_infos
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 
-# The columns of the table of entries. Rows sort into the order of a batch. ARRIVAL counts the
-# entries in the order in which they ended.
+# The columns of the table of entries. ARRIVAL counts them in the order in which they ended.
 WORKER, ENV, FIRST_TICK, LENGTH, START_STEP, EPISODE, ENDING, VERSION, ARRIVAL = range(9)
 ENTRY = struct.Struct("=9q")
 # The values of ENDING.
