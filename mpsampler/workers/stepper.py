@@ -67,6 +67,7 @@ class Stepper:
         self._plain = one_each and self.layout.shareable and not context.check_finite
         self._filter: FilterRun | None = None
         self._written: list[Array] | None = None
+        self._known_places: Array | None = None
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
         self._resumable = False
         self._tick = 0
@@ -80,7 +81,7 @@ class Stepper:
     def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
         """Start on a quota. ``target`` is where its steps go if each env takes equally many."""
         envs, context = self.envs, self._context
-        self._runner, self._written = runner, None
+        self._runner, self._written, self._known_places = runner, None, None
         self._quota = QuotaTracker(quota, context)
         self._set_rows(self._quota.rows)
         if context.filters is not None:
@@ -311,7 +312,7 @@ class Stepper:
         env_infos, agent_infos = {}, {}
         if self._env_infos or self._agent_infos:
             in_order = self._tick == 1 and steps == self.envs.n
-            places = None if in_order else self._episodes.places(self._table, steps, self._tick)
+            places = None if in_order else self._places()
             env_infos = self._env_infos.arrays(steps, places)
             agent_infos = self._agent_infos.arrays(steps, places)
             self._env_infos, self._agent_infos = InfoLog(), InfoLog()
@@ -323,13 +324,18 @@ class Stepper:
         self._resumable, self.finished = self._quota.fragment, True
         return WorkerBatch(steps, placed, self._table, None, last, *infos)
 
+    def _places(self) -> Array:
+        if self._known_places is None:
+            self._known_places = self._episodes.places(self._table, self.steps, self._tick)
+        return self._known_places
+
     def write(self, columns: list[Array], *, lasting: bool = False) -> None:
         """Copy the call's steps into ``columns``, which if ``lasting`` keep them until the next."""
         if self._written is not None:  # another worker has died, and all rows have moved
             for column, values in zip(columns, self._written, strict=True):
                 column[:] = values
             return
-        self._buffer.write(columns, self._episodes.places(self._table, self.steps, self._tick))
+        self._buffer.write(columns, self._places())
         # After episodes of one length, the next call is written in place, and stages nothing.
         if lasting and not self._quota.fragment and not np.ptp(read_table(self._table)[LENGTH]):
             self._written = columns
