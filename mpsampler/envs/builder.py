@@ -1,7 +1,6 @@
 """Building, updating and closing the envs of one worker."""
 
 import copy
-import logging
 from typing import Any
 
 from mpsampler.common.signals import raised_by_signal_handler
@@ -15,8 +14,6 @@ from mpsampler.envs.resolver import as_update, with_rendering
 from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
 from mpsampler.envs.vector import VectorGroup, check_flavour, is_envpool, is_vector
 from mpsampler.ipc.progress_counters import BEAT, ITEM
-
-_log = logging.getLogger("mpsampler")
 
 
 class EnvBuilder:
@@ -147,12 +144,7 @@ class EnvBuilder:
         while len(self.envs) > first:
             self._copied.pop(len(self.envs) - 1, None)
             self._generators.pop(len(self.envs) - 1, None)
-            try:
-                updates.close_env(self.envs.pop())
-            except Exception as error:
-                if raised_by_signal_handler(error):
-                    raise
-                _log.warning("An env raised while closing.", exc_info=True)
+            updates.close_or_warn(self.envs.pop())
 
 
 def _shares_state(update: updates.EnvUpdate, other: updates.EnvUpdate | None) -> bool:

@@ -39,15 +39,19 @@ class MultiAgentEnv(gymnasium.Env[Any, Any]):
     turn_based: bool | None = None
 
 
+def is_multi_agent_env(env: Any) -> bool:
+    """Whether it has that base class: ours, or RLlib's own."""
+    return any(cls.__name__ == "MultiAgentEnv" for cls in type(env).__mro__)
+
+
 def as_pettingzoo(env: Any) -> Any:
     """A ``DictEnv`` around an env in RLlib's style. Any other env is returned as it is."""
     if callable(getattr(env, "observation_space", None)) or hasattr(env, "num_envs"):
         return env
-    classes = type(env).__mro__
-    if any(cls.__name__ == "MultiAgentEnv" for cls in classes):  # ours, or RLlib's own
+    if is_multi_agent_env(env):
         return DictEnv(env)
     # Without that base class, only a step can tell. Spare the envs that never say "__all__".
-    methods = [item for cls in classes for item in vars(cls).values()]
+    methods = [item for cls in type(env).__mro__ for item in vars(cls).values()]
     if not any(_mentions_all(m.__code__) for m in methods if isinstance(m, types.FunctionType)):
         return env
     observations, _ = _reset(env, 0, None)

@@ -136,16 +136,16 @@ class EnvList(group.EnvGroup):
                 if not (terminated or truncated):
                     continue
             except (ValueError, RuntimeError):
-                pass  # an array or a tensor of several flags, which the next line explains
-            ends.append(self._end(row, result))
+                pass  # an array or a tensor of several flags, which as_flag explains
+            if not type(terminated) is type(truncated) is bool:
+                terminated = as_flag("terminated", terminated)
+                truncated = as_flag("truncated", truncated)
+            ends.append(self._end(row, observation, terminated, truncated))
         cells[ITEM] = -1
         return rewards, ends
 
-    def _end(self, row: int, result: tuple[Any, ...]) -> group.End:
-        if type(result[2]) is type(result[3]) is bool:
-            return row, result[2]
-        as_flag("truncated", result[3])
-        return row, as_flag("terminated", result[2])
+    def _end(self, row: int, observation: Any, terminated: bool, truncated: bool) -> group.End:
+        return row, terminated
 
 
 class _Checkers:

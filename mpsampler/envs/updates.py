@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import logging
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.common.simulator_output import quiet_if_asked
 from mpsampler.data.arguments import parameters_of
 from mpsampler.envs.registries import portable
@@ -245,6 +247,16 @@ def is_env(obj: Any) -> bool:
 def close_env(env: Any) -> None:
     if hasattr(env, "close"):
         env.close()
+
+
+def close_or_warn(env: Any) -> None:
+    """For an env that is no longer needed, whose error must not keep others from closing."""
+    try:
+        close_env(env)
+    except Exception as error:
+        if raised_by_signal_handler(error):
+            raise
+        logging.getLogger("mpsampler").warning("An env raised while closing.", exc_info=True)
 
 
 def layers_of(env: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import os
 import select
+from collections.abc import Callable
 from time import perf_counter
 
 _SPIN_SECONDS = 0.002
@@ -33,17 +34,32 @@ class Waiter:
         self.watch(fd)  # so that it can be repeated after an interrupt
         self._poller.unregister(fd)
 
+    @property
+    def will_spin(self) -> bool:
+        return self.may_spin and self._was_short
+
+    def spin(self, done: Callable[[], bool]) -> bool:
+        """Yield until ``done()``. False if a descriptor is ready or the bounded time ends first."""
+        deadline = self._start_spinning()
+        while not done():
+            os.sched_yield()
+            if done():
+                break
+            if self._poller.poll(0):
+                return False
+            if perf_counter() > deadline:
+                self._was_short = False
+                return False
+        return True
+
     def wait(self, timeout: float | None = None, hoped_for: int = 1) -> list[tuple[int, int]]:
         """The descriptors that are ready, with their events; none if ``timeout`` seconds pass.
 
         Args:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
-        poll, deadline = self._poller.poll, perf_counter() + _SPIN_SECONDS
+        poll, deadline = self._poller.poll, self._start_spinning()
         if self._was_short and self.may_spin and timeout != 0:
-            self._spins += 1
-            if self.home is not None and self._spins % 8 == 0:
-                _move_to(self.home)
             while len(ready := poll(0)) < hoped_for and perf_counter() < deadline:
                 os.sched_yield()
             if ready:
@@ -51,6 +67,14 @@ class Waiter:
         ready = poll(None if timeout is None else 1000 * timeout)
         self._was_short = bool(ready) and perf_counter() < deadline
         return ready
+
+    def _start_spinning(self) -> float:
+        """Returns when to give up."""
+        if self.home is not None and self._was_short and self.may_spin:
+            self._spins += 1
+            if self._spins % 8 == 0:
+                _move_to(self.home)
+        return perf_counter() + _SPIN_SECONDS
 
 
 def _move_to(cpu: int) -> None:

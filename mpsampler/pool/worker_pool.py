@@ -162,18 +162,6 @@ class WorkerPool:
             target: Where the job writes. ``pin`` is kept for as long as it may.
         """
         record, state = self.records[worker], self.state
-        last = record.command
-        if (
-            record.state is state
-            and record.running
-            and last is not None
-            and last.job is job
-            and last[2:] == (target, (), self.settings, None)
-            and target is None
-        ):
-            record.sequence += 1
-            self.busy.add(worker)
-            return self.backend.repeat(worker, record.sequence, last)
         own = state.workers[worker]
         params, updates = own.missing_from(record.holdings)
         if updates and record.running and self.backend.parallel and updates.has_inherited():

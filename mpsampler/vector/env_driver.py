@@ -2,32 +2,32 @@
 
 import copy
 import itertools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from mpsampler.data.fields import REWARD, as_flag
+from mpsampler.data.fields import REWARD
 from mpsampler.data.nest import leaves
+from mpsampler.envs.dict_envs import is_multi_agent_env
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
 from mpsampler.envs.pettingzoo import is_game
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, seed_generators
-from mpsampler.envs.updates import close_env, is_env
+from mpsampler.envs.updates import close_or_warn, is_env
 from mpsampler.envs.vector import is_vector
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.waiting import Waiter
 from mpsampler.vector.infos import InfosByEnv
 from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
+from mpsampler.vector.usual_steps import StepServer
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call, Importable
-
-_log = logging.getLogger("mpsampler")
 
 # A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
 # and the rest are the arguments of the method of that name.
@@ -57,21 +57,25 @@ class MissingAttribute(NamedTuple):
 
 
 class _Envs(EnvList):
-    """Also notes both flags of each episode that ends, and its last observation as it was given."""
+    """Also notes both flags of each episode that ends, and its last observation as it was given.
+
+    That is kept as bytes, which pickle much faster, if it is an array that matches its space, and
+    otherwise in a tuple of one.
+    """
 
     ends: list[tuple[int, bool, bool]]
     final_observations: dict[int, Any] | None
 
-    def _end(self, row: int, result: tuple[Any, ...]) -> End:
-        _, _, terminated, truncated, _ = result
-        if not type(terminated) is type(truncated) is bool:
-            terminated, truncated = (
-                as_flag("terminated", terminated),
-                as_flag("truncated", truncated),
-            )
+    def _end(self, row: int, observation: Any, terminated: bool, truncated: bool) -> End:
         self.ends.append((row, terminated, truncated))
         if self.final_observations is not None:
-            self.final_observations[row] = copy.deepcopy(result[0])
+            kind, shape, dtype = self._expected
+            plain = type(observation) is kind and observation.shape == shape
+            self.final_observations[row] = (
+                observation.tobytes()
+                if plain and observation.dtype is dtype
+                else (copy.deepcopy(observation),)
+            )
         return row, terminated
 
 
@@ -88,6 +92,7 @@ class EnvDriver(Driver):
         self._built: list[Any] = []
         self._first = self._jobs = 0
         self._activity = ""
+        self._usual_steps: StepServer | None = None
 
     @property
     def envs(self) -> _Envs:
@@ -98,7 +103,7 @@ class EnvDriver(Driver):
         seed_generators(update.shared_generators, derive(self._context.seed, "shared"))
         for cells[ITEM], function in enumerate(update.functions, update.first):
             self._built.append(env := function())
-            if not is_env(env) or is_vector(env) or is_game(env):
+            if not is_env(env) or is_vector(env) or is_game(env) or is_multi_agent_env(env):
                 raise TypeError(f"Each of env_fns must return one gymnasium env, not {env!r}.")
         cells[ITEM] = -1
         self._envs = envs = _Envs(self._built, None, Recording())
@@ -109,14 +114,13 @@ class EnvDriver(Driver):
 
     def close_envs(self) -> None:
         while self._built:
-            try:
-                close_env(self._built.pop(0))
-            except Exception:
-                _log.warning("An env raised while closing.", exc_info=True)
+            close_or_warn(self._built.pop(0))
 
     def run(self, job: tuple[Any, ...], target: Target | None) -> Any:
         if target is not None:
             self._shared = SharedArrays(self._envs.spec, target.segment, target.steps)
+            mailbox, cells = self._shared.mailbox(self._rows), self._context.heartbeat.cells
+            self._usual_steps = StepServer(mailbox, self._usual_step, cells)
         if type(job) is Call:
             return self.apply(job.request)
         return getattr(self, job[0])(*job[1:])
@@ -133,8 +137,16 @@ class EnvDriver(Driver):
         ]
         return descriptions, self._envs.outline()
 
-    def step(self, dtype: str) -> Importable | tuple[Any, ...] | None:
-        """The usual step, whose actions and orders are in shared memory: see ``SharedArrays``."""
+    def step(self) -> Any:
+        """The usual step, whose actions and orders are in shared memory: see ``usual_steps``."""
+        assert self._usual_steps is not None
+        return self._usual_steps.report()
+
+    def after_reply(self, waiter: Waiter) -> None:
+        if self._usual_steps is not None:
+            self._usual_steps.listen(waiter)
+
+    def _usual_step(self, dtype: str) -> Importable | tuple[Any, ...] | None:
         orders = self._shared.orders.tobytes()
         buffer, resets = orders[0] & BUFFER, {}
         if orders.count(buffer) < len(orders):
@@ -194,7 +206,7 @@ class EnvDriver(Driver):
         result = envs.ends, infos.pack() if infos else [], finals, unshared
         plain = infos.plain and not unshared
         for last, info in finals.values():
-            plain = plain and type(last) is np.ndarray and not (last.dtype.hasobject or info)
+            plain = plain and type(last) is bytes and not info
         return Importable(result) if plain else result
 
     def _reset(self, resets: Mapping[int, Any], infos: InfosByEnv) -> None:

@@ -28,6 +28,7 @@ from mpsampler.vector import env_driver
 from mpsampler.vector.env_driver import ADVANCE, EnvDescription, EnvDriver, EnvFunctions
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Transition
+from mpsampler.vector.usual_steps import StepRequests
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
 
@@ -61,7 +62,8 @@ class EnvWorkers:
         bounds = [-(-n * worker // count) for worker in range(count + 1)]
         self.envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
         self.worker_of = [worker for worker, own in enumerate(self.envs_of) for _ in own]
-        self.pool = pool = _make_pool(functions, self.envs_of, autoreset_mode, options)
+        backend = ProcessBackend(options)
+        self.pool = pool = _make_pool(backend, functions, self.envs_of, autoreset_mode, options)
         self._mode, self._pid = autoreset_mode, os.getpid()
         self.close = weakref.finalize(self, _close, pool, self._pid)
         self.ready: list[int] = []
@@ -74,7 +76,7 @@ class EnvWorkers:
         self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
         self._attributes: dict[tuple[int, str], Payload] = {}
         self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
-        self._step_job = env_driver.STEP, ""
+        self._in_mailboxes = False  # whether the running step has been asked for only there
         self._guarded = False
         try:
             pool.begin()
@@ -89,6 +91,8 @@ class EnvWorkers:
             self._segment = Segment.create(layout.size(n)) if layout.shareable else None
             self._shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
             self.transition = Transition(spec.observation_space, n, self._shared)
+            mailboxes = list(map(self._shared.mailbox, self.envs_of)) if self._shared else []
+            self._requests = StepRequests(mailboxes, backend.waiter)
         except BaseException:
             self.close()
             raise
@@ -107,7 +111,7 @@ class EnvWorkers:
                     moved.update(work.envs(self.envs_of[worker]))
             self._lose(moved, INTERRUPTED)
             self._ended = self._ended - moved | self._seen_ended & moved
-            self._running = {}
+            self._running, self._in_mailboxes = {}, False
             self.drop_results()
         self._guarded = True
         return self
@@ -159,22 +163,25 @@ class EnvWorkers:
                 self._start(worker, _Work(own, None, {}))
             return
         assert isinstance(actions, np.ndarray)
-        if self._step_job[1] != actions.dtype.str:
-            self._step_job = env_driver.STEP, actions.dtype.str
-        shared.actions(self._step_job[1])[...] = actions
+        shared.actions(dtype := actions.dtype.char)[...] = actions
         orders = bytearray([self.transition.buffer]) * self.n
         for env in self._ended:
             orders[env] |= RESET
         shared.orders[:] = orders
         self._running = dict.fromkeys(range(len(self.envs_of)), _USUAL_STEP)
         self._ended = set()
+        self._in_mailboxes = self._requests.ask(dtype)
+        if not self._in_mailboxes:
+            self._send_usual_step()
+
+    def _send_usual_step(self) -> None:
         for worker in self._running:
-            self.pool.send(worker, self._step_job)
+            self.pool.send(worker, _STEP_JOB)
 
     def step(self, worker: int, actions: Mapping[int, tuple[Any, int]]) -> None:
         """Start a step of some of an idle worker's envs. Each has a batch of actions, and a row."""
         shared, first, sent = self._shared, self.envs_of[worker].start, None
-        dtypes = {shared and shared.can_hold(own) and own.dtype.str for own, _ in actions.values()}
+        dtypes = {shared and shared.can_hold(own) and own.dtype.char for own, _ in actions.values()}
         if shared and len(dtypes) == 1 and (sent := dtypes.pop()):
             for env, (batch, row) in actions.items():
                 shared.actions(sent)[env] = batch[row]
@@ -225,6 +232,14 @@ class EnvWorkers:
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until all workers are idle. False if ``timeout`` seconds passed first."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        if self._in_mailboxes:
+            self._in_mailboxes = False
+            if (results := self._requests.results()) is None:
+                self._send_usual_step()
+            else:
+                for worker, result in enumerate(results):
+                    self._take(worker, _USUAL_STEP, result)
+                self._running = {}
         while self._running:
             if deadline is None:
                 self.poll()
@@ -345,7 +360,7 @@ class _Work:
 
 
 #: A step of all envs with the actions and orders in shared memory, whose message never changes.
-_USUAL_STEP = _Work(None, None, {})
+_USUAL_STEP, _STEP_JOB = _Work(None, None, {}), (env_driver.STEP,)
 
 
 def _common_spec(descriptions: Sequence[EnvDescription]) -> EnvSpec:
@@ -356,9 +371,13 @@ def _common_spec(descriptions: Sequence[EnvDescription]) -> EnvSpec:
 
 
 def _make_pool(
-    functions: list[Callable[[], Any]], envs_of: list[range], mode: AutoresetMode, options: Options
+    backend: ProcessBackend,
+    functions: list[Callable[[], Any]],
+    envs_of: list[range],
+    mode: AutoresetMode,
+    options: Options,
 ) -> WorkerPool:
-    backend, segments = ProcessBackend(options), SegmentPool()
+    segments = SegmentPool()
     every = [functions[envs.start : envs.stop] for envs in envs_of]
     states = []
     for envs, own, shared in zip(envs_of, every, shared_generators(every), strict=True):

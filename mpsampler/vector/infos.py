@@ -15,6 +15,8 @@ Info = dict[Any, Any]
 #: are all numpy numbers of one type are that type's code and their bytes, which pickle quickly.
 InfoGroup = tuple[tuple[Any, ...], list[int], list[list[Any] | tuple[str, bytes]]]
 
+_TYPE_CODES = {kind: np.dtype(kind).char for kind in IMMUTABLE if issubclass(kind, np.number)}
+
 
 class InfosByEnv(dict[int, Info]):
     """Takes the place of a stepper's log of infos, and keeps a copy of each as it is."""
@@ -23,7 +25,7 @@ class InfosByEnv(dict[int, Info]):
     plain = True
 
     def add(self, env: int, info: Mapping[Any, Any]) -> None:
-        if not isinstance(info, Mapping):
+        if type(info) is not dict and not isinstance(info, Mapping):
             raise DataError(f"info is a {type(info).__name__}, but a dict was expected.")
         if IMMUTABLE.issuperset(map(type, info.values())):
             self[env] = dict(info)
@@ -43,10 +45,8 @@ class InfosByEnv(dict[int, Info]):
 
 
 def _packed(values: Sequence[Any]) -> list[Any] | tuple[str, bytes]:
-    kind = type(values[0])
-    if kind in IMMUTABLE and issubclass(kind, np.number) and len(set(map(type, values))) == 1:
-        array = np.array(values, kind)
-        return array.dtype.char, array.tobytes()
+    if (code := _TYPE_CODES.get(type(values[0]))) and len(set(map(type, values))) == 1:
+        return code, b"".join(values)
     return list(values)
 
 
@@ -75,21 +75,38 @@ def batched(groups: Iterable[InfoGroup], n: int) -> Info:
         for key, values in zip(keys, columns, strict=True):
             rows, pieces = found.setdefault(key, ([], []))
             rows += envs
-            pieces.append(_unpacked(values))
+            pieces.append(values)
     result: Info = {}
+    everywhere = list(range(n))
     for key, (rows, pieces) in found.items():
-        where, mask = np.array(rows), np.zeros(n, bool)
-        mask[where] = True
-        dtypes = {getattr(piece, "dtype", None) for piece in pieces}
-        if len(dtypes) == 1 and not isinstance(pieces[0], list):
-            result[key] = np.zeros(n, pieces[0].dtype)
-            result[key][where] = np.concatenate(pieces)
-        else:
-            own = dict(zip(rows, (value for piece in pieces for value in piece), strict=True))
+        if (array := _joined_numbers(pieces)) is None:
+            own = dict(zip(rows, (x for piece in pieces for x in _unpacked(piece)), strict=True))
             result[key] = _spread(key, dict(sorted(own.items())), n)
-        if mask_key(key) not in found:  # an env's own key of that name is worth more
-            result[mask_key(key)] = mask
+        elif rows == everywhere:
+            result[key] = array
+        else:
+            result[key] = np.zeros(n, array.dtype)
+            result[key][rows] = array
+        if (name := mask_key(key)) not in found:  # an env's own key of that name is worth more
+            result[name] = _mask(rows, n)
     return result
+
+
+def _mask(rows: list[int], n: int) -> Array:
+    flags = bytearray(n)
+    for row in rows:
+        flags[row] = True
+    return np.frombuffer(flags, bool)
+
+
+def _joined_numbers(pieces: list[Any]) -> Array | None:
+    """One array of several groups' values, if they are all packed numbers of one type."""
+    code, data = pieces[0][0], bytearray()
+    for piece in pieces:
+        if type(piece) is list or piece[0] != code:
+            return None
+        data += piece[1]
+    return np.frombuffer(data, code)
 
 
 def _spread(key: Any, values: dict[int, Any], n: int) -> Array | Info:

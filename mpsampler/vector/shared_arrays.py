@@ -7,6 +7,7 @@ import numpy as np
 from mpsampler.data.fields import REWARD, Field, Fields
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.ipc.mailbox import Mailbox
 from mpsampler.ipc.segments import Segment
 from mpsampler.workers.layout import Layout, Rows
 
@@ -14,13 +15,16 @@ from mpsampler.workers.layout import Layout, Rows
 BUFFER, RESET = 1, 2
 
 _BYTE = np.dtype(np.uint8)
-_WIDEST = 8  # actions keep the dtype that the caller gave them, up to this many bytes
+# Actions keep the dtype that the caller gave them: any of these, with up to this many bytes.
+_TYPE_CODES, _WIDEST = "?bhilqBHILQefd", 8
+# A worker's mailbox is its envs' rows of this.
+_MAIL = Field("mail", (2048,), _BYTE)
 
 
 def shared_layout(spec: EnvSpec) -> Layout:
     observation = Fields(spec.observation_space, "observation").flat
     action = Field("action", (_WIDEST * math.prod(spec.action_space.shape or ()),), _BYTE)
-    return Layout([*observation, *observation, REWARD, Field("order", (), _BYTE), action])
+    return Layout([*observation, *observation, REWARD, Field("order", (), _BYTE), action, _MAIL])
 
 
 class SharedArrays:
@@ -32,7 +36,8 @@ class SharedArrays:
     """
 
     def __init__(self, spec: EnvSpec, segment: Segment, rows: Rows) -> None:
-        *both, self.rewards, orders, self._bytes = shared_layout(spec).columns(segment.memory, rows)
+        columns = shared_layout(spec).columns(segment.memory, rows)
+        *both, self.rewards, orders, self._bytes, self._mail = columns
         self.observations = both[: len(both) // 2], both[len(both) // 2 :]
         self.orders = orders.data
         self._shape = spec.action_space.shape
@@ -42,9 +47,13 @@ class SharedArrays:
         return (
             type(actions) is np.ndarray
             and actions.shape[1:] == self._shape
-            and actions.dtype.kind in "biuf"
-            and actions.itemsize <= _WIDEST
+            and actions.dtype.char in _TYPE_CODES
+            and actions.dtype.isnative
         )
+
+    def mailbox(self, rows: range) -> Mailbox:
+        """That of the worker which has these rows."""
+        return Mailbox(self._mail[rows.start : rows.stop].ravel().data)
 
     def actions(self, dtype: str) -> Array:
         if dtype not in self._actions:

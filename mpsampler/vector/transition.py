@@ -65,10 +65,15 @@ class Transition:
             ended.append(first + row)
             self._flags[first + row] = terminated, truncated
         self._infos += groups
-        self._finals.update(finals)
+        for env, (last, info) in finals.items():
+            self._finals[env] = self._from_bytes(last) if type(last) is bytes else last[0], info
         for env, (observation, reward) in unshared.items():
             self._objects[env], self._rewards[env] = observation, reward
         return ended
+
+    def _from_bytes(self, data: bytes) -> Array:
+        field = self._fields.flat[0]
+        return np.ndarray(field.shape, field.dtype, data).copy()
 
     def truncate(self, env: int, why: str, *, is_reset: bool) -> None:
         """End an env's episode at the observation that the caller got last."""

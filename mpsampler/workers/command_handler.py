@@ -21,6 +21,7 @@ from mpsampler.ipc.progress_counters import (
     Heartbeat,
     ProgressCounters,
 )
+from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceClient
 from mpsampler.workers.context import BatchTooLargeError, WorkerContext
 from mpsampler.workers.driver import Driver
@@ -98,6 +99,10 @@ class CommandHandler:
         busy = perf_counter() - started
         seconds = context.env_seconds, context.policy_seconds, updated - started, busy
         return Reply(self._pid, self._holdings, context.next_episode_id, seconds, failure, result)
+
+    def after_reply(self, waiter: Waiter) -> None:
+        if self._driver is not None:
+            self._driver.after_reply(waiter)
 
     def _update(
         self, updates: Updates | None, params: Sequence[Payload], settings: Sequence[Payload | None]

@@ -4,6 +4,7 @@ import abc
 from typing import Any
 
 from mpsampler.envs.group import Envs
+from mpsampler.ipc.waiting import Waiter
 from mpsampler.workers.layout import Target
 
 
@@ -30,6 +31,9 @@ class Driver(abc.ABC):
     def set_attributes(self, update: Any) -> None:
         """Apply a ``SetAttrUpdate``, or a list of them, and leave all else as it is."""
         raise NotImplementedError
+
+    def after_reply(self, waiter: Waiter) -> None:  # noqa: B027
+        """In a process of its own: work that needs no command, until ``waiter`` sees the next."""
 
     def locate(self, error: BaseException) -> str:
         """In which env, episode and step an exception was raised, as far as that is known."""

@@ -46,11 +46,9 @@ class Episodes:
 
     def start(self, rows: list[int], tick: int) -> None:
         """Number the episodes that are about to start, so that a failing reset can name them."""
-        context = self._context
         for row in rows:
             self.began[row] = tick
-            self._id_of[row] = context.next_episode_id
-            context.next_episode_id += context.n_workers
+            self._id_of[row] = self._context.new_episode_id()
             self._reset_infos.pop(row, None)
 
     def note_reset_infos(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:

@@ -42,6 +42,7 @@ def serve(sock: socket.socket) -> None:
                 failure = handler.failure(error)
                 parent.send(wire.encode_reply(reply._replace(result=None, failure=failure)))
             del command, reply
+            handler.after_reply(parent.waiter)
     except ChannelClosedError:
         pass
     finally:
@@ -58,8 +59,8 @@ class _Parent:
 
     def __init__(self, sock: socket.socket) -> None:
         self.channel = Channel(sock)
-        self._waiter = Waiter()
-        self._waiter.watch(sock.fileno())
+        self.waiter = Waiter()
+        self.waiter.watch(sock.fileno())
         self.sequence = 0
         self._inbox: deque[tuple[int, bytes, int]] = deque()
         self._decoder = wire.CommandDecoder()
@@ -67,9 +68,9 @@ class _Parent:
         self._unread: deque[Lease | None] = deque()
 
     def prepare_to_spin(self, setup: Setup) -> None:
-        self._waiter.may_spin = setup.n_workers <= usable_cpus()
+        self.waiter.may_spin = setup.n_workers <= usable_cpus()
         if setup.n_workers == len(cpus := sorted(allowed_cpus())):  # the parent has none of its own
-            self._waiter.home = cpus[setup.worker]
+            self.waiter.home = cpus[setup.worker]
 
     def next_command(self) -> Command:
         while True:
@@ -89,7 +90,7 @@ class _Parent:
 
     def ask(self, request: InferenceRequest) -> None:
         self.send(pickling.dump(request))
-        if self._waiter.home is not None:
+        if self.waiter.home is not None:
             os.sched_yield()  # the parent may need this CPU to start on the request
 
     def answer(self) -> InferenceAnswer:
@@ -102,5 +103,5 @@ class _Parent:
 
     def _fill_inbox(self) -> None:
         if not self._inbox:
-            self._waiter.wait()
+            self.waiter.wait()
             self._inbox.extend(self.channel.receive())

@@ -20,8 +20,6 @@ from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Collected, Command, Importable, Job, Reply
 from mpsampler.workers.worker_batch import WorkerBatch
 
-#: In place of a command: the last one's job again, under the same version and settings.
-REPEAT = b""
 _SAME_JOB = 0
 _MOST_INLINE = 8 << 10  # from here on, a worker's message goes through shared memory
 _IN_OUTBOX = b"o"  # no pickle starts with this
@@ -44,16 +42,13 @@ class CommandDecoder:
     """Decodes one worker's commands, in order."""
 
     def __init__(self) -> None:
-        self._last = Command(None)
+        self._last_job: Job = None
 
     def decode(self, body: bytes) -> Command:
-        if body == REPEAT:
-            return self._last
         job, version, target, params, settings, updates = pickle.loads(body)
-        job = self._last.job if job is _SAME_JOB else job
+        job = self._last_job = self._last_job if job is _SAME_JOB else job
         target = target and Target(attached(target[0]), target[1], target[2])
         params = params and tuple([received(*contents) for contents in params])
-        self._last = Command(job, version, None, (), settings)
         return Command(job, version, target, params, settings, updates)
 
 

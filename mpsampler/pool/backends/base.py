@@ -44,10 +44,6 @@ class Backend(abc.ABC):
     def send(self, worker: int, sequence: int, command: Command) -> None:
         """Send a command. If the worker is dead, ``receive`` will say so."""
 
-    def repeat(self, worker: int, sequence: int, command: Command) -> None:
-        """Like ``send``, for the command that was sent last, which has no target or update."""
-        self.send(worker, sequence, command)
-
     def wait_for(self, *, every_worker: bool) -> None:  # noqa: B027
         """Say whether the parent can go on only once all workers have replied, or after any."""
 

@@ -35,7 +35,7 @@ class ProcessBackend(Backend):
             serve, options.start_method, options.threads_per_worker, options.close_timeout
         )
         self._processes: dict[int, Process] = {}
-        self._waiter = Waiter()
+        self.waiter = Waiter()
         #: For each descriptor, its worker, and its channel unless it is the lifeline.
         self._owners: dict[int, tuple[int, Channel | None]] = {}
         self._every_worker = True
@@ -49,7 +49,7 @@ class ProcessBackend(Backend):
     def wait_for(self, *, every_worker: bool) -> None:
         self._every_worker = every_worker
         # A parent that has yielded to a worker runs again only when that worker is done.
-        self._waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
+        self.waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
 
     def start(self, worker: int) -> None:
         self.stop(worker, stuck=True)
@@ -57,7 +57,7 @@ class ProcessBackend(Backend):
         process = self._processes[worker] = self._launcher.start()
         for end in process.channel, process.lifeline:
             self._owners[end.fileno()] = worker, end if isinstance(end, Channel) else None
-            self._waiter.watch(end.fileno())
+            self.waiter.watch(end.fileno())
 
     def send(self, worker: int, sequence: int, command: Command) -> None:
         self._sequences[worker] = sequence
@@ -65,10 +65,6 @@ class ProcessBackend(Backend):
         body = wire.encode_command(command, self._last_jobs.pop(worker, None))
         self._send(worker, sequence, body, command.segments())
         self._last_jobs[worker] = command.job
-
-    def repeat(self, worker: int, sequence: int, command: Command) -> None:
-        self._sequences[worker] = sequence
-        self._send(worker, sequence, wire.REPEAT, ())
 
     def answer(self, worker: int, sequence: int, answer: Payload) -> None:
         segments = [answer.segment] if answer.segment else []
@@ -84,7 +80,7 @@ class ProcessBackend(Backend):
 
     def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        ready = self._waiter.wait(timeout, len(workers) if self._every_worker else 1)
+        ready = self.waiter.wait(timeout, len(workers) if self._every_worker else 1)
         ended = set()
         for fd, _ in ready:
             worker, channel = self._owners.get(fd, _GONE)
@@ -118,7 +114,7 @@ class ProcessBackend(Backend):
         process.kill() if stuck else process.ask_to_stop()
         how = process.wait(since or time.monotonic())
         for fd in [fd for fd, (owner, _) in self._owners.items() if owner == worker]:
-            self._waiter.forget(fd)
+            self.waiter.forget(fd)
             del self._owners[fd]
         failure = Failure(f" {how}.", process.new_stacks(), died=True)
         del self._processes[worker]
