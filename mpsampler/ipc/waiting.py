@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 _SPIN_SECONDS = 0.002
+_SPINS_PER_MOVE = 32
 
 
 class Waiter:
@@ -66,14 +67,15 @@ class Waiter:
                 return ready
         ready = poll(None if timeout is None else 1000 * timeout)
         self._was_short = bool(ready) and perf_counter() < deadline
+        self._spins = 0  # it may have woken on another CPU
         return ready
 
     def _start_spinning(self) -> float:
         """Returns when to give up."""
         if self.home is not None and self._was_short and self.may_spin:
-            self._spins += 1
-            if self._spins % 8 == 0:
+            if self._spins % _SPINS_PER_MOVE == 0:
                 _move_to(self.home)
+            self._spins += 1
         return perf_counter() + _SPIN_SECONDS
 
 

@@ -1,6 +1,7 @@
 """Choosing the workers' actions in the parent, with the caller's own policy."""
 
 import copy
+import itertools
 import pickle
 import traceback
 from collections import defaultdict, deque
@@ -14,7 +15,6 @@ from mpsampler.data.fields import DataError
 from mpsampler.data.infos import InfoLog, Infos, block
 from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.errors import WorkerError
-from mpsampler.ipc.payload import freeze
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
@@ -22,6 +22,7 @@ from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers.gathering import BatchFormat
+from mpsampler.workers.wire import freeze_answer
 
 
 def check_policy(agent: Any, n_workers: int) -> None:
@@ -148,7 +149,7 @@ class InferenceServer:
                 message = f"worker {first}, in the policy, which acts in the parent: {what}"
                 raise WorkerError(message, first) from error
             for worker, answer in zip(requests, answers, strict=True):
-                self._pool.answer(worker, freeze(answer, "the actions", self._pool.segments))
+                self._pool.answer(worker, freeze_answer(answer, self._pool.segments))
 
     def _answer_now(self, worker: int, request: InferenceRequest) -> InferenceAnswer:
         return self._answer(worker, [request])[0]
@@ -180,7 +181,7 @@ class InferenceServer:
             runner = PolicyRunner(policy, pickle.loads(first.fields), 1)
             self._runners[first.policy_id, first.fields] = runner
         every = [request.observations or [] for request in requests]
-        stops = np.cumsum([len(arrays[0]) for arrays in every]).tolist()
+        stops = list(itertools.accumulate([len(arrays[0]) for arrays in every]))
         if stops[-1] > 1 and not _acts_in_batches(policy) and interface.is_stateful(policy):
             raise TypeError('With inference="parent", a policy with state needs get_actions.')
         if known := [own for own in states if own is not None]:

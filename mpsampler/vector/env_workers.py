@@ -71,7 +71,7 @@ class EnvWorkers:
         self._running: dict[int, Any] = {}
         self._applied: dict[int, list[Any]] = {}
         self._ended: set[int] = set()  # the envs that have not been reset since their last step
-        self._seen_ended: set[int] = set()  # the same, as far as the caller has been told
+        self.seen_ended: set[int] = set()  # the same, as far as the caller has been told
         self._lost: dict[int, str] = {}  # by env, the info key that says why
         self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
         self._attributes: dict[tuple[int, str], Payload] = {}
@@ -110,7 +110,7 @@ class EnvWorkers:
                 if isinstance(work, _Work):
                     moved.update(work.envs(self.envs_of[worker]))
             self._lose(moved, INTERRUPTED)
-            self._ended = self._ended - moved | self._seen_ended & moved
+            self._ended = self._ended - moved | self.seen_ended & moved
             self._running, self._in_mailboxes = {}, False
             self.drop_results()
         self._guarded = True
@@ -131,13 +131,6 @@ class EnvWorkers:
 
     def is_busy(self, worker: int) -> bool:
         return worker in self._running
-
-    def check_can_step(self) -> None:
-        if self._mode is AutoresetMode.DISABLED and (ended := self._seen_ended):
-            raise AssertionError(  # as gymnasium's own vector envs do
-                f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
-                'Reset them first, with options={"reset_mask": mask}.'
-            )
 
     def reset(self, seeds: Mapping[int, int | None], options: Mapping[int, Any]) -> None:
         """Start to reset the envs that are the keys of ``seeds``. Their workers must be idle."""
@@ -237,9 +230,8 @@ class EnvWorkers:
             if (results := self._requests.results()) is None:
                 self._send_usual_step()
             else:
-                for worker, result in enumerate(results):
-                    self._take(worker, _USUAL_STEP, result)
-                self._running = {}
+                self._take_usual_step(results)
+                return True
         while self._running:
             if deadline is None:
                 self.poll()
@@ -249,6 +241,15 @@ class EnvWorkers:
                 return False
         return True
 
+    def _take_usual_step(self, results: list[Any]) -> None:
+        """What ``_take`` would do for each worker. No env is lost or unseeded in such a step."""
+        for envs, result in zip(self.envs_of, results, strict=True):
+            ended = result and self.transition.record(envs.start, result)
+            if ended and self._mode is not AutoresetMode.SAME_STEP:
+                self._ended.update(ended)
+            self.ready += envs
+        self._running = {}
+
     def poll(self, *timeout: float) -> bool:
         """Take the results that arrive next, and redo the work of any worker that was lost."""
         results = self.pool.poll(*timeout)
@@ -257,7 +258,7 @@ class EnvWorkers:
             if result is LOST:
                 self._notice_restart(worker)
                 if work is _USUAL_STEP:  # the new worker steps no env, so it needs no actions
-                    self._ended |= self._seen_ended.intersection(self.envs_of[worker])
+                    self._ended |= self.seen_ended.intersection(self.envs_of[worker])
                     self._start(worker, _Work(None, None, {}))
                 elif type(work) is _Work:
                     self._start(worker, work)
@@ -296,15 +297,15 @@ class EnvWorkers:
     def take_all(self, *, copied: bool = True) -> Results:
         """After ``wait``: a row for every env. Without ``copied`` the observations are views."""
         results = self.transition.take_all(self.ready, copied=copied)
-        self.ready, self._seen_ended = [], self._ended.copy()
+        self.ready, self.seen_ended = [], self._ended.copy()
         return results
 
     def take(self, count: int) -> tuple[list[int], Results]:
         """The envs that have been ready for longest, and a row for each."""
         envs = self.ready[:count]
         results = self.transition.take(envs)
-        seen = self._seen_ended.difference(envs) | self._ended.intersection(envs)
-        self.ready, self._seen_ended = self.ready[count:], seen
+        seen = self.seen_ended.difference(envs) | self._ended.intersection(envs)
+        self.ready, self.seen_ended = self.ready[count:], seen
         return envs, results
 
     def drop_results(self) -> None:

@@ -195,10 +195,15 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         return self._wait("step", timeout, self._take_step)
 
     def _check_step(self, actions: Any) -> Array | Sequence[Any]:
-        self._check_idle("step")
+        if self._waiting or self.closed:
+            self._check_idle("step")
         if not self._was_reset:
             raise error.ResetNeeded("Call reset before step.")
-        self._workers.check_can_step()
+        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := self._workers.seen_ended):
+            raise AssertionError(  # as gymnasium's own vector envs do
+                f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
+                'Reset them first, with options={"reset_mask": mask}.'
+            )
         return self._each_action(actions, self.num_envs)
 
     def _take_step(self) -> Step:

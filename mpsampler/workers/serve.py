@@ -6,8 +6,9 @@ import socket
 from collections import deque
 from typing import Any
 
-from mpsampler.ipc import keeper, pickling
+from mpsampler.ipc import keeper
 from mpsampler.ipc.channel import Channel, ChannelClosedError
+from mpsampler.ipc.payload import received
 from mpsampler.ipc.progress_counters import CancelledError
 from mpsampler.ipc.resources import allowed_cpus, usable_cpus
 from mpsampler.ipc.segments import Lease, SegmentPool
@@ -89,7 +90,7 @@ class _Parent:
             self._outboxes.tick()
 
     def ask(self, request: InferenceRequest) -> None:
-        self.send(pickling.dump(request))
+        self.send(wire.encode_request(request))
         if self.waiter.home is not None:
             os.sched_yield()  # the parent may need this CPU to start on the request
 
@@ -98,8 +99,7 @@ class _Parent:
         if self._inbox[0][0] > 0:
             raise CancelledError
         self._unread.popleft()
-        answer: InferenceAnswer = pickle.loads(self._inbox.popleft()[1]).load()
-        return answer
+        return wire.load_answer(received(*pickle.loads(self._inbox.popleft()[1])).frames())
 
     def _fill_inbox(self) -> None:
         if not self._inbox:

@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler.data.infos import Infos
 from mpsampler.data.nest import Array
 from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import read_frames, received, write_frames
+from mpsampler.ipc.payload import Payload, freeze, read_frames, received, write_frames
 from mpsampler.ipc.segments import Lease, SegmentPool, attached
-from mpsampler.policies.remote import InferenceRequest
+from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Collected, Command, Importable, Job, Reply
 from mpsampler.workers.worker_batch import WorkerBatch
 
 _SAME_JOB = 0
+_REQUEST = "request"  # in place of the pid that a reply starts with
 _MOST_INLINE = 8 << 10  # from here on, a worker's message goes through shared memory
 _IN_OUTBOX = b"o"  # no pickle starts with this
 
@@ -66,15 +68,45 @@ def encode_reply(reply: Reply) -> list[Any]:
         table,
         columns and list(map(_flatten, columns)),
         last and list(map(_flatten, last)),
-        [infos and {key: _flatten(array) for key, array in infos.items()} for infos in every_infos],
+        list(map(_flatten_infos, every_infos)),
     )
     return pickling.dump((*reply[:-1], result.statistics, flat), plain=True)
+
+
+def encode_request(request: InferenceRequest) -> list[Any]:
+    policy_id, fields, states, calls, observations = request
+    if policy_id is not None or calls or not (observations and _are_numbers(observations, states)):
+        return pickling.dump(request)
+    flat = _REQUEST, fields, _flatten_infos(states), list(map(_flatten, observations))
+    return pickling.dump(flat, plain=True)
+
+
+def freeze_answer(answer: InferenceAnswer, segments: SegmentPool) -> Payload:
+    actions, infos, states = answer
+    if not _are_numbers(actions, infos, states):
+        return freeze(answer, "the actions", segments)
+    flat = list(map(_flatten, actions)), _flatten_infos(infos), _flatten_infos(states)
+    return Payload(pickling.dump(flat, plain=True), segments)
+
+
+def load_answer(frames: list[Any]) -> InferenceAnswer:
+    """From the frames of ``freeze_answer``'s payload."""
+    message = pickling.load(frames)
+    if type(message) is InferenceAnswer:
+        return message
+    actions, infos, states = message
+    arrays = [np.ndarray(*array) for array in actions]
+    return InferenceAnswer(arrays, _rebuild_infos(infos), _rebuild_infos(states))
 
 
 def decode(frames: list[Any]) -> Reply | InferenceRequest:
     message = pickling.load(frames)
     if type(message) is InferenceRequest:
         return message
+    if message[0] == _REQUEST:
+        _, fields, states, observations = message
+        arrays = [np.ndarray(*array) for array in observations]
+        return InferenceRequest(None, fields, _rebuild_infos(states), [], arrays)
     pid, holdings, next_id, seconds, failure, result, flat = message
     if flat is not None:
         steps, placed, table, columns, last, every_infos = flat
@@ -84,7 +116,7 @@ def decode(frames: list[Any]) -> Reply | InferenceRequest:
             table,
             columns and [np.ndarray(*array) for array in columns],
             last and [np.ndarray(*array) for array in last],
-            *[infos and {k: np.ndarray(*a) for k, a in infos.items()} for infos in every_infos],
+            *map(_rebuild_infos, every_infos),
         )
         result = Collected(batch, result)
     return Reply(pid, holdings, next_id, seconds, failure, result)
@@ -99,6 +131,22 @@ def is_plain(result: Any) -> bool:
             if type(key) is not str or array.dtype.hasobject:
                 return False
     return not (batch.columns and any(array.dtype.hasobject for array in batch.columns))
+
+
+def _are_numbers(arrays: list[Array], *every_infos: Infos | None) -> bool:
+    for infos in every_infos:
+        for key, array in infos.items() if infos else ():
+            if type(key) is not str or array.dtype.kind not in "biuf":
+                return False
+    return all(type(array) is np.ndarray and array.dtype.kind in "biuf" for array in arrays)
+
+
+def _flatten_infos(infos: Infos | None) -> Any:
+    return infos and {key: _flatten(array) for key, array in infos.items()}
+
+
+def _rebuild_infos(flat: Any) -> Any:
+    return flat and {key: np.ndarray(*array) for key, array in flat.items()}
 
 
 def _flatten(array: Array) -> tuple[Any, ...]:

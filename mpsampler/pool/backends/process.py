@@ -68,7 +68,7 @@ class ProcessBackend(Backend):
 
     def answer(self, worker: int, sequence: int, answer: Payload) -> None:
         segments = [answer.segment] if answer.segment else []
-        self._send(worker, -sequence, pickle.dumps(answer, 5), segments)
+        self._send(worker, -sequence, pickle.dumps(answer.contents(), 5), segments)
 
     def _send(self, worker: int, tag: int, body: bytes, segments: Sequence[Segment]) -> None:
         process = self._processes[worker]

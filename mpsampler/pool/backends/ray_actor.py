@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from mpsampler.ipc import exiting, pickling
+from mpsampler.ipc import exiting
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
@@ -114,15 +114,14 @@ class _Inference(NamedTuple):
     sequence: int
 
     def ask(self, request: InferenceRequest) -> None:
-        self.actor._requests.put((self.sequence, [bytes(f) for f in pickling.dump(request)]))
+        self.actor._requests.put((self.sequence, list(map(bytes, wire.encode_request(request)))))
 
     def answer(self) -> InferenceAnswer:
         while self.handler.heartbeat.cells[CANCEL] < self.sequence:
             with contextlib.suppress(queue.Empty):
                 sequence, frames = self.actor._answers.get(timeout=0.05)
                 if sequence == self.sequence:
-                    answer: InferenceAnswer = pickling.load(frames)
-                    return answer
+                    return wire.load_answer(frames)
         raise CancelledError
 
 
