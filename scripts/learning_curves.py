@@ -64,6 +64,7 @@ def swing_up(observations: np.ndarray) -> np.ndarray:
 TASKS = {
     "ppo-hopper": Task("PPO", "Hopper-v4", MUJOCO, 1_000_000, False, 2383, "2,383 (CleanRL)"),
     "ppo-cheetah": Task("PPO", "HalfCheetah-v4", MUJOCO, 1_000_000, False, 1443, "1,443 (CleanRL)"),
+    "ppo-walker": Task("PPO", "Walker2d-v4", MUJOCO, 1_000_000, False, 2000, ""),
     "ppo-lstm": Task(
         "PPO",
         BLIND_CARTPOLE,
@@ -129,13 +130,17 @@ def draw(task: Task, outcomes: dict[int, Outcome], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
+def rounded(score: float) -> str:
+    return f"{score:,.1f}" if abs(score) < 100 else f"{score:,.0f}"
+
+
 def table_row(task: Task, scores: list[float]) -> str:
     cells = [
         f"{task.run}, {task.env}",
         f"{task.steps:,}",
         "greedy" if task.greedy else "training",
-        "; ".join(f"{score:,.0f}" for score in scores),
-        f"{statistics.mean(scores):,.0f}",
+        "; ".join(map(rounded, scores)),
+        rounded(statistics.mean(scores)),
         task.published,
     ]
     return "   * - " + "\n     - ".join(cells)

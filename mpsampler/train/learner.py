@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
@@ -48,6 +49,11 @@ def scheduled(config: Mapping[str, Any], key: str, timestep: int) -> float:
     points = config.get(f"{key}_schedule")
     if points is None:
         return float(config[key])
+    return _interpolated(timestep, *map(tuple, points))
+
+
+@functools.lru_cache(16)  # it is asked at every update
+def _interpolated(timestep: int, *points: tuple[float, float]) -> float:
     timesteps, values = zip(*points, strict=True)
     return float(np.interp(timestep, timesteps, values))
 

@@ -129,9 +129,12 @@ def minibatches(steps: Steps, size: int, rng: np.random.Generator | None = None)
     rows = np.repeat(starts, lengths) + entries.offsets(lengths)
     count = min(math.ceil(n / size), len(starts))
     cuts = entries.first_rows(lengths)[np.arange(1, count) * len(starts) // count]
-    for own in np.split(rows, cuts):
-        index = torch.as_tensor(own, device=features.device)
-        yield {name: values.index_select(0, index) for name, values in steps.items()}
+    sizes = np.diff(cuts, prepend=0, append=n).tolist()
+    if rng is not None:
+        index = torch.as_tensor(rows, device=features.device)
+        steps = {name: values.index_select(0, index) for name, values in steps.items()}
+    for pieces in zip(*[values.split(sizes) for values in steps.values()], strict=True):
+        yield dict(zip(steps, pieces, strict=True))
 
 
 LearnerT = TypeVar("LearnerT", bound=ActorCriticLearner)

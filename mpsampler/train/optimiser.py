@@ -1,6 +1,5 @@
 """Torch's fused Adam, with gradient clipping and a state that checkpoints can hold."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 from torch.utils.dlpack import from_dlpack
 
 from mpsampler.data.nest import Array
@@ -73,16 +73,6 @@ class Optimiser:
         self._mean.copy_(torch.tensor(state["mean"]))
         self._square.copy_(torch.tensor(state["square"]))
 
-    @functools.cached_property
-    def _adam(self) -> torch.optim.Adam:
-        """Built on first use, as that imports seconds' worth of torch, which acting never needs."""
-        self._values.grad = self._gradient
-        adam = torch.optim.Adam([self._values], eps=self._epsilon, fused=True)
-        adam.state[self._values].update(
-            step=self._steps, exp_avg=self._mean, exp_avg_sq=self._square
-        )
-        return adam
-
     def _split(self, flat: Tensor) -> list[Tensor]:
         # DLPack gives each view a storage of its own size, so that pickling one copies no more.
         parts = zip(flat.split_with_sizes(self._sizes), self._weights, strict=True)
@@ -113,8 +103,18 @@ class Optimiser:
                 )
             if max_norm is not None and norm > max_norm:
                 group.mul_(max_norm / norm)
-        self._adam.param_groups[0]["lr"] = lr
-        self._adam.step()
+        # The functional form: the class's hooks would take twice as long as the step itself.
+        adam(
+            *([self._values], [self._gradient], [self._mean], [self._square], [], [self._steps]),
+            fused=True,
+            lr=lr,
+            beta1=0.9,
+            beta2=0.999,
+            eps=self._epsilon,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
         self._count += 1
         if self._count % 100 == 0:  # dead units decay to subnormal numbers, which are very slow
             self._mean.masked_fill_(self._mean.abs() < 1e-25, 0)

@@ -69,13 +69,13 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "lr": 1e-3,
             "lr_schedule": [[0, 1e-3], [200_000, 5e-5]],
         },
+        # No observation filter: with one, some runs take most of their steps to find a goal.
         "DQN": {
-            "observation_filter": "MeanStdFilter",
             "minibatch_size": 128,
-            "final_epsilon": 0.05,
+            "updates_per_step": 0.5,
             "lr": 1e-3,
             "lr_schedule": [[0, 1e-3], [100_000, 2e-5]],
-            "model": {"hidden_sizes": [256, 256]},
+            "model": {"hidden_sizes": [128, 128]},
         },
     },
 }

@@ -1,6 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,15 @@ from mpsampler.train.on_policy import ActorCriticLearner, OnPolicyTrainer, minib
 _KL_MARGIN = 1.5
 
 
+class _Terms(NamedTuple):
+    """Of one minibatch. They are read only at the end, since each read waits for a GPU."""
+
+    policy_loss: Tensor
+    value_loss: Tensor
+    entropy: Tensor
+    log_ratio: Tensor
+
+
 class PPOLearner(ActorCriticLearner):
     def learn(self, batch: EpisodeBatch, rng: np.random.Generator) -> dict[str, float]:
         """The paper's Algorithm 1: several epochs of minibatch updates on one batch."""
@@ -26,7 +35,7 @@ class PPOLearner(ActorCriticLearner):
             for _ in range(config["num_epochs"])
             for minibatch in minibatches(steps, config["minibatch_size"], rng)
         )
-        history, updates = [], 0
+        history, updates, target_kl = [], 0, config["target_kl"]
         for minibatch in epochs:
             log_probs, entropy, values = self.evaluate_actions(minibatch)
             log_ratio = log_probs - minibatch["old_log_probs"]
@@ -37,14 +46,14 @@ class PPOLearner(ActorCriticLearner):
             if entropy_coeff:
                 loss = loss - entropy_coeff * entropy
 
-            kl = (ratio.detach() - log_ratio.detach()).mean().item() - 1
-            history.append((policy_loss.item(), value_loss.item(), entropy.item(), kl))
-            if updates and config["target_kl"] and kl > _KL_MARGIN * config["target_kl"]:
+            history.append(
+                _Terms(*map(Tensor.detach, (policy_loss, value_loss, entropy, log_ratio)))
+            )
+            if updates and target_kl and divergence(log_ratio) > _KL_MARGIN * target_kl:
                 break
             self.minimise(loss)
             updates += 1
-        names = "policy_loss", "value_loss", "entropy", "kl"
-        return dict(zip(names, np.mean(history, axis=0).tolist(), strict=True)) | {
+        return _means(history) | {
             "updates": updates,
             "lr": self.setting("lr"),
             "clip_param": clip,
@@ -55,13 +64,12 @@ class PPOLearner(ActorCriticLearner):
 
 def clipped_surrogate_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
     """Equation 7, negated, with advantages that are standardised within the minibatch."""
-    if len(advantages) > 1:
+    if advantages.numel() > 1:
         std, mean = torch.std_mean(advantages)
         advantages = (advantages - mean) / (std + 1e-8)
-    unclipped = ratio * advantages
-    # The clipped term counts only where it is constant, so it needs no gradient.
-    clipped = ratio.detach().clamp(1 - clip, 1 + clip) * advantages
-    return -torch.where(unclipped <= clipped, unclipped, clipped).mean()
+    # The clipped term counts only where it is 1 + clip times a gain, or 1 - clip times a loss.
+    ceiling = advantages.add(advantages.abs(), alpha=clip)
+    return -(ratio * advantages).clamp(max=ceiling).mean()
 
 
 def clipped_value_loss(values: Tensor, steps: Steps, clip: float | None) -> Tensor:
@@ -71,6 +79,19 @@ def clipped_value_loss(values: Tensor, steps: Steps, clip: float | None) -> Tens
     near = values.clamp(steps["old_values"] - clip, steps["old_values"] + clip)
     errors = (values - steps["targets"]).square(), (near - steps["targets"]).square()
     return torch.max(*errors).mean()
+
+
+def divergence(log_ratio: Tensor) -> float:
+    """An estimate of the KL divergence from the old policy, which is never negative."""
+    return (log_ratio.expm1() - log_ratio).mean().item()
+
+
+def _means(history: list[_Terms]) -> dict[str, float]:
+    *scalars, log_ratios = zip(*history, strict=True)
+    means = [torch.stack(values).mean().item() for values in scalars]
+    return dict(zip(_Terms._fields, means, strict=False)) | {
+        "kl": divergence(torch.cat(log_ratios))
+    }
 
 
 class PPOTrainer(OnPolicyTrainer[PPOLearner]):
