@@ -143,6 +143,14 @@ def test_envs_that_do_not_fit_together_are_refused():
         mps.MultiprocessingVectorEnv([CodedEnv, CodedEnv, lambda: 1 / 0], n_workers=2)
 
 
+def test_a_multi_agent_env_is_refused():
+    class Dicts(mps.MultiAgentEnv):
+        observation_space = action_space = gym.spaces.Discrete(2)
+
+    with pytest.raises(mps.WorkerError, match="must return one gymnasium env"):
+        mps.MultiprocessingVectorEnv([Dicts])
+
+
 def test_only_generators_that_workers_would_share_are_seeded(closing):
     class Draws(CodedEnv):
         def __init__(self, own, common):
