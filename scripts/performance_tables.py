@@ -140,7 +140,8 @@ def other_workloads(r: Results) -> str:
     sentences = {
         "first-ready": "Eight envs sleep 1 ms a step, except one that sleeps 4 ms. Taking the "
         f"first four that are ready gives {r.ratio('first-ready', 'recv and send')} times the "
-        "steps of waiting for all.",
+        "steps of waiting for all, and taking the first two gives "
+        f"{r.ratio('first-ready', 'in batches of a quarter')} times.",
         "overlap": "A learner waits as long as sampling takes. With ``submit`` the loop is "
         f"{r.ratio('overlap', 'submit')} times as fast as with ``obtain_samples``.",
         "parent-overlap": f"A policy waits as long as the envs take. ``{parent}`` is "

@@ -54,10 +54,10 @@ class _Synchronous(Runner):
 
 
 class _FirstReady(Runner):
-    """One step of the first half of the envs to be ready, counted in the same way."""
+    """One step of the first ``share`` of the envs to be ready, counted in the same way."""
 
-    def __init__(self, task: Task) -> None:
-        self._envs = _vector_env(task, batch_size=max(1, task.total_envs // 2))
+    def __init__(self, task: Task, share: float) -> None:
+        self._envs = _vector_env(task, batch_size=max(1, int(task.total_envs * share)))
         self._policy = task.make_policy()
         self._envs.async_reset()
 
@@ -80,7 +80,8 @@ def _beside_gymnasium(target: float, task: Task, *, beat_async: bool = False) ->
 def _first_ready(task: Task) -> list[Contender]:
     return [
         Contender("step", [partial(_Synchronous, task)]),
-        Contender("recv and send", [partial(_FirstReady, task)], "step", target=2.0),
+        Contender("recv and send", [partial(_FirstReady, task, 1 / 2)], "step", target=2.0),
+        Contender("in batches of a quarter", [partial(_FirstReady, task, 1 / 4)], "step"),
     ]
 
 

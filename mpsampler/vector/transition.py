@@ -123,14 +123,13 @@ class Transition:
         observations = self._fields.nest(arrays) if self._shared else self._batch(envs)
         if not self._shared:
             self._given_objects.update({env: self._objects[env] for env in envs})
-        by_env = infos.by_env(self._infos)
-
-        def taken(values: dict[int, Any]) -> dict[int, Any]:
-            return {row: values.pop(env) for row, env in enumerate(envs) if env in values}
-
-        flags = self._flag_arrays(taken(self._flags), len(envs))
-        own_infos, self._infos = infos.as_groups(taken(by_env)), infos.as_groups(by_env)
-        return Results(observations, self._rewards[rows], *flags, own_infos, taken(self._finals))
+        own_infos: list[InfoGroup] = []
+        if self._infos:
+            by_env = infos.by_env(self._infos)
+            own_infos, self._infos = infos.as_groups(_taken(by_env, envs)), infos.as_groups(by_env)
+        flags = self._flag_arrays(_taken(self._flags, envs), len(envs))
+        finals = _taken(self._finals, envs)
+        return Results(observations, self._rewards[rows], *flags, own_infos, finals)
 
     def _batch(self, envs: Sequence[int]) -> Nest:
         empty: Any = create_empty_array(self._space, len(envs), np.zeros)
@@ -142,3 +141,8 @@ class Transition:
         for row, (terminated, truncated) in flags.items():
             terminations[row], truncations[row] = terminated, truncated
         return terminations, truncations
+
+
+def _taken(by_env: dict[int, Any], envs: list[int]) -> dict[int, Any]:
+    """Remove these envs' values, and return them by the envs' places in the list."""
+    return {row: by_env.pop(env) for row, env in enumerate(envs) if env in by_env} if by_env else {}
