@@ -145,14 +145,12 @@ class MultiAgentStepper:
         self._tick += 1
         self._steps += len(quota.rows)
         context.heartbeat.beat(self._steps)
-        for row in ended:
-            episode = self._episodes.pop(row)
-            self._fragments.append(episode.take_fragment(row))
-            if not quota.fragment:
-                quota.end_episode(row, episode.steps)
+        lengths = [(row, self._episodes[row].steps) for row in ended]
+        self._fragments += [self._episodes.pop(row).take_fragment(row) for row in ended]
         if quota.fragment:
             self.finished = quota.fragment_is_complete(self._tick, self._steps)
         else:
+            quota.end_episodes(lengths)
             self.finished = not quota.rows
         if self._tick % 16 == 0 and not self.finished:
             nbytes = sum(buffer.nbytes for buffer in self._buffers.values())

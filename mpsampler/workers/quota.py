@@ -1,7 +1,7 @@
 """What each of a worker's envs must collect, and deciding when it has."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, places_of
@@ -53,14 +53,17 @@ class QuotaTracker:
             return None
         return seeds[row][index], resets[row][index] if resets else (None, None)
 
-    def end_episode(self, row: int, length: int) -> None:
-        """Count a whole episode. Its env leaves ``rows`` unless it should start another."""
-        if self.quota.total:
-            self.remaining[row] *= self._context.steps_of_all_workers() < self.quota.total
-        else:
-            self.remaining[row] -= length if self.quota.unit == "steps" else 1
-        if self.remaining[row] <= 0:
-            self.rows = [other for other in self.rows if other != row]
+    def end_episodes(self, lengths: Iterable[tuple[int, int]]) -> None:
+        """Count whole episodes, by row and length. An env that has had enough leaves ``rows``."""
+        quota, remaining, some_leave = self.quota, self.remaining, False
+        for row, length in lengths:
+            if quota.total:
+                remaining[row] *= self._context.steps_of_all_workers() < quota.total
+            else:
+                remaining[row] -= length if quota.unit == "steps" else 1
+            some_leave |= remaining[row] <= 0
+        if some_leave:
+            self.rows = [row for row in self.rows if remaining[row] > 0]
 
     def fragment_is_complete(self, ticks: int, steps: int) -> bool:
         if not self.quota.total:
@@ -92,8 +95,7 @@ class QuotaTracker:
                 "rollout() returned entries whose env_ids name envs that were not asked to run. "
                 "Pass env_ids on when you rebuild a batch."
             )
-        for row, length in zip(rows, batch.lengths.tolist(), strict=True):
-            self.end_episode(row, length)
+        self.end_episodes(zip(rows, batch.lengths.tolist(), strict=True))
         if self.quota.unit == "episodes" and min(self.remaining) < 0:
             raise ValueError("rollout() returned more episodes than the exact number asked for.")
         return not self.rows

@@ -266,8 +266,7 @@ class Stepper:
     def _end_episodes(self, ends: list[End]) -> None:
         quota = self._quota
         if not quota.fragment:
-            for row, _ in ends:
-                quota.end_episode(row, self._tick - self._episodes.began[row])
+            quota.end_episodes([(row, self._tick - self._episodes.began[row]) for row, _ in ends])
         again = self._episodes.end(ends, self._tick, self.envs.observations)
         if quota.rows is not self._rows:
             done = [row for row in again if quota.remaining[row] <= 0]
