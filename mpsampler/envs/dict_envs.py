@@ -2,7 +2,7 @@
 
 import types
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import snapshot
+from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.pettingzoo import AgentStep
 
 ALL, COMMON = "__all__", "__common__"
@@ -68,17 +69,22 @@ class DictEnv:
     """Gives such an env PettingZoo's spaces, and is its adapter. Other attributes are the env's.
 
     Like ``ParallelAdapter``, it yields an ``AgentStep`` for each agent whose step is complete.
+
+    Attributes:
+        spec_of: If set, it gives an agent's spaces, or None for the env's own.
     """
 
     is_adapter = True
+    spec_of: Callable[[Any], EnvSpec | None] | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
         first = [step.agent for step in self.reset(0)]
         known = [getattr(env, name, None) for name in ("possible_agents", "agents", "_agent_ids")]
         known += [getattr(env, "observation_spaces", None)]
-        if _is_keyed_by(getattr(env, "action_space", None), first):
+        if keyed := _is_keyed_by(getattr(env, "action_space", None), first):
             known += [env.action_space.spaces]
+        self.has_spaces_by_agent = keyed or getattr(env, "action_spaces", None) is not None
         # Some envs keep objects, rather than ids, under "agents".
         lists = [ids for ids in known if isinstance(ids, list | tuple | set | dict)]
         agents = next((ids for ids in lists if all(agent in ids for agent in first)), first)
@@ -91,10 +97,12 @@ class DictEnv:
         return getattr(vars(self).get("env"), name)
 
     def observation_space(self, agent: Any) -> Space[Any]:
-        return _space(self.env, "observation", agent)
+        spec = self.spec_of(agent) if self.spec_of else None
+        return spec.observation_space if spec else _space(self.env, "observation", agent)
 
     def action_space(self, agent: Any) -> Space[Any]:
-        return _space(self.env, "action", agent)
+        spec = self.spec_of(agent) if self.spec_of else None
+        return spec.action_space if spec else _space(self.env, "action", agent)
 
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None

@@ -16,6 +16,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "linear": lambda x: x,
 }
 
 

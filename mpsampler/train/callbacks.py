@@ -38,6 +38,8 @@ class DefaultCallbacks:
 def as_functions(callbacks: Any) -> Any:
     """A class of callbacks, or an instance of one, as a dict of functions; else as it is."""
     if not any(hasattr(callbacks, name) for name in CALLBACKS):
+        if isinstance(callbacks, Mapping):  # RLlib's defaults name others, with None
+            return {key: f for key, f in callbacks.items() if f is not None or key in CALLBACKS}
         return {} if callbacks is None else callbacks
     instance = callbacks() if isinstance(callbacks, type) else callbacks
     if others := {name for name in dir(instance) if name.startswith("on_")} - set(CALLBACKS):
@@ -63,6 +65,14 @@ def as_functions(callbacks: Any) -> Any:
         for name in CALLBACKS
         if getattr(type(instance), name, inherited[name]) is not inherited[name]
     }
+
+
+class EpisodeInfo(dict[str, Any]):
+    """The argument of an episode's callback."""
+
+    def __missing__(self, key: str) -> Any:
+        advice = " The envs may be in other processes: use their infos, or foreach_env."
+        raise KeyError(f"A callback gets {list(self)}, not {key!r}.{advice * (key == 'env')}")
 
 
 class EpisodeView(dict[str, Any]):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from mpsampler.train.config_files import merge
+from mpsampler.train.config_files import is_same, merge
 
 
 class ConfigError(ValueError):
@@ -165,12 +165,12 @@ COMMON_RULES = {
     "seed": optional(whole(0)),
     "observation_filter": one_of("NoFilter", "MeanStdFilter"),
     "check_finite": FLAG,
-    "evaluation_interval": optional(whole(1)),
+    "evaluation_interval": optional(whole(0)),
     "evaluation_num_episodes": whole(1),
     "evaluation_num_workers": whole(0),
     **{f"callbacks.{name}": optional(FUNCTION) for name in CALLBACKS},
     "model.hidden_sizes": list_of(whole(1), "a list of layer widths"),
-    "model.activation": one_of("tanh", "relu", "elu"),
+    "model.activation": one_of("tanh", "relu", "elu", "linear"),
     "model.conv_filters": optional(list_of(_CONVOLUTION, "a list of [channels, kernel, stride]")),
     "model.conv_activation": one_of("tanh", "relu", "elu"),
     "model.vf_share_layers": FLAG,
@@ -224,6 +224,22 @@ def checked(name: str, value: Any, rule: Rule) -> Any:
             f"The config key {name!r} must be {rule.wanted}, not {reprlib.repr(value)}."
         )
     return rule.convert(value)
+
+
+def yielding_schedules(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of ``base`` whose schedules do not override the new values that ``given`` has.
+
+    That of ``lr`` is rescaled to start at the given one, and any other is dropped.
+    """
+    config = merge(base, {})
+    for key, value in given.items():
+        points = config.get(name := f"{key}_schedule")
+        if points and not is_same(value, config.get(key)):
+            if key == "lr" and NOT_NEGATIVE.accepts(value) and (first := points[0][1]):
+                config[name] = [[step, lr * (value / first)] for step, lr in points]
+            else:
+                config[name] = None
+    return config
 
 
 def evaluation_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,10 +34,12 @@ class ConfigWatcher:
         config = self._config
         if is_same(config, self._in_force):
             return
+        edits = _differences(config, self._in_force)
         try:
-            problems = self._take(_differences(config, self._in_force))
+            problems = self._take(edits)
         except ConfigError as error:
-            problems = [f"The change to trainer.config was undone. {error}"]
+            every = f" That includes all of {list(edits)}." if len(edits) > 1 else ""
+            problems = [f"The change to trainer.config was undone. {error}{every}"]
         config.update(merge(self._in_force, {}))
         for key in config.keys() - self._in_force.keys():
             del config[key]

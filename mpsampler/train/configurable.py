@@ -18,7 +18,7 @@ from mpsampler.train.config import (
     one_of,
     resolve,
 )
-from mpsampler.train.config_files import check_size, merge
+from mpsampler.train.config_files import check_size, is_same, merge
 
 _log = logging.getLogger("mpsampler")
 
@@ -44,6 +44,20 @@ class Configurable:
             cls.name = cls.__name__
 
     @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return rllib.without_stray_keys(cls.default_config)
+
+    @classmethod
+    def _hides_preset(cls, given: Mapping[str, Any]) -> bool:
+        """Whether it has every key, and the default for most of those that its preset changes."""
+        defaults = cls.default_config
+        if given.get("preset") is None or not defaults.keys() <= given.keys():
+            return False
+        preset = merge(defaults, presets.preset_config(given["preset"], cls.name, {}))
+        changed = [key for key in defaults if not is_same(preset[key], defaults[key])]
+        return 2 * sum(is_same(given[key], defaults[key]) for key in changed) > len(changed)
+
+    @classmethod
     def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
         kept, ignored = rllib.without_ignored(given, base)
         if ignored:
@@ -59,15 +73,19 @@ class Configurable:
             check_size(given)
         except ValueError as error:
             raise ConfigError(f"The config is refused, as {error}") from None
-        base = defaults = cls.default_config
+        base = defaults = cls._defaults()
         if (preset := given.get("preset", defaults["preset"])) is not None:
             checked("preset", preset, one_of(*presets.PRESETS))
-            base = merge(defaults, presets.preset_config(preset, cls.name, {}))
+            if not cls._hides_preset(given):
+                base = merge(defaults, presets.preset_config(preset, cls.name, {}))
         own = cls._translate(given, base)
         if preset is not None:
             own = merge(presets.preset_config(preset, cls.name, own), own)
         others = rllib.known_keys(defaults)
-        config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
+        try:
+            config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
+        except ConfigError as error:
+            raise ConfigError(rllib.with_given_name(str(error), given)) from None
         evaluation_settings(config)
         return config
 

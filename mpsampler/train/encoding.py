@@ -84,6 +84,10 @@ class Encoder:
         return Inputs(features, mask)
 
     @property
+    def expects_filter(self) -> bool:
+        return self._filtered
+
+    @property
     def part_spaces(self) -> list[Any]:
         """The spaces of the arrays that the features hold, in order."""
         return [part.space for part in self._parts]

@@ -47,6 +47,7 @@ class TrainingEnv:
         vector: Whether it is a vector env.
         layout: The config keys that a list of envs or a vector env decides.
         episodic_life: Whether a wrapper ends episodes at lost lives, above one that records games.
+        spaces_from_policies: Whether each agent has its policy's, whenever it first appears.
         running_statistics: The names of the wrappers that adapt to the data they see.
     """
 
@@ -59,6 +60,7 @@ class TrainingEnv:
     external: Any = None
     layout: dict[str, int] = field(default_factory=dict)
     episodic_life: bool = False
+    spaces_from_policies: bool = False
     running_statistics: tuple[str, ...] = ()
 
     @property
@@ -91,21 +93,20 @@ def preparation(config: Mapping[str, Any]) -> Wrapper:
 def _prepared(preset: str | None, specs: dict[str, EnvSpec], mapping: Any, env: Any) -> Any:
     if not (specs and isinstance(adapted := as_pettingzoo(env), DictEnv)):
         return None if (result := presets.wrap(preset, env)) is env else result
-    env = adapted
-    if any(getattr(env.env, name, None) is not None for name in ("action_space", "action_spaces")):
-        return None
-    # In RLlib an env needs no spaces of its own, if the policies' tuples have them.
+    # In RLlib the policies' tuples say what the spaces are, and an env needs none of its own.
     first, *others = specs.values()
-    if all(spec == first for spec in others):
-        vars(env.env).update(
+    if any(spec != first for spec in others):
+        if adapted.has_spaces_by_agent:
+            return None
+        policy_of = as_mapping_function(mapping, list(specs), adapted.possible_agents)
+        adapted.spec_of = lambda agent: specs.get(policy_of(agent))
+    elif adapted.has_spaces_by_agent or getattr(adapted.env, "action_space", None) is not None:
+        return None
+    else:
+        vars(adapted.env).update(
             observation_space=first.observation_space, action_space=first.action_space
         )
-    else:
-        policy_of = as_mapping_function(mapping, list(specs), env.possible_agents)
-        own = {agent: specs[policy_of(agent)] for agent in env.possible_agents}
-        env.env.observation_spaces = {agent: spec.observation_space for agent, spec in own.items()}
-        env.env.action_spaces = {agent: spec.action_space for agent, spec in own.items()}
-    return env
+    return adapted
 
 
 def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> TrainingEnv:
@@ -138,6 +139,7 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
             layout=_layout(source, built),
             episodic_life=any(map(_is_recorder, layers))
             and any(type(layer).__name__.startswith("EpisodicLife") for layer in layers),
+            spaces_from_policies=isinstance(built, DictEnv) and built.spec_of is not None,
             running_statistics=running_statistics([built]),
         )
     finally:

@@ -66,8 +66,6 @@ class Learner(Generic[PolicyT]):
         timestep: The env steps so far, which schedules follow.
     """
 
-    adam_epsilon: ClassVar[float] = 1e-8
-
     def __init__(self, policy: PolicyT, config: Mapping[str, Any]) -> None:
         self.policy, self.config = policy, config
         self.device = _device(config["device"])
@@ -129,7 +127,7 @@ class Learner(Generic[PolicyT]):
             for module in self.network.modules():
                 if isinstance(module, nn.RNNBase) and not module.dropout:
                     module.train()  # cuDNN gives no gradients in eval mode
-        self.optimiser = Optimiser(self.network, self.adam_epsilon, self._gradient_group)
+        self.optimiser = Optimiser(self.network, self.config["adam_epsilon"], self._gradient_group)
 
     def _follow_policy(self) -> None:
         """Start afresh if a user has replaced weights, or a checkpoint has rebuilt the network."""
@@ -145,12 +143,14 @@ class TorchTrainer(Generic[LearnerT], Trainer):
 
     default_config: ClassVar[dict[str, Any]] = {
         "lr_schedule": None,
+        "adam_epsilon": 1e-8,
         "grad_clip": None,
         "clip_rewards": False,
         "learner_threads": 1,
     }
     _rules: ClassVar[dict[str, Rule]] = {
         "lr_schedule": schedule_of(NOT_NEGATIVE),
+        "adam_epsilon": POSITIVE,
         "grad_clip": optional(POSITIVE),
         "clip_rewards": optional(
             Rule(

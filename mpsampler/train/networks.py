@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from mpsampler.data.arguments import parameters_of
 from mpsampler.train.config import COMMON_DEFAULTS, ConfigError
 from mpsampler.train.encoding import Encoder
 
@@ -19,7 +20,7 @@ Shape = tuple[int, ...]
 #: A ``[channels, kernel, stride]`` for each layer. A kernel or stride may be ``[height, width]``.
 Filters = Sequence[Sequence[Any]]
 
-_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
+_ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "linear": nn.Identity}
 
 # By the shortest side that they take. The first is from Mnih et al., 2015.
 _DEFAULT_FILTERS: dict[int, Filters] = {
@@ -156,10 +157,15 @@ def _custom_body(shape: Shape, model: Mapping[str, Any]) -> nn.Module:
             "The config key 'model.custom_model' replaces 'model.hidden_sizes' and "
             "'model.conv_filters'. Leave those out."
         )
-    custom = model["custom_model"]
+    custom, keywords = model["custom_model"], model["custom_model_config"]
     if isinstance(custom, nn.Module):
         return copy.deepcopy(custom)
-    body = custom(shape, **model["custom_model_config"])
+    if {"action_space", "num_outputs"} <= set(parameters_of(custom) or ()) - set(keywords):
+        raise ConfigError(
+            "The config key 'model.custom_model' has the arguments of RLlib's TorchModelV2. Here "
+            "it takes the input's shape, and builds a torch module that computes features."
+        )
+    body = custom(shape, **keywords)
     if not isinstance(body, nn.Module):
         raise ConfigError(f"The config key 'model.custom_model' built {body!r}, not a module.")
     return body

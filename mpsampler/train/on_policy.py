@@ -39,8 +39,6 @@ def make_policy(spec: EnvSpec, config: Mapping[str, Any], seed: int) -> Stochast
 class ActorCriticLearner(Learner[StochasticPolicy]):
     """A subclass adds the loss."""
 
-    adam_epsilon = 1e-5
-
     def __init__(self, policy: StochasticPolicy, config: Mapping[str, Any]) -> None:
         super().__init__(policy, config)
         self.reward_scale = RewardScale()
@@ -144,6 +142,7 @@ class OnPolicyTrainer(TorchTrainer[LearnerT]):
     """The base of the algorithms that learn from each batch and then drop it."""
 
     default_config: ClassVar[dict[str, Any]] = {
+        "adam_epsilon": 1e-5,
         "gamma_schedule": None,
         "gae_lambda": 0.95,
         "normalize_rewards": True,

@@ -1,6 +1,7 @@
 """What the trainers' policies share, and the one that needs only numpy."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -43,7 +44,7 @@ class Policy:
         filtered = config["observation_filter"] != "NoFilter"
         self.encoder = Encoder(spec.observation_space, filtered=filtered)
         self.model = dict(config["model"])
-        self.explore, self.reports_value = True, False
+        self.explore, self.reports_value = config.get("explore") is not False, False
         self.rng = np.random.default_rng(seed)
 
     @functools.cached_property
@@ -70,6 +71,7 @@ class Policy:
         *,
         explore: bool | None = None,
         observation_filter: MeanStdFilter | None = None,
+        clip_actions: bool = True,
     ) -> tuple[Any, list[Array], dict[str, Any]]:
         """The action for one observation, the next recurrent state, and the agent infos.
 
@@ -79,6 +81,7 @@ class Policy:
             prev_action: Needed, like ``prev_reward``, if the model feeds it back.
             info: The env's info, which no built-in policy reads.
             explore: By default, the policy's ``explore``.
+            clip_actions: RLlib's callers pass it. Actions are always within their bounds.
         """
         batch = as_batch(obs, self.encoder.space)
         if observation_filter is not None:
@@ -170,6 +173,11 @@ class Policy:
         Raises:
             FileExistsError: If ``directory`` already holds a model.
         """
+        if self.encoder.expects_filter and observation_filter is None:
+            logging.getLogger("mpsampler").warning(
+                "The exported model expects filtered observations, as this policy does. The "
+                "trainer's export_model includes the filter."
+            )
         Path(directory).mkdir(parents=True, exist_ok=True)
         return str(self.export(Path(directory), self.encoder.as_arrays(observation_filter)))
 

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium.spaces import Box
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, resolve
 from mpsampler.train.envs import TrainingEnv, as_mapping_function
+from mpsampler.train.fixed_policies import adapted
 from mpsampler.train.policies import Policy, Weights
 
 _log = logging.getLogger("mpsampler")
@@ -89,6 +89,7 @@ class PolicySet:
             self.own_configs[policy_id] = entry["config"] or {}
             network = build(run, spec, self.own_configs[policy_id], f"{key}.config", seed)
             self.policies[policy_id] = self.networks[policy_id] = network
+        self._of_other_algorithms = self.networks.keys() - own
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
         chosen = list(map(self._own_name, chosen))
         if not chosen or not set(chosen) <= set(own):
@@ -132,7 +133,15 @@ class PolicySet:
         if not isinstance(weights, Mapping) or not weights.keys() <= self.networks.keys():
             raise ValueError(f"Weights must be a dict with keys from {list(self.networks)}.")
         for policy_id, own in weights.items():
-            self.networks[policy_id].check_weights(own)
+            try:
+                self.networks[policy_id].check_weights(own)
+            except ValueError as error:
+                if policy_id not in self._of_other_algorithms:
+                    raise
+                raise ValueError(
+                    f"{error} Another algorithm's policy has that algorithm's default 'model', "
+                    f"unless its own config in 'multiagent.policies.{policy_id}' gives one."
+                ) from None
         for policy_id, own in weights.items():
             self.networks[policy_id].set_param_values(own)
 
@@ -216,7 +225,8 @@ class PolicySet:
             observations = known.observation_space if observations is None else observations
             actions = known.action_space if actions is None else actions
         spec = EnvSpec(observations, actions)
-        if not any(_have_same_shapes(spec, own) for own in self.env.specs.values()):
+        fits = (_have_same_shapes(spec, own) for own in self.env.specs.values())
+        if not (self.env.spaces_from_policies or any(fits)):
             raise ConfigError(
                 f"The config key {key!r} observes {observations} and acts in {actions}, but no "
                 f"agent of the env does."
@@ -229,8 +239,7 @@ class PolicySet:
                 f"class of a fixed policy of your own, not {kind!r}."
             )
         build: Callable[..., Any] = kind
-        policy = build(observations, actions, config or {})
-        return (_RLlibPolicy(policy) if hasattr(policy, "compute_actions") else policy), spec
+        return adapted(build(observations, actions, config or {}), observations), spec
 
     def _spec(self, policy_id: str, agent: Any) -> EnvSpec:
         specs = self.env.specs
@@ -247,18 +256,6 @@ class PolicySet:
                 f"from {list(specs)}."
             )
         return found[0]
-
-
-class _RLlibPolicy:
-    """A user's policy that has RLlib's ``compute_actions``, in the form that samplers take."""
-
-    stateless = True
-
-    def __init__(self, policy: Any) -> None:
-        self.policy = policy
-
-    def get_actions(self, observations: Any) -> tuple[Any, dict[str, Any]]:
-        return np.asarray(self.policy.compute_actions(observations)[0]), {}
 
 
 def _have_same_shapes(a: EnvSpec, b: EnvSpec) -> bool:

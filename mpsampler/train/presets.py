@@ -1,13 +1,12 @@
 """Tuned settings for families of envs."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
 
-from mpsampler.train.config import NOT_NEGATIVE, ConfigError
+from mpsampler.train.config import ConfigError, yielding_schedules
 
 _ATARI_MODEL = {"hidden_sizes": [512], "activation": "relu"}
 
@@ -90,13 +89,7 @@ def preset_config(preset: str, algorithm: str, given: Mapping[str, Any]) -> dict
     if algorithm not in PRESETS[preset]:
         offered = " and ".join(PRESETS[preset])
         raise ConfigError(f"The preset {preset!r} has settings for {offered}, not for {algorithm}.")
-    config = copy.deepcopy(PRESETS[preset][algorithm])
-    # A schedule overrides lr, so the preset's is rescaled to start at the lr that was given.
-    if "lr_schedule" in config and NOT_NEGATIVE.accepts(given.get("lr")):
-        factor = given["lr"] / config["lr"]
-        config["lr_schedule"] = [[step, lr * factor] for step, lr in config["lr_schedule"]]
-    if "gamma" in given:
-        config.pop("gamma_schedule", None)
+    config = yielding_schedules(PRESETS[preset][algorithm], given)
     model = given.get("model")
     if isinstance(model, Mapping) and model.get("custom_model") is not None:
         config.get("model", {}).pop("hidden_sizes", None)

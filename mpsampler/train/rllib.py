@@ -58,6 +58,7 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "sample_async": (False,),
     "monitor": (False,),
     "num_gpus_per_worker": (0,),
+    "model.free_log_std": (True,),
 }
 #: Keys about Ray's resources, TensorFlow, or other machinery that does not exist here.
 _IGNORED = (
@@ -65,6 +66,7 @@ _IGNORED = (
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
     *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args", "kl_target"),
+    "preprocessor_pref",
 )
 _BETA_KEYS = "prioritized_replay_beta_annealing_timesteps", "final_prioritized_replay_beta"
 _SECTIONS = "model", "exploration_config"
@@ -83,7 +85,25 @@ def without_ignored(given: Config, defaults: Config) -> tuple[dict[str, Any], li
         ignored += [f"evaluation_config.{key}" for key in more]
         if is_same(evaluation.get("input"), "sampler"):  # evaluation always steps an env
             del kept["evaluation_config"]["input"]
+        if is_same(evaluation.get("exploration_final_eps"), 0):  # the older way to ask for greedy
+            for key in "exploration_final_eps", "exploration_fraction":
+                kept["evaluation_config"].pop(key, None)
+            kept["evaluation_config"].setdefault("explore", False)
     return kept, ignored
+
+
+def without_stray_keys(defaults: Config) -> dict[str, Any]:
+    """RLlib's scripts edit a shallow copy of the defaults, which puts their keys in ``model``."""
+    model = {key: x for key, x in defaults["model"].items() if f"model.{key}" not in _RENAMED}
+    return {**defaults, "model": model}
+
+
+def with_given_name(message: str, given: Config) -> str:
+    """An error about one of our keys also says what the user called it."""
+    for key in _flat(given):
+        if any(repr(own) in message for own in _RENAMED.get(key, "").split()):
+            return f"{message} It was given as {key!r}."
+    return message
 
 
 def known_keys(defaults: Config) -> list[str]:
@@ -128,6 +148,9 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
             value = flat.pop(key)
             for own in _RENAMED[key].split():
                 put(key, own, value)
+    paced = spelling.get("rollout_fragment_length") == "sample_batch_size"
+    if paced and ours.get("overlap_sampling") is not None and "updates_per_step" not in spelling:
+        flat["updates_per_step"] = _one_update_a_round(ours | flat, spelling)
     for keys, derive in _DERIVED:
         if found := {key: flat.pop(key) for key in keys if key in flat and key not in ours}:
             settings = list(derive(found, ours | flat, spelling))
@@ -165,6 +188,14 @@ def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator
         yield theirs, "rollout_fragment_length", math.ceil(size / (workers * envs))
 
 
+def _one_update_a_round(config: Config, chosen: Config) -> float:
+    """RLlib's DQN updates once for each ``sample_batch_size`` of every env: one in a worker."""
+    steps = checked("sample_batch_size", config["rollout_fragment_length"], whole(1))
+    envs = config["num_envs_per_worker"] if "num_envs_per_worker" in chosen else 1
+    workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
+    return float(1 / (steps * workers * checked("num_envs_per_worker", envs, whole(1))))
+
+
 def _training_intensity(found: Config, config: Config, _: Config) -> Iterator[Setting]:
     """RLlib gives the steps drawn from replay for each step collected."""
     if "updates_per_step" in config:
@@ -198,7 +229,13 @@ def _beta_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting
     if "prioritized_replay_beta_schedule" in config:
         defaults = dict(zip(_BETA_KEYS, (20_000, 0.4), strict=True))
         rules = dict(zip(_BETA_KEYS, (whole(1), FRACTION), strict=True))
-        last = list(resolve(defaults, found, rules=rules).values())
+        given = dict(found)
+        if (fraction := given.pop("beta_annealing_fraction", None)) is not None:
+            steps = config.get("schedule_max_timesteps", 100_000)
+            steps = checked("schedule_max_timesteps", steps, whole(1))
+            steps *= checked("beta_annealing_fraction", fraction, FRACTION)
+            given.setdefault(_BETA_KEYS[0], max(round(steps), 1))
+        last = list(resolve(defaults, given, rules=rules).values())
         first = [0, config["prioritized_replay_beta"]]
         yield next(iter(found)), "prioritized_replay_beta_schedule", [first, last]
 
@@ -217,8 +254,8 @@ _DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterato
     (("train_batch_size",), _train_batch_size),
     (("training_intensity",), _training_intensity),
     (("target_network_update_freq",), _target_updates),
+    ((*_BETA_KEYS, "beta_annealing_fraction"), _beta_schedule),  # before the next takes its key
     (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
-    (_BETA_KEYS, _beta_schedule),
     (("num_gpus",), _device),
 ]
 

@@ -12,6 +12,7 @@ from mpsampler.common.files import PathLike
 from mpsampler.common.tagged_json import Pickled
 from mpsampler.envs.resolver import NamedEnv, registered_creator
 from mpsampler.train import checkpoints
+from mpsampler.train.config import yielding_schedules
 from mpsampler.train.config_files import merge
 from mpsampler.train.trainer import Trainer, get_trainer_class
 
@@ -126,9 +127,10 @@ def load_trainer(
             f"{cannot} with another preset, as its config already has a value for every key. "
             "Give the keys that are to change."
         )
-    saved = merge(trainer_class.default_config, contents["config"])
+    saved = merge(trainer_class._defaults(), contents["config"])
     # Overrides come first, so that what they replace is never unpickled.
-    merged = merge(saved, trainer_class._translate(config or {}, saved)) | overrides
+    changes = trainer_class._translate(config or {}, saved)
+    merged = merge(yielding_schedules(saved, changes), changes) | overrides
     if env is not None:
         merged["env"] = env
     with as_value_error(cannot):

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from mpsampler import EnvSpec, EpisodeBatch, Sampler
+from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
 from mpsampler.common.files import PathLike
 from mpsampler.data.metrics import summarise
 from mpsampler.envs.seeding import derive
 from mpsampler.train import checkpoints, registry, rllib
-from mpsampler.train.callbacks import EpisodeView
+from mpsampler.train.callbacks import EpisodeInfo, EpisodeView
 from mpsampler.train.collector import Collector, Workers
 from mpsampler.train.config import MAPPING, ConfigError, checked, resolve
 from mpsampler.train.config_changes import ConfigWatcher
@@ -66,6 +66,11 @@ class Trainer(Configurable):
     ) -> None:
         given = {} if config is None else config
         self._config = config = self._resolve(given)
+        if self._hides_preset(given):
+            _log.warning(
+                "The preset has no effect, because the config is a copy of the defaults and so has "
+                "a value for every key. Give only the keys that are to change."
+            )
         prepared = self._prepare_env(config["env"] if env is None else env)
         if prepared.layout:
             config.update(self._resolve(with_layout(given, prepared.layout)))
@@ -299,7 +304,7 @@ class Trainer(Configurable):
             FileExistsError: If ``directory`` already holds a model.
         """
         policy_id = self._policies.choose_network(policy_id)
-        observation_filter = (self._policies.filters or {}).get(policy_id)
+        observation_filter = (self._policies.filters or {}).get(policy_id, MeanStdFilter())
         return str(self._policies.networks[policy_id].export_model(directory, observation_filter))
 
     export_policy_model = export_model
@@ -397,7 +402,7 @@ class Trainer(Configurable):
 
     def _call_back(self, name: str, episode: EpisodeView) -> None:
         if callback := self.config["callbacks"][name]:
-            callback({"trainer": self, "episode": episode, "policy": self._policies.policies})
+            callback(EpisodeInfo(trainer=self, episode=episode, policy=self._policies.policies))
 
     def _check_running(self) -> None:
         if self._stopped:

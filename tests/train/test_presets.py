@@ -7,6 +7,7 @@ import pytest
 
 from mpsampler import train
 from mpsampler.train import presets
+from mpsampler.train.saved import load_trainer
 
 gymnasium.register_envs(ale_py)
 
@@ -15,6 +16,16 @@ def test_a_given_lr_rescales_the_presets_schedule():
     with train.PPOTrainer({"preset": "classic", "lr": 1e-4, "num_epochs": 1}, "CartPole-v1") as ppo:
         assert ppo.train()["learner"]["default"]["lr"] == pytest.approx(1e-4)
         assert ppo.config["lr_schedule"][1][1] < 1e-4
+
+
+def test_values_given_at_a_restore_override_the_saved_schedules(make):
+    path = make("PPO", preset="mujoco", num_workers=0).save("out")
+    with load_trainer(path, config={"lr": 1e-6, "gamma": 0.9}) as trainer:
+        assert trainer.train()["learner"]["default"]["lr"] == pytest.approx(1e-6)
+        assert trainer._learners["default"].setting("gamma") == 0.9
+    with load_trainer(path, config={"lr": 5e-4, "gamma": 0.99}) as unchanged:
+        for key in "lr_schedule", "gamma_schedule":
+            assert unchanged.config[key] == presets.PRESETS["mujoco"]["PPO"][key]
 
 
 @pytest.mark.parametrize(

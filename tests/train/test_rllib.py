@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -49,6 +50,23 @@ from tests.train.doubles import Counter, flat_weights
         ),
         (
             "DQN",
+            {"sample_batch_size": 10, "num_workers": 2, "target_network_update_freq": 500},
+            {"rollout_fragment_length": 10, "num_workers": 2, "updates_per_step": 0.05}
+            | {"target_update_interval": 25},
+        ),
+        (
+            "DQN",
+            {"schedule_max_timesteps": 1000, "beta_annealing_fraction": 0.2},
+            {"epsilon_timesteps": 100, "prioritized_replay_beta_schedule": [[0, 0.4], [200, 0.4]]},
+        ),
+        (
+            "DQN",
+            {"evaluation_config": {"exploration_fraction": 0, "exploration_final_eps": 0}},
+            {"evaluation_config": {"explore": False}},
+        ),
+        ("PPO", {"callbacks": {"on_sample_end": None}, "model": {"free_log_std": True}}, {}),
+        (
+            "DQN",
             {"final_prioritized_replay_beta": 1, "normalize_actions": True},
             {"prioritized_replay_beta_schedule": [[0, 0.4], [20_000, 1]]},
         ),
@@ -76,6 +94,8 @@ def test_train_batch_size_is_the_steps_in_an_iteration(size):
         ("PPO", {"exploration_config": {"type": "Curiosity"}}, "not offered"),
         ("PPO", {"target_network_update_freq": 5}, "no meaning for this trainer"),
         ("PPO", {"train_batch_size": "many"}, "'train_batch_size' must be a whole number"),
+        ("PPO", {"num_sgd_iter": 0}, "It was given as 'num_sgd_iter'"),
+        ("PPO", {"model": {"custom_model": lambda _, action_space, num_outputs: 0}}, "ModelV2"),
         ("PPO", {"num_sgd_iters": 1}, "Did you mean 'num_sgd_iter'?"),
         ("PPO", {"model": {"custom_model": "absent"}}, "No model is registered as 'absent'"),
         ("PPO", {"evaluation_config": {"lr": 1}}, "'evaluation_config.lr' is not offered"),
@@ -94,6 +114,45 @@ def test_only_a_close_key_is_suggested(make):
 def test_an_edited_copy_of_the_defaults_is_no_conflict():
     config = {**train.PPOTrainer.default_config, "lambda": 0.5}
     assert train.PPOTrainer(config, "CartPole-v1").config["gae_lambda"] == 0.5
+
+
+def test_a_shallow_copy_of_the_defaults_takes_rllibs_model_keys(monkeypatch):
+    config = train.PPOTrainer.default_config.copy()
+    monkeypatch.setitem(config["model"], "fcnet_hiddens", [8])
+    for given, sizes in (config, [8]), ({"model": {"fcnet_hiddens": [5]}}, [5]), ({}, [64, 64]):
+        assert train.PPOTrainer(given, "CartPole-v1").config["model"]["hidden_sizes"] == sizes
+
+
+def test_a_copy_of_the_defaults_that_hides_a_preset_is_named(make, caplog):
+    train.load_agent(make("PPO", preset="classic").save("out"))
+    assert not caplog.messages
+    config = train.PPOTrainer.default_config | {"preset": "classic", "sgd_minibatch_size": 32}
+    assert train.PPOTrainer(config, "CartPole-v1").config["minibatch_size"] == 32
+    assert "The preset has no effect" in caplog.text
+
+
+def test_zero_turns_things_off_and_linear_is_no_activation(make):
+    model = {"fcnet_activation": "linear"}
+    trainer = make("DQN", model=model, evaluation_interval=0, timesteps_per_iteration=0)
+    result = trainer.train()
+    assert result["timesteps_total"] == 4 * 8 and "evaluation" not in result
+    network, x = trainer.get_policy().network, torch.linspace(-5, 5, 4)[None]
+    torch.testing.assert_close(network(x) + network(-x), 2 * network(0 * x))
+
+
+def test_adam_epsilon_reaches_the_optimiser(make):
+    usual, damped = make("PPO"), make("PPO", adam_epsilon=1e6)
+    before = flat_weights(usual)
+    usual.train(), damped.train()
+    assert np.ptp(flat_weights(damped) - before) < 1e-6 < np.ptp(flat_weights(usual) - before)
+
+
+def test_a_policy_that_exports_without_its_filter_says_so(make, caplog):
+    trainer = make("ES", observation_filter="MeanStdFilter")
+    trainer.export_model("whole")
+    assert not caplog.messages
+    trainer.get_policy().export_model("bare")
+    assert "expects filtered observations" in caplog.text
 
 
 def test_keys_that_cannot_matter_get_one_notice(make, caplog):
@@ -166,6 +225,8 @@ def test_explore_false_trains_on_greedy_actions(make, run):
     trainer = make(run, Still, env_config=env_config, explore=False, callbacks=callbacks)
     trainer.sample()
     assert actions == {trainer.compute_action(np.ones(3))}
+    act = trainer.get_policy().compute_single_action
+    assert actions == {act(np.ones(3), clip_actions=True)[0] for _ in range(30)}
 
 
 def test_evaluation_on_demand_has_its_own_env_config(make):
@@ -257,3 +318,53 @@ def test_policies_as_tuples_in_an_env_that_ends_with_all(make):
     assert times == [3] * result["episodes_total"] and times
     weights = train.load_agent(trainer.save("out")).policy.policies["learnt"].get_param_values()
     assert weights["head.weight"].shape == (2, 3)
+
+
+class Delegating(train.MultiAgentEnv):
+    """A manager hands each of three tasks to a new agent. Each is paid its own action."""
+
+    def __init__(self, config):
+        self.games = [gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))]
+
+    def reset(self):
+        self.t = 0
+        return {"manager": 0}
+
+    def step(self, actions):
+        self.t += 1
+        ((agent, action),) = actions.items()
+        sights = {agent if agent != "manager" else f"hand {self.t}": np.zeros(2, np.float32)}
+        if agent == "manager":
+            return sights, {agent: action}, {"__all__": False}, {}
+        return sights | {"manager": 1}, {agent: action}, {agent: True, "__all__": self.t == 6}, {}
+
+
+class CountsUp:
+    def __init__(self, observation_space, action_space, config):
+        pass
+
+    def get_initial_state(self):
+        return [1]
+
+    def compute_actions(self, obs_batch, state_batches, prev_action_batch=None):
+        return list(state_batches[0]), [state_batches[0] + 1], {}
+
+
+class NeedsStates(AlwaysTwo):
+    def compute_actions(self, obs_batch, state_batches):
+        return [self.action + len(state_batches)] * len(obs_batch), [], {}
+
+
+@pytest.mark.parametrize(("manager", "pay"), [(CountsUp, 1 + 2 + 3), (NeedsStates, 3 * 3)])
+def test_agents_that_come_later_have_their_policys_spaces(make, caplog, manager, pay):
+    policies = {
+        "high": (manager, spaces.Discrete(2), spaces.Discrete(4), {"action": 3}),
+        "low": (None, spaces.Box(-1, 1, (2,)), spaces.Discrete(1, start=7), {}),
+    }
+    mapping = lambda agent: "high" if agent == "manager" else "low"  # noqa: E731
+    trainer = make(
+        "PPO", Delegating, multiagent={"policies": policies, "policy_mapping_fn": mapping}
+    )
+    assert trainer.train()["policy_reward_mean"] == {"high": pay, "low": 7}
+    trainer.save("out")
+    assert "running statistics of NormalizeObservation" in caplog.text

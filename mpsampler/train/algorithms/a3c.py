@@ -99,6 +99,7 @@ class A3CTrainer(TorchTrainer[A3CLearner]):
         "rollout_fragment_length": 10,
         "timesteps_per_iteration": 8000,
         "lr": 1e-3,
+        "adam_epsilon": 1e-5,
         "gae_lambda": 1.0,
         "normalize_rewards": True,
         "vf_loss_coeff": 0.5,

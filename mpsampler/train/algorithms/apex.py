@@ -54,7 +54,7 @@ class ApexTrainer(DQNTrainer):
         "overlap_sampling": None,
     }
     _rules: ClassVar[dict[str, Rule]] = {
-        "max_pending_batches": whole(1),
+        **dict.fromkeys(("max_pending_batches", "timesteps_per_iteration"), whole(1)),
         "epsilon_timesteps": unused("each of APEX's workers keeps one epsilon"),
         "overlap_sampling": unused("APEX always samples while it learns"),
     }

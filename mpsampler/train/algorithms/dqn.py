@@ -223,7 +223,7 @@ class DQNTrainer(TorchTrainer[QLearner]):
         "grad_clip": 10.0,
     }
     _rules: ClassVar[dict[str, Rule]] = {
-        **dict.fromkeys(("timesteps_per_iteration", "buffer_size", "epsilon_timesteps"), whole(1)),
+        **dict.fromkeys(("buffer_size", "epsilon_timesteps"), whole(1)),
         **dict.fromkeys(("minibatch_size", "target_update_interval", "n_step"), whole(1)),
         **dict.fromkeys(("overlap_sampling", "double_q", "dueling"), FLAG),
         **dict.fromkeys(("store_buffer_in_checkpoints", "prioritized_replay"), FLAG),
@@ -232,7 +232,7 @@ class DQNTrainer(TorchTrainer[QLearner]):
         **dict.fromkeys(("updates_per_step", "prioritized_replay_eps"), POSITIVE),
         "prioritized_replay_beta_schedule": schedule_of(FRACTION),
         "hiddens": list_of(whole(1), "a list of layer widths"),
-        "learning_starts": whole(0),
+        **dict.fromkeys(("learning_starts", "timesteps_per_iteration"), whole(0)),
     }
     _live_keys: ClassVar[tuple[str, ...]] = (
         *("timesteps_per_iteration", "overlap_sampling", "store_buffer_in_checkpoints"),
