@@ -131,7 +131,7 @@ def minibatches(steps: Steps, size: int, rng: np.random.Generator | None = None)
     if rng is not None:
         index = torch.as_tensor(rows, device=features.device)
         steps = {name: values.index_select(0, index) for name, values in steps.items()}
-    for pieces in zip(*[values.split(sizes) for values in steps.values()], strict=True):
+    for pieces in zip(*[values.split_with_sizes(sizes) for values in steps.values()], strict=True):
         yield dict(zip(steps, pieces, strict=True))
 
 

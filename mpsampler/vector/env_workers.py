@@ -15,19 +15,18 @@ from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import common_spec
-from mpsampler.envs.seeding import shared_generators
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.payload import Payload, freeze
 from mpsampler.ipc.resources import usable_cpus
-from mpsampler.ipc.segments import Segment, SegmentPool
+from mpsampler.ipc.segments import Segment
 from mpsampler.pool.backends.process import ProcessBackend
-from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
 from mpsampler.pool.options import Options
-from mpsampler.pool.worker_pool import LOST, WorkerPool
+from mpsampler.pool.worker_pool import LOST
 from mpsampler.vector import env_driver
-from mpsampler.vector.env_driver import ADVANCE, EnvDescription, EnvDriver, EnvFunctions
+from mpsampler.vector.env_driver import ADVANCE, EnvDescription
+from mpsampler.vector.env_pool import close_pool, make_pool
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
-from mpsampler.vector.transition import Results, Transition
+from mpsampler.vector.transition import Results, Shown, Transition
 from mpsampler.vector.usual_steps import StepRequests
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
@@ -63,9 +62,9 @@ class EnvWorkers:
         self.envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
         self.worker_of = [worker for worker, own in enumerate(self.envs_of) for _ in own]
         backend = ProcessBackend(options)
-        self.pool = pool = _make_pool(backend, functions, self.envs_of, autoreset_mode, options)
+        self.pool = pool = make_pool(backend, functions, self.envs_of, autoreset_mode, options)
         self._mode, self._pid = autoreset_mode, os.getpid()
-        self.close = weakref.finalize(self, _close, pool, self._pid)
+        self.close = weakref.finalize(self, close_pool, pool, self._pid)
         self.ready: list[int] = []
         #: For each busy worker, its envs' actions and resets, or a job that moves no env.
         self._running: dict[int, Any] = {}
@@ -78,6 +77,8 @@ class EnvWorkers:
         self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
         self._in_mailboxes = False  # whether the running step has been asked for only there
         self._guarded = False
+        #: Until the caller has them: the envs whose results were taken, and the state before that.
+        self._taken: tuple[list[int], set[int], Shown] | None = None
         try:
             pool.begin()
             described = pool.run((env_driver.DESCRIBE,))
@@ -106,6 +107,9 @@ class EnvWorkers:
             for worker in range(len(self.envs_of)):
                 self._notice_restart(worker)
             moved = set(self.ready)
+            if self._taken is not None:
+                taken, self.seen_ended, self.transition.shown = self._taken
+                moved.update(taken)
             for worker, work in self._running.items():
                 if isinstance(work, _Work):
                     moved.update(work.envs(self.envs_of[worker]))
@@ -113,6 +117,7 @@ class EnvWorkers:
             self._ended = self._ended - moved | self.seen_ended & moved
             self._running, self._in_mailboxes = {}, False
             self.drop_results()
+            self._taken = None
         self._guarded = True
         return self
 
@@ -121,7 +126,7 @@ class EnvWorkers:
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
-            self._guarded = False
+            self._guarded, self._taken = False, None
         else:
             self.pool.cancel()
 
@@ -296,6 +301,7 @@ class EnvWorkers:
 
     def take_all(self, *, copied: bool = True) -> Results:
         """After ``wait``: a row for every env. Without ``copied`` the observations are views."""
+        self._taken = self.ready, self.seen_ended, self.transition.shown
         results = self.transition.take_all(self.ready, copied=copied)
         self.ready, self.seen_ended = [], self._ended.copy()
         return results
@@ -303,6 +309,7 @@ class EnvWorkers:
     def take(self, count: int) -> tuple[list[int], Results]:
         """The envs that have been ready for longest, and a row for each."""
         envs = self.ready[:count]
+        self._taken = envs, self.seen_ended, self.transition.shown
         results = self.transition.take(envs)
         seen = self.seen_ended.difference(envs) | self._ended.intersection(envs)
         self.ready, self.seen_ended = self.ready[count:], seen
@@ -369,28 +376,3 @@ def _common_spec(descriptions: Sequence[EnvDescription]) -> EnvSpec:
         return common_spec([EnvSpec(*own[:2]) for own in descriptions], "env")
     except ValueError as error:
         raise SamplerError(str(error)) from None  # a RuntimeError, as from gymnasium's own
-
-
-def _make_pool(
-    backend: ProcessBackend,
-    functions: list[Callable[[], Any]],
-    envs_of: list[range],
-    mode: AutoresetMode,
-    options: Options,
-) -> WorkerPool:
-    segments = SegmentPool()
-    every = [functions[envs.start : envs.stop] for envs in envs_of]
-    states = []
-    for envs, own, shared in zip(envs_of, every, shared_generators(every), strict=True):
-        update = EnvFunctions(own, envs.start, shared)
-        payload = freeze(update, "env_fns", segments, inherit=backend.inherits)
-        states.append(WorkerState(envs=(EnvChange(payload, "replace", True),)))
-    same_step = freeze(mode is AutoresetMode.SAME_STEP, "the mode")
-    state, seed = DesiredState(tuple(states)), secrets.randbits(31)
-    return WorkerPool(backend, options, segments, EnvDriver, same_step, state, seed)
-
-
-def _close(pool: WorkerPool, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child's exit must not stop its parent's workers
-        pool.interrupt()
-        pool.close()

@@ -15,7 +15,7 @@ Info = dict[Any, Any]
 #: are all numpy numbers of one type are that type's code and their bytes, which pickle quickly.
 InfoGroup = tuple[tuple[Any, ...], list[int], list[list[Any] | tuple[str, bytes]]]
 
-_TYPE_CODES = {kind: np.dtype(kind).char for kind in IMMUTABLE if issubclass(kind, np.number)}
+_TYPE_CODES: dict[type, str] = {np.dtype(code).type: code for code in "bhilqBHILQefd"}
 
 
 class InfosByEnv(dict[int, Info]):

@@ -31,6 +31,10 @@ class Results(NamedTuple):
     finals: dict[int, tuple[Any, Info]]
 
 
+#: Says which observations the caller got last.
+Shown = tuple[int, dict[int, Any]]
+
+
 class Transition:
     """Each env's latest results.
 
@@ -50,6 +54,15 @@ class Transition:
         self._objects: dict[int, Any] = {}
         self._given_objects: dict[int, Any] = {}
         self.abandon()
+
+    @property
+    def shown(self) -> Shown:
+        """Assigning an earlier value undoes a ``take_all`` whose results never arrived."""
+        return self.buffer, self._given_objects
+
+    @shown.setter
+    def shown(self, earlier: Shown) -> None:
+        self.buffer, self._given_objects = earlier
 
     def abandon(self) -> None:
         """Forget what has arrived and was not taken."""

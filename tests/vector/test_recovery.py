@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -10,8 +11,10 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import mpsampler as mps
+from mpsampler.vector import infos
 from tests.doubles import EPISODE, STEP, TAG, CodedEnv
 from tests.failures.helpers import Cued, alarm, alive, cue, start_script, wait_until
+from tests.vector.doubles import SPACES, Echo, assert_same
 
 LONG = {"shortest": 99, "longest": 99}
 
@@ -109,6 +112,20 @@ def test_interrupts_leave_no_gap_inside_an_episode(closing, mode):
         assert (after[~starts, STEP] == before[~starts, STEP] + ~lost[~starts]).all()
         assert (after[~starts, EPISODE] == before[~starts, EPISODE]).all()
         before, ended = after, done
+
+
+@pytest.mark.parametrize("space", ["box", "text"])
+def test_a_step_that_is_interrupted_on_its_way_out_is_not_skipped(closing, monkeypatch, space):
+    env_fns = [functools.partial(Echo, SPACES[space])] * 6
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=1))
+    for seed in range(4):  # in some, the lost step ends an episode
+        first, actions = envs.reset(seed=10 * seed)[0], envs.action_space.sample()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(infos, "batched", Mock(side_effect=KeyboardInterrupt))
+            envs.step(actions)
+        observations, _, _, truncated, info = envs.step(actions)
+        assert truncated.all() and info["episode_interrupted"].all()
+        assert_same(observations, first)
 
 
 def test_nothing_is_left_after_kill_and_no_main_guard_is_needed():

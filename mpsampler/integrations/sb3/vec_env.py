@@ -103,7 +103,9 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         if not self._stepping or self._workers.interrupted:
             raise SamplerError("Call step_async first.")
         with self._guard():
-            results = self._results()
+            return self._as_step(self._results())
+
+    def _as_step(self, results: Results) -> VecEnvStepReturn:
         step_infos = self._infos_by_env(results)
         for env, (_, final_info) in results.finals.items():
             self.reset_infos[env], step_infos[env] = step_infos[env], final_info

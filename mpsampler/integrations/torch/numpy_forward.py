@@ -90,7 +90,7 @@ class NumpyForward:
 
 
 def _list_parts(modules: Iterable[Any], parts: list[Any]) -> bool:
-    """Append the layers, and their weights' addresses. False if one is of an unknown kind."""
+    """Append the layers, and where their weights lie. False if one is of an unknown kind."""
     for module in modules:
         kind = type(module)
         if not is_unmodified(module):
@@ -99,7 +99,8 @@ def _list_parts(modules: Iterable[Any], parts: list[Any]) -> bool:
             weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
             if type(weight) is not nn.Parameter or "bias" in module.__dict__:
                 return False
-            parts += module, weight.data_ptr(), bias is not None and bias.data_ptr()
+            parts += module, weight.data_ptr(), weight.stride(), weight.shape
+            parts.append(bias is not None and bias.data_ptr())
         elif kind in _ACTIVATIONS or kind is nn.Flatten:
             parts.append(module)
         elif kind is nn.Sequential:

@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+from unittest.mock import Mock
 
 import ale_py
 import gymnasium
@@ -225,3 +226,14 @@ def test_calls_between_the_halves_of_a_step(pair):
     ours.close()
     with pytest.raises(mps.SamplerError, match="closed"):
         ours.reset()
+
+
+def test_a_step_that_is_interrupted_on_its_way_out_is_not_skipped(pair, monkeypatch):
+    ours, _ = pair("CartPole-v1")
+    first, actions = ours.reset(), np.zeros(3, int)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ours, "_infos_by_env", Mock(side_effect=KeyboardInterrupt))
+        ours.step(actions)
+    _, _, dones, infos = ours.step(actions)
+    assert dones.all() and all(info["episode_interrupted"] for info in infos)
+    assert_identical(np.stack([info["terminal_observation"] for info in infos]), first)

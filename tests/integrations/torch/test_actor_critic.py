@@ -177,7 +177,12 @@ def reassign(critic):
     critic[0].weight.data = torch.randn(16, 4)
 
 
+def reread(critic):
+    critic[0].weight.data = critic[0].weight.data.view(4, 16).t()
+
+
 CHANGES = {
+    "new strides": (reread, False),
     "new storage": (reassign, False),
     "assigned state": (lambda c: c.load_state_dict(mlp(1).state_dict(), assign=True), False),
     "new activation": (lambda c: c.__setitem__(1, nn.ReLU()), False),
