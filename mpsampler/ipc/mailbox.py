@@ -6,6 +6,7 @@ its death. Whoever gets no answer soon asks for the same one over the socket.
 """
 
 import platform
+from collections.abc import Sequence
 
 #: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
 #: barrier, so elsewhere only a system call orders memory, and nobody may listen to a mailbox.
@@ -17,43 +18,59 @@ _HEADER_BYTES = 64
 _NOT_HERE = -1
 
 
-class Mailbox:
-    """One process's view of it. Each number is written last, after all that it announces.
+class Mailboxes:
+    """The parent's view of all its workers', which it asks together.
 
-    Attributes:
-        number: Of the latest request that this process has made or taken.
+    Both sides write each number last, after all that it announces.
     """
 
+    def __init__(self, memories: Sequence[memoryview]) -> None:
+        self._boxes = list(map(_parts, memories))
+        self._number = 0
+
+    def ask(self, argument: int) -> bool:
+        """Make the next request. Returns whether every worker was listening."""
+        number = self._number = self._number + 1
+        listening = True
+        for cells, _ in self._boxes:
+            cells[_ARGUMENT] = argument
+            cells[_ASKED] = number
+            if not cells[_LISTENING]:
+                listening = False
+        return listening
+
+    def are_answered(self) -> bool:
+        for cells, _ in self._boxes:  # noqa: SIM110  # a generator would take three times as long
+            if cells[_ANSWERED] != self._number:
+                return False
+        return True
+
+    def read(self) -> list[bytes] | None:
+        """After ``are_answered``: the answers, or None if one must come over the socket."""
+        answers = []
+        for cells, body in self._boxes:
+            if (size := cells[_SIZE]) == _NOT_HERE:
+                return None
+            answers.append(body[:size].tobytes() if size else b"")
+        return answers
+
+
+class Mailbox:
+    """A worker's view of its own."""
+
     def __init__(self, memory: memoryview) -> None:
-        self._cells = memory[:_HEADER_BYTES].cast("q")
-        self._body = memory[_HEADER_BYTES:]
-        self.number = 0
-
-    def ask(self, argument: int) -> int:
-        """Make the next request. Returns whether the worker was listening."""
-        cells = self._cells
-        cells[_ARGUMENT] = argument
-        self.number += 1
-        cells[_ASKED] = self.number
-        return cells[_LISTENING]
-
-    def is_answered(self) -> bool:
-        return self._cells[_ANSWERED] == self.number
-
-    def read(self) -> bytes | None:
-        """After ``is_answered``: the answer, or None if it must come over the socket."""
-        size = self._cells[_SIZE]
-        return None if size == _NOT_HERE else self._body[:size].tobytes()
+        self._cells, self._body = _parts(memory)
+        self._number = 0
 
     def listen(self, listening: bool) -> None:
         self._cells[_LISTENING] = listening
 
     def has_request(self) -> bool:
-        return self._cells[_ASKED] != self.number
+        return self._cells[_ASKED] != self._number
 
     def take(self) -> int:
         """After ``has_request``: its argument."""
-        self.number = self._cells[_ASKED]
+        self._number = self._cells[_ASKED]
         return self._cells[_ARGUMENT]
 
     def answer(self, body: bytes | None) -> None:
@@ -63,4 +80,8 @@ class Mailbox:
         else:
             self._cells[_SIZE] = size = len(body)
             self._body[:size] = body
-        self._cells[_ANSWERED] = self.number
+        self._cells[_ANSWERED] = self._number
+
+
+def _parts(memory: memoryview) -> tuple[memoryview, memoryview]:
+    return memory[:_HEADER_BYTES].cast("q"), memory[_HEADER_BYTES:]

@@ -18,6 +18,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import close_or_warn, is_env
 from mpsampler.envs.vector import is_vector
+from mpsampler.ipc.mailbox import Mailbox
 from mpsampler.ipc.payload import Payload
 from mpsampler.ipc.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
@@ -120,7 +121,7 @@ class EnvDriver(Driver):
         if target is not None:
             self._shared = SharedArrays(self._envs.spec, target.segment, target.steps)
             mailbox, cells = self._shared.mailbox(self._rows), self._context.heartbeat.cells
-            self._usual_steps = StepServer(mailbox, self._usual_step, cells)
+            self._usual_steps = StepServer(Mailbox(mailbox), self._usual_step, cells)
         if type(job) is Call:
             return self.apply(job.request)
         return getattr(self, job[0])(*job[1:])
@@ -175,14 +176,14 @@ class EnvDriver(Driver):
             self._jobs += 1
             envs.before_call()
         if stepping is None:
-            stepping = list(itertools.filterfalse(resets.__contains__, self._rows))
+            stepping = [row for row in self._rows if row not in resets] if resets else self._rows
         infos, finals, rewards = InfosByEnv(), {}, self._no_rewards
         envs.ends, envs.final_observations = [], {} if self._same_step else None
         if stepping:
             self._activity = "in step"
-            actions = (
-                self._shared.actions(actions).copy() if type(actions) is str else actions.load()
-            )
+            actions = self._shared.actions(actions) if type(actions) is str else actions.load()
+            if type(actions) is np.ndarray and actions.ndim > 1:  # an env may keep its row
+                actions = actions.copy()
             rewards, _ = envs.step_in_place(actions, stepping, infos, first)  # type: ignore[arg-type]
             if self._context.check_finite:
                 self._check_finite(stepping, actions, rewards)

@@ -16,6 +16,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
+from mpsampler.ipc.mailbox import Mailboxes
 from mpsampler.ipc.payload import Payload, freeze
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.ipc.segments import Segment
@@ -27,7 +28,7 @@ from mpsampler.vector.env_driver import ADVANCE, EnvDescription
 from mpsampler.vector.env_pool import close_pool, make_pool
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Shown, Transition
-from mpsampler.vector.usual_steps import StepRequests
+from mpsampler.vector.usual_steps import results_from
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
 
@@ -39,7 +40,7 @@ class EnvWorkers:
     """Starts resets and steps of chosen envs, and writes what they return into a ``Transition``.
 
     An env whose episode is lost is truncated at its next step, with its last observation. That
-    holds for a worker's death, and for any exception that comes between ``guard`` and its end.
+    holds for a worker's death, and for any exception that comes inside ``with workers:``.
 
     Attributes:
         descriptions: Each env's spaces, metadata and render mode.
@@ -75,6 +76,7 @@ class EnvWorkers:
         self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
         self._attributes: dict[tuple[int, str], Payload] = {}
         self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
+        self._usual_work, self._every_env = dict.fromkeys(range(count), _USUAL_STEP), list(range(n))
         self._in_mailboxes = False  # whether the running step has been asked for only there
         self._guarded = False
         #: Until the caller has them: the envs whose results were taken, and the state before that.
@@ -93,13 +95,13 @@ class EnvWorkers:
             self._shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
             self.transition = Transition(spec.observation_space, n, self._shared)
             mailboxes = list(map(self._shared.mailbox, self.envs_of)) if self._shared else []
-            self._requests = StepRequests(mailboxes, backend.waiter)
+            self._mailboxes, self._waiter = Mailboxes(mailboxes), backend.waiter
         except BaseException:
             self.close()
             raise
 
-    def guard(self) -> "EnvWorkers":
-        """Put each public call of a vector env in ``with workers.guard():``."""
+    def __enter__(self) -> None:
+        """Put each public call of a vector env in ``with workers:``."""
         if os.getpid() != self._pid:
             raise SamplerError("The vector env belongs to the process that made it.")
         if self._guarded:  # the last call raised
@@ -119,10 +121,6 @@ class EnvWorkers:
             self.drop_results()
             self._taken = None
         self._guarded = True
-        return self
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
@@ -166,9 +164,9 @@ class EnvWorkers:
         for env in self._ended:
             orders[env] |= RESET
         shared.orders[:] = orders
-        self._running = dict.fromkeys(range(len(self.envs_of)), _USUAL_STEP)
+        self._running = self._usual_work.copy()
         self._ended = set()
-        self._in_mailboxes = self._requests.ask(dtype)
+        self._in_mailboxes = self._mailboxes.ask(ord(dtype)) and self._waiter.will_spin
         if not self._in_mailboxes:
             self._send_usual_step()
 
@@ -232,7 +230,7 @@ class EnvWorkers:
         deadline = None if timeout is None else time.monotonic() + timeout
         if self._in_mailboxes:
             self._in_mailboxes = False
-            if (results := self._requests.results()) is None:
+            if (results := results_from(self._mailboxes, self._waiter)) is None:
                 self._send_usual_step()
             else:
                 self._take_usual_step(results)
@@ -252,8 +250,7 @@ class EnvWorkers:
             ended = result and self.transition.record(envs.start, result)
             if ended and self._mode is not AutoresetMode.SAME_STEP:
                 self._ended.update(ended)
-            self.ready += envs
-        self._running = {}
+        self.ready, self._running = self._every_env.copy(), {}
 
     def poll(self, *timeout: float) -> bool:
         """Take the results that arrive next, and redo the work of any worker that was lost."""

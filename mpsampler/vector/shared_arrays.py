@@ -7,7 +7,6 @@ import numpy as np
 from mpsampler.data.fields import REWARD, Field, Fields
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
-from mpsampler.ipc.mailbox import Mailbox
 from mpsampler.ipc.segments import Segment
 from mpsampler.workers.layout import Layout, Rows
 
@@ -51,9 +50,9 @@ class SharedArrays:
             and actions.dtype.isnative
         )
 
-    def mailbox(self, rows: range) -> Mailbox:
-        """That of the worker which has these rows."""
-        return Mailbox(self._mail[rows.start : rows.stop].ravel().data)
+    def mailbox(self, rows: range) -> memoryview:
+        """The memory of the one whose worker has these rows."""
+        return self._mail[rows.start : rows.stop].ravel().data
 
     def actions(self, dtype: str) -> Array:
         if dtype not in self._actions:

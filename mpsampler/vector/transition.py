@@ -48,6 +48,7 @@ class Transition:
         self._shared = shared is not None
         self._buffers = shared.observations if shared else ([], [])
         self._rewards = shared.rewards if shared else np.zeros(n)
+        self._no_flags = np.zeros(n, bool)
         #: The buffer that workers write.
         self.buffer = 0
         # Observations that cannot be shared, by env: as they arrived, and as the caller got them.
@@ -148,9 +149,9 @@ class Transition:
         empty: Any = create_empty_array(self._space, len(envs), np.zeros)
         return concatenate(self._space, copy.deepcopy([self._objects[env] for env in envs]), empty)
 
-    @staticmethod
-    def _flag_arrays(flags: dict[int, tuple[bool, bool]], n: int) -> tuple[Array, Array]:
-        terminations, truncations = np.zeros(n, bool), np.zeros(n, bool)
+    def _flag_arrays(self, flags: dict[int, tuple[bool, bool]], n: int) -> tuple[Array, Array]:
+        no_flags = self._no_flags if n == self._n else self._no_flags[:n]
+        terminations, truncations = no_flags.copy(), no_flags.copy()
         for row, (terminated, truncated) in flags.items():
             terminations[row], truncations[row] = terminated, truncated
         return terminations, truncations

@@ -8,44 +8,25 @@ whether or not it has been taken by then. So waking, errors, deaths and stalls s
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from mpsampler.ipc import keeper, pickling
-from mpsampler.ipc.mailbox import ORDERED, Mailbox
+from mpsampler.ipc.mailbox import ORDERED, Mailbox, Mailboxes
 from mpsampler.ipc.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.workers.command_handler import USER_ERRORS
 from mpsampler.workers.messages import Importable
 
 
-class StepRequests:
-    """The parent's end."""
-
-    def __init__(self, mailboxes: Sequence[Mailbox], waiter: Waiter) -> None:
-        self._mailboxes, self._waiter = mailboxes, waiter
-
-    def ask(self, dtype: str) -> bool:
-        """Start a step with actions of that type code. False if the workers need a job to."""
-        argument, listening = ord(dtype), self._waiter.will_spin
-        for mailbox in self._mailboxes:
-            if not mailbox.ask(argument):
-                listening = False
-        return listening
-
-    def results(self) -> list[Any] | None:
-        """Each worker's, or None if they are not all there after a bounded spin."""
-        if not self._waiter.spin(self._are_answered):
-            return None
-        results = []
-        for mailbox in self._mailboxes:
-            if (body := mailbox.read()) is None:
-                return None
-            results.append(pickling.load([body]) if body else None)
-        return results
-
-    def _are_answered(self) -> bool:
-        return all(map(Mailbox.is_answered, self._mailboxes))
+def results_from(mailboxes: Mailboxes, waiter: Waiter) -> list[Any] | None:
+    """In the parent: each worker's, or None if they are not all there after a bounded spin."""
+    if not waiter.spin(mailboxes.are_answered) or (answers := mailboxes.read()) is None:
+        return None
+    results = []
+    for answer in answers:
+        results.append(pickling.load((answer,)) if answer else None)
+    return results
 
 
 class StepServer:

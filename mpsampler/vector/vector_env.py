@@ -117,6 +117,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self.observation_space, self.single_observation_space = spaces
         self.single_action_space = descriptions[0].action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._actions_shape = self.action_space.shape
         self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = descriptions[0].render_mode
 
@@ -132,7 +133,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             seed: A seed or None for each env, or one number to which each adds its index.
         """
         seeds, every_options = self._check_reset(seed, options)
-        with self._workers.guard():
+        with self._workers:
             self._workers.reset(seeds, every_options)
             self._workers.wait()
             return self._take_reset()
@@ -144,7 +145,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     ) -> None:
         """The first half of ``reset``."""
         seeds, every_options = self._check_reset(seed, options)
-        with self._workers.guard():
+        with self._workers:
             self._workers.reset(seeds, every_options)
             self._waiting = "reset"
 
@@ -158,7 +159,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         if len(seeds) < self.num_envs and not self._was_reset:
             raise error.ResetNeeded("Reset all the envs once, before resetting some.")
         if len(seeds) == self.num_envs and self._waiting == "recv":
-            with self._workers.guard():
+            with self._workers:
                 self._queued.clear()
                 self._workers.wait()
                 self._workers.drop_results()
@@ -175,15 +176,15 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     def step(self, actions: Any) -> Step:
         """Step every env. Each gets its action as it is given, in the same dtype."""
         workers, each = self._workers, self._check_step(actions)
-        with workers.guard():
+        with workers:
             workers.step_all(each)
             workers.wait()
-            return self._take_step()
+            return _as_step(workers.take_all(copied=self.copy))
 
     def step_async(self, actions: Any) -> None:
         """The first half of ``step``, after which the caller is free until ``step_wait``."""
         each = self._check_step(actions)
-        with self._workers.guard():
+        with self._workers:
             self._workers.step_all(each)
             self._waiting = "step"
 
@@ -201,6 +202,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                 f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
                 'Reset them first, with options={"reset_mask": mask}.'
             )
+        if type(actions) is np.ndarray and actions.shape == self._actions_shape:
+            return actions
         return self._each_action(actions, self.num_envs)
 
     def _take_step(self) -> Step:
@@ -208,7 +211,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
 
     def _wait(self, name: str, timeout: float | None, take: Callable[[], T]) -> T:
         self._check_waiting(name)
-        with self._workers.guard():
+        with self._workers:
             if self._workers.wait(timeout):
                 self._waiting = None
                 return take()
@@ -235,7 +238,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                 f"recv needs {count} envs, but only {len(self._unreceived)} have been started.",
                 "recv",
             )
-        with workers.guard():
+        with workers:
             if self._queued or len(workers.ready) >= count:
                 workers.poll(0)  # a worker that has finished may have more to do
                 self._send_queued()
@@ -254,7 +257,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         envs = arguments.env_ids(self.num_envs, env_ids, self._unreceived)
         each = self._each_action(actions, len(envs))
         each = duplicate(each) if isinstance(each, np.ndarray) else copy.deepcopy(each)
-        with self._workers.guard():
+        with self._workers:
             for index, env in enumerate(envs):
                 self._queued.setdefault(self._workers.worker_of[env], {})[env] = each, index
             self._unreceived.update(envs)
@@ -273,7 +276,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method, or read an attribute, of every env. A rebuilt worker repeats no call."""
         every = self._check_call(name, args, kwargs, while_receiving=True)
-        with self._workers.guard():
+        with self._workers:
             self._finish_sent()
             self._workers.start_applying(env_driver.call_or_get, every)
             self._workers.wait()
@@ -282,7 +285,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """The first half of ``call``."""
         every = self._check_call(name, args, kwargs, while_receiving=False)
-        with self._workers.guard():
+        with self._workers:
             self._workers.start_applying(env_driver.call_or_get, every)
             self._waiting = "call"
 
@@ -311,7 +314,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         if len(values) != self.num_envs:
             raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
         self._check_idle("set_attr", while_receiving=True)
-        with self._workers.guard():
+        with self._workers:
             self._finish_sent()
             self._workers.set_attribute(name, dict(enumerate(values)))
 

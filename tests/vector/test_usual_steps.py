@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import mpsampler as mps
 from mpsampler.ipc import waiting
-from mpsampler.ipc.mailbox import ORDERED, Mailbox
+from mpsampler.ipc.mailbox import ORDERED, Mailbox, Mailboxes
 from mpsampler.vector import usual_steps
 from tests.doubles import STEP, CodedEnv
 from tests.vector.doubles import SPACES, Echo, assert_same
@@ -88,7 +88,7 @@ def test_a_result_that_does_not_fit_comes_whole_and_its_step_is_taken_once(make,
 
 def test_a_parent_that_stops_spinning_gets_the_same_step(make, monkeypatch):
     envs, oracle = make(Moody)
-    monkeypatch.setattr(Mailbox, "is_answered", lambda _: False)
+    monkeypatch.setattr(Mailboxes, "are_answered", lambda _: False)
     monkeypatch.setattr(waiting, "_SPIN_SECONDS", 0.05)
     for actions in np.full((4, 3), 5):
         assert_same(envs.step(actions), oracle.step(actions))
@@ -125,7 +125,7 @@ def test_a_death_truncates_and_the_next_worker_goes_on(make):
 
 def test_a_request_that_was_given_up_is_not_taken_later():
     memory, taken = memoryview(bytearray(128)), []
-    parent, waiter = Mailbox(memory), waiting.Waiter(may_spin=True)
+    parent, waiter = Mailboxes([memory]), waiting.Waiter(may_spin=True)
     waiter._was_short = True
     server = usual_steps.StepServer(Mailbox(memory), taken.append, memoryview(bytes(64)))
     parent.ask(ord("f"))

@@ -141,7 +141,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
     def _guard(self) -> EnvWorkers:
         if not self._workers.close.alive:
             raise SamplerError("The VecEnv is closed.")
-        return self._workers.guard()
+        return self._workers
 
     @contextlib.contextmanager
     def _idle_workers(self) -> Iterator[None]:
