@@ -5,7 +5,6 @@ import select
 from collections.abc import Callable
 from time import perf_counter
 
-_SPIN_SECONDS = 0.002
 _SPINS_PER_MOVE = 32
 
 
@@ -21,6 +20,7 @@ class Waiter:
 
     def __init__(self, *, may_spin: bool = False) -> None:
         self.may_spin = may_spin
+        self.spin_seconds = 0.002
         self._poller = select.poll()
         self._was_short = False
         #: A CPU to return to now and then. Processes that spin are always runnable, so the kernel
@@ -76,7 +76,7 @@ class Waiter:
             if self._spins % _SPINS_PER_MOVE == 0:
                 _move_to(self.home)
             self._spins += 1
-        return perf_counter() + _SPIN_SECONDS
+        return perf_counter() + self.spin_seconds
 
 
 def _move_to(cpu: int) -> None:

@@ -23,12 +23,11 @@ from mpsampler.ipc.segments import Segment
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.options import Options
 from mpsampler.pool.worker_pool import LOST
-from mpsampler.vector import env_driver
+from mpsampler.vector import env_driver, usual_steps
 from mpsampler.vector.env_driver import ADVANCE, EnvDescription
 from mpsampler.vector.env_pool import close_pool, make_pool
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Shown, Transition
-from mpsampler.vector.usual_steps import results_from
 from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
 
@@ -63,6 +62,7 @@ class EnvWorkers:
         self.envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
         self.worker_of = [worker for worker, own in enumerate(self.envs_of) for _ in own]
         backend = ProcessBackend(options)
+        backend.waiter.spin_seconds = usual_steps.SPIN_SECONDS
         self.pool = pool = make_pool(backend, functions, self.envs_of, autoreset_mode, options)
         self._mode, self._pid = autoreset_mode, os.getpid()
         self.close = weakref.finalize(self, close_pool, pool, self._pid)
@@ -230,7 +230,7 @@ class EnvWorkers:
         deadline = None if timeout is None else time.monotonic() + timeout
         if self._in_mailboxes:
             self._in_mailboxes = False
-            if (results := results_from(self._mailboxes, self._waiter)) is None:
+            if (results := usual_steps.results_from(self._mailboxes, self._waiter)) is None:
                 self._send_usual_step()
             else:
                 self._take_usual_step(results)

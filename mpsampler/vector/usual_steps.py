@@ -18,6 +18,10 @@ from mpsampler.ipc.waiting import Waiter
 from mpsampler.workers.command_handler import USER_ERRORS
 from mpsampler.workers.messages import Importable
 
+#: Longer than a sampler's, since a vector env waits at every step. It covers a step of 16 MuJoCo
+#: envs on a busy machine.
+SPIN_SECONDS = 0.006
+
 
 def results_from(mailboxes: Mailboxes, waiter: Waiter) -> list[Any] | None:
     """In the parent: each worker's, or None if they are not all there after a bounded spin."""
@@ -63,6 +67,7 @@ class StepServer:
         belongs to a call that was given up.
         """
         mailbox, expected, self._expects_more = self._mailbox, self._expects_more, False
+        waiter.spin_seconds = SPIN_SECONDS
         if not (expected and waiter.will_spin):
             return
         mailbox.listen(True)

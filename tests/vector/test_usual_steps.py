@@ -20,14 +20,14 @@ PATIENCE = 20.0  # so that no load on the machine makes either side stop spinnin
 
 
 def patient(make_env, ordered=ORDERED):
-    waiting._SPIN_SECONDS, usual_steps.ORDERED = PATIENCE, ordered
+    usual_steps.SPIN_SECONDS, usual_steps.ORDERED = PATIENCE, ordered
     return make_env()
 
 
 @pytest.fixture
 def make(closing, monkeypatch):
     """A vector env whose worker is listening, and an oracle that has taken the same steps."""
-    monkeypatch.setattr(waiting, "_SPIN_SECONDS", PATIENCE)
+    monkeypatch.setattr(usual_steps, "SPIN_SECONDS", PATIENCE)
 
     def make(make_env, ordered=ORDERED, **options):
         env_fns = [functools.partial(patient, make_env, ordered)] * 3
@@ -89,7 +89,7 @@ def test_a_result_that_does_not_fit_comes_whole_and_its_step_is_taken_once(make,
 def test_a_parent_that_stops_spinning_gets_the_same_step(make, monkeypatch):
     envs, oracle = make(Moody)
     monkeypatch.setattr(Mailboxes, "are_answered", lambda _: False)
-    monkeypatch.setattr(waiting, "_SPIN_SECONDS", 0.05)
+    envs._workers.pool.backend.waiter.spin_seconds = 0.05
     for actions in np.full((4, 3), 5):
         assert_same(envs.step(actions), oracle.step(actions))
 
