@@ -86,7 +86,7 @@ def across(label: str, cell: Callable[..., str], workload: str, *rows: str) -> l
 
 def machine(report: Report, results: Results) -> str:
     counts = {len(row.rates) for result in results.all for row in result.rows} - {0}
-    rounds = " or ".join(map(str, sorted(counts)))
+    rounds = " to ".join(map(str, sorted({min(counts), max(counts)})))
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     hardware = ", ".join(report.hardware.values())
     text = f"The figures are medians of {rounds} rounds on an idle machine ({hardware}), "

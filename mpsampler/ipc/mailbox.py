@@ -40,7 +40,7 @@ class Mailboxes:
         return listening
 
     def are_answered(self) -> bool:
-        for cells, _ in self._boxes:  # noqa: SIM110  # a generator would take three times as long
+        for cells, _ in self._boxes:  # noqa: SIM110  # a generator would be one more call
             if cells[_ANSWERED] != self._number:
                 return False
         return True
