@@ -20,7 +20,10 @@ from mpsampler.train.streaming import BatchStream, refuse_input
 
 #: The episode info in whose first row a worker sends its ``Gradient``.
 _GRADIENT = "a3c_gradient"
-_WORKER_KEYS = ("gamma", "gae_lambda", "vf_loss_coeff", "entropy_coeff", "clip_rewards")
+_WORKER_KEYS = (
+    *("gamma", "gae_lambda", "vf_loss_coeff", "entropy_coeff", "clip_rewards"),
+    "adam_epsilon",
+)
 
 
 class Gradient(NamedTuple):
