@@ -15,7 +15,9 @@ from mpsampler.data.nest import Array
 
 Infos: TypeAlias = dict[Any, Array]
 
-_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bhilqBHILQefd")})
+#: numpy's codes for its booleans, and for its real numbers of up to 8 bytes.
+TYPE_CODES = "?bhilqBHILQefd"
+_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in TYPE_CODES)})
 IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
 _NUMERIC_KINDS = "biufc"
 _SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)

@@ -60,7 +60,7 @@ class Waiter:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
         poll, deadline = self._poller.poll, self._start_spinning()
-        if self._was_short and self.may_spin and timeout != 0:
+        if self.will_spin and timeout != 0:
             while len(ready := poll(0)) < hoped_for and perf_counter() < deadline:
                 os.sched_yield()
             if ready:
@@ -72,7 +72,7 @@ class Waiter:
 
     def _start_spinning(self) -> float:
         """Returns when to give up."""
-        if self.home is not None and self._was_short and self.may_spin:
+        if self.home is not None and self.will_spin:
             if self._spins % _SPINS_PER_MOVE == 0:
                 _move_to(self.home)
             self._spins += 1

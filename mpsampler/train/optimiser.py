@@ -103,7 +103,7 @@ class Optimiser:
                 )
             if max_norm is not None and norm > max_norm:
                 group.mul_(max_norm / norm)
-        # The functional form: the class's hooks would take twice as long as the step itself.
+        # The functional form: it has none of the class's hooks, which slow a small network.
         adam(
             *([self._values], [self._gradient], [self._mean], [self._square], [], [self._steps]),
             fused=True,

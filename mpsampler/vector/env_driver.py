@@ -181,8 +181,9 @@ class EnvDriver(Driver):
         envs.ends, envs.final_observations = [], {} if self._same_step else None
         if stepping:
             self._activity = "in step"
-            actions = self._shared.actions(actions) if type(actions) is str else actions.load()
-            if type(actions) is np.ndarray and actions.ndim > 1:  # an env may keep its row
+            if type(actions) is not str:
+                actions = actions.load()
+            elif (actions := self._shared.actions(actions)).ndim > 1:  # an env may keep its row
                 actions = actions.copy()
             rewards, _ = envs.step_in_place(actions, stepping, infos, first)  # type: ignore[arg-type]
             if self._context.check_finite:

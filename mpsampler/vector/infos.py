@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import DataError, object_array
-from mpsampler.data.infos import IMMUTABLE, column, mask_key
+from mpsampler.data.infos import IMMUTABLE, TYPE_CODES, column, mask_key
 from mpsampler.data.nest import Array
 
 Info = dict[Any, Any]
@@ -15,7 +15,7 @@ Info = dict[Any, Any]
 #: are all numpy numbers of one type are that type's code and their bytes, which pickle quickly.
 InfoGroup = tuple[tuple[Any, ...], list[int], list[list[Any] | tuple[str, bytes]]]
 
-_TYPE_CODES: dict[type, str] = {np.dtype(code).type: code for code in "bhilqBHILQefd"}
+_CODE_OF: dict[type, str] = {np.dtype(code).type: code for code in TYPE_CODES if code != "?"}
 
 
 class InfosByEnv(dict[int, Info]):
@@ -45,7 +45,7 @@ class InfosByEnv(dict[int, Info]):
 
 
 def _packed(values: Sequence[Any]) -> list[Any] | tuple[str, bytes]:
-    if (code := _TYPE_CODES.get(type(values[0]))) and len(set(map(type, values))) == 1:
+    if (code := _CODE_OF.get(type(values[0]))) and len(set(map(type, values))) == 1:
         return code, b"".join(values)
     return list(values)
 

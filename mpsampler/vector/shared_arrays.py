@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mpsampler.data.fields import REWARD, Field, Fields
+from mpsampler.data.infos import TYPE_CODES
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.segments import Segment
@@ -14,8 +15,7 @@ from mpsampler.workers.layout import Layout, Rows
 BUFFER, RESET = 1, 2
 
 _BYTE = np.dtype(np.uint8)
-# Actions keep the dtype that the caller gave them: any of these, with up to this many bytes.
-_TYPE_CODES, _WIDEST = "?bhilqBHILQefd", 8
+_WIDEST = 8  # actions keep the dtype that the caller gave them, up to this many bytes
 # A worker's mailbox is its envs' rows of this.
 _MAIL = Field("mail", (2048,), _BYTE)
 
@@ -46,7 +46,7 @@ class SharedArrays:
         return (
             type(actions) is np.ndarray
             and actions.shape[1:] == self._shape
-            and actions.dtype.char in _TYPE_CODES
+            and actions.dtype.char in TYPE_CODES
             and actions.dtype.isnative
         )
 

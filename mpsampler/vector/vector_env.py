@@ -179,7 +179,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         with workers:
             workers.step_all(each)
             workers.wait()
-            return _as_step(workers.take_all(copied=self.copy))
+            return self._take_step()
 
     def step_async(self, actions: Any) -> None:
         """The first half of ``step``, after which the caller is free until ``step_wait``."""
