@@ -8,7 +8,7 @@ from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
-from mpsampler.train.registry import ModelCatalog, built_in_class, register_model
+from mpsampler.train.registry import BUILT_IN_MODELS, ModelCatalog, built_in_class, register_model
 from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
 from mpsampler.train.script import Reporter, ScriptTrainer
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mpsampler.train.algorithms.dqn import DQNTrainer
     from mpsampler.train.algorithms.pg import PGTrainer
     from mpsampler.train.algorithms.ppo import PPOTrainer
+    from mpsampler.train.model_v2 import FullyConnectedNetwork, TorchModelV2
 
 __all__ = [
     "A3CTrainer",
@@ -30,6 +31,7 @@ __all__ = [
     "ESTrainer",
     "EpisodeView",
     "FailingTrainer",
+    "FullyConnectedNetwork",
     "IOContext",
     "InputReader",
     "ModelCatalog",
@@ -41,6 +43,7 @@ __all__ = [
     "SaturatingTrainer",
     "SavedAgent",
     "ScriptTrainer",
+    "TorchModelV2",
     "Trainer",
     "describe_checkpoint",
     "get_trainer_class",
@@ -53,7 +56,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The trainers that need torch are imported on first use."""
+    """The trainers and models that need torch are imported on first use."""
+    if name in BUILT_IN_MODELS:
+        return built_in_class(name)
     if name in __all__:
         return built_in_class(name.removesuffix("Trainer").upper())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -100,7 +100,7 @@ class ActionCoder:
             else:
                 values = choices.indices[:, columns].reshape(-1, *leaf.shape) + _start(leaf)
             arrays.append(values.astype(leaf.dtype))
-        return _nested(self.space, iter(arrays))
+        return nested(self.space, iter(arrays))
 
     def encode(self, actions: Nest) -> Choices:
         """The inverse of ``decode``, but for its clipping."""
@@ -156,11 +156,12 @@ def _scaling(low: Array, high: Array) -> tuple[Array, Array]:
     return (low + high) / 2, (high - low) / 2
 
 
-def _nested(space: Any, arrays: Iterator[Array]) -> Nest:
+def nested(space: Any, arrays: Iterator[Any]) -> Nest:
+    """An array for each of the space's leaves, put into its dicts and tuples."""
     if isinstance(space, spaces.Dict):
-        return {key: _nested(item, arrays) for key, item in space.spaces.items()}
+        return {key: nested(item, arrays) for key, item in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_nested(item, arrays) for item in space.spaces)
+        return tuple(nested(item, arrays) for item in space.spaces)
     return next(arrays)
 
 

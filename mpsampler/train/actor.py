@@ -11,6 +11,7 @@ from mpsampler.train.actor_critic import Steps, StochasticPolicy, add_log_std, l
 from mpsampler.train.config import ConfigError
 from mpsampler.train.encoding import Inputs
 from mpsampler.train.learner import Learner
+from mpsampler.train.model_v2 import ModelV2ActorCritic
 
 
 class Actor(nn.Module):
@@ -30,7 +31,7 @@ class ActorPolicy(StochasticPolicy):
     def _build(self) -> nn.Module:
         if self.model["use_lstm"]:
             raise ConfigError("The config key 'model.use_lstm' is offered only for PPO and A3C.")
-        return Actor(self)
+        return ModelV2ActorCritic(self, critic=False) if self.has_model_v2 else Actor(self)
 
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         self.reports_value = False

@@ -13,6 +13,7 @@ from mpsampler.data.nest import Array
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, ActionCoder, Choices
 from mpsampler.train.encoding import Inputs
+from mpsampler.train.model_v2 import ModelV2ActorCritic
 from mpsampler.train.torch_policy import TorchPolicy
 
 #: Tensors by name, with a row for each step.
@@ -77,7 +78,7 @@ class StochasticPolicy(TorchPolicy):
         return {"features": self.encoder(batch.last_observations).features}
 
     def _build(self) -> nn.Module:
-        return ActorCritic(self)
+        return ModelV2ActorCritic(self, critic=True) if self.has_model_v2 else ActorCritic(self)
 
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         if not self.reports_value and (quick := self._in_numpy(inputs.features)) is not None:
@@ -136,11 +137,16 @@ def _categorical(
 
 
 def _gaussian(means: Tensor, log_std: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    constant = log_std.sum() + len(log_std) * _LOG_ROOT_2PI
+    """``log_std`` has a row for each step, or is the same for all."""
+    size = log_std.shape[-1]
+    constant = log_std.sum(-1) + size * _LOG_ROOT_2PI
     squares = nn.functional.mse_loss(means, numbers, reduction="none")
+    if log_std.ndim == 2:
+        log_probs = -0.5 * (squares * (-2 * log_std).exp()).sum(1) - constant
+        return log_probs, constant.mean() + 0.5 * size
     # -0.5 * squares @ (1 / variances) - constant
     log_probs = torch.addmv(constant, squares, (-2 * log_std).exp(), beta=-1, alpha=-0.5)
-    return log_probs, constant + 0.5 * len(log_std)
+    return log_probs, constant + 0.5 * size
 
 
 def _step_arrays(inputs: Inputs, choices: Choices) -> dict[str, Array]:

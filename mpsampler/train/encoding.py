@@ -40,11 +40,13 @@ class Encoder:
     Args:
         space: The env's own observation space.
         filtered: Whether a filter has already turned each Box into floats.
+        raw: Whether pixels keep their values and an action mask is among the features, as the
+            models that were written for RLlib expect.
     """
 
     _filtered = False
 
-    def __init__(self, space: Space[Any], *, filtered: bool) -> None:
+    def __init__(self, space: Space[Any], *, filtered: bool, raw: bool = False) -> None:
         self.space, self._filtered = space, filtered
         self._parts: list[_Part] = []
         column = 0
@@ -52,8 +54,8 @@ class Encoder:
             if not issubclass(type(leaf), _READABLE):
                 raise ValueError(f"Trainers cannot read observations of the space {leaf}.")
             is_bytes = isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8
-            pixels = is_bytes and not filtered and bool(leaf.high.max() == 255)
-            if path != (MASK,):
+            pixels = is_bytes and not (filtered or raw) and bool(leaf.high.max() == 255)
+            if raw or path != (MASK,):
                 self._parts.append(_Part(path, leaf, column, pixels))
             column += spaces.flatdim(leaf)
         if not self._parts:
@@ -147,7 +149,7 @@ class Encoder:
             is_box = type(part.space) is spaces.Box
             if is_box and self._filtered:
                 limit = _FILTERED_LIMIT
-            if is_box and observation_filter and observation_filter.count:
+            if is_box and MASK not in part.path and observation_filter and observation_filter.count:
                 settings = observation_filter.state_dict()["settings"]
                 path = ("observation",) * self._was_wrapped(observation_filter) + part.path
                 shift = item_at(observation_filter.mean, path)

@@ -162,8 +162,8 @@ def _custom_body(shape: Shape, model: Mapping[str, Any]) -> nn.Module:
         return copy.deepcopy(custom)
     if {"action_space", "num_outputs"} <= set(parameters_of(custom) or ()) - set(keywords):
         raise ConfigError(
-            "The config key 'model.custom_model' has the arguments of RLlib's TorchModelV2. Here "
-            "it takes the input's shape, and builds a torch module that computes features."
+            "The config key 'model.custom_model' has the arguments of RLlib's TorchModelV2. Make "
+            "it a subclass of mpsampler.train.TorchModelV2."
         )
     body = custom(shape, **keywords)
     if not isinstance(body, nn.Module):

@@ -17,6 +17,9 @@ _BUILT_IN = {
     "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",
 }
+BUILT_IN_MODELS = {
+    name: f"mpsampler.train.model_v2:{name}" for name in ("FullyConnectedNetwork", "TorchModelV2")
+}
 _RLLIB_NAMES = {
     "__fake": "MockFailing",
     "__sigmoid_fake_data": "MockSaturating",
@@ -46,8 +49,9 @@ def find_trainer(name: str) -> type:
 
 
 def built_in_class(name: str) -> type:
+    """A built-in trainer by its name, or one of the models."""
     try:
-        found: type = pkgutil.resolve_name(_BUILT_IN[name])
+        found: type = pkgutil.resolve_name((_BUILT_IN | BUILT_IN_MODELS)[name])
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

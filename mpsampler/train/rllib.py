@@ -106,6 +106,14 @@ def with_given_name(message: str, given: Config) -> str:
     return message
 
 
+def with_their_model_keys(model: Config) -> dict[str, Any]:
+    """The config under ``model`` with RLlib's names too, for a custom model that reads them."""
+    pairs = [
+        (key.partition("model.")[2], own.partition("model.")[2]) for key, own in _RENAMED.items()
+    ]
+    return {**model, **{theirs: model[own] for theirs, own in pairs if theirs and own in model}}
+
+
 def known_keys(defaults: Config) -> list[str]:
     """RLlib's keys that a trainer with these defaults takes, for suggestions."""
     ours = _flat(defaults)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +20,11 @@ from mpsampler.integrations.torch.numpy_forward import (
     torch_is_unmodified,
 )
 from mpsampler.train import networks
+from mpsampler.train.encoding import Encoder
+from mpsampler.train.model_v2 import ModelV2Body, is_model_v2
 from mpsampler.train.policies import Policy, Weights
+
+_MODEL_V2_FEATURES = 256  # RLlib's default for the layer below DQN's heads
 
 
 class TorchPolicy(Policy):
@@ -31,16 +36,24 @@ class TorchPolicy(Policy):
 
     #: The keys outside ``model`` that shape the network. They join the policy's ``model``.
     _network_keys: ClassVar[tuple[str, ...]] = ()
+    has_model_v2 = False  # for pickles that do not say
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
         super().__init__(spec, config, seed)
         self.model |= {key: config[key] for key in self._network_keys}
+        self.has_model_v2 = is_model_v2(self.model["custom_model"])
+        if self.has_model_v2:
+            filtered = self.encoder.expects_filter
+            self.encoder = Encoder(spec.observation_space, filtered=filtered, raw=True)
         self.network: Any = self._new_network(seed)
         if self.model["custom_model"] is not None:
             del self.model["custom_model"]  # workers need only what it has built
 
     def make_body(self) -> tuple[nn.Module, int]:
-        return networks.make_body(self.encoder, self.model, self.version)
+        if not self.has_model_v2:
+            return networks.make_body(self.encoder, self.model, self.version)
+        body = ModelV2Body(self, [_MODEL_V2_FEATURES, *self.model.get("hiddens", ())][-1])
+        return body, body.width
 
     def adopt(self, signature: Mapping[str, Any]) -> None:
         before = networks.choose_filters(self.encoder, self.model, self.version)
@@ -52,7 +65,10 @@ class TorchPolicy(Policy):
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
         module, inputs = self._exported(preprocessing)
         batch = torch.export.Dim("batch")
-        program = torch.export.export(module, inputs, dynamic_shapes=[{0: batch} for _ in inputs])
+        with warnings.catch_warnings():
+            # A TorchModelV2 keeps activations for its value_function, which is not exported.
+            warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
+            program = torch.export.export(module, inputs, dynamic_shapes=[{0: batch}] * len(inputs))
         path = directory / "model.pt2"
         with path.open("xb") as file:
             torch.export.save(program, file)

@@ -18,6 +18,7 @@ from mpsampler.train.actions import ILLEGAL, Choices
 from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
 from mpsampler.train.encoding import Inputs
 from mpsampler.train.learner import Learner, TorchTrainer, schedule_of
+from mpsampler.train.model_v2 import ModelV2Body
 from mpsampler.train.replay import PrioritizedReplay, Replay, Transitions
 from mpsampler.train.torch_policy import TorchPolicy
 
@@ -33,8 +34,14 @@ class QNetwork(nn.Module):
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
         model = policy.model
-        self.body, width = policy.make_body()
-        self.head = _head(width, policy.n_outputs, model)
+        if policy.has_model_v2 and not (model["hiddens"] or model["dueling"]):
+            body = ModelV2Body(policy, policy.n_outputs)  # as in RLlib, it then gives Q itself
+            body.require_width(policy.n_outputs)
+            self.body: nn.Module = body
+            self.head: nn.Module = nn.Identity()
+        else:
+            self.body, width = policy.make_body()
+            self.head = _head(width, policy.n_outputs, model)
         self.value_head = _head(width, 1, model) if model["dueling"] else None
         self.register_buffer("epsilon", torch.tensor(model["initial_epsilon"]))
 
