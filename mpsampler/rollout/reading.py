@@ -8,8 +8,8 @@ from typing import Any
 
 from mpsampler.common.files import PathLike
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.data.returns import episode_returns
 from mpsampler.rollout.rllib_files import is_shelf, read_old_file
 from mpsampler.rollout.runner import Resets
 from mpsampler.rollout.sb3_models import describe_sb3, is_sb3_file

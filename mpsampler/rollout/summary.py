@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.metrics import episode_returns, policy_returns
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, env_steps_of
+from mpsampler.data.returns import episode_returns, policy_returns
 from mpsampler.rollout.intervals import mean_interval
 from mpsampler.store.episodes import whole_episodes
 

@@ -13,9 +13,9 @@ import numpy as np
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.infos import Infos, column, mask_key
-from mpsampler.data.metrics import RECORD, episode_returns
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array, map_nest, take
+from mpsampler.data.returns import RECORD, episode_returns
 
 __all__ = [
     "ENV_STEP",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.metrics import Episode
+from mpsampler.data.episode_log import Episode
 from mpsampler.data.multi_agent import AnyBatch, places_of, policy_batches
 from mpsampler.data.nest import map_nest
 from mpsampler.store.episodes import info_rows

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import mpsampler as mps
-from mpsampler.data.metrics import Episode, EpisodeLog
+from mpsampler.data.episode_log import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.dict_envs import DictEnv
 from mpsampler.envs.resolver import name_of_env

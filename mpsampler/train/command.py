@@ -14,7 +14,7 @@ from mpsampler import SamplerError
 from mpsampler.common.errors import one_line
 from mpsampler.common.files import locked, remove_drafts
 from mpsampler.common.signals import StopSignals
-from mpsampler.data.metrics import summarise
+from mpsampler.data.episode_log import summarise
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.train import checkpoints, registry
 from mpsampler.train.config import ConfigError

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from mpsampler.data.metrics import Episode, summarise
+from mpsampler.data.episode_log import Episode, summarise
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.train.callbacks import EpisodeCallbacks, EpisodeView
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID

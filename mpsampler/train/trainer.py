@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
 from mpsampler.common.files import PathLike
-from mpsampler.data.metrics import summarise
+from mpsampler.data.episode_log import summarise
 from mpsampler.envs.seeding import derive
 from mpsampler.train import checkpoints, registry, rllib
 from mpsampler.train.callbacks import EpisodeInfo, EpisodeView

@@ -9,7 +9,8 @@ import pytest
 
 import mpsampler as mps
 from mpsampler import EpisodeTracker, log_multitask_performance, log_performance
-from mpsampler.data import metrics
+from mpsampler.data.episode_log import EpisodeLog, summarise
+from mpsampler.data.returns import episode_returns, policy_returns
 from tests.train.doubles import Duel
 
 
@@ -142,11 +143,11 @@ def test_recorded_return_is_preferred_and_the_other_is_named():
         scaled(Scripted([10, 20])), Scripted([4], infos={0: {"episode": 7}})
     )
     returns, logged = log_performance(0, batch, 1, prefix="a")
-    assert returns.tolist() == metrics.episode_returns(batch).tolist() == [30, 4]
+    assert returns.tolist() == episode_returns(batch).tolist() == [30, 4]
     means = [logged[f"a/{name}"] for name in ("AverageWrappedReturn", "RecordedRate")]
     assert (logged["a/AverageReturn"], means) == (17, [3.5, 0.5])
-    episodes = metrics.EpisodeLog("p", whole=True).update(batch)
-    sources = [metrics.summarise(own)["episode_reward_source"] for own in (episodes[:1], episodes)]
+    episodes = EpisodeLog("p", whole=True).update(batch)
+    sources = [summarise(own)["episode_reward_source"] for own in (episodes[:1], episodes)]
     assert sources == ["recorded", "mixed"]
     tracker = EpisodeTracker()
     with fragments(scaled(Scripted([10, 20, 30])), n_workers=1) as sampler:
@@ -159,7 +160,7 @@ def test_lives_add_up_to_the_recorded_game():
     batch = mps.EpisodeBatch.concatenate(
         *(one_episode_of_each(Scripted([1, 1], infos={1: info})) for info in lives)
     )
-    [game] = metrics.EpisodeLog("p", whole=True, join_lives=True).update(batch)
+    [game] = EpisodeLog("p", whole=True, join_lives=True).update(batch)
     assert (game.reward, game.length) == (70, 6)
 
 
@@ -167,8 +168,8 @@ def test_returns_of_games_include_rewards_that_no_step_holds():
     policies = mps.PolicyMap(dict.fromkeys("abc", idle))
     with mps.LocalSampler(policies, Duel, n_workers=2, seed=0) as sampler:
         batch = sampler.obtain_episodes(3)
-    assert metrics.episode_returns(batch).tolist() == [112] * 3
-    by_policy = {key: own.tolist() for key, own in metrics.policy_returns(batch).items()}
+    assert episode_returns(batch).tolist() == [112] * 3
+    by_policy = {key: own.tolist() for key, own in policy_returns(batch).items()}
     assert by_policy == {"a": [2] * 3, "b": [10] * 3}
 
 

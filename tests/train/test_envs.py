@@ -61,7 +61,7 @@ def test_statistics_say_which_reward_they_sum(make, caplog, recorded, reward):
     assert ("changed by TransformReward" in caplog.text) != recorded
     summary = run_rollout(trainer.save("out"), episodes=2, workers=1, backend="local", out="store")
     assert summary.mean_return == reward
-    assert mps.data.metrics.episode_returns(mps.store.EpisodeStore("store")[0]) == [reward]
+    assert mps.data.returns.episode_returns(mps.store.EpisodeStore("store")[0]) == [reward]
 
 
 def test_running_statistics_that_a_checkpoint_lacks_are_named(make, caplog):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mpsampler.data.metrics import episode_returns
+from mpsampler.data.returns import episode_returns
 from mpsampler.store import EpisodeStore
 from tests.train.doubles import Counter, Relay
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from mpsampler.common.errors import as_value_error, one_line
 from mpsampler.common.files import draft_of
-from mpsampler.data.metrics import episode_returns
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
+from mpsampler.data.returns import episode_returns
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.rollout import digests
 from mpsampler.rollout.action_masks import note_legal_actions
