@@ -1,5 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from mpsampler.train.on_policy import ActorCriticLearner, OnPolicyTrainer, minib
 
 # A minibatch's estimate of the divergence is noisy, so it may exceed the target by this factor.
 _KL_MARGIN = 1.5
+# How far kl_coeff may adapt either way. From 0 it could never come back.
+_MOST_ADAPTATION = 1e6
 
 
 class _Terms(NamedTuple):
@@ -26,10 +29,13 @@ class _Terms(NamedTuple):
 
 
 class PPOLearner(ActorCriticLearner):
+    _kl_factor = 1.0  # by which kl_coeff has been adapted
+
     def learn(self, batch: EpisodeBatch, rng: np.random.Generator) -> dict[str, float]:
         """The paper's Algorithm 1: several epochs of minibatch updates on one batch."""
         config, steps = self.config, self.prepare(batch)
         clip, entropy_coeff = self.setting("clip_param"), self.setting("entropy_coeff")
+        kl_coeff = config["kl_coeff"] * self._kl_factor
         epochs = (
             minibatch
             for _ in range(config["num_epochs"])
@@ -45,6 +51,8 @@ class PPOLearner(ActorCriticLearner):
             loss = policy_loss.add(value_loss, alpha=config["vf_loss_coeff"])  # equation 9
             if entropy_coeff:
                 loss = loss - entropy_coeff * entropy
+            if kl_coeff:
+                loss = loss + kl_coeff * divergence(log_ratio)  # equation 8
 
             history.append(
                 _Terms(*map(Tensor.detach, (policy_loss, value_loss, entropy, log_ratio)))
@@ -53,13 +61,31 @@ class PPOLearner(ActorCriticLearner):
                 break
             self.minimise(loss)
             updates += 1
-        return _means(history) | {
+        means = _means(history)
+        if kl_coeff:
+            self._adapt_kl_coeff(means["kl"])
+        return means | {
             "updates": updates,
             "lr": self.setting("lr"),
             "clip_param": clip,
             "entropy_coeff": entropy_coeff,
+            "kl_coeff": kl_coeff,
             "reward_scale": self.reward_scale.value,
         }
+
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"kl_factors": self._kl_factor}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self._kl_factor = state.get("kl_factors", 1.0)
+
+    def _adapt_kl_coeff(self, kl: float) -> None:
+        """Section 4, with RLlib's thresholds and factors."""
+        if kl > 2 * self.config["kl_target"]:
+            self._kl_factor = min(1.5 * self._kl_factor, _MOST_ADAPTATION)
+        elif kl < 0.5 * self.config["kl_target"]:
+            self._kl_factor = max(0.5 * self._kl_factor, 1 / _MOST_ADAPTATION)
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -81,16 +107,16 @@ def clipped_value_loss(values: Tensor, steps: Steps, clip: float | None) -> Tens
     return torch.max(*errors).mean()
 
 
-def divergence(log_ratio: Tensor) -> float:
+def divergence(log_ratio: Tensor) -> Tensor:
     """An estimate of the KL divergence from the old policy, which is never negative."""
-    return (log_ratio.expm1() - log_ratio).mean().item()
+    return (log_ratio.expm1() - log_ratio).mean()
 
 
 def _means(history: list[_Terms]) -> dict[str, float]:
     *scalars, log_ratios = zip(*history, strict=True)
     means = [torch.stack(values).mean().item() for values in scalars]
     return dict(zip(_Terms._fields, means, strict=False)) | {
-        "kl": divergence(torch.cat(log_ratios))
+        "kl": divergence(torch.cat(log_ratios)).item()
     }
 
 
@@ -110,6 +136,8 @@ class PPOTrainer(OnPolicyTrainer[PPOLearner]):
         "entropy_coeff": 0.0,
         "entropy_coeff_schedule": None,
         "target_kl": None,
+        "kl_coeff": 0.0,
+        "kl_target": 0.01,
         "grad_clip": 0.5,
     }
     _rules: ClassVar[dict[str, Rule]] = {
@@ -122,6 +150,8 @@ class PPOTrainer(OnPolicyTrainer[PPOLearner]):
         "entropy_coeff": NOT_NEGATIVE,
         "entropy_coeff_schedule": schedule_of(NOT_NEGATIVE),
         "target_kl": optional(POSITIVE),
+        "kl_coeff": NOT_NEGATIVE,
+        "kl_target": POSITIVE,
     }
     _live_keys = tuple(_rules)
     _policy_keys = ("model", "gamma")

@@ -140,6 +140,23 @@ def test_target_kl_ends_the_updates(make, target_kl, updates):
     assert trainer.train()["learner"]["default"]["updates"] == updates
 
 
+def test_kl_coeff_holds_the_policy_near_the_old_one(make):
+    def divergence(kl_coeff):
+        trainer = make("PPO", num_epochs=30, lr=1e-3, clip_param=10, kl_coeff=kl_coeff)
+        return trainer.train()["learner"]["default"]["kl"]
+
+    assert divergence(30) < divergence(0) / 10
+
+
+@pytest.mark.parametrize(("kl_target", "factor"), [(1e-12, 1.5), (10, 0.5)])
+def test_kl_coeff_adapts_and_is_restored(make, kl_target, factor):
+    first, second = (make("PPO", kl_coeff=0.2, kl_target=kl_target) for _ in range(2))
+    results = [first.train(), first.train()]
+    second.restore(first.save("out"))
+    weights = [result["learner"]["default"]["kl_coeff"] for result in (*results, second.train())]
+    assert weights == pytest.approx([0.2, 0.2 * factor, 0.2 * factor**2])
+
+
 def test_the_first_batch_is_filtered_like_the_rest(make):
     observations = make("PPO", Counter, observation_filter="MeanStdFilter").sample()
     observations = observations["default"].observations
