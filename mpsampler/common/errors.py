@@ -1,9 +1,11 @@
-"""Putting any exception into one line that a command can print."""
+"""Wording errors and warnings for the user."""
 
 import contextlib
+import sys
+import warnings
 from collections.abc import Iterator
 
-__all__ = ["as_value_error", "one_line"]
+__all__ = ["as_value_error", "one_line", "warn_caller"]
 
 
 def one_line(error: BaseException) -> str:
@@ -22,3 +24,12 @@ def as_value_error(context: str) -> Iterator[None]:
         yield
     except Exception as error:  # unpickling, and users' modules and envs, can raise anything
         raise ValueError(f"{context}: {one_line(error)}") from error
+
+
+def warn_caller(message: str | None) -> None:
+    """Give any message as a warning that points to the code that called mpsampler."""
+    if message is not None:
+        level, frame = 2, sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, stacklevel=level)

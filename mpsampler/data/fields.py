@@ -183,6 +183,9 @@ def as_flags(name: str, values: Any, n: int) -> Array:
 class Fields:
     """Converts between a space's nested values and a flat list with one item per field."""
 
+    #: Whether ``write`` takes a dict with more keys than its space has.
+    drops_extra_keys = False
+
     def __init__(self, space: Space[Any], name: str) -> None:
         self._name = name
         self._tree = _tree(space, name)
@@ -200,7 +203,7 @@ class Fields:
         if self.single:
             arrays[0][row] = self.single.one(value)
             return
-        items = _flatten(self._tree, value, self._name)
+        items = _flatten(self._tree, value, self._name, self.drops_extra_keys)
         for field, array, item in zip(self.flat, arrays, items, strict=True):
             array[row] = field.one(item)
 
@@ -269,12 +272,14 @@ def _child(name: str, key: Any) -> str:
     return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]"
 
 
-def _flatten(tree: Nest, value: Any, name: str) -> Iterator[Any]:
+def _flatten(tree: Nest, value: Any, name: str, extra_keys: bool = False) -> Iterator[Any]:
     if isinstance(tree, Field):
         yield value
         return
     if isinstance(tree, dict):
-        if not isinstance(value, Mapping) or value.keys() != tree.keys():
+        if not isinstance(value, Mapping) or not (
+            value.keys() >= tree.keys() if extra_keys else value.keys() == tree.keys()
+        ):
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value)
             raise DataError(f"{name} has {found}, but its space has the keys {list(tree)}.")
         branches: Any = tree.items()
@@ -289,7 +294,7 @@ def _flatten(tree: Nest, value: Any, name: str) -> Iterator[Any]:
         if isinstance(branch, Field):
             yield value[key]
         else:
-            yield from _flatten(branch, value[key], _child(name, key))
+            yield from _flatten(branch, value[key], _child(name, key), extra_keys)
 
 
 def _fill(tree: Nest, items: Iterator[Any]) -> Nest:

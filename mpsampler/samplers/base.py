@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Generic, Literal, Self
 
+from mpsampler.common.errors import warn_caller
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
@@ -23,7 +24,7 @@ from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers import arguments, saving
 from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.collect import Collector, Request
-from mpsampler.samplers.freezing import Freezer, warn_caller
+from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.stream import Dispatcher, Stream
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.sampling_drivers import make_driver

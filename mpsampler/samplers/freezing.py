@@ -1,12 +1,11 @@
 """Checking the agents and envs that a caller passes, and freezing them as they are now."""
 
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
+from mpsampler.common.errors import warn_caller
 from mpsampler.envs import updates
 from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.resolver import as_update
@@ -18,7 +17,7 @@ from mpsampler.policies.remote import stand_in_for
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import AgentChange, Changes, EnvChange, ParentPolicy
 from mpsampler.pool.options import Options
-from mpsampler.samplers import parent_inference
+from mpsampler.samplers import callers_policy
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.factory import WorkerFactory
 
@@ -91,15 +90,15 @@ class Freezer:
             raise ValueError("The sampler has no agent. Pass a policy as agent_update.")
         agent = update if replaces or policy is None else policy.original
         if copy_seed is not None:
-            parent_inference.check_copyable(agent)
+            callers_policy.check_copyable(agent)
         if update is not None and not replaces:
-            parent_inference.set_parameters(agent, update)
+            callers_policy.set_parameters(agent, update)
             changes = changes._replace(agents=[None] * self._factory.n_workers)
-        acting = agent if copy_seed is None else parent_inference.private_copy(agent, copy_seed)
+        acting = agent if copy_seed is None else callers_policy.private_copy(agent, copy_seed)
         return changes._replace(policy=ParentPolicy(agent, acting))
 
     def _stand_in(self, agent: Any) -> object:
-        parent_inference.check_policy(agent, self._factory.n_workers)
+        callers_policy.check_policy(agent, self._factory.n_workers)
         warn_caller(interface.training_mode_warning(agent))
         return stand_in_for(agent)
 
@@ -214,12 +213,3 @@ def _paths(params: Any) -> list[tuple[Any, ...]]:
         elif value is not None:  # an empty dict or tuple may be a value in its own right
             paths += [(key, *inner) for inner in _paths(value) or [()]]
     return paths
-
-
-def warn_caller(message: str | None) -> None:
-    """Give any message as a warning that points to the code that called the sampler."""
-    if message is not None:
-        level, frame = 2, sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(message, stacklevel=level)

@@ -1,11 +1,10 @@
 """Choosing the workers' actions in the parent, with the caller's own policy."""
 
-import copy
 import itertools
 import pickle
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.data.infos import InfoLog, Infos, block
-from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.errors import WorkerError
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
@@ -23,57 +21,6 @@ from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers.gathering import BatchFormat
 from mpsampler.workers.wire import freeze_answer
-
-
-def check_policy(agent: Any, n_workers: int) -> None:
-    if isinstance(agent, list):
-        raise TypeError('With inference="parent" one policy acts for all workers, not a list.')
-    interface.check_agent(agent)
-    if n_workers > 1 and _hides_state(agent):
-        raise TypeError(
-            'With inference="parent" one policy acts for all workers in turn, so a policy '
-            "with reset or observe needs get_row_states and set_row_states. Add those, or "
-            "stateless = True if it remembers nothing, or use n_workers=1."
-        )
-
-
-def check_copyable(agent: Any) -> None:
-    if _hides_state(agent):
-        raise TypeError(
-            'With inference="parent", submit and stream act with copies of the policy, so a '
-            "policy with reset or observe needs get_row_states and set_row_states."
-        )
-
-
-def _hides_state(agent: Any) -> bool:
-    return any(
-        interface.is_stateful(policy)
-        and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
-        for policy in (agent.policies.values() if isinstance(agent, PolicyMap) else [agent])
-    )
-
-
-def set_parameters(agent: Any, params: Any) -> None:
-    """Give the caller's policy parameters, without changing the caller's dicts."""
-
-    def shallow(value: Any) -> Any:
-        return copy.copy(value) if isinstance(value, dict) else value
-
-    if isinstance(agent, PolicyMap) and isinstance(params, Mapping):
-        params = {key: shallow(own) for key, own in params.items()}
-    interface.set_parameters(agent, shallow(params))
-
-
-def private_copy(agent: Any, seed: int) -> Any:
-    """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
-    result = copy.deepcopy(agent)
-    if generators := interface.generators_of(result):
-        callers = GlobalRandomState()  # a policy's seed method may seed those too
-        try:
-            seed_generators(without(generators, interface.generators_of(agent)), seed)
-        finally:
-            callers.restore()
-    return result
 
 
 class InferenceServer:

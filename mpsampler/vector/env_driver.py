@@ -102,13 +102,18 @@ class EnvDriver(Driver):
     def update_envs(self, update: EnvFunctions) -> None:
         cells, self._first = self._context.heartbeat.cells, update.first
         seed_generators(update.shared_generators, derive(self._context.seed, "shared"))
+        cores: set[int] = set()
         for cells[ITEM], function in enumerate(update.functions, update.first):
             self._built.append(env := function())
             if not is_env(env) or is_vector(env) or is_game(env) or is_multi_agent_env(env):
                 raise TypeError(f"Each of env_fns must return one gymnasium env, not {env!r}.")
+            if id(core := getattr(env, "unwrapped", env)) in cores:
+                raise ValueError("Two of env_fns returned the same env. Each must build its own.")
+            cores.add(id(core))
         cells[ITEM] = -1
         self._envs = envs = _Envs(self._built, None, Recording())
         envs.cells = cells
+        envs.fields.observation.drops_extra_keys = True  # as gymnasium and SB3 do
         envs.forget_episodes()
         self._shareable = shared_layout(envs.spec).shareable
         self._rows, self._no_rewards = range(envs.n), [0.0] * envs.n

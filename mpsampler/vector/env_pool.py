@@ -7,6 +7,8 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from mpsampler.common.errors import warn_caller
+from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.seeding import shared_generators
 from mpsampler.ipc.payload import freeze
 from mpsampler.ipc.segments import SegmentPool
@@ -31,6 +33,8 @@ def make_pool(
         update = EnvFunctions(own, envs.start, shared)
         payload = freeze(update, "env_fns", segments, inherit=backend.inherits)
         states.append(WorkerState(envs=(EnvChange(payload, "replace", True),)))
+    if not backend.inherits:
+        warn_caller(copy_warning(functions))
     same_step = freeze(mode is AutoresetMode.SAME_STEP, "the mode")
     state, seed = DesiredState(tuple(states)), secrets.randbits(31)
     return WorkerPool(backend, options, segments, EnvDriver, same_step, state, seed)

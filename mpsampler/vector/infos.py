@@ -117,10 +117,10 @@ def _spread(key: Any, values: dict[int, Any], n: int) -> Array | Info:
         return batched(as_groups(values), n)
     numeric = type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)
     if key != "final_obs" and numeric:
-        array = column(every)
+        array = np.stack(every) if _are_alike(every) else column(every)
         wanted = np.asarray(first).dtype
         if array.dtype != wanted and array.shape[1:] == np.shape(first):
-            array = _as_dtype_if_exact(array, wanted, every)
+            array = _as_dtype_if_exact(array, wanted)
     if array is None:
         array = object_array(every)
     shape = (n, *array.shape[1:])
@@ -129,9 +129,16 @@ def _spread(key: Any, values: dict[int, Any], n: int) -> Array | Info:
     return result
 
 
-def _as_dtype_if_exact(array: Array, dtype: np.dtype[Any], values: list[Any]) -> Array:
-    if all(isinstance(value, np.ndarray) and value.dtype == dtype for value in values):
-        return np.stack(values)  # of text, say, which a column would hold as objects
+def _are_alike(values: list[Any]) -> bool:
+    """Whether they are numpy's, with one dtype and shape. It may be one that no column has."""
+    first = values[0]
+    return all(
+        isinstance(x, np.ndarray | np.generic) and (x.dtype, x.shape) == (first.dtype, first.shape)
+        for x in values
+    )
+
+
+def _as_dtype_if_exact(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype.kind not in "biuf" or dtype.kind not in "biuf":
         return array
     with np.errstate(all="ignore"):

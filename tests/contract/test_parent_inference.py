@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import types
 import weakref
 from typing import ClassVar
 
@@ -328,3 +329,44 @@ def test_what_cannot_work_is_refused_by_name(make_local, make_processes):
             background(6, {"value": 1})
     check_sums([first, sampler.obtain_samples(0, 6)])
     assert policy.value == 0
+
+
+_GLOBAL_MODEL = types.SimpleNamespace(state_dict=dict, weight=0.5)
+
+
+def _act_with_a_global(observations):
+    return _GLOBAL_MODEL.weight * observations[..., :1]
+
+
+def _in_parent(policy):
+    return mps.MultiprocessingSampler(
+        policy, "Pendulum-v1", n_workers=1, worker_class=mps.FragmentWorker, inference="parent"
+    )
+
+
+def test_a_function_acts_in_the_background_with_the_weights_that_it_had():
+    bias = np.zeros(1, np.float32)
+    with _in_parent(lambda observations: 0 * observations[..., :1] + bias) as sampler:
+        with sampler.stream(8, max_pending=1) as stream:
+            bias += 1
+            batches = [next(stream) for _ in range(4)]
+        assert not any(batch.actions.any() for batch in batches)
+        assert (sampler.obtain_samples(num_samples=8).actions == 1).all()
+
+
+def test_a_function_whose_model_cannot_be_copied_is_refused_in_the_background():
+    with _in_parent(_act_with_a_global) as sampler:
+        assert len(sampler.obtain_samples(num_samples=8).rewards) == 8
+        with pytest.raises(TypeError, match="reads _GLOBAL_MODEL from its module"):
+            sampler.submit(8)
+
+
+def test_a_module_that_keeps_its_last_output_acts_in_the_background():
+    import torch  # workers import this module, and some must stay without it
+
+    module = torch.nn.Linear(3, 1)
+    module.last = module(torch.ones(1, 3))
+    with _in_parent(module) as sampler:
+        batch = sampler.submit(8).result()
+    expected = module(torch.tensor(batch.observations)).detach()
+    np.testing.assert_allclose(batch.actions, expected, atol=1e-6)

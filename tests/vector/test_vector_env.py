@@ -143,6 +143,62 @@ def test_envs_that_do_not_fit_together_are_refused():
         mps.MultiprocessingVectorEnv([CodedEnv, CodedEnv, lambda: 1 / 0], n_workers=2)
 
 
+def test_two_functions_that_give_one_env_are_refused():
+    env = CodedEnv()
+    with pytest.raises(mps.WorkerError, match=r"env 1, .*returned the same env"):
+        mps.MultiprocessingVectorEnv([lambda: gym.Wrapper(env)] * 2, n_workers=1)
+
+
+def test_an_env_that_copying_would_build_anew_gets_a_warning(closing):
+    class Rebuilt(CodedEnv, gym.utils.EzPickle):
+        def __init__(self):
+            CodedEnv.__init__(self)
+            gym.utils.EzPickle.__init__(self)
+
+    env = Rebuilt()
+    with pytest.warns(UserWarning, match="Rebuilt uses EzPickle") as caught:
+        closing(mps.MultiprocessingVectorEnv([lambda: env]))
+    assert caught[0].filename == __file__
+
+
+def test_keys_that_the_space_lacks_are_dropped_as_by_gymnasium(closing):
+    def make():
+        env = gym.make("CartPole-v1")
+        space = gym.spaces.Dict(inner=gym.spaces.Dict(x=env.observation_space))
+        return gym.wrappers.TransformObservation(env, lambda x: {"inner": {"x": x, "y": 1}}, space)
+
+    ours, oracle = closing(mps.MultiprocessingVectorEnv([make] * 2)), SyncVectorEnv([make] * 2)
+    assert_same(ours.reset(seed=0), oracle.reset(seed=0))
+    assert_same(ours.step([0, 1]), oracle.step([0, 1]))
+
+
+@pytest.mark.parametrize(
+    "value", [np.complex64(1j), np.array([None, 1]), np.ones(2, [("a", "f4")]), np.array(["ab"])]
+)
+def test_infos_of_unusual_dtypes_keep_them(value):
+    oracle, expected = SyncVectorEnv([CodedEnv] * 2), {}
+    for env in range(2):
+        oracle._add_info(expected, {"x": value}, env)
+    assert_same(infos.batched(infos.as_groups({0: {"x": value}, 1: {"x": value}}), 2), expected)
+
+
+def test_make_vec_rebuilds_from_either_kind_of_vector_envs_spec(closing):
+    arguments = {"wrappers": [gym.wrappers.TimeAwareObservation], "g": 5.0}
+    arguments["vector_kwargs"] = {"autoreset_mode": "SameStep"}
+    oracle = gym.make_vec("Pendulum-v1", 3, "sync", **arguments)
+    ours = closing(mps.make_vec("Pendulum-v1", 3, "sync", **arguments))
+    assert ours.spec == oracle.spec
+    again = closing(mps.make_vec(oracle.spec))
+    assert again.autoreset_mode is AutoresetMode.SAME_STEP and again.get_attr("g") == (5.0,) * 3
+    assert_same(again.reset(seed=0), oracle.reset(seed=0))
+
+
+def test_make_vec_says_that_atari_is_not_preprocessed(closing):
+    with pytest.warns(UserWarning, match="plain screen"):
+        envs = closing(mps.make_vec("ale_py:ALE/Pong-v5"))
+    assert envs.single_observation_space.shape == (210, 160, 3)
+
+
 def test_a_multi_agent_env_is_refused():
     class Dicts(mps.MultiAgentEnv):
         observation_space = action_space = gym.spaces.Discrete(2)

@@ -14,6 +14,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
+from mpsampler.common.errors import warn_caller
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
 from mpsampler.envs.updates import is_env
@@ -56,7 +57,7 @@ class WorkerModel(BaseAlgorithm):
         with _in_workers(env, n_workers, n_envs, given.get("seed")) as envs:
             super().__init__(policy, envs, *args, **kwargs)
             if not chosen:
-                self._warn_of_default_workers(envs.n_workers)
+                self._warn_of_default_workers(envs.n_workers, env)
 
     @classmethod
     def load(
@@ -86,7 +87,7 @@ class WorkerModel(BaseAlgorithm):
             call.arguments.update(env=envs, force_reset=True)  # new envs have no episodes yet
             model = super().load(*call.args, **call.kwargs)
             if not chosen:
-                model._warn_of_default_workers(envs.n_workers)
+                model._warn_of_default_workers(envs.n_workers, env)
             return model
 
     def set_env(
@@ -126,12 +127,18 @@ class WorkerModel(BaseAlgorithm):
         """How learning changes with ``factor`` times the envs, and the argument that undoes it."""
         raise NotImplementedError
 
-    def _warn_of_default_workers(self, n: int) -> None:
+    def _warn_of_default_workers(self, n: int, env: Any) -> None:
         if n > 1 and (effect := self._effect_of_more_envs(n)):
-            warnings.warn(
+            warn_caller(
                 f"{type(self).__name__} started {n} workers, one for each CPU, so {effect[0]}. "
-                f"To learn as SB3 does, pass n_workers=1, or n_workers={n} with {effect[1]}.",
-                stacklevel=3,
+                f"To learn as SB3 does, pass n_workers=1, or n_workers={n} with {effect[1]}. "
+                "Code that expects a single env needs n_workers=1."
+            )
+        if is_env(env):
+            warn_caller(
+                "The workers have copies of the env, so your own object is not stepped, and "
+                "changes to it have no effect. Reach the copies through model.get_env(), or pass "
+                "DummyVecEnv([lambda: env]) to train on the object itself."
             )
 
     def _workers_for(self, env: VecEnv, obstacle: str | None = None) -> SamplerVecEnv | None:

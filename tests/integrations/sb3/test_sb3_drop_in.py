@@ -73,6 +73,11 @@ def test_env_that_cannot_be_copied_stays_in_this_process(tmp_path):
     assert logged and load_results(str(tmp_path))["r"].tolist() == logged
 
 
+def test_an_env_object_that_is_copied_unasked_gets_a_warning():
+    with pytest.warns(UserWarning, match="your own object is not stepped"):
+        build(ours, "A2C", Walk()).close()
+
+
 def test_force_reset_false_continues_an_env_and_restarts_new_ones():
     env = Monitor(gymnasium.make("Pendulum-v1"))
     build(sb3, "A2C", env, n_steps=2).learn(2).save("model")

@@ -1,0 +1,99 @@
+"""The caller's own policy under ``inference="parent"``: checking, updating and copying it."""
+
+import copy
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
+from mpsampler.ipc import pickling
+from mpsampler.policies import interface
+from mpsampler.policies.policy_map import PolicyMap
+
+
+def check_policy(agent: Any, n_workers: int) -> None:
+    if isinstance(agent, list):
+        raise TypeError('With inference="parent" one policy acts for all workers, not a list.')
+    interface.check_agent(agent)
+    if n_workers > 1 and _hides_state(agent):
+        raise TypeError(
+            'With inference="parent" one policy acts for all workers in turn, so a policy '
+            "with reset or observe needs get_row_states and set_row_states. Add those, or "
+            "stateless = True if it remembers nothing, or use n_workers=1."
+        )
+
+
+def check_copyable(agent: Any) -> None:
+    if _hides_state(agent):
+        raise TypeError(
+            'With inference="parent", submit and stream act with copies of the policy, so a '
+            "policy with reset or observe needs get_row_states and set_row_states."
+        )
+
+
+def _hides_state(agent: Any) -> bool:
+    return any(
+        interface.is_stateful(policy)
+        and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
+        for policy in _policies_of(agent)
+    )
+
+
+def _policies_of(agent: Any) -> list[Any]:
+    return list(agent.policies.values()) if isinstance(agent, PolicyMap) else [agent]
+
+
+def set_parameters(agent: Any, params: Any) -> None:
+    """Give the caller's policy parameters, without changing the caller's dicts."""
+
+    def shallow(value: Any) -> Any:
+        return copy.copy(value) if isinstance(value, dict) else value
+
+    if isinstance(agent, PolicyMap) and isinstance(params, Mapping):
+        params = {key: shallow(own) for key, own in params.items()}
+    interface.set_parameters(agent, shallow(params))
+
+
+def private_copy(agent: Any, seed: int) -> Any:
+    """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
+    result = copy.deepcopy(agent, _copies_of_parts(agent))
+    if generators := interface.generators_of(result):
+        callers = GlobalRandomState()  # a policy's seed method may seed those too
+        try:
+            seed_generators(without(generators, interface.generators_of(agent)), seed)
+        finally:
+            callers.restore()
+    return result
+
+
+def _copies_of_parts(agent: Any) -> dict[int, Any]:
+    """By id, what ``deepcopy`` cannot copy: functions, and tensors that are in a graph."""
+    copies = {
+        id(policy): _copy_of_function(policy)
+        for policy in _policies_of(agent)
+        if isinstance(policy, types.FunctionType | functools.partial)
+    }
+    if torch := sys.modules.get("torch"):
+        tensors = pickling.find_instances(agent, (torch.Tensor,))
+        copies |= {id(x): x.detach().clone() for x in tensors if not x.is_leaf}
+    return copies
+
+
+def _copy_of_function(function: Any) -> Any:
+    """With the variables that it reads, as a worker would get it."""
+    start = 'With inference="parent", submit and stream act with copies of the policy, but'
+    try:
+        result = pickling.load(pickling.dump(function))
+    except pickling.NotPicklableError as error:
+        raise TypeError(f"{start} {error}.") from error
+    if (inner := getattr(result, "func", result)) is getattr(function, "func", function):
+        shared = inspect.getclosurevars(inner).globals if inspect.isfunction(inner) else {}
+        if models := [name for name, value in shared.items() if hasattr(value, "state_dict")]:
+            raise TypeError(
+                f"{start} {inner.__name__} reads {models[0]} from its module. Pass that model "
+                "itself, or an object that holds it."
+            )
+    return result
