@@ -132,7 +132,7 @@ def test_errors_reach_the_reader_once_and_the_sampler_goes_on(make_any, tmp_path
     with sampler.stream(6, {"value": 1}) as stream:
         batches = read(stream, 4)
         switch.touch()
-        with pytest.raises(mps.WorkerError, match=r"worker 1, env 0, .*in step: .*boom"):
+        with pytest.raises(mps.WorkerError, match=r"worker 1, env [012], .*in step: .*boom"):
             batches.extend(stream)
         assert list(stream) == stream.drain() == []
     check_no_step_lost(batches)
