@@ -43,5 +43,9 @@ def _adapts(layer: Any) -> bool:
     """Whether it, or an attribute of it, keeps a running mean."""
     own = getattr(layer, "__dict__", {})
     states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
-    names = [{str(name).lstrip("_") for name in state} for state in states]
-    return any("mean" in found and found & {"count", "var", "n"} for found in names)
+    for state in states:
+        names = [str(name).split("_") for name in state]
+        words = {word for name in names if "noise" not in name for word in name}
+        if "mean" in words and words & {"count", "var", "std", "n"}:
+            return True
+    return False

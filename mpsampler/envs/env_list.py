@@ -89,7 +89,7 @@ class EnvList(group.EnvGroup):
         except BaseException as error:
             self._seeds[row] = derive(seed, "again")
             if isinstance(error, TypeError) and not all(
-                map(_takes_seed, layers_of(self.envs[row]))
+                map(reset_takes_seed, layers_of(self.envs[row]))
             ):
                 raise DataError(
                     f"reset() must take seed= ({error}). {group.OLD_GYM_ADVICE}"
@@ -185,7 +185,7 @@ def _has_finished(checker: Any) -> bool:
     return bool(checker.checked_step and getattr(checker, "checked_data_reuse", True))
 
 
-def _takes_seed(env: Any) -> bool:
+def reset_takes_seed(env: Any) -> bool:
     parameters = inspect.signature(env.reset).parameters.values()
     return any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
 

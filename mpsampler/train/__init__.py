@@ -6,6 +6,7 @@ from mpsampler.envs.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
+from mpsampler.train.fixed_policies import FixedPolicy
 from mpsampler.train.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
 from mpsampler.train.registry import BUILT_IN_MODELS, ModelCatalog, built_in_class, register_model
@@ -31,6 +32,7 @@ __all__ = [
     "ESTrainer",
     "EpisodeView",
     "FailingTrainer",
+    "FixedPolicy",
     "FullyConnectedNetwork",
     "IOContext",
     "InputReader",

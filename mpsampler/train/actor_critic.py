@@ -60,11 +60,9 @@ class StochasticPolicy(TorchPolicy):
 
     Attributes:
         reports_log_prob: Whether it gives the agent info "log_prob".
-        value_scale: Turns the critic's output into the units of the env's rewards.
     """
 
     reports_log_prob = False
-    value_scale = 1.0
 
     def step_arrays(self, batch: EpisodeBatch) -> dict[str, Array]:
         """What ``network.evaluate`` and ``log_prob_and_entropy`` read, for each step."""

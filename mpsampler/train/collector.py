@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
@@ -11,6 +12,7 @@ import mpsampler as mps
 from mpsampler.data.episode_log import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.dict_envs import DictEnv
+from mpsampler.envs.old_gym import OldGymEnv
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, evaluation_settings
@@ -20,6 +22,8 @@ from mpsampler.train.inputs import InputReader
 from mpsampler.train.output import OutputWriter
 from mpsampler.train.policies import Weights
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
+
+_log = logging.getLogger("mpsampler")
 
 Batches = Mapping[str, mps.EpisodeBatch]
 
@@ -47,7 +51,7 @@ class Workers:
 
 def _on_own_env(function: Callable[[Any], Any], env: Any) -> Any:
     """An attribute that was set on our adapter would never reach the user's env."""
-    return function(env.env if isinstance(env, DictEnv) else env)
+    return function(env.env if isinstance(env, DictEnv | OldGymEnv) else env)
 
 
 class Collector:
@@ -61,6 +65,7 @@ class Collector:
     Attributes:
         explore: Whether the policies explore while collecting for training.
         reader: Takes the place of the training sampler, if it is not None.
+        was_lent: Whether the user has had the training sampler, and so may have changed its envs.
     """
 
     def __init__(
@@ -83,6 +88,7 @@ class Collector:
         self._samplers: dict[str, mps.Sampler] = {}
         self.n_workers = max(config["num_workers"], 1)
         self.reader: InputReader | None = None
+        self.was_lent = self._has_warned = False
 
     @property
     def sampler(self) -> mps.Sampler:
@@ -168,8 +174,19 @@ class Collector:
         if self._output is not None:
             self._output.flush()
 
+    def warn_of_unsaved_changes(self) -> None:
+        if self.was_lent and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A checkpoint does not hold what was changed through foreach_env or "
+                "trainer.sampler, such as a curriculum's level. Set it again after a restore."
+            )
+
     def restart(self, seed: int) -> None:
         """Start anew after a restore. Another seed keeps the first episodes from being replayed."""
+        self._has_warned = False
+        self.warn_of_unsaved_changes()
+        self.was_lent = self._has_warned = False
         self._end_sampling()
         self._seed, self._log = seed, self._new_log()
 

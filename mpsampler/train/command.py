@@ -123,7 +123,7 @@ def train(
         reader = None if listen is None else _listener(listen)
         overrides = {"seed": seed, "preset": preset, "input": reader}
         with _build(run, env, config, restore, overrides) as trainer:
-            evaluates = trainer.config["evaluation_interval"] is not None
+            evaluates = bool(trainer.config["evaluation_interval"])
 
             def is_done(result: Result) -> bool:
                 judged = result.get("evaluation", {}) if evaluates else result

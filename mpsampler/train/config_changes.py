@@ -50,6 +50,8 @@ class ConfigWatcher:
         before = self._in_force
         # Given as if chosen, so that a new train_batch_size is shared among the envs that exist.
         envs = {"num_envs_per_worker": before["num_envs_per_worker"]}
+        if "sample_batch_size" in edits and "updates_per_step" in before:
+            envs["updates_per_step"] = before["updates_per_step"]  # as fragments cannot change
         edits = _differences(self._translate(envs | edits, before), before)
         allowed = {key: value for key, value in edits.items() if key not in self._fixed}
         self._in_force = self._check(merge(before, allowed))

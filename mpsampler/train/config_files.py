@@ -1,5 +1,6 @@
 """Reading JSON and YAML as people save them, and merging what was read."""
 
+import copy
 import itertools
 import json
 import numbers
@@ -117,7 +118,9 @@ def source_name(text_or_path: str | os.PathLike[str]) -> str:
 
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
-        return merge(value, {})
+        result = copy.copy(value)  # an env may need its defaultdict, or other subclass
+        dict.update(result, merge(value, {}))
+        return result
     return [_copy(item) for item in value] if isinstance(value, list) else value
 
 

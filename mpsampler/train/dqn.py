@@ -1,5 +1,8 @@
-"""The path by which released code and checkpoints name ``algorithms.dqn``."""
+"""The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.dqn``."""
 
 from mpsampler.train.algorithms.dqn import DQNPolicy, DQNTrainer, QLearner, QNetwork
+from mpsampler.train.config_files import merge
 
-__all__ = ["DQNPolicy", "DQNTrainer", "QLearner", "QNetwork"]
+__all__ = ["DEFAULT_CONFIG", "DQNPolicy", "DQNTrainer", "QLearner", "QNetwork"]
+
+DEFAULT_CONFIG = merge(DQNTrainer.default_config, {})

@@ -1,5 +1,8 @@
-"""The path by which released code and checkpoints name ``algorithms.es``."""
+"""The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.es``."""
 
 from mpsampler.train.algorithms.es import ESTrainer, centred_ranks
+from mpsampler.train.config_files import merge
 
-__all__ = ["ESTrainer", "centred_ranks"]
+__all__ = ["DEFAULT_CONFIG", "ESTrainer", "centred_ranks"]
+
+DEFAULT_CONFIG = merge(ESTrainer.default_config, {})

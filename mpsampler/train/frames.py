@@ -29,9 +29,11 @@ class FrameCodec:
 
     Args:
         example: A batch of observations.
+        version: From 2 on, an array with four axes is a stack of images along its first.
     """
 
-    def __init__(self, example: Nest) -> None:
+    def __init__(self, example: Nest, version: int = 2) -> None:
+        self.version = version
         self.example = map_nest(np.copy, take(example, slice(0)))
         self._layouts: list[_Layout] = []
         self.width = 0
@@ -39,7 +41,7 @@ class FrameCodec:
             shape = array.shape[1:]
             axis, count = 1, 1
             if len(shape) > 1:
-                count = min(shape[0], shape[-1])
+                count = shape[0] if len(shape) == 4 and version > 1 else min(shape[0], shape[-1])
                 axis = 1 if count == shape[0] else -1
                 if (
                     count > _MOST_FRAMES

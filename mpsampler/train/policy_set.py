@@ -1,6 +1,7 @@
 """A trainer's policies and filters, and the agents that they play."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,6 +34,13 @@ class ByPolicy(dict[str, Any]):
             return self[DEFAULT_POLICY_ID]
         raise KeyError(key)
 
+    def __contains__(self, key: object) -> bool:
+        has = super().__contains__
+        return has(key) or (key == RLLIB_POLICY_ID and has(DEFAULT_POLICY_ID))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
 
 class PolicySet:
     """The policies that ``config["multiagent"]`` asks for; by default one for all agents.
@@ -63,6 +71,8 @@ class PolicySet:
         self._mapping = as_mapping_function(
             settings["policy_mapping_fn"], list(wanted), list(env.specs)
         )
+        if settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
+            self._mapping = functools.partial(_without_alias, self._mapping)
         self._warned = False
         self.own_configs: dict[str, Mapping[str, Any]] = {}
         self.policies: dict[str, Any] = ByPolicy()
@@ -199,7 +209,7 @@ class PolicySet:
         )
 
     def _own_name(self, policy_id: str) -> str:
-        is_alias = policy_id == RLLIB_POLICY_ID and policy_id not in self.policies
+        is_alias = policy_id == RLLIB_POLICY_ID and policy_id not in list(self.policies)
         return DEFAULT_POLICY_ID if is_alias else policy_id
 
     def _warn_of_wrappers(self) -> None:
@@ -256,6 +266,10 @@ class PolicySet:
                 f"from {list(specs)}."
             )
         return found[0]
+
+
+def _without_alias(mapping: Callable[[Any], str], agent: Any) -> str:
+    return DEFAULT_POLICY_ID if (policy_id := mapping(agent)) == RLLIB_POLICY_ID else policy_id
 
 
 def _have_same_shapes(a: EnvSpec, b: EnvSpec) -> bool:

@@ -1,7 +1,10 @@
-"""The path by which released code and checkpoints name ``algorithms.ppo``."""
+"""The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.ppo``."""
 
 from mpsampler.train.actor_critic import ActorCritic
 from mpsampler.train.actor_critic import StochasticPolicy as PPOPolicy
 from mpsampler.train.algorithms.ppo import PPOTrainer
+from mpsampler.train.config_files import merge
 
-__all__ = ["ActorCritic", "PPOPolicy", "PPOTrainer"]
+__all__ = ["DEFAULT_CONFIG", "ActorCritic", "PPOPolicy", "PPOTrainer"]
+
+DEFAULT_CONFIG = merge(PPOTrainer.default_config, {})

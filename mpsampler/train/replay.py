@@ -98,12 +98,13 @@ class Replay:
             return {}
         state = {name: column[self._rows_by_age()] for name, column in self._columns.items()}
         both = np.stack([state.pop("observations"), state.pop("next_observations")])
-        return {**state, "frames": frames.pack(both), "example": self._codec.example}
+        codec = {"example": self._codec.example, "frames_version": self._codec.version}
+        return {**state, "frames": frames.pack(both), **codec}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Fill an empty replay. If it is smaller than the one saved, it keeps the latest."""
         if state:
-            self._codec = frames.FrameCodec(state["example"])
+            self._codec = frames.FrameCodec(state["example"], state.get("frames_version", 1))
             first, last = frames.unpack(state["frames"])
             self._store(
                 Transitions(first, state["actions"], state["rewards"], state["discounts"], last)

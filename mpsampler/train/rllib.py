@@ -57,6 +57,9 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "num_atoms": (1,),
     "sample_async": (False,),
     "monitor": (False,),
+    "render_env": (False,),
+    "record_env": (False,),
+    "remote_worker_envs": (False,),
     "num_gpus_per_worker": (0,),
     "model.free_log_std": (True,),
 }
@@ -66,7 +69,7 @@ _IGNORED = (
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
     *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args", "kl_target"),
-    "preprocessor_pref",
+    *("preprocessor_pref", "create_env_on_driver", "disable_env_checking"),
 )
 _BETA_KEYS = "prioritized_replay_beta_annealing_timesteps", "final_prioritized_replay_beta"
 _SECTIONS = "model", "exploration_config"
@@ -171,6 +174,9 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
                 if theirs == "train_batch_size" and key == "rollout_fragment_length":
                     spelling.pop(key, None)  # RLlib joins fragments until it has a batch
                 put(theirs, key, value)
+    for key in flat.keys() - ours.keys():
+        if str(key).startswith("exploration_config.") and "exploration_config" not in base:
+            raise ConfigError(f"The config key {prefix + key!r} is not offered for this trainer.")
     if isinstance(name := flat.get("model.custom_model"), str):
         try:
             flat["model.custom_model"] = registry.find_model(name)

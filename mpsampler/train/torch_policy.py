@@ -32,10 +32,14 @@ class TorchPolicy(Policy):
 
     The network stays on the CPU, and in eval mode, so that the learner sees the function that the
     workers ran.
+
+    Attributes:
+        value_scale: Turns the network's values into the units of the env's rewards.
     """
 
     #: The keys outside ``model`` that shape the network. They join the policy's ``model``.
     _network_keys: ClassVar[tuple[str, ...]] = ()
+    value_scale = 1.0
     has_model_v2 = False  # for pickles that do not say
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
+from mpsampler.common.errors import warn_caller
 from mpsampler.common.files import PathLike
 from mpsampler.data.episode_log import summarise
 from mpsampler.envs.seeding import derive
@@ -94,6 +95,7 @@ class Trainer(Configurable):
             options=self._sampler_options,
         )
         self._stopped = False
+        self._evaluations = 0  # on demand, since the last iteration
         self._logdir: str | None = None
         self._restored_from: Path | None = None
         self.setup()
@@ -141,6 +143,7 @@ class Trainer(Configurable):
     def sampler(self) -> Sampler:
         """The sampler that collects for training. A restore replaces it."""
         self._check_running()
+        self._collector.was_lent = True
         return self._collector.sampler
 
     @property
@@ -168,6 +171,7 @@ class Trainer(Configurable):
         self._watcher.apply()
         history = self._history
         history.start_iteration()
+        self._evaluations = 0
         own = self.training_step()
         while not own.get("done") and history.continues():
             own = self.training_step()
@@ -191,7 +195,8 @@ class Trainer(Configurable):
         """
         self._check_running()
         self._watcher.apply()
-        result = self._evaluate()
+        result = self._evaluate(self._evaluations)
+        self._evaluations += 1
         return {**result["evaluation"], **result}
 
     def compute_action(
@@ -229,7 +234,14 @@ class Trainer(Configurable):
             explore=bool(self.config["explore"] if explore is None else explore),
             observation_filter=(self._policies.filters or {}).get(policy_id),
         )
-        return result if full_fetch or state is not None else result[0]
+        if full_fetch or state is not None:
+            return result
+        if result[1]:
+            warn_caller(
+                "This policy has an LSTM, but got no state, so it acts as at an episode's start. "
+                "Pass state=policy.get_initial_state(), and then the state that each call returns."
+            )
+        return result[0]
 
     compute_single_action = compute_action
 
@@ -269,6 +281,7 @@ class Trainer(Configurable):
             **self._policies.get_state(),
             **self._history.get_state(),
         }
+        self._collector.warn_of_unsaved_changes()
         folder = next((d for d in (directory, checkpoint_dir) if d is not None), None)
         where = self.logdir if folder is None else folder
         return str(checkpoints.write(where, self.iteration, contents, self._restored_from))
@@ -293,7 +306,7 @@ class Trainer(Configurable):
             raise ValueError(f"The checkpoint {folder} does not fit: {error}") from None
         self.cleanup()
         self._history.set_state(contents)
-        self._restored_from = folder.absolute()
+        self._restored_from, self._evaluations = folder.absolute(), 0
         self._collector.restart(self._seed_for("sampling"))
         self._weights_changed()
 
@@ -396,8 +409,9 @@ class Trainer(Configurable):
         if self._collector.reader is not None:
             self._collector.reader.update()
 
-    def _evaluate(self) -> dict[str, Any]:
-        episodes = self._collector.evaluate(self._seed_for("evaluation"))
+    def _evaluate(self, repeat: int = 0) -> dict[str, Any]:
+        purpose = f"evaluation {repeat}" if repeat else "evaluation"
+        episodes = self._collector.evaluate(self._seed_for(purpose))
         return {"evaluation": summarise(episodes) | {"episodes_this_iter": len(episodes)}}
 
     def _call_back(self, name: str, episode: EpisodeView) -> None:

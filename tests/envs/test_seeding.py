@@ -14,7 +14,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 import mpsampler as mps
-from mpsampler.samplers.parent_inference import private_copy
+from mpsampler.samplers.callers_policy import private_copy
 from tests.doubles import CodedEnv, contents, zero_policy
 from tests.envs.test_dict_envs import Together
 from tests.failures.helpers import run_python

@@ -174,3 +174,9 @@ def test_a_last_save_that_the_disk_refuses_goes_elsewhere(without_extras, monkey
     result = train("--run MockParameter --out out --stop-timesteps 20")
     assert result.exit_code == 1 and "No space left on device" in result.output
     assert describe_checkpoint(result.output.split()[-1])["training_iteration"] == 2
+
+
+def test_an_evaluation_interval_of_zero_leaves_the_stop_to_the_training_reward():
+    Path("a.yaml").write_text("reward_per_iteration: 2\nevaluation_interval: 0\n")
+    train("--run MockParameter --out out --config a.yaml --stop-reward 3 --stop-timesteps 100")
+    assert column("episode_reward_mean") == ["2.0", "4.0"]

@@ -6,6 +6,7 @@ from gymnasium import wrappers
 
 import mpsampler as mps
 from mpsampler import train
+from mpsampler.envs.copying import running_statistics
 from mpsampler.rollout import run_rollout
 from tests.train.doubles import Counter
 
@@ -71,3 +72,17 @@ def test_running_statistics_that_a_checkpoint_lacks_are_named(make, caplog):
     trainer.save("out")
     train.load_agent(trainer.save("out"))
     assert ["statistics of NormalizeObservation" in text for text in caplog.messages] == [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("names", "adapts"),
+    [
+        (["_obs_mean", "_obs_var"], True),
+        (["mean", "std"], True),
+        (["noise_mean", "noise_std"], False),
+    ],
+)
+def test_a_wrapper_of_ones_own_is_known_by_its_attributes(names, adapts):
+    env = gymnasium.Wrapper(Counter())
+    vars(env).update(dict.fromkeys(names, 0.0))
+    assert running_statistics([env]) == ("Wrapper",) * adapts

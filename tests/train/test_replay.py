@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import mpsampler as mps
 from mpsampler.data.nest import take
+from mpsampler.train.frames import FrameCodec
 from mpsampler.train.replay import PrioritizedReplay, Replay
 from tests.train.doubles import Counter, Spaces
 
@@ -126,3 +127,24 @@ def test_draws_and_weights_follow_the_priorities(make_local):
     np.testing.assert_allclose(
         replay.importance_weights(np.arange(132), 0.4), weights / weights.max(), rtol=1e-5
     )
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_stacks_of_images_with_channels_share_their_frames(make_local, channels):
+    def stacked():
+        env = Spaces({"observations": spaces.Box(0, 255, (16, 16, channels), np.uint8)})
+        return gymnasium.wrappers.FrameStackObservation(env, 4)
+
+    batch = make_local(lambda rows: np.zeros(len(rows), int), stacked).obtain_episodes(2, seed=0)
+    replay = Replay(99, 1, 0.5)
+    replay.add(batch)
+    assert replay.get_state()["frames"]["data"].size == 2 * 6 * 16 * 16 * channels
+
+    older, restored = Replay(99, 1, 0.5), Replay(99, 1, 0.5)
+    older._codec = FrameCodec(batch.observations, version=1)
+    older.add(batch)
+    state = older.get_state()
+    assert state.pop("frames_version") == 1 and state["frames"]["indices"].shape[-1] == channels
+    restored.set_state(state)
+    for own in replay, restored:
+        np.testing.assert_array_equal(own[:].observations, batch.observations)

@@ -1,5 +1,6 @@
 """What scripts that were written for RLlib rely on."""
 
+import collections
 import logging
 import re
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from gymnasium import spaces
 
 from mpsampler import train
+from mpsampler.rollout import run_rollout
+from mpsampler.train import dqn, es, ppo
 from tests.train.doubles import Counter, flat_weights
 
 
@@ -97,6 +100,7 @@ def test_train_batch_size_is_the_steps_in_an_iteration(size):
         ("PPO", {"num_sgd_iter": 0}, "It was given as 'num_sgd_iter'"),
         ("PPO", {"model": {"custom_model": lambda _, action_space, num_outputs: 0}}, "ModelV2"),
         ("PPO", {"num_sgd_iters": 1}, "Did you mean 'num_sgd_iter'?"),
+        ("DQN", {"exploration_config": {"warmup": 1}}, "'exploration_config.warmup' is not"),
         ("PPO", {"model": {"custom_model": "absent"}}, "No model is registered as 'absent'"),
         ("PPO", {"evaluation_config": {"lr": 1}}, "'evaluation_config.lr' is not offered"),
     ],
@@ -368,3 +372,115 @@ def test_agents_that_come_later_have_their_policys_spaces(make, caplog, manager,
     assert trainer.train()["policy_reward_mean"] == {"high": pay, "low": 7}
     trainer.save("out")
     assert "running statistics of NormalizeObservation" in caplog.text
+
+
+class Corridor(gymnasium.Env):
+    """In gym's older form. Every other episode ends by its time limit."""
+
+    observation_space, action_space = spaces.Box(0, 99, (1,)), spaces.Discrete(2)
+
+    def __init__(self, config):
+        self.config, self.length, self.episodes = config, 3, 0
+
+    def seed(self, seed):
+        self.seeded = seed
+
+    def reset(self):
+        self.place, self.episodes = 0, self.episodes + 1
+        return [0]
+
+    def step(self, action):
+        self.place += 1
+        info = {"TimeLimit.truncated": self.episodes % 2 == 0}
+        return [self.place], 2, self.place == self.length, info
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_env_in_gyms_older_form(make, num_workers):
+    trainer = make("PPO", Corridor, num_workers=num_workers)
+    batch = trainer.sample()["default"]
+    assert batch.observations[:6, 0].tolist() == [0, 1, 2] * 2
+    assert np.flatnonzero(batch.terminations[:6]).tolist() == [2]
+    assert np.flatnonzero(batch.truncations[:6]).tolist() == [5]
+    assert len(set(trainer.foreach_env(lambda env: env.seeded))) == 2
+    assert trainer.evaluate()["episode_reward_mean"] == 6
+    assert run_rollout(trainer.save("out"), episodes=2, workers=1).mean_return == 6
+
+
+def test_a_curriculum_that_a_restore_undoes_is_named(make, caplog):
+    trainer = make("PPO", Corridor)
+    trainer.train()
+    path = trainer.save("out")
+    assert "curriculum" not in caplog.text
+    trainer.foreach_env(lambda env: setattr(env, "length", 5))
+    trainer.save("out"), trainer.save("out")
+    assert caplog.text.count("curriculum") == 1
+    trainer.restore(path)
+    assert caplog.text.count("curriculum") == 2
+
+
+def test_env_config_keeps_its_kinds_of_dict(make):
+    trainer = make("PPO", Corridor, env_config={"visits": collections.defaultdict(int, a=1)})
+    visits = trainer.foreach_env(lambda env: (env.config["visits"]["a"], env.config["visits"]["b"]))
+    assert visits == [(1, 0)] * 2
+
+
+@pytest.mark.parametrize("module", [ppo, dqn, es])
+def test_default_config_is_a_copy_that_builds_a_trainer(module):
+    kind = train.get_trainer_class(module.__name__.rpartition(".")[2].upper())
+    config = module.DEFAULT_CONFIG.copy()
+    assert config["model"] is not kind.default_config["model"]
+    assert kind(config | {"lr": 0.25}, "CartPole-v1").config["lr"] == 0.25
+
+
+def test_each_evaluation_on_demand_plays_other_episodes(make):
+    first, second = (
+        [trainer.evaluate()["episode_reward_mean"] for _ in range(3)]
+        for trainer in (make("PPO", "Pendulum-v1", horizon=3) for _ in range(2))
+    )
+    assert first == second and len(set(first)) == 3
+
+
+def test_an_lstm_that_gets_no_state_says_so(make):
+    with pytest.warns(UserWarning, match="got no state"):
+        make("PPO", model={"use_lstm": True}).compute_action(np.zeros(4))
+
+
+def test_sample_batch_size_given_again_keeps_dqns_pace():
+    trainer = train.DQNTrainer({"sample_batch_size": 4}, "CartPole-v1")
+    trainer.config["sample_batch_size"] = 4
+    trainer.save("out")
+    assert trainer.config["updates_per_step"] == 0.25
+
+
+class Echoes(train.MultiAgentEnv):
+    """Pays each agent 1 if its action repeats what it saw."""
+
+    observation_space = action_space = spaces.Dict(x=spaces.Discrete(5), y=spaces.Discrete(2))
+
+    def reset(self):
+        self.seen = {agent: {"x": index + 2, "y": 1} for index, agent in enumerate("abc")}
+        return self.seen
+
+    def step(self, actions):
+        rewards = {agent: float(actions[agent] == self.seen[agent]) for agent in actions}
+        return self.seen, rewards, {"__all__": True}, {}
+
+
+def test_a_fixed_policy_gets_and_gives_one_item_for_each_agent(make):
+    class Repeats(train.FixedPolicy):
+        def compute_actions(self, obs_batch, state_batches=None, **kwargs):
+            return [{key: seen[key] for key in self.action_space} for seen in obs_batch], [], {}
+
+    policies = {"learns": (None, None, None, {}), "fixed": (Repeats, None, None, {})}
+    mapping = {"a": "learns", "b": "fixed", "c": "fixed"}
+    trainer = make("PPO", Echoes, multiagent={"policies": policies, "policy_mapping_fn": mapping})
+    assert trainer.train()["policy_reward_mean"]["fixed"] == 1
+
+
+def test_default_policy_is_found_by_a_mapping_and_among_weights(make):
+    trainer = make("PPO", Echoes, multiagent={"policy_mapping_fn": lambda _: "default_policy"})
+    assert list(trainer.train()["learner"]) == ["default"]
+    weights = trainer.get_weights()
+    assert "default_policy" in weights and weights.get("default_policy") is weights["default"]
+    assert "other" not in weights and weights.get("other") is None

@@ -26,6 +26,8 @@ logger = logging.getLogger("mpsampler")
 
 # The config keys that have gone into the rewards and discounts that replay holds.
 _REPLAY_KEYS = ("gamma", "n_step", "clip_rewards")
+# With typical rewards above this, Q values would lie too far away for Adam's steps to reach them.
+_LARGE_REWARD = 10.0
 
 
 class QNetwork(nn.Module):
@@ -76,7 +78,9 @@ class DQNPolicy(TorchPolicy):
         with torch.no_grad():
             q = self.network(networks.as_floats(torch.from_numpy(inputs.features))).numpy()
         best = self.actions.choose(q, inputs.mask)
-        infos = {"value": q[np.arange(len(q)), best.indices[:, 0]]} if self.reports_value else {}
+        infos = {}
+        if self.reports_value:
+            infos["value"] = q[np.arange(len(q)), best.indices[:, 0]] * self.value_scale
         if self.explore:
             uniform = self.actions.choose(np.zeros_like(q), inputs.mask, self.rng)
             at_random = self.rng.random(len(q)) < self.network.epsilon.item()
@@ -98,6 +102,7 @@ class QLearner(Learner[DQNPolicy]):
         super().__init__(policy, config)
         self.observation_filter: MeanStdFilter | None = None
         self.updates = 0
+        self._scale_is_chosen = False
         self.replay_is_restored = False
         self.forget()
 
@@ -105,6 +110,8 @@ class QLearner(Learner[DQNPolicy]):
         """Store a batch whose observations ``passed`` that filter. Returns the new rows."""
         batch = copy.copy(batch)
         batch.rewards = self.clipped(batch.rewards)
+        if not self._scale_is_chosen and batch.rewards.any():
+            self._choose_scale(batch.rewards)
         if passed is not None:
             encoder = self.policy.encoder
             batch.observations = encoder.unfiltered(batch.observations, passed)
@@ -137,7 +144,7 @@ class QLearner(Learner[DQNPolicy]):
         if isinstance(replay, PrioritizedReplay):
             replay.update_priorities(rows, errors.detach().cpu().numpy())
         self.updates += 1
-        return loss.item(), q.detach().mean().item()
+        return loss.item(), q.detach().mean().item() * self.policy.value_scale
 
     def q_values(self, transitions: Transitions) -> Tensor:
         """The values of the actions that were taken."""
@@ -155,7 +162,8 @@ class QLearner(Learner[DQNPolicy]):
             if mask is not None:
                 scores = scores.masked_fill(self.tensor(~mask), ILLEGAL)
             values: Tensor = q.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
-        return self.tensor(transitions.rewards) + self.tensor(transitions.discounts) * values
+        rewards = self.tensor(transitions.rewards / self.policy.value_scale)
+        return rewards + self.tensor(transitions.discounts) * values
 
     def forget(self) -> None:
         """Start with an empty replay."""
@@ -170,6 +178,7 @@ class QLearner(Learner[DQNPolicy]):
     def get_state(self) -> dict[str, Any]:
         weights = {name: x.cpu().numpy().copy() for name, x in self.target.state_dict().items()}
         state = super().get_state() | {"targets": {"weights": weights, "updates": self.updates}}
+        state["reward_scales"] = self.policy.value_scale if self._scale_is_chosen else None
         if self.config["store_buffer_in_checkpoints"]:
             settings = {key: self.config[key] for key in _REPLAY_KEYS}
             state["replays"] = {"settings": settings, "transitions": self.replay.get_state()}
@@ -179,6 +188,8 @@ class QLearner(Learner[DQNPolicy]):
         super().set_state(state)
         weights, self.updates = state["targets"]["weights"], state["targets"]["updates"]
         self.target.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        scale = state.get("reward_scales", 1.0)
+        self.policy.value_scale, self._scale_is_chosen = scale or 1.0, scale is not None
         if saved := state.get("replays"):
             if saved["settings"] == {key: self.config[key] for key in _REPLAY_KEYS}:
                 self.forget()
@@ -186,6 +197,12 @@ class QLearner(Learner[DQNPolicy]):
                 self.replay_is_restored = True
             else:
                 logger.warning("The saved replay is dropped, as it was for %s.", saved["settings"])
+
+    def _choose_scale(self, rewards: Array) -> None:
+        """Only once, since a change would undo what the network has learnt."""
+        typical = float(np.median(np.abs(rewards[rewards != 0])))
+        self.policy.value_scale = typical if typical > _LARGE_REWARD else 1.0
+        self._scale_is_chosen = True
 
     def _attach(self) -> None:
         super()._attach()

@@ -74,7 +74,8 @@ class PPOLearner(ActorCriticLearner):
         }
 
     def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"kl_factors": self._kl_factor}
+        adapted = {"kl_factors": self._kl_factor} if self.config["kl_coeff"] else {}
+        return super().get_state() | adapted
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)

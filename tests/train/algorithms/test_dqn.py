@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from mpsampler import train
 from mpsampler.train.replay import Transitions
 from tests.train.doubles import Chain, Counter, Relay, Spaces, flat_weights
 
@@ -140,3 +141,16 @@ def test_each_policy_may_have_its_own_discount(make):
     trainer.train()
     discounts = {key: own.replay[:].discounts.max() for key, own in trainer._learners.items()}
     assert discounts == {"a": 0.5, "b": 0.25}
+
+
+@pytest.mark.parametrize("factor", [1, 2**17])
+def test_large_rewards_are_learnt_and_reported_in_the_envs_units(make, factor):
+    def env():
+        return gymnasium.wrappers.TransformReward(Chain(), lambda reward: reward * factor)
+
+    trainer = make("DQN", env, gamma=0.5, n_step=1, target_update_interval=10)
+    for _ in range(20):
+        trainer.train()
+    policy = train.load_agent(trainer.save("out")).policy
+    action, _, info = policy.compute_single_action({"place": 0, "action_mask": np.ones(3)})
+    assert (action, info["value"] / factor) == (2, pytest.approx(5.5, abs=0.3))
