@@ -1,7 +1,7 @@
 """Checking a vector env's arguments, with the errors that gymnasium's own raise."""
 
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,11 +54,11 @@ def resets(n: int, seed: Any, options: Any) -> tuple[dict[int, int | None], dict
     return {env: own for env, own in seeds.items() if mask[env]}, others
 
 
-def env_ids(n: int, given: Any, unreceived: Collection[int]) -> list[int]:
+def env_ids(n: int, given: Any, unreceived: set[int]) -> list[int]:
     array = np.asarray(given)
     envs: list[int] = array.tolist() if array.ndim == 1 and array.dtype.kind in "iu" else [-1]
-    if len(set(envs)) < len(envs) or not all(0 <= env < n for env in envs):
+    if len(set(envs)) < len(envs) or (envs and (min(envs) < 0 or max(envs) >= n)):
         raise ValueError(f"env_ids must be different numbers from 0 to {n - 1}, not {given!r}.")
-    if early := [env for env in envs if env in unreceived]:
+    if early := sorted(unreceived.intersection(envs)):
         raise ValueError(f"recv has not returned the envs {early} since they were last started.")
     return envs

@@ -92,9 +92,9 @@ class EnvWorkers:
             spec = _common_spec(self.descriptions)
             layout = shared_layout(spec)
             self._segment = Segment.create(layout.size(n)) if layout.shareable else None
-            self._shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
-            self.transition = Transition(spec.observation_space, n, self._shared)
-            mailboxes = list(map(self._shared.mailbox, self.envs_of)) if self._shared else []
+            self.shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
+            self.transition = Transition(spec.observation_space, n, self.shared)
+            mailboxes = list(map(self.shared.mailbox, self.envs_of)) if self.shared else []
             self._mailboxes, self._waiter = Mailboxes(mailboxes), backend.waiter
         except BaseException:
             self.close()
@@ -147,7 +147,7 @@ class EnvWorkers:
 
     def step_all(self, actions: Array | Sequence[Any]) -> None:
         """Start a step of every env, with an action for each. All workers must be idle."""
-        shared = self._shared
+        shared = self.shared
         if (
             self._lost
             or self._unseeded
@@ -174,15 +174,9 @@ class EnvWorkers:
         for worker in self._running:
             self.pool.send(worker, _STEP_JOB)
 
-    def step(self, worker: int, actions: Mapping[int, tuple[Any, int]]) -> None:
-        """Start a step of some of an idle worker's envs. Each has a batch of actions, and a row."""
-        shared, first, sent = self._shared, self.envs_of[worker].start, None
-        dtypes = {shared and shared.can_hold(own) and own.dtype.char for own, _ in actions.values()}
-        if shared and len(dtypes) == 1 and (sent := dtypes.pop()):
-            for env, (batch, row) in actions.items():
-                shared.actions(sent)[env] = batch[row]
-        by_row = {} if sent else {env - first: own[row] for env, (own, row) in actions.items()}
-        self._start(worker, _Work(sent or freeze(by_row, "the actions"), list(actions), {}))
+    def step(self, worker: int, envs: list[int], actions: Any) -> None:
+        """Start a step of some of an idle worker's envs, with actions as ``advance`` takes them."""
+        self._start(worker, _Work(actions, envs, {}))
 
     def _start(self, worker: int, work: "_Work") -> None:
         """Turn what the caller asks for into what the worker can do, and send that."""

@@ -1,6 +1,5 @@
 """A gymnasium vector env with several envs in each worker process."""
 
-import copy
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -12,12 +11,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
-from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
 from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.resources import usable_cpus
 from mpsampler.pool.options import Options
 from mpsampler.vector import arguments, env_driver, infos
+from mpsampler.vector.action_queue import ActionQueue
 from mpsampler.vector.env_workers import EnvWorkers
 from mpsampler.vector.transition import Results
 
@@ -105,7 +104,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self._workers = EnvWorkers(self.env_fns, self.autoreset_mode, n_workers, options)
         #: The method whose second half is due, or "recv" while envs are stepped one by one.
         self._waiting: str | None = None
-        self._queued: dict[int, dict[int, Any]] = {}  # by busy worker, actions that it gets next
+        self._queue = ActionQueue(self._workers)
         self._unreceived: set[int] = set()
         self._was_reset = False
         try:
@@ -160,7 +159,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise error.ResetNeeded("Reset all the envs once, before resetting some.")
         if len(seeds) == self.num_envs and self._waiting == "recv":
             with self._workers:
-                self._queued.clear()
+                self._queue.clear()
                 self._workers.wait()
                 self._workers.drop_results()
                 self._workers.pool.backend.wait_for(every_worker=True)
@@ -239,16 +238,11 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                 "recv",
             )
         with workers:
-            if self._queued or len(workers.ready) >= count:
-                workers.poll(0)  # a worker that has finished may have more to do
-                self._send_queued()
-            while len(workers.ready) < count:
-                workers.poll()
-                self._send_queued()
+            self._queue.wait_for(count)
             envs, results = workers.take(count)
             self._unreceived.difference_update(envs)
             step = _as_step(results)
-            step[4]["env_id"], step[4]["_env_id"] = np.array(envs, np.int32), np.ones(count, bool)
+            step[4].update(env_id=np.array(envs, np.int32), _env_id=np.array([True] * count))
             return step
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array) -> None:
@@ -256,28 +250,15 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self._check_waiting("recv")
         envs = arguments.env_ids(self.num_envs, env_ids, self._unreceived)
         each = self._each_action(actions, len(envs))
-        each = duplicate(each) if isinstance(each, np.ndarray) else copy.deepcopy(each)
         with self._workers:
-            for index, env in enumerate(envs):
-                self._queued.setdefault(self._workers.worker_of[env], {})[env] = each, index
             self._unreceived.update(envs)
-            self._send_queued()
-
-    def _send_queued(self) -> None:
-        for worker in [worker for worker in self._queued if not self._workers.is_busy(worker)]:
-            self._workers.step(worker, self._queued.pop(worker))
-
-    def _finish_sent(self) -> None:
-        while self._queued:
-            self._workers.wait()
-            self._send_queued()
-        self._workers.wait()
+            self._queue.add(envs, each)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method, or read an attribute, of every env. A rebuilt worker repeats no call."""
         every = self._check_call(name, args, kwargs, while_receiving=True)
         with self._workers:
-            self._finish_sent()
+            self._queue.finish()
             self._workers.start_applying(env_driver.call_or_get, every)
             self._workers.wait()
         return _checked(self._workers.applied())
@@ -315,7 +296,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
         self._check_idle("set_attr", while_receiving=True)
         with self._workers:
-            self._finish_sent()
+            self._queue.finish()
             self._workers.set_attribute(name, dict(enumerate(values)))
 
     def render(self) -> tuple[Any, ...]:
@@ -365,7 +346,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise error.ClosedEnvironmentError("The vector env is closed.")
         if self._workers.interrupted:  # whatever was under way has been given up
             self._waiting = None
-            self._queued.clear()
+            self._queue.clear()
 
     def _check_idle(self, name: str, *, while_receiving: bool = False) -> None:
         self._check_state()

@@ -1,0 +1,73 @@
+"""The actions of a vector env's ``send``, which wait until their workers are idle."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpsampler.data.fields import duplicate
+from mpsampler.data.nest import Array
+from mpsampler.ipc.payload import freeze
+from mpsampler.vector.env_workers import EnvWorkers
+
+
+class ActionQueue:
+    def __init__(self, workers: EnvWorkers) -> None:
+        self._workers = workers
+        #: By worker and env: the type code of an action in shared memory, or the action in a tuple.
+        self._waiting: dict[int, dict[int, str | tuple[Any]]] = {}
+
+    def add(self, envs: list[int], actions: Array | Sequence[Any]) -> None:
+        """Take a copy of each env's action. None of the envs may be stepping."""
+        shared, worker_of = self._workers.shared, self._workers.worker_of
+        kept: Sequence[str | tuple[Any]]
+        if shared and isinstance(actions, np.ndarray) and shared.can_hold(actions):
+            shared.actions(code := actions.dtype.char)[envs] = actions
+            kept = [code] * len(envs)
+        else:
+            own = duplicate(actions) if isinstance(actions, np.ndarray) else copy.deepcopy(actions)
+            kept = [(action,) for action in own]
+        for env, action in zip(envs, kept, strict=True):
+            self._waiting.setdefault(worker_of[env], {})[env] = action
+        self._send()
+
+    def wait_for(self, count: int) -> None:
+        """Keep the workers busy until that many envs are ready."""
+        workers = self._workers
+        if self._waiting:  # a worker that has finished may have more to do
+            workers.poll(0)
+            self._send()
+        while len(workers.ready) < count:
+            workers.poll()
+            if self._waiting:
+                self._send()
+
+    def finish(self) -> None:
+        """Wait until every action has been taken."""
+        while self._waiting:
+            self._workers.wait()
+            self._send()
+        self._workers.wait()
+
+    def clear(self) -> None:
+        self._waiting.clear()
+
+    def _send(self) -> None:
+        workers = self._workers
+        for worker in list(self._waiting):
+            if not workers.is_busy(worker):
+                actions = self._waiting.pop(worker)
+                code, *others = actions.values()
+                alike = type(code) is str and others.count(code) == len(others)
+                workers.step(
+                    worker, list(actions), code if alike else self._frozen(worker, actions)
+                )
+
+    def _frozen(self, worker: int, actions: dict[int, Any]) -> Any:
+        shared, first = self._workers.shared, self._workers.envs_of[worker].start
+        by_row = {
+            env - first: shared.actions(kept)[env] if shared and type(kept) is str else kept[0]
+            for env, kept in actions.items()
+        }
+        return freeze(by_row, "the actions")
