@@ -6,6 +6,8 @@ from collections.abc import Callable
 from time import perf_counter
 
 _SPINS_PER_MOVE = 32
+# A yield that takes this long shows that others need the core. They then get it for a while.
+_LONG_YIELD_SECONDS, _GIVE_WAY_SECONDS = 0.0005, 0.25
 
 
 class Waiter:
@@ -21,6 +23,10 @@ class Waiter:
     def __init__(self, *, may_spin: bool = False) -> None:
         self.may_spin = may_spin
         self.spin_seconds = 0.002
+        #: Whether ``wait`` stops spinning while other processes need the core. One that has blocked
+        #: runs as soon as it is woken, but one that has yielded only when they are done.
+        self.gives_way = False
+        self._crowded_until = 0.0
         self._poller = select.poll()
         self._was_short = False
         #: A CPU to return to now and then. Processes that spin are always runnable, so the kernel
@@ -60,9 +66,12 @@ class Waiter:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
         poll, deadline = self._poller.poll, self._start_spinning()
-        if self.will_spin and timeout != 0:
-            while len(ready := poll(0)) < hoped_for and perf_counter() < deadline:
+        crowded = self.gives_way and perf_counter() < self._crowded_until
+        if self.will_spin and timeout != 0 and not crowded:
+            while len(ready := poll(0)) < hoped_for and (now := perf_counter()) < deadline:
                 os.sched_yield()
+                if self.gives_way and perf_counter() > now + _LONG_YIELD_SECONDS:
+                    self._crowded_until, deadline = now + _GIVE_WAY_SECONDS, now
             if ready:
                 return ready
         ready = poll(None if timeout is None else 1000 * timeout)

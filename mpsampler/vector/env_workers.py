@@ -132,6 +132,11 @@ class EnvWorkers:
     def interrupted(self) -> bool:
         return self._guarded
 
+    def prefer_first_ready(self) -> None:
+        """Spin even with no core to spare, since envs that only wait leave theirs idle."""
+        self.pool.backend.wait_for(every_worker=False)
+        self._waiter.may_spin, self._waiter.gives_way = True, not self._waiter.may_spin
+
     def is_busy(self, worker: int) -> bool:
         return worker in self._running
 

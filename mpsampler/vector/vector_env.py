@@ -226,7 +226,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise ValueError("recv and send need envs that reset themselves, and no reset_mask.")
         self.reset_async(seed, options)
         self._waiting, self._unreceived = "recv", set(range(self.num_envs))
-        self._workers.pool.backend.wait_for(every_worker=self.batch_size == self.num_envs)
+        if self.batch_size < self.num_envs:
+            self._workers.prefer_first_ready()
 
     def recv(self) -> Step:
         """The results of the first ``batch_size`` envs to be ready, named in ``info["env_id"]``."""

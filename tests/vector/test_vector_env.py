@@ -263,6 +263,28 @@ def test_recv_gives_the_ready_envs_and_each_its_own_steps(closing, tmp_path):
     assert_same(envs.reset(seed=0)[0][:, 2], np.zeros(5))
 
 
+def test_queued_actions_keep_their_values_and_types(closing, tmp_path):
+    class Reports(Gated):
+        action_space = gym.spaces.Box(0, 9, (1,))
+
+        def step(self, action):
+            return *super().step(0)[:4], {"action": repr(action)}
+
+    gate = tmp_path / "gate"
+    env_fns = [functools.partial(Reports, gate)] * 4
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=1))
+    envs.async_reset()
+    envs.recv()
+    given = [np.float32([[1]]), np.float64([[2]]), np.int8([[3]]), [[4.0]]]
+    expected = [repr(actions[0]) for actions in given]
+    for env, actions in enumerate(given):  # the worker is stuck in the first, so the others wait
+        envs.send(actions, [env])
+        actions[0][0] = 0
+    gate.touch()
+    info = envs.recv()[4]
+    assert dict(zip(info["env_id"], info["action"], strict=True)) == dict(enumerate(expected))
+
+
 def test_wait_can_time_out_and_be_repeated(closing, tmp_path):
     envs = closing(mps.MultiprocessingVectorEnv([functools.partial(Gated, tmp_path / "gate")]))
     envs.reset()

@@ -50,6 +50,7 @@ class ProcessBackend(Backend):
         self._every_worker = every_worker
         # A parent that has yielded to a worker runs again only when that worker is done.
         self.waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
+        self.waiter.gives_way = False
 
     def start(self, worker: int) -> None:
         self.stop(worker, stuck=True)
