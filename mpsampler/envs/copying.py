@@ -9,6 +9,8 @@ from gymnasium.utils import EzPickle
 from mpsampler.envs.updates import layers_of, sub_envs_of
 from mpsampler.ipc.pickling import find_instances
 
+_BESIDE_A_MEAN = "count", "n", "std", "var"
+
 
 def copy_warning(obj: Any) -> str | None:
     """What to tell the user if ``obj`` holds an env, anywhere, that copying builds anew."""
@@ -44,8 +46,8 @@ def _adapts(layer: Any) -> bool:
     own = getattr(layer, "__dict__", {})
     states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]
     for state in states:
-        names = [str(name).split("_") for name in state]
-        words = {word for name in names if "noise" not in name for word in name}
-        if "mean" in words and words & {"count", "var", "std", "n"}:
-            return True
+        names = {str(name).lstrip("_") for name in state}
+        for prefix in [name.removesuffix("mean") for name in names if name.endswith("mean")]:
+            if "noise" not in prefix and names & {prefix + end for end in _BESIDE_A_MEAN}:
+                return True
     return False

@@ -1,5 +1,6 @@
 """Single-agent envs that were written for gym before version 0.26."""
 
+import itertools
 from typing import Any
 
 import gymnasium
@@ -7,12 +8,21 @@ import gymnasium
 from mpsampler.data.fields import DataError
 from mpsampler.envs.dict_envs import as_pettingzoo
 from mpsampler.envs.env_list import reset_takes_seed
+from mpsampler.envs.seeding import seed_generators
+from mpsampler.envs.updates import layers_of
 
 
-def is_old_gym_env(env: Any) -> bool:
-    return (
-        isinstance(env, gymnasium.Env) and not reset_takes_seed(env) and as_pettingzoo(env) is env
-    )
+def adapt_old_gym_env(env: Any) -> Any:
+    """``env`` with an ``OldGymEnv`` above its outermost layer of that form. None if it has none."""
+    for outer, layer in itertools.pairwise([None, *layers_of(env)]):
+        if isinstance(layer, gymnasium.Env) and not reset_takes_seed(layer):
+            if as_pettingzoo(layer) is not layer:
+                return None
+            if outer is None:
+                return OldGymEnv(layer)
+            outer.env = OldGymEnv(layer)
+            return env
+    return None
 
 
 class OldGymEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -24,7 +34,7 @@ class OldGymEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         if options:
             raise DataError("The env's reset() takes no options.")
         if seed is not None:
-            gymnasium.Env.reset(self.unwrapped, seed=seed)  # seeds its np_random
+            seed_generators([self.unwrapped.np_random], seed)  # it may be a RandomState
             if callable(set_seed := getattr(self.env, "seed", None)):
                 set_seed(seed)
         return self.env.reset(), {}

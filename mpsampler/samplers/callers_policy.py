@@ -1,13 +1,12 @@
 """The caller's own policy under ``inference="parent"``: checking, updating and copying it."""
 
 import copy
-import functools
 import inspect
 import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
+from mpsampler.common.errors import warn_caller
 from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.ipc import pickling
 from mpsampler.policies import interface
@@ -31,6 +30,12 @@ def check_copyable(agent: Any) -> None:
         raise TypeError(
             'With inference="parent", submit and stream act with copies of the policy, so a '
             "policy with reset or observe needs get_row_states and set_row_states."
+        )
+    if any(inspect.isfunction(getattr(own, "func", own)) for own in _policies_of(agent)):
+        warn_caller(
+            'With inference="parent", submit and stream act with copies of the policy, but a '
+            "function cannot be copied. If you change a model that it reads, one batch can mix "
+            "old and new weights. Pass that model itself, or an object that holds it."
         )
 
 
@@ -59,7 +64,7 @@ def set_parameters(agent: Any, params: Any) -> None:
 
 def private_copy(agent: Any, seed: int) -> Any:
     """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
-    result = copy.deepcopy(agent, _copies_of_parts(agent))
+    result = copy.deepcopy(agent, _detached_tensors(agent))
     if generators := interface.generators_of(result):
         callers = GlobalRandomState()  # a policy's seed method may seed those too
         try:
@@ -69,31 +74,8 @@ def private_copy(agent: Any, seed: int) -> Any:
     return result
 
 
-def _copies_of_parts(agent: Any) -> dict[int, Any]:
-    """By id, what ``deepcopy`` cannot copy: functions, and tensors that are in a graph."""
-    copies = {
-        id(policy): _copy_of_function(policy)
-        for policy in _policies_of(agent)
-        if isinstance(policy, types.FunctionType | functools.partial)
-    }
-    if torch := sys.modules.get("torch"):
-        tensors = pickling.find_instances(agent, (torch.Tensor,))
-        copies |= {id(x): x.detach().clone() for x in tensors if not x.is_leaf}
-    return copies
-
-
-def _copy_of_function(function: Any) -> Any:
-    """With the variables that it reads, as a worker would get it."""
-    start = 'With inference="parent", submit and stream act with copies of the policy, but'
-    try:
-        result = pickling.load(pickling.dump(function))
-    except pickling.NotPicklableError as error:
-        raise TypeError(f"{start} {error}.") from error
-    if (inner := getattr(result, "func", result)) is getattr(function, "func", function):
-        shared = inspect.getclosurevars(inner).globals if inspect.isfunction(inner) else {}
-        if models := [name for name, value in shared.items() if hasattr(value, "state_dict")]:
-            raise TypeError(
-                f"{start} {inner.__name__} reads {models[0]} from its module. Pass that model "
-                "itself, or an object that holds it."
-            )
-    return result
+def _detached_tensors(agent: Any) -> dict[int, Any]:
+    """By id, copies of those that are in a graph, which ``deepcopy`` would refuse."""
+    torch = sys.modules.get("torch")
+    tensors = pickling.find_instances(agent, (torch.Tensor,)) if torch else []
+    return {id(x): x.detach().clone() for x in tensors if not x.is_leaf}

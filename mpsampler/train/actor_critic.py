@@ -83,8 +83,10 @@ class StochasticPolicy(TorchPolicy):
             return self._draw(inputs, quick, None)
         features = networks.as_floats(torch.from_numpy(inputs.features))
         with torch.no_grad():
-            values = self.network.value(features).numpy() if self.reports_value else None
-            return self._draw(inputs, self.network(features).numpy(), values)
+            if not self.reports_value:
+                return self._draw(inputs, self.network(features).numpy(), None)
+            outputs, values = self.network.evaluate({"features": features})
+            return self._draw(inputs, outputs.numpy(), values.numpy())
 
     def _draw(
         self, inputs: Inputs, outputs: Array, values: Array | None

@@ -12,6 +12,8 @@ from typing import Any
 
 from gymnasium import Space
 
+from mpsampler.common.signals import ignoring
+
 __all__ = ["merge", "read_config", "read_data_file"]
 
 MAX_FILE_BYTES = 2**20
@@ -118,9 +120,13 @@ def source_name(text_or_path: str | os.PathLike[str]) -> str:
 
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
-        result = copy.copy(value)  # an env may need its defaultdict, or other subclass
-        dict.update(result, merge(value, {}))
-        return result
+        plain = merge(value, {})
+        if type(value) is not dict:  # an env may need its defaultdict, or other subclass
+            with ignoring(Exception):  # unless each env cannot be given a copy of that
+                copy.deepcopy(result := copy.copy(value))
+                dict.update(result, plain)
+                return result
+        return plain
     return [_copy(item) for item in value] if isinstance(value, list) else value
 
 

@@ -16,7 +16,7 @@ from mpsampler.common.errors import one_line
 from mpsampler.envs import resolver, updates
 from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.dict_envs import DictEnv, as_pettingzoo
-from mpsampler.envs.old_gym import OldGymEnv, is_old_gym_env
+from mpsampler.envs.old_gym import adapt_old_gym_env
 from mpsampler.envs.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.vector import VectorGroup, is_vector
 from mpsampler.train import presets
@@ -92,8 +92,8 @@ def preparation(config: Mapping[str, Any]) -> Wrapper:
 
 
 def _prepared(preset: str | None, specs: dict[str, EnvSpec], mapping: Any, env: Any) -> Any:
-    if is_old_gym_env(env):
-        return presets.wrap(preset, OldGymEnv(env))
+    if (modern := adapt_old_gym_env(env)) is not None:
+        return presets.wrap(preset, modern)
     if not (specs and isinstance(adapted := as_pettingzoo(env), DictEnv)):
         return None if (result := presets.wrap(preset, env)) is env else result
     # In RLlib the policies' tuples say what the spaces are, and an env needs none of its own.

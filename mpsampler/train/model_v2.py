@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mpsampler.data.arguments import parameters_of
 from mpsampler.train import networks
-from mpsampler.train.actions import nested
+from mpsampler.train.actions import ILLEGAL, nested
 from mpsampler.train.config import ConfigError
 from mpsampler.train.encoding import leaf_spaces
 from mpsampler.train.policies import Policy
@@ -70,27 +70,31 @@ class TorchModelV2:
 class FullyConnectedNetwork(TorchModelV2, nn.Module):
     """RLlib's name for the usual actor and critic, for use inside a ``TorchModelV2``.
 
-    It reads ``fcnet_hiddens``, ``fcnet_activation`` and ``vf_share_layers``.
+    It reads ``fcnet_hiddens``, ``fcnet_activation``, ``vf_share_layers`` and ``no_final_linear``.
+    If ``num_outputs`` is None, it gives its last hidden layer.
     """
 
     def __init__(
         self,
         obs_space: Any,
         action_space: Any,
-        num_outputs: int,
+        num_outputs: int | None,
         model_config: Mapping[str, Any],
         name: str,
     ) -> None:
-        TorchModelV2.__init__(self, obs_space, action_space, num_outputs, model_config, name)
-        nn.Module.__init__(self)
         width, sizes = math.prod(obs_space.shape), model_config["fcnet_hiddens"]
+        if num_outputs and model_config.get("no_final_linear"):
+            sizes, num_outputs = [*sizes[:-1], num_outputs], None
+        last = [width, *sizes][-1]
+        super().__init__(obs_space, action_space, num_outputs or last, model_config, name)
+        nn.Module.__init__(self)
         layers = width, sizes, model_config.get("fcnet_activation", "tanh")
         self.body = self.value_body = nn.Sequential(*networks.hidden_layers(*layers))
         self._shared = model_config.get("vf_share_layers")
         if not self._shared:
             self.value_body = nn.Sequential(*networks.hidden_layers(*layers))
-        self.head = networks.linear([width, *sizes][-1], num_outputs, 0.01)
-        self.value_head = networks.linear([width, *sizes][-1], 1, 1.0)
+        self.head = networks.linear(last, num_outputs, 0.01) if num_outputs else nn.Identity()
+        self.value_head = networks.linear(last, 1, 1.0)
 
     def forward(self, input_dict: dict[str, Any], state: Any, seq_lens: Any) -> tuple[Tensor, Any]:
         self._inputs = input_dict["obs_flat"].flatten(1).float()
@@ -125,19 +129,23 @@ class ModelV2Body(nn.Module):
             outputs = self.probe()
         except (KeyError, RuntimeError) as error:
             raise ConfigError(
-                f"{_KEY} fails on an input_dict with 'obs', 'obs_flat' and 'is_training': {error!r}"
+                f"{_KEY} fails with num_outputs={num_outputs}, on an input_dict with 'obs', "
+                f"'obs_flat' and 'is_training': {error!r}"
             ) from error
-        if not isinstance(outputs, Tensor) or outputs.ndim != 2 or len(outputs) != 2:
-            raise ConfigError(f"{_KEY} must return a (batch, outputs) tensor and the state.")
+        if outputs.ndim != 2 or len(outputs) != 2:
+            raise ConfigError(f"{_KEY} must give one row of outputs for each observation.")
         self.width: int = outputs.shape[1]
 
     def forward(self, features: Tensor) -> Any:
         flat = features.flatten(1).clone()  # a model may scale its input in place
         parts = flat.split_with_sizes([math.prod(shape) for shape in self._shapes], 1)
-        leaves = (x.reshape(-1, *shape) for x, shape in zip(parts, self._shapes, strict=True))
+        pairs = zip(parts, self._shapes, strict=True)
+        leaves = (x.contiguous().view(-1, *shape) for x, shape in pairs)
         inputs = {"obs": nested(self._space, leaves), "obs_flat": flat, "is_training": False}
         result = self.model(inputs, [], None)
-        return result[0] if isinstance(result, tuple | list) else None
+        if not (isinstance(result, tuple | list) and torch.is_tensor(result[0])):
+            raise ConfigError(f"{_KEY} must return a (batch, outputs) tensor and the state.")
+        return result[0].clamp(min=ILLEGAL)  # models mask actions with minus infinity
 
     def require_width(self, width: int) -> None:
         if self.width != width:
@@ -169,7 +177,7 @@ class ModelV2ActorCritic(nn.Module):
             for _ in range(spaces.flatdim(leaf) * (1 + isinstance(leaf, spaces.MultiBinary)))
         ]
         columns = sorted(range(len(kinds)), key=lambda i: ("score", "mean", "std").index(kinds[i]))
-        self._columns, self._n_outputs = columns, policy.n_outputs
+        self._columns, self._n_outputs, self._critic = columns, policy.n_outputs, critic
         self.body = ModelV2Body(policy, len(columns))
         self.body.require_width(len(columns))
         if critic and self.body.model.value_function().numel() != 2:
@@ -180,14 +188,15 @@ class ModelV2ActorCritic(nn.Module):
         self.log_std = outputs[:, self._n_outputs :]
         return outputs[:, : self._n_outputs]
 
-    def value(self, features: Tensor) -> Tensor:
-        return self.evaluate({"features": features})[1]
-
     def evaluate(self, steps: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The actor's outputs and the critic's values."""
         return self(steps["features"]), self.body.model.value_function().reshape(-1)
 
     def __getstate__(self) -> Any:
+        if self._critic:  # which may keep a tensor too
+            with torch.no_grad():
+                self.body.probe()
+                self.body.model.value_function()
         return super().__getstate__() | {"log_std": None}  # type: ignore[no-untyped-call]
 
 
@@ -198,6 +207,8 @@ def _build(policy: Policy, num_outputs: int) -> Any:
         raise ConfigError(f"{_KEY} is {kind.__name__}, which must also inherit torch.nn.Module.")
     if hasattr(kind, "custom_loss"):
         raise ConfigError(f"{_KEY} has custom_loss, which is not offered.")
+    if config["initial_log_std"]:
+        raise ConfigError(f"{_KEY} gives the spreads itself. Leave 'model.initial_log_std' out.")
     obs_space: Any = space
     if not isinstance(space, spaces.Box):
         obs_space = spaces.Box(-np.inf, np.inf, (policy.encoder.flat_size,))
@@ -207,6 +218,7 @@ def _build(policy: Policy, num_outputs: int) -> Any:
     takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
     keywords = {key: value for key, value in options.items() if takes_any or key in parameters}
     config = with_their_model_keys(config | {"custom_model_config": options})
+    config |= {"free_log_std": False, "no_final_linear": False}
     model: Any = kind(obs_space, policy.action_space, num_outputs, config, "model", **keywords)
     if len(model.get_initial_state()):
         raise ConfigError(f"{_KEY} has a state of its own, which is not offered. Use use_lstm.")

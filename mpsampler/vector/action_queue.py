@@ -1,12 +1,10 @@
 """The actions of a vector env's ``send``, which wait until their workers are idle."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
 from mpsampler.ipc.payload import freeze
 from mpsampler.vector.env_workers import EnvWorkers
@@ -19,15 +17,14 @@ class ActionQueue:
         self._waiting: dict[int, dict[int, str | tuple[Any]]] = {}
 
     def add(self, envs: list[int], actions: Array | Sequence[Any]) -> None:
-        """Take a copy of each env's action. None of the envs may be stepping."""
+        """Take actions that nobody else holds, for envs that are not stepping."""
         shared, worker_of = self._workers.shared, self._workers.worker_of
         kept: Sequence[str | tuple[Any]]
         if shared and isinstance(actions, np.ndarray) and shared.can_hold(actions):
             shared.actions(code := actions.dtype.char)[envs] = actions
             kept = [code] * len(envs)
         else:
-            own = duplicate(actions) if isinstance(actions, np.ndarray) else copy.deepcopy(actions)
-            kept = [(action,) for action in own]
+            kept = [(action,) for action in actions]
         for env, action in zip(envs, kept, strict=True):
             self._waiting.setdefault(worker_of[env], {})[env] = action
         self._send()

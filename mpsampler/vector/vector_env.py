@@ -1,5 +1,6 @@
 """A gymnasium vector env with several envs in each worker process."""
 
+import copy
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -11,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
+from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
 from mpsampler.ipc.keeper import GRACE_SECONDS
 from mpsampler.ipc.resources import usable_cpus
@@ -251,6 +253,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self._check_waiting("recv")
         envs = arguments.env_ids(self.num_envs, env_ids, self._unreceived)
         each = self._each_action(actions, len(envs))
+        each = duplicate(each) if isinstance(each, np.ndarray) else copy.deepcopy(each)
         with self._workers:
             self._unreceived.update(envs)
             self._queue.add(envs, each)

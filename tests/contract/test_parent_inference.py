@@ -6,7 +6,6 @@ import pickle
 import signal
 import sys
 import threading
-import types
 import weakref
 from typing import ClassVar
 
@@ -331,34 +330,18 @@ def test_what_cannot_work_is_refused_by_name(make_local, make_processes):
     assert policy.value == 0
 
 
-_GLOBAL_MODEL = types.SimpleNamespace(state_dict=dict, weight=0.5)
-
-
-def _act_with_a_global(observations):
-    return _GLOBAL_MODEL.weight * observations[..., :1]
-
-
 def _in_parent(policy):
     return mps.MultiprocessingSampler(
         policy, "Pendulum-v1", n_workers=1, worker_class=mps.FragmentWorker, inference="parent"
     )
 
 
-def test_a_function_acts_in_the_background_with_the_weights_that_it_had():
-    bias = np.zeros(1, np.float32)
-    with _in_parent(lambda observations: 0 * observations[..., :1] + bias) as sampler:
-        with sampler.stream(8, max_pending=1) as stream:
-            bias += 1
-            batches = [next(stream) for _ in range(4)]
-        assert not any(batch.actions.any() for batch in batches)
-        assert (sampler.obtain_samples(num_samples=8).actions == 1).all()
-
-
-def test_a_function_whose_model_cannot_be_copied_is_refused_in_the_background():
-    with _in_parent(_act_with_a_global) as sampler:
-        assert len(sampler.obtain_samples(num_samples=8).rewards) == 8
-        with pytest.raises(TypeError, match="reads _GLOBAL_MODEL from its module"):
-            sampler.submit(8)
+def test_a_function_in_the_background_is_not_copied_and_gets_a_warning():
+    calls = []
+    with _in_parent(lambda rows: calls.append(len(rows)) or 0 * rows[..., :1]) as sampler:
+        with pytest.warns(UserWarning, match="can mix old and new weights"):
+            future = sampler.submit(8)
+        assert len(future.result().rewards) == sum(calls) == 8
 
 
 def test_a_module_that_keeps_its_last_output_acts_in_the_background():

@@ -79,6 +79,7 @@ def test_running_statistics_that_a_checkpoint_lacks_are_named(make, caplog):
     [
         (["_obs_mean", "_obs_var"], True),
         (["mean", "std"], True),
+        (["demand_mean", "n_products", "step_count"], False),
         (["noise_mean", "noise_std"], False),
     ],
 )

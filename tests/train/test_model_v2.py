@@ -23,7 +23,8 @@ class Wrapping(TorchModelV2, nn.Module):
         return self.inner(input_dict, state, seq_lens)[0], []
 
     def value_function(self):
-        return self.inner.value_function().reshape(-1, 1)
+        self.values = self.inner.value_function().reshape(-1, 1)
+        return self.values
 
 
 class Masking(nn.Module, TorchModelV2):
@@ -168,3 +169,52 @@ def test_under_an_lstm_it_gives_the_features(make):
 def test_what_cannot_run_is_refused_at_once(make, methods, message):
     with pytest.raises(ValueError, match=message):
         make("PPO", model={"custom_model": type("Odd", (Wrapping,), methods)})
+
+
+class OwnMask(Chain):
+    """Under a key that the trainer does not know. At the end it allows nothing."""
+
+    observation_space = spaces.Dict(legal=spaces.MultiBinary(3), place=spaces.Discrete(3))
+
+    def reset(self, **keywords):
+        return self.renamed(*super().reset(**keywords))
+
+    def step(self, action):
+        assert self.legal[action]
+        return self.renamed(*super().step(action))
+
+    def renamed(self, observation, *rest):
+        self.legal = observation["action_mask"] * (observation["place"] < 2)
+        return {"legal": np.int8(self.legal), "place": observation["place"]}, *rest
+
+
+@pytest.mark.parametrize(
+    ("run", "config"), [("DQN", {"dueling": False}), ("PPO", {"entropy_coeff": 0.01, "lr": 0.01})]
+)
+def test_it_may_mask_actions_itself(make, run, config):
+    class Masks(Wrapping):
+        def forward(self, input_dict, state, seq_lens):
+            mask = input_dict["obs"]["legal"].view(-1).view(-1, 3)  # which needs it contiguous
+            return self.inner(input_dict)[0] + mask.log(), state
+
+    trainer = make(run, OwnMask, model={"custom_model": Masks}, **config)
+    for _ in range(10):
+        trainer.train()
+    assert trainer.evaluate()["evaluation"]["episode_reward_mean"] == 6
+
+
+def test_it_runs_once_for_an_action_and_its_value(make):
+    policy, calls = make("PPO", model={"custom_model": Wrapping}).get_policy(), []
+    policy.reports_value = True
+    policy.network.body.model.inner.head.register_forward_hook(lambda *_: calls.append(1))
+    assert "value" in policy.compute_single_action(np.zeros(4))[2] and calls == [1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "config", "width"), [(None, {}, 5), (3, {"no_final_linear": 1}, 3)]
+)
+def test_a_fully_connected_network_can_end_in_a_hidden_layer(asked, config, width):
+    config = config | {"fcnet_hiddens": [4, 5], "fcnet_activation": "relu"}
+    network = FullyConnectedNetwork(spaces.Box(-9, 9, (2,)), None, asked, config, "")
+    outputs, _ = network({"obs": torch.randn(50, 2)})
+    assert outputs.shape == (50, width) == (50, network.num_outputs) and outputs.min() == 0

@@ -407,6 +407,21 @@ def test_an_env_in_gyms_older_form(make, num_workers):
     assert run_rollout(trainer.save("out"), episodes=2, workers=1).mean_return == 6
 
 
+def test_an_env_in_the_older_form_under_gymnasiums_wrappers(make, monkeypatch):
+    class Legacy(Corridor):
+        def __init__(self):
+            super().__init__({})
+            self.np_random = np.random.RandomState()
+
+        def reset(self):
+            return np.float32(super().reset()) + self.np_random.randint(1)
+
+    spec = gymnasium.envs.registration.EnvSpec("Legacy-v0", Legacy, max_episode_steps=2)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    batch = make("PPO", spec.id).sample()["default"]
+    assert batch.observations[:4, 0].tolist() == [0, 1] * 2 and batch.truncations[1::2].all()
+
+
 def test_a_curriculum_that_a_restore_undoes_is_named(make, caplog):
     trainer = make("PPO", Corridor)
     trainer.train()
@@ -423,6 +438,12 @@ def test_env_config_keeps_its_kinds_of_dict(make):
     trainer = make("PPO", Corridor, env_config={"visits": collections.defaultdict(int, a=1)})
     visits = trainer.foreach_env(lambda env: (env.config["visits"]["a"], env.config["visits"]["b"]))
     assert visits == [(1, 0)] * 2
+
+    class Uncopyable(dict):
+        __getattr__ = dict.__getitem__
+
+    trainer = make("PPO", Corridor, env_config={"visits": Uncopyable(a=1)})
+    assert trainer.foreach_env(lambda env: env.config["visits"]["a"]) == [1, 1]
 
 
 @pytest.mark.parametrize("module", [ppo, dqn, es])

@@ -275,6 +275,8 @@ def test_queued_actions_keep_their_values_and_types(closing, tmp_path):
     envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=1))
     envs.async_reset()
     envs.recv()
+    with pytest.raises(TypeError, match="lock"):  # which leaves everything as it was
+        envs.send([threading.Lock()], [0])
     given = [np.float32([[1]]), np.float64([[2]]), np.int8([[3]]), [[4.0]]]
     expected = [repr(actions[0]) for actions in given]
     for env, actions in enumerate(given):  # the worker is stuck in the first, so the others wait

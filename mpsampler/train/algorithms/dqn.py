@@ -67,6 +67,13 @@ class DQNPolicy(TorchPolicy):
 
     _network_keys = ("dueling", "hiddens", "initial_epsilon")
 
+    def get_state(self) -> dict[str, Any]:
+        return super().get_state() | {"value_scale": self.value_scale}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state(state)
+        self.value_scale = state.get("value_scale", 1.0)
+
     def _build(self) -> nn.Module:
         if not self.discrete:
             raise ValueError(f"DQN needs Discrete actions, not {self.action_space}. Use PPO or ES.")
@@ -82,7 +89,9 @@ class DQNPolicy(TorchPolicy):
         if self.reports_value:
             infos["value"] = q[np.arange(len(q)), best.indices[:, 0]] * self.value_scale
         if self.explore:
-            uniform = self.actions.choose(np.zeros_like(q), inputs.mask, self.rng)
+            # A custom model may mask actions itself.
+            allowed = np.where(q > ILLEGAL / 2, 0, ILLEGAL)
+            uniform = self.actions.choose(allowed, inputs.mask, self.rng)
             at_random = self.rng.random(len(q)) < self.network.epsilon.item()
             best.indices[at_random] = uniform.indices[at_random]
         return best, infos
@@ -162,6 +171,8 @@ class QLearner(Learner[DQNPolicy]):
             if mask is not None:
                 scores = scores.masked_fill(self.tensor(~mask), ILLEGAL)
             values: Tensor = q.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
+            if self.policy.has_model_v2:  # which may have masked every action at an episode's end
+                values = values * (values > ILLEGAL / 2)
         rewards = self.tensor(transitions.rewards / self.policy.value_scale)
         return rewards + self.tensor(transitions.discounts) * values
 
@@ -201,7 +212,8 @@ class QLearner(Learner[DQNPolicy]):
     def _choose_scale(self, rewards: Array) -> None:
         """Only once, since a change would undo what the network has learnt."""
         typical = float(np.median(np.abs(rewards[rewards != 0])))
-        self.policy.value_scale = typical if typical > _LARGE_REWARD else 1.0
+        if typical > _LARGE_REWARD and self.policy.value_scale == 1:  # not from set_state
+            self.policy.value_scale = typical
         self._scale_is_chosen = True
 
     def _attach(self) -> None:
