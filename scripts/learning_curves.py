@@ -1,4 +1,4 @@
-"""Trains each task with several seeds, and prints the table in docs/algorithms.rst.
+"""Trains each task with several seeds, and prints the table in docs/training.rst.
 
 A result is taken at the end of a fixed number of steps, never at a run's best. It is either the
 mean return of the last 100 training episodes, or that of 100 new greedy episodes.

@@ -23,7 +23,7 @@ from mpsampler.envs.modules import search_working_directory
 
 _log = logging.getLogger("mpsampler")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.npz"
 #: In a run that has gone back to an older checkpoint: a file that names the one saved last.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from mpsampler import train
 from mpsampler.common.files import locked
@@ -18,7 +19,7 @@ from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
 from mpsampler.train import checkpoints
 from mpsampler.train.saved import load_trainer
-from tests.train.doubles import Counter, comparable, flat_weights
+from tests.train.doubles import Counter, Spaces, comparable, flat_weights
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -176,6 +177,21 @@ def test_sample_of_format_2_opens():
         np.testing.assert_equal(dict(trainer.get_weights()), saved["weights"])
         np.testing.assert_equal(trainer.get_state(), saved["learner"])
         assert trainer.train()["training_iteration"] == 2
+
+
+@pytest.mark.parametrize(("version", "reward_scale"), [(2, 1), (3, 100)])
+def test_samples_with_stacked_frames_in_replay_resume(make, version, reward_scale):
+    """Each holds one episode of 8 steps that paid 100. A pixel is 50 * its channel + its time."""
+    path, space = SAMPLES / f"checkpoint_v{version}_DQN", spaces.Box(0, 255, (4, 5, 5, 3), np.uint8)
+    env_config = {"observations": space, "actions": spaces.Discrete(2)}
+    trainer = make("DQN", Spaces, env_config=env_config, model={"hidden_sizes": [1]}, n_step=1)
+    trainer.restore(path)
+    assert train.describe_checkpoint(path)["format_version"] == version
+    assert trainer.train()["training_iteration"] == 2
+    step, frame, _, _, channel = np.indices((8, *space.shape))
+    transitions = trainer._learners["default"].replay[:8]
+    np.testing.assert_array_equal(transitions.observations, 50 * channel + step + frame)
+    assert (transitions.rewards == 100).all() and trainer.get_policy().value_scale == reward_scale
 
 
 def test_exported_sample_of_format_1_is_what_export_still_writes(make):

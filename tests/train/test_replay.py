@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 import mpsampler as mps
 from mpsampler.data.nest import take
-from mpsampler.train.frames import FrameCodec
 from mpsampler.train.replay import PrioritizedReplay, Replay
 from tests.train.doubles import Counter, Spaces
 
@@ -139,12 +138,4 @@ def test_stacks_of_images_with_channels_share_their_frames(make_local, channels)
     replay = Replay(99, 1, 0.5)
     replay.add(batch)
     assert replay.get_state()["frames"]["data"].size == 2 * 6 * 16 * 16 * channels
-
-    older, restored = Replay(99, 1, 0.5), Replay(99, 1, 0.5)
-    older._codec = FrameCodec(batch.observations, version=1)
-    older.add(batch)
-    state = older.get_state()
-    assert state.pop("frames_version") == 1 and state["frames"]["indices"].shape[-1] == channels
-    restored.set_state(state)
-    for own in replay, restored:
-        np.testing.assert_array_equal(own[:].observations, batch.observations)
+    np.testing.assert_array_equal(replay[:].observations, batch.observations)
