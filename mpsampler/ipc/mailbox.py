@@ -5,8 +5,11 @@ takes no system call. It is only ever a shortcut, because it can neither wake a 
 its death. Whoever gets no answer soon asks for the same one over the socket.
 """
 
+import os
 import platform
 from collections.abc import Sequence
+
+from mpsampler.ipc.waiting import Waiter
 
 #: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
 #: barrier, so elsewhere only a system call orders memory, and nobody may listen to a mailbox.
@@ -39,20 +42,23 @@ class Mailboxes:
                 listening = False
         return listening
 
-    def are_answered(self) -> bool:
-        for cells, _ in self._boxes:  # noqa: SIM110  # a generator would be one more call
-            if cells[_ANSWERED] != self._number:
-                return False
-        return True
-
-    def read(self) -> list[bytes] | None:
-        """After ``are_answered``: the answers, or None if one must come over the socket."""
+    def answers(self, waiter: Waiter) -> list[bytes] | None:
+        """None if one is not there after a bounded spin, or must come over the socket."""
+        os.sched_yield()  # if a worker shares this core, it is usually the last to finish
         answers = []
         for cells, body in self._boxes:
+            if cells[_ANSWERED] != self._number and not waiter.spin(self._are_answered):
+                return None
             if (size := cells[_SIZE]) == _NOT_HERE:
                 return None
             answers.append(body[:size].tobytes() if size else b"")
         return answers
+
+    def _are_answered(self) -> bool:
+        for cells, _ in self._boxes:  # noqa: SIM110  # a generator would be one more call
+            if cells[_ANSWERED] != self._number:
+                return False
+        return True
 
 
 class Mailbox:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 _SPINS_PER_MOVE = 32
+_YIELDS_PER_POLL = 4  # few, because on a busy machine each can take a whole time slice
 # A yield that takes this long shows that others need the core. They then get it for a while.
 _LONG_YIELD_SECONDS, _GIVE_WAY_SECONDS = 0.0005, 0.25
 
@@ -49,9 +50,10 @@ class Waiter:
         """Yield until ``done()``. False if a descriptor is ready or the bounded time ends first."""
         deadline = self._start_spinning()
         while not done():
-            os.sched_yield()
-            if done():
-                break
+            for _ in range(_YIELDS_PER_POLL):
+                os.sched_yield()
+                if done():
+                    return True
             if self._poller.poll(0):
                 return False
             if perf_counter() > deadline:

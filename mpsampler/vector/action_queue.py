@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from mpsampler.data.nest import Array
 from mpsampler.ipc.payload import freeze
 from mpsampler.vector.env_workers import EnvWorkers
@@ -14,19 +12,18 @@ class ActionQueue:
     def __init__(self, workers: EnvWorkers) -> None:
         self._workers = workers
         #: By worker and env: the type code of an action in shared memory, or the action in a tuple.
-        self._waiting: dict[int, dict[int, str | tuple[Any]]] = {}
+        self._waiting: dict[int, dict[int, Any]] = {}
 
     def add(self, envs: list[int], actions: Array | Sequence[Any]) -> None:
         """Take actions that nobody else holds, for envs that are not stepping."""
         shared, worker_of = self._workers.shared, self._workers.worker_of
-        kept: Sequence[str | tuple[Any]]
-        if shared and isinstance(actions, np.ndarray) and shared.can_hold(actions):
-            shared.actions(code := actions.dtype.char)[envs] = actions
+        kept: list[Any]
+        if shared and (code := shared.put_actions(actions, envs)):
             kept = [code] * len(envs)
         else:
             kept = [(action,) for action in actions]
-        for env, action in zip(envs, kept, strict=True):
-            self._waiting.setdefault(worker_of[env], {})[env] = action
+        for env, own in zip(envs, kept, strict=True):
+            self._waiting.setdefault(worker_of[env], {})[env] = own
         self._send()
 
     def wait_for(self, count: int) -> None:

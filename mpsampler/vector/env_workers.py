@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from mpsampler.data.arguments import whole_number
@@ -16,6 +15,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
+from mpsampler.ipc import pickling
 from mpsampler.ipc.mailbox import Mailboxes
 from mpsampler.ipc.payload import Payload, freeze
 from mpsampler.ipc.resources import usable_cpus
@@ -64,7 +64,7 @@ class EnvWorkers:
         backend = ProcessBackend(options)
         backend.waiter.spin_seconds = usual_steps.SPIN_SECONDS
         self.pool = pool = make_pool(backend, functions, self.envs_of, autoreset_mode, options)
-        self._mode, self._pid = autoreset_mode, os.getpid()
+        self._same_step, self._pid = autoreset_mode is AutoresetMode.SAME_STEP, os.getpid()
         self.close = weakref.finalize(self, close_pool, pool, self._pid)
         self.ready: list[int] = []
         #: For each busy worker, its envs' actions and resets, or a job that moves no env.
@@ -153,25 +153,19 @@ class EnvWorkers:
     def step_all(self, actions: Array | Sequence[Any]) -> None:
         """Start a step of every env, with an action for each. All workers must be idle."""
         shared = self.shared
-        if (
-            self._lost
-            or self._unseeded
-            or self._unprepared
-            or not (shared and shared.can_hold(actions))
-        ):
+        unusual = self._lost or self._unseeded or self._unprepared
+        if unusual or not shared or (code := shared.put_actions(actions)) is None:
             for worker, envs in enumerate(self.envs_of):
                 own = freeze(actions[envs.start : envs.stop], "the actions")
                 self._start(worker, _Work(own, None, {}))
             return
-        assert isinstance(actions, np.ndarray)
-        shared.actions(dtype := actions.dtype.char)[...] = actions
         orders = bytearray([self.transition.buffer]) * self.n
         for env in self._ended:
             orders[env] |= RESET
         shared.orders[:] = orders
         self._running = self._usual_work.copy()
         self._ended = set()
-        self._in_mailboxes = self._mailboxes.ask(ord(dtype)) and self._waiter.will_spin
+        self._in_mailboxes = self._mailboxes.ask(ord(code)) and self._waiter.will_spin
         if not self._in_mailboxes:
             self._send_usual_step()
 
@@ -191,7 +185,7 @@ class EnvWorkers:
             wanted, resets = envs if stepping is None else stepping, dict(resets)
             work.truncated = [env for env in wanted if env in self._lost and env not in self._ended]
             resets.update({env: None for env in wanted if env in self._ended})
-            if self._mode is AutoresetMode.SAME_STEP:
+            if self._same_step:
                 resets.update(dict.fromkeys(work.truncated))
             if work.truncated or stepping is not None:
                 stepping = [env for env in wanted if env not in resets and env not in self._lost]
@@ -229,11 +223,15 @@ class EnvWorkers:
         deadline = None if timeout is None else time.monotonic() + timeout
         if self._in_mailboxes:
             self._in_mailboxes = False
-            if (results := usual_steps.results_from(self._mailboxes, self._waiter)) is None:
-                self._send_usual_step()
-            else:
-                self._take_usual_step(results)
+            if (answers := self._mailboxes.answers(self._waiter)) is not None:
+                for worker, answer in enumerate(answers):  # no env is lost in such a step
+                    if answer:
+                        first, result = self.envs_of[worker].start, pickling.load((answer,))
+                        ended = self.transition.record(first, result)
+                        self._ended.update(() if self._same_step else ended)
+                self.ready, self._running = self._every_env.copy(), {}
                 return True
+            self._send_usual_step()
         while self._running:
             if deadline is None:
                 self.poll()
@@ -242,14 +240,6 @@ class EnvWorkers:
             if not self.poll(min(0.1, max(0.0, left))) and left <= 0:
                 return False
         return True
-
-    def _take_usual_step(self, results: list[Any]) -> None:
-        """What ``_take`` would do for each worker. No env is lost or unseeded in such a step."""
-        for envs, result in zip(self.envs_of, results, strict=True):
-            ended = result and self.transition.record(envs.start, result)
-            if ended and self._mode is not AutoresetMode.SAME_STEP:
-                self._ended.update(ended)
-        self.ready, self._running = self._every_env.copy(), {}
 
     def poll(self, *timeout: float) -> bool:
         """Take the results that arrive next, and redo the work of any worker that was lost."""
@@ -291,7 +281,7 @@ class EnvWorkers:
         if work.reset:
             self._ended.difference_update(work.reset)
             self._unseeded.difference_update(work.reset)
-        if ended and self._mode is not AutoresetMode.SAME_STEP:
+        if ended and not self._same_step:
             self._ended.update(ended)
         self.ready += envs
 

@@ -68,8 +68,10 @@ def by_env(groups: Iterable[InfoGroup]) -> dict[int, Info]:
     return infos
 
 
-def batched(groups: Iterable[InfoGroup], n: int) -> Info:
+def batched(groups: Sequence[InfoGroup], n: int) -> Info:
     """An array of ``n`` rows for each key, with a mask under ``_key``; dicts stay nested."""
+    if groups and (usual := _batched_numbers(groups, n)) is not None:
+        return usual
     found: dict[Any, tuple[list[int], list[Any]]] = {}
     for keys, envs, columns in groups:
         for key, values in zip(keys, columns, strict=True):
@@ -89,6 +91,23 @@ def batched(groups: Iterable[InfoGroup], n: int) -> Info:
             result[key][rows] = array
         if (name := mask_key(key)) not in found:  # an env's own key of that name is worth more
             result[name] = _mask(rows, n)
+    return result
+
+
+def _batched_numbers(groups: Sequence[InfoGroup], n: int) -> Info | None:
+    """``batched``, if every env has the same keys and each key holds numbers of one type."""
+    keys, rows = groups[0][0], []
+    for own_keys, envs, _ in groups:
+        if own_keys != keys:
+            return None
+        rows += envs
+    if rows != list(range(n)):
+        return None
+    result, everywhere = {}, np.frombuffer(b"\1" * n, bool)
+    for key, *pieces in zip(keys, *[columns for _, _, columns in groups], strict=True):
+        if (array := _joined_numbers(pieces)) is None or (name := mask_key(key)) in keys:
+            return None
+        result[key], result[name] = array, everywhere.copy()
     return result
 
 

@@ -1,6 +1,7 @@
 """The arrays that a vector env shares with its workers."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,13 +43,15 @@ class SharedArrays:
         self._shape = spec.action_space.shape
         self._actions: dict[str, Array] = {}
 
-    def can_hold(self, actions: object) -> bool:
-        return (
-            type(actions) is np.ndarray
-            and actions.shape[1:] == self._shape
-            and actions.dtype.char in TYPE_CODES
-            and actions.dtype.isnative
-        )
+    def put_actions(self, actions: object, rows: Any = ...) -> str | None:
+        """Returns the type code to read them with, or None if they cannot be shared."""
+        if type(actions) is not np.ndarray or actions.shape[1:] != self._shape:
+            return None
+        code: str = actions.dtype.char
+        if code not in TYPE_CODES or not actions.dtype.isnative:
+            return None
+        (self._actions[code] if code in self._actions else self.actions(code))[rows] = actions
+        return code
 
     def mailbox(self, rows: range) -> memoryview:
         """The memory of the one whose worker has these rows."""

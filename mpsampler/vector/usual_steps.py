@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpsampler.ipc import keeper, pickling
-from mpsampler.ipc.mailbox import ORDERED, Mailbox, Mailboxes
+from mpsampler.ipc.mailbox import ORDERED, Mailbox
 from mpsampler.ipc.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.workers.command_handler import USER_ERRORS
@@ -21,16 +21,6 @@ from mpsampler.workers.messages import Importable
 #: Longer than a sampler's, since a vector env waits at every step. It covers a step of 16 MuJoCo
 #: envs on a busy machine.
 SPIN_SECONDS = 0.006
-
-
-def results_from(mailboxes: Mailboxes, waiter: Waiter) -> list[Any] | None:
-    """In the parent: each worker's, or None if they are not all there after a bounded spin."""
-    if not waiter.spin(mailboxes.are_answered) or (answers := mailboxes.read()) is None:
-        return None
-    results = []
-    for answer in answers:
-        results.append(pickling.load((answer,)) if answer else None)
-    return results
 
 
 class StepServer:

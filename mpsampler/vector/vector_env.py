@@ -103,6 +103,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs.")
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._never_resets = self.autoreset_mode is AutoresetMode.DISABLED
         self._workers = EnvWorkers(self.env_fns, self.autoreset_mode, n_workers, options)
         #: The method whose second half is due, or "recv" while envs are stepped one by one.
         self._waiting: str | None = None
@@ -180,7 +181,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         with workers:
             workers.step_all(each)
             workers.wait()
-            return self._take_step()
+            return _as_step(workers.take_all(copied=self.copy))
 
     def step_async(self, actions: Any) -> None:
         """The first half of ``step``, after which the caller is free until ``step_wait``."""
@@ -198,7 +199,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             self._check_idle("step")
         if not self._was_reset:
             raise error.ResetNeeded("Call reset before step.")
-        if self.autoreset_mode is AutoresetMode.DISABLED and (ended := self._workers.seen_ended):
+        if self._never_resets and (ended := self._workers.seen_ended):
             raise AssertionError(  # as gymnasium's own vector envs do
                 f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
                 'Reset them first, with options={"reset_mask": mask}.'
@@ -224,7 +225,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         options: dict[str, Any] | None = None,
     ) -> None:
         """Start to reset every env, for use with ``recv`` and ``send``. ``reset`` ends that use."""
-        if self.autoreset_mode is AutoresetMode.DISABLED or "reset_mask" in (options or ()):
+        if self._never_resets or "reset_mask" in (options or ()):
             raise ValueError("recv and send need envs that reset themselves, and no reset_mask.")
         self.reset_async(seed, options)
         self._waiting, self._unreceived = "recv", set(range(self.num_envs))

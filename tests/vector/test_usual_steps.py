@@ -88,8 +88,7 @@ def test_a_result_that_does_not_fit_comes_whole_and_its_step_is_taken_once(make,
 
 def test_a_parent_that_stops_spinning_gets_the_same_step(make, monkeypatch):
     envs, oracle = make(Moody)
-    monkeypatch.setattr(Mailboxes, "are_answered", lambda _: False)
-    envs._workers.pool.backend.waiter.spin_seconds = 0.05
+    monkeypatch.setattr(Mailboxes, "answers", lambda *_: None)
     for actions in np.full((4, 3), 5):
         assert_same(envs.step(actions), oracle.step(actions))
 

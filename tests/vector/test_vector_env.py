@@ -94,6 +94,23 @@ def test_infos_of_mixed_types_are_not_rounded(values, expected):
     assert_same(infos.batched(groups, 3), {"x": expected, "_x": np.array([True, True, False])})
 
 
+@pytest.mark.parametrize("places", [[[0, 1], [2]], [[2], [0, 1]], [[0], [2]]])
+@pytest.mark.parametrize("other", ["y", "_x"])
+def test_packed_numbers_are_batched_as_by_gymnasium(places, other):
+    oracle, expected, groups = SyncVectorEnv([CodedEnv] * 3), {}, []
+    for envs in places:
+        log = infos.InfosByEnv()
+        for env in envs:
+            log.add(env, {"x": np.float32(env + 0.5), other: np.int8(env + 5)})
+            oracle._add_info(expected, {"x": log[env]["x"], "y": log[env][other]}, env)
+        groups += log.pack()
+    result = infos.batched(groups, 3)
+    if other == "_x":  # the env's own key replaces the mask
+        expected = {"x": expected["x"], "_x": expected["y"], "__x": expected["_y"]}
+    assert_same(result, expected)
+    assert all(array.flags.writeable for array in result.values())
+
+
 def test_an_envs_own_underscore_key_is_kept():
     batched = infos.batched(infos.as_groups({0: {"x": 1, "_x": 7}}), 1)
     assert batched["_x"].tolist() == [7]
