@@ -1,10 +1,11 @@
 """Collects reinforcement-learning experience on all of a machine's cores."""
 
+from mpsampler import moved
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
 from mpsampler.data.multi_agent import MultiAgentBatch
 from mpsampler.data.spec import EnvSpec, StepType
-from mpsampler.envs.dict_envs import MultiAgentEnv
+from mpsampler.envs.adapters.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.envs.updates import (
     EnvUpdate,
@@ -26,6 +27,8 @@ from mpsampler.vector import MultiprocessingVectorEnv, make_vec
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.worker import Worker
+
+moved.install()
 
 __all__ = [
     "DefaultWorker",

@@ -4,7 +4,7 @@ import pkgutil
 
 import click
 
-from mpsampler.common.simulator_output import quiet_simulators
+from mpsampler.envs.simulator_output import quiet_simulators
 
 __all__ = ["main"]
 

@@ -1,6 +1,11 @@
-"""The exceptions that mpsampler raises."""
+"""The exceptions that mpsampler raises, and wording errors and warnings for the user."""
 
-__all__ = ["SamplerError", "WorkerError"]
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+
+__all__ = ["SamplerError", "WorkerError", "as_value_error", "one_line", "warn_caller"]
 
 
 class SamplerError(RuntimeError):
@@ -25,3 +30,30 @@ class WorkerError(SamplerError):
         if not self.remote_traceback:
             return message
         return f"{message}\n\nIn the worker:\n{self.remote_traceback.rstrip()}"
+
+
+def one_line(error: BaseException) -> str:
+    """The error's message, with its type unless it was written for users. It is never blank."""
+    text = " ".join(str(error).partition("\n\nIn the worker:")[0].split())
+    ours = type(error).__module__.startswith("mpsampler.")
+    if text and (ours or isinstance(error, ValueError | TypeError | OSError | ImportError)):
+        return text
+    return f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+@contextlib.contextmanager
+def as_value_error(context: str) -> Iterator[None]:
+    """Raise whatever the block raises as a one-line ``ValueError`` that starts with ``context``."""
+    try:
+        yield
+    except Exception as error:  # unpickling, and users' modules and envs, can raise anything
+        raise ValueError(f"{context}: {one_line(error)}") from error
+
+
+def warn_caller(message: str | None) -> None:
+    """Give any message as a warning that points to the code that called mpsampler."""
+    if message is not None:
+        level, frame = 2, sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, stacklevel=level)

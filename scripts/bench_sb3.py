@@ -15,7 +15,7 @@ import click
 from mpsampler.bench.results import Figure
 from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.runner import Runner
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 
 TARGET = 1.4
 

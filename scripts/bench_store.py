@@ -19,7 +19,7 @@ import click
 from mpsampler.bench.results import Figure
 from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.runner import Runner
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout import load_episodes, run_rollout
 from mpsampler.rollout.agents import open_agent
 from mpsampler.rollout.runner import Budget, EpisodeRunner, Resets

@@ -5,12 +5,15 @@ A new format version gets new samples, from ``python -m tests.test_stored_format
 
 import pickle
 import sys
+from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
 
 import mpsampler as mps
+from mpsampler import moved
 from tests.doubles import CodedEnv, CodedPolicy, check_coded
 from tests.games import ComeAndGo, Legal
 
@@ -92,6 +95,21 @@ def test_sampler_with_an_env_id_and_a_filter_v1():
         assert np.abs(sampler.observation_filter.mean).max() < 1
         sampler.obtain_samples(0, 8)
         assert sampler.observation_filter.count == sampler.total_env_steps == 48
+
+
+def test_stats_v1():
+    stats = load("stats")
+    assert (stats.steps, stats.messages, stats.wall) == (12, 4, 0.5)
+
+
+@pytest.mark.parametrize("old", moved.MOVED)
+def test_every_moved_name_is_found(old):
+    new = moved.MOVED[old]
+    if isinstance(new, str):
+        new = {name: f"{new}:{name}" for name in dir(import_module(new)) if name[0] != "_"}
+    assert new
+    for name, place in new.items():
+        assert pickle.loads(f"c{old}\n{name}\n.".encode()) is resolve_name(place)
 
 
 @pytest.mark.parametrize("cls", [mps.EpisodeBatch, mps.LocalSampler])

@@ -19,7 +19,7 @@ from mpsampler.bench.task import Space, Task
 from mpsampler.bench.workload import Workload, limit, sampler
 from mpsampler.data.multi_agent import env_steps_of
 from mpsampler.envs import resolver
-from mpsampler.envs.vector import is_vector
+from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.rollout.action_masks import mask_in
 from mpsampler.rollout.agents import open_agent
 from mpsampler.rollout.policies import RandomPolicy

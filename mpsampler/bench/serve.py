@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from mpsampler.common.errors import one_line
+from mpsampler.errors import one_line
 
 __all__: list[str] = []
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.results import Report
-from mpsampler.common import files
+from mpsampler.store import files
 
 __all__ = ["FORMAT_VERSION", "check_writable", "load", "replacing", "save"]
 

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mpsampler.common.signals import ignoring
+from mpsampler.ipc.signals import ignoring
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

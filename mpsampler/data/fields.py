@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.nest import Array, Nest
 from mpsampler.data.spec import EnvSpec
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 OBJECT = np.dtype(object)
 

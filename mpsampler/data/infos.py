@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import OBJECT, DataError, object_array, to_numpy
 from mpsampler.data.nest import Array
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 Infos: TypeAlias = dict[Any, Array]
 

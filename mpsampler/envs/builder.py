@@ -3,17 +3,17 @@
 import copy
 from typing import Any
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.envs import updates
-from mpsampler.envs.dict_envs import as_pettingzoo
+from mpsampler.envs.adapters.dict_envs import as_pettingzoo
+from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs, is_game
+from mpsampler.envs.adapters.vector import VectorGroup, check_flavour, is_envpool, is_vector
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
-from mpsampler.envs.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.resolver import as_update, with_rendering
 from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
-from mpsampler.envs.vector import VectorGroup, check_flavour, is_envpool, is_vector
-from mpsampler.ipc.progress_counters import BEAT, ITEM
+from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 
 class EnvBuilder:

@@ -17,7 +17,7 @@ from mpsampler.envs import group
 from mpsampler.envs.recording import RecordedSteps, Recording
 from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import layers_of
-from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.memory.progress_counters import ITEM
 
 
 class EnvList(group.EnvGroup):

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
-from mpsampler.common.signals import raised_by_signal_handler
-from mpsampler.ipc import imports, pickling
+from mpsampler.ipc import pickling
+from mpsampler.ipc.process import imports
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 # The module that defines a library's ``register``, and the names of its dicts of specs there.
 _LIBRARIES = {

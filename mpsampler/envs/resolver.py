@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs import registration
 
-from mpsampler.common.signals import ignoring
 from mpsampler.data.arguments import parameters_of
-from mpsampler.envs.dict_envs import as_pettingzoo
+from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.modules import import_named
 from mpsampler.envs.updates import (
     EnvUpdate,
@@ -27,6 +26,7 @@ from mpsampler.envs.updates import (
     apply_update,
     is_env,
 )
+from mpsampler.ipc.signals import ignoring
 
 Creator: TypeAlias = Callable[[dict[str, Any]], Any]
 

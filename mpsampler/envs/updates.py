@@ -11,10 +11,10 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
-from mpsampler.common.signals import raised_by_signal_handler
-from mpsampler.common.simulator_output import quiet_if_asked
 from mpsampler.data.arguments import parameters_of
 from mpsampler.envs.registries import portable
+from mpsampler.envs.simulator_output import quiet_if_asked
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 _PETTINGZOO_WRAPPERS = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
 

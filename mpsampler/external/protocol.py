@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from mpsampler.common.space_arguments import build_space, space_arguments
 from mpsampler.data.nest import Array
+from mpsampler.data.space_arguments import build_space, space_arguments
 
 Message = dict[str, Any]
 

@@ -8,8 +8,8 @@ import struct
 import weakref
 from collections.abc import Iterable
 
-from mpsampler.common.signals import raised_by_signal_handler
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
 _HEADER_SIZE = _HEADER.size

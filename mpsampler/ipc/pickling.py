@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from mpsampler.common.signals import ignoring, raised_by_signal_handler
-from mpsampler.ipc import flat_arrays
+from mpsampler.ipc.memory import flat_arrays
+from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 _OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not through the stream
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
 from mpsampler.envs.seeding import find_generators
 from mpsampler.ipc.pickling import find_instances
+from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies.policy_map import PolicyMap
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.memory.payload import Payload
 from mpsampler.workers.messages import Holdings, Updates
 
 T = TypeVar("T")

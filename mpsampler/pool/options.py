@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
-from mpsampler.ipc.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import GRACE_SECONDS
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from mpsampler.ipc.progress_counters import BEAT, ITEM, PHASE, ProgressCounters
+from mpsampler.ipc.memory.progress_counters import BEAT, ITEM, PHASE, ProgressCounters
 from mpsampler.workers.messages import UNTIMED_PHASES
 
 #: Without a timeout, this long without progress earns a warning. It is also the least time

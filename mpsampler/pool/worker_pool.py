@@ -8,10 +8,10 @@ from typing import Any, Final
 from mpsampler.envs.registries import Registry
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
-from mpsampler.ipc.resources import available_memory
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
+from mpsampler.ipc.memory.segments import SegmentPool
+from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.remote import InferenceRequest
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import DesiredState
@@ -19,7 +19,6 @@ from mpsampler.pool.options import Options
 from mpsampler.pool.watchdog import Watchdog
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
-from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import (
     LOADING,
     NOTHING,
@@ -34,6 +33,7 @@ from mpsampler.workers.messages import (
     Updates,
 )
 from mpsampler.workers.process_settings import ProcessSettings
+from mpsampler.workers.storage.layout import Target
 
 _log = logging.getLogger("mpsampler")
 

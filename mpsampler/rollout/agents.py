@@ -9,17 +9,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsampler.common.errors import as_value_error
-from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import optional_limit
+from mpsampler.envs.adapters.pettingzoo import is_game
 from mpsampler.envs.modules import import_named
-from mpsampler.envs.pettingzoo import is_game
+from mpsampler.errors import as_value_error
 from mpsampler.policies.interface import check_agent
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.action_masks import with_legal_actions
 from mpsampler.rollout.envs import Wrapper, built, checked_env, each_env, single_space, wrapped
 from mpsampler.rollout.policies import RandomPolicy, with_filter
 from mpsampler.rollout.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
+from mpsampler.store.files import PathLike
 from mpsampler.train import checkpoints
 from mpsampler.train.config_files import merge
 from mpsampler.train.saved import is_checkpoint, load_agent

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from mpsampler.common.errors import as_value_error, one_line
-from mpsampler.common.signals import StopSignals
 from mpsampler.envs.modules import search_working_directory
+from mpsampler.errors import as_value_error, one_line
+from mpsampler.ipc.signals import StopSignals
 from mpsampler.rollout.exporting import export_minari
 from mpsampler.rollout.reading import describe, list_episodes
 from mpsampler.rollout.runner import BACKENDS

@@ -7,11 +7,11 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from mpsampler.common.errors import as_value_error
 from mpsampler.envs import resolver, updates
+from mpsampler.envs.adapters.vector import VectorGroup, check_flavour, is_vector
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.vector import VectorGroup, check_flavour, is_vector
+from mpsampler.errors import as_value_error
 from mpsampler.train.envs import say_which_reward, wrapped
 
 __all__ = [

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import PathLike
 from mpsampler.rollout.reading import iter_episodes
 from mpsampler.rollout.runner import Resets
+from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import read_manifest
 
 __all__ = ["export_minari"]

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpsampler.common.files import replacing
-from mpsampler.common.progress import Progress
 from mpsampler.rollout.rllib_files import PickleWriter, ShelfWriter
 from mpsampler.rollout.runner import Budget
 from mpsampler.rollout.summary import RolloutStats
+from mpsampler.samplers.progress import Progress
 from mpsampler.store import StoreWriter
+from mpsampler.store.files import replacing
 
 __all__ = ["RolloutProgress", "Writer", "open_writer"]
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import PathLike
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.returns import episode_returns
@@ -16,6 +15,7 @@ from mpsampler.rollout.sb3_models import describe_sb3, is_sb3_file
 from mpsampler.rollout.summary import RolloutStats, as_json
 from mpsampler.store import EpisodeStore
 from mpsampler.store.episodes import concatenate, whole_episodes
+from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import is_store
 from mpsampler.train.saved import describe_checkpoint, is_checkpoint
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.errors import one_line
-from mpsampler.common.files import check_writable, replacing
 from mpsampler.data.multi_agent import AnyBatch
+from mpsampler.errors import one_line
 from mpsampler.rollout.rllib_steps import from_steps, to_steps
+from mpsampler.store.files import check_writable, replacing
 
 __all__ = ["PickleWriter", "ShelfWriter", "is_shelf", "read_old_file"]
 

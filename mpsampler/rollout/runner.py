@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
-from mpsampler.envs.pettingzoo import is_game, is_turn_based
+from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
+from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.envs.seeding import derive
-from mpsampler.envs.vector import is_vector
 from mpsampler.rollout.action_masks import note_legal_actions
 from mpsampler.rollout.agents import LoadedAgent
 from mpsampler.rollout.envs import built, episode_limit

@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.errors import as_value_error
-from mpsampler.common.files import PathLike, check_writable
 from mpsampler.data.arguments import one_of, whole_number
-from mpsampler.envs.vector import is_vector
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.envs.adapters.vector import is_vector
+from mpsampler.errors import as_value_error
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout import resuming
 from mpsampler.rollout.agents import LoadedAgent, open_agent
 from mpsampler.rollout.envs import built, spec_as_json
@@ -26,6 +25,7 @@ from mpsampler.rollout.summary import RolloutStats, RolloutSummary
 from mpsampler.rollout.video import check_video_support
 from mpsampler.store import StoreWriter
 from mpsampler.store.episodes import without_infos
+from mpsampler.store.files import PathLike, check_writable
 
 __all__ = ["DEFAULT_STEPS", "run_rollout"]
 

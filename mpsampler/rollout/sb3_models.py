@@ -8,8 +8,8 @@ from typing import Any
 
 from gymnasium import Space, spaces
 
-from mpsampler.common.errors import as_value_error, one_line
-from mpsampler.envs.pettingzoo import is_game
+from mpsampler.envs.adapters.pettingzoo import is_game
+from mpsampler.errors import as_value_error, one_line
 from mpsampler.rollout.envs import single_space
 
 __all__ = ["check_is_model", "describe_sb3", "is_sb3_file", "load_sb3", "outline"]

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.files import PathLike, replacing
 from mpsampler.data.nest import Array
+from mpsampler.store.files import PathLike, replacing
 
 __all__ = ["check_video_support", "draw_text", "let_mujoco_render", "write_video"]
 

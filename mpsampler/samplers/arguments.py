@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpsampler.data.arguments import whole_number
-from mpsampler.ipc.resources import available_memory
+from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.pool.backends.base import Backend
 from mpsampler.samplers.freezing import Freezer

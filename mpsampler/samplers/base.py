@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Generic, Literal, Self
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.registries import capture_registry
 from mpsampler.envs.seeding import derive
-from mpsampler.ipc.keeper import GRACE_SECONDS
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.errors import warn_caller
+from mpsampler.ipc.memory.segments import SegmentPool
+from mpsampler.ipc.process.keeper import GRACE_SECONDS
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.errors import SamplerError
+from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
+from mpsampler.errors import warn_caller
 from mpsampler.ipc import pickling
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from mpsampler.common.progress import Progress
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
-from mpsampler.ipc.payload import Payload, freeze
-from mpsampler.ipc.progress_counters import DONE
+from mpsampler.ipc.memory.payload import Payload, freeze
+from mpsampler.ipc.memory.progress_counters import DONE
+from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies.filters import merged
 from mpsampler.pool.desired_state import Changes, DesiredState
 from mpsampler.pool.stats import Meter
@@ -25,6 +24,7 @@ from mpsampler.samplers.gathering import (
     check_bytes,
 )
 from mpsampler.samplers.parent_inference import InferenceServer
+from mpsampler.samplers.progress import Progress
 from mpsampler.workers.context import Filters
 from mpsampler.workers.messages import Call, Describe
 from mpsampler.workers.quota import Reset

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.envs import updates
 from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.resolver import as_update
-from mpsampler.ipc.payload import Inherited, Payload, freeze
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.errors import warn_caller
+from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
+from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import stand_in_for

@@ -10,12 +10,12 @@ from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.segments import Lease
+from mpsampler.ipc.memory.segments import Lease
 from mpsampler.pool.worker_pool import LOST, WorkerPool
 from mpsampler.samplers.planning import Plan
-from mpsampler.workers.layout import Layout, Rows, Target
 from mpsampler.workers.messages import Collect, Collected, Description, Place
-from mpsampler.workers.worker_batch import WorkerBatch, build_batch
+from mpsampler.workers.storage.layout import Layout, Rows, Target
+from mpsampler.workers.storage.worker_batch import WorkerBatch, build_batch
 
 # A batch that views a segment pins a descriptor. So small batches, which are cheap to copy and
 # are kept by the thousand, get memory of their own, and so does any batch past this many.

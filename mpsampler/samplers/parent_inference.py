@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.data.infos import InfoLog, Infos, block
 from mpsampler.errors import WorkerError
+from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy

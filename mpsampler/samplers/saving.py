@@ -10,8 +10,8 @@ import itertools
 from typing import Any
 
 from mpsampler.envs.seeding import derive
-from mpsampler.ipc.payload import Payload, freeze
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.ipc.memory.payload import Payload, freeze
+from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.pool.desired_state import (
     AgentChange,
     DesiredState,

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self
 
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.memory.payload import Payload
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.samplers.collect import Collection, Collector
 from mpsampler.samplers.gathering import Assignment, Gathering

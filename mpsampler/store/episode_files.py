@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.common.files import replacing
-from mpsampler.common.tagged_json import decode, encode, from_tagged_lists
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.store.files import replacing
+from mpsampler.store.tagged_json import decode, encode, from_tagged_lists
 
 __all__ = ["EpisodeFile", "list_files"]
 

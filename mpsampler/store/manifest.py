@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import replacing
+from mpsampler.store.files import replacing
 
 __all__ = ["FORMAT_VERSION", "MANIFEST", "is_store", "read_manifest", "write_manifest"]
 

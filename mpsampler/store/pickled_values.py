@@ -5,13 +5,13 @@ from typing import Any
 
 import cloudpickle
 
-from mpsampler.common.errors import as_value_error
-from mpsampler.common.tagged_json import Pickled, encode, unpickled
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import object_array
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array, leaves, map_nest
+from mpsampler.errors import as_value_error
 from mpsampler.store.episodes import each_part, with_fields
+from mpsampler.store.tagged_json import Pickled, encode, unpickled
 
 __all__ = ["pack_objects", "unpack_objects"]
 

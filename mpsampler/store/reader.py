@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpsampler.common.files import PathLike
 from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.spec import EnvSpec
 from mpsampler.store.episode_files import list_files
 from mpsampler.store.episodes import concatenate, separate
+from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import read_manifest
 from mpsampler.store.pickled_values import unpack_objects
 

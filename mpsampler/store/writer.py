@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from mpsampler.common.files import UNFINISHED, PathLike, check_writable, locked, remove_drafts
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.store.episode_files import EpisodeFile, list_files
 from mpsampler.store.episodes import concatenate, copy_of, separate
+from mpsampler.store.files import UNFINISHED, PathLike, check_writable, locked, remove_drafts
 from mpsampler.store.manifest import MANIFEST, read_manifest, write_manifest
 from mpsampler.store.pickled_values import pack_objects
 

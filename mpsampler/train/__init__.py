@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mpsampler.envs.dict_envs import MultiAgentEnv
+from mpsampler.envs.adapters.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView

@@ -16,10 +16,10 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
-from mpsampler.common import tagged_json
-from mpsampler.common.errors import one_line
-from mpsampler.common.files import UNFINISHED, PathLike, locked, replacing
 from mpsampler.envs.modules import search_working_directory
+from mpsampler.errors import one_line
+from mpsampler.store import tagged_json
+from mpsampler.store.files import UNFINISHED, PathLike, locked, replacing
 
 _log = logging.getLogger("mpsampler")
 

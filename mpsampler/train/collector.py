@@ -11,8 +11,8 @@ from typing import Any
 import mpsampler as mps
 from mpsampler.data.episode_log import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
-from mpsampler.envs.dict_envs import DictEnv
-from mpsampler.envs.old_gym import OldGymEnv
+from mpsampler.envs.adapters.dict_envs import DictEnv
+from mpsampler.envs.adapters.old_gym import OldGymEnv
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.seeding import derive
 from mpsampler.train.config import ConfigError, evaluation_settings

@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from mpsampler import SamplerError
-from mpsampler.common.errors import one_line
-from mpsampler.common.files import locked, remove_drafts
-from mpsampler.common.signals import StopSignals
 from mpsampler.data.episode_log import summarise
 from mpsampler.envs.resolver import name_of_env
+from mpsampler.errors import one_line
+from mpsampler.ipc.signals import StopSignals
+from mpsampler.store.files import locked, remove_drafts
 from mpsampler.train import checkpoints, registry
 from mpsampler.train.config import ConfigError
 from mpsampler.train.config_files import read_config, source_name

@@ -12,7 +12,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from mpsampler.common.signals import ignoring
+from mpsampler.ipc.signals import ignoring
 
 __all__ = ["merge", "read_config", "read_data_file"]
 

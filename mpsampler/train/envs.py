@@ -12,13 +12,13 @@ import gymnasium
 from gymnasium import wrappers
 
 from mpsampler import EnvSpec
-from mpsampler.common.errors import one_line
 from mpsampler.envs import resolver, updates
+from mpsampler.envs.adapters.dict_envs import DictEnv, as_pettingzoo
+from mpsampler.envs.adapters.old_gym import adapt_old_gym_env
+from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
+from mpsampler.envs.adapters.vector import VectorGroup, is_vector
 from mpsampler.envs.copying import running_statistics
-from mpsampler.envs.dict_envs import DictEnv, as_pettingzoo
-from mpsampler.envs.old_gym import adapt_old_gym_env
-from mpsampler.envs.pettingzoo import is_game, is_turn_based
-from mpsampler.envs.vector import VectorGroup, is_vector
+from mpsampler.errors import one_line
 from mpsampler.train import presets
 from mpsampler.train.config import ConfigError
 

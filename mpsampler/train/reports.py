@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import replacing
+from mpsampler.store.files import replacing
 
 RESULTS, CURVE = "progress.csv", "curve.png"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.errors import as_value_error
-from mpsampler.common.files import PathLike
-from mpsampler.common.tagged_json import Pickled
 from mpsampler.envs.resolver import NamedEnv, registered_creator
+from mpsampler.errors import as_value_error
+from mpsampler.store.files import PathLike
+from mpsampler.store.tagged_json import Pickled
 from mpsampler.train import checkpoints
 from mpsampler.train.config import yielding_schedules
 from mpsampler.train.config_files import merge

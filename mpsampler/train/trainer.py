@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
-from mpsampler.common.errors import warn_caller
-from mpsampler.common.files import PathLike
 from mpsampler.data.episode_log import summarise
 from mpsampler.envs.seeding import derive
+from mpsampler.errors import warn_caller
+from mpsampler.store.files import PathLike
 from mpsampler.train import checkpoints, registry, rllib
 from mpsampler.train.callbacks import EpisodeInfo, EpisodeView
 from mpsampler.train.collector import Collector, Workers

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpsampler.data.nest import Array
-from mpsampler.ipc.payload import freeze
+from mpsampler.ipc.memory.payload import freeze
 from mpsampler.vector.env_workers import EnvWorkers
 
 

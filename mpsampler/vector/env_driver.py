@@ -10,25 +10,25 @@ import numpy as np
 
 from mpsampler.data.fields import REWARD
 from mpsampler.data.nest import leaves
-from mpsampler.envs.dict_envs import is_multi_agent_env
+from mpsampler.envs.adapters.dict_envs import is_multi_agent_env
+from mpsampler.envs.adapters.pettingzoo import is_game
+from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
-from mpsampler.envs.pettingzoo import is_game
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import close_or_warn, is_env
-from mpsampler.envs.vector import is_vector
 from mpsampler.ipc.mailbox import Mailbox
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.vector.infos import InfosByEnv
 from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
 from mpsampler.vector.usual_steps import StepServer
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
-from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call, Importable
+from mpsampler.workers.storage.layout import Target
 
 # A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
 # and the rest are the arguments of the method of that name.

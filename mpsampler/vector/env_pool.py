@@ -7,11 +7,11 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.seeding import shared_generators
-from mpsampler.ipc.payload import freeze
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.errors import warn_caller
+from mpsampler.ipc.memory.payload import freeze
+from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
 from mpsampler.pool.options import Options

@@ -17,9 +17,9 @@ from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
 from mpsampler.ipc import pickling
 from mpsampler.ipc.mailbox import Mailboxes
-from mpsampler.ipc.payload import Payload, freeze
-from mpsampler.ipc.resources import usable_cpus
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.payload import Payload, freeze
+from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.options import Options
 from mpsampler.pool.worker_pool import LOST
@@ -28,8 +28,8 @@ from mpsampler.vector.env_driver import ADVANCE, EnvDescription
 from mpsampler.vector.env_pool import close_pool, make_pool
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Shown, Transition
-from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import Call
+from mpsampler.workers.storage.layout import Target
 
 #: The info keys of an env whose episode was lost: with its worker, or in a call that raised.
 WORKER_RESTARTED, INTERRUPTED = "worker_restarted", "episode_interrupted"

@@ -7,10 +7,10 @@ from typing import Any
 
 import gymnasium
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.data.arguments import whole_number
 from mpsampler.envs.resolver import as_update
 from mpsampler.envs.updates import MakeFromSpec
+from mpsampler.errors import warn_caller
 from mpsampler.vector.vector_env import MultiprocessingVectorEnv
 
 

@@ -11,9 +11,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from mpsampler.ipc import keeper, pickling
+from mpsampler.ipc import pickling
 from mpsampler.ipc.mailbox import ORDERED, Mailbox
-from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.memory.progress_counters import ITEM
+from mpsampler.ipc.process import keeper
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.workers.command_handler import USER_ERRORS
 from mpsampler.workers.messages import Importable

@@ -14,8 +14,8 @@ from gymnasium.vector.utils import batch_space, iterate
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
-from mpsampler.ipc.keeper import GRACE_SECONDS
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.options import Options
 from mpsampler.vector import arguments, env_driver, infos
 from mpsampler.vector.action_queue import ActionQueue

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
-from mpsampler.envs.pettingzoo import PettingZooEnvs
+from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.policies.interface import check_agent, is_parameters
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.env_runner import EnvRunner
-from mpsampler.workers.multi_agent_stepper import MultiAgentStepper
+from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota
 from mpsampler.workers.stepper import Stepper
 from mpsampler.workers.worker import Worker

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from mpsampler.common.signals import raised_by_signal_handler
 from mpsampler.data.fields import DataError
 from mpsampler.envs import seeding
 from mpsampler.envs.updates import only_sets_attributes
-from mpsampler.ipc.payload import Inherited, Payload
-from mpsampler.ipc.progress_counters import (
+from mpsampler.ipc.memory.payload import Inherited, Payload
+from mpsampler.ipc.memory.progress_counters import (
     ITEM,
     UPDATE,
     CancelledError,
     Heartbeat,
     ProgressCounters,
 )
+from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceClient
 from mpsampler.workers.context import BatchTooLargeError, WorkerContext

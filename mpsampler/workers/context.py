@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gymnasium import Space
 
 from mpsampler.data.fields import Fields
-from mpsampler.ipc.progress_counters import BYTES, DONE, Heartbeat
+from mpsampler.ipc.memory.progress_counters import BYTES, DONE, Heartbeat
 from mpsampler.policies.filters import FilterRun, MeanStdFilter
 from mpsampler.policies.remote import InferenceClient
 

@@ -6,7 +6,7 @@ from mpsampler.data.nest import Array
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.workers.quota import Quota
 from mpsampler.workers.stepper import Stepper
-from mpsampler.workers.worker_batch import WorkerBatch, join_infos
+from mpsampler.workers.storage.worker_batch import WorkerBatch, join_infos
 
 
 class DoubleBufferedStepper:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpsampler.envs.group import Envs
 from mpsampler.ipc.waiting import Waiter
-from mpsampler.workers.layout import Target
+from mpsampler.workers.storage.layout import Target
 
 
 class Driver(abc.ABC):

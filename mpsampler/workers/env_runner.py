@@ -5,14 +5,14 @@ from typing import Any
 from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
+from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs
 from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import EnvGroup, Envs
-from mpsampler.envs.pettingzoo import PettingZooEnvs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.envs.updates import only_sets_attributes
-from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.interface import generators_of, set_parameters
 from mpsampler.policies.multi_agent_runner import MultiAgentRunner
 from mpsampler.policies.policy_map import PolicyMap, separate_policies
@@ -20,7 +20,7 @@ from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
-from mpsampler.workers.multi_agent_stepper import MultiAgentStepper
+from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset
 from mpsampler.workers.stepper import Stepper
 

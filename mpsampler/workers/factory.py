@@ -8,7 +8,7 @@ from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
 from mpsampler.envs.seeding import derive
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 
 _METHODS = ("update_agent", "update_env", "rollout", "shutdown")

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.registries import Registry
-from mpsampler.ipc.payload import Inherited, Payload
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.payload import Inherited, Payload
+from mpsampler.ipc.memory.segments import Segment
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
-from mpsampler.workers.layout import Target
 from mpsampler.workers.process_settings import ProcessSettings
 from mpsampler.workers.quota import Quota
+from mpsampler.workers.storage.layout import Target
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
 LOADING, RUNNING, COPYING = range(3)

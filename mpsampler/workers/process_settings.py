@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.common.signals import ignoring
 from mpsampler.envs.registries import Registry, capture_registry
-from mpsampler.ipc import imports, pickling
+from mpsampler.ipc import pickling
+from mpsampler.ipc.process import imports
+from mpsampler.ipc.signals import ignoring
 
 __all__ = ["ProcessSettings", "Registry", "capture_registry"]
 

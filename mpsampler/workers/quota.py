@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, places_of
-from mpsampler.ipc.payload import Payload
+from mpsampler.ipc.memory.payload import Payload
 from mpsampler.workers.context import NEVER, WorkerContext
 
 #: The literal seed and the options of one episode's reset. None leaves either as it would be.

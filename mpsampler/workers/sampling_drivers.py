@@ -25,11 +25,11 @@ from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
 from mpsampler.workers.factory import WorkerFactory, reseeded
-from mpsampler.workers.layout import Target
 from mpsampler.workers.messages import COPYING, Call, Collect, Collected, Description
-from mpsampler.workers.multi_agent_stepper import MultiAgentStepper
+from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota, QuotaTracker
-from mpsampler.workers.worker_batch import WorkerBatch
+from mpsampler.workers.storage.layout import Target
+from mpsampler.workers.storage.worker_batch import WorkerBatch
 
 _STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
 _MOST_INLINE = 1 << 20  # up to here, copying twice is quicker than a second command

@@ -6,12 +6,12 @@ import socket
 from collections import deque
 from typing import Any
 
-from mpsampler.ipc import keeper
 from mpsampler.ipc.channel import Channel, ChannelClosedError
-from mpsampler.ipc.payload import received
-from mpsampler.ipc.progress_counters import CancelledError
-from mpsampler.ipc.resources import allowed_cpus, usable_cpus
-from mpsampler.ipc.segments import Lease, SegmentPool
+from mpsampler.ipc.memory.payload import received
+from mpsampler.ipc.memory.progress_counters import CancelledError
+from mpsampler.ipc.memory.segments import Lease, SegmentPool
+from mpsampler.ipc.process import keeper
+from mpsampler.ipc.process.resources import allowed_cpus, usable_cpus
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire

@@ -17,7 +17,7 @@ from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.task import Task
 from mpsampler.bench.text import describe_result
 from mpsampler.bench.usage import memory_bytes
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.segments import Segment
 
 from .doubles import Crasher, Journal, LoggingEnv, Spinner, Straggler, VersionPolicy, report
 

@@ -6,9 +6,9 @@ import time
 
 import cloudpickle
 
-from mpsampler.ipc import keeper
 from mpsampler.ipc.channel import Channel, ChannelClosedError
-from mpsampler.ipc.process import Launcher
+from mpsampler.ipc.process import keeper
+from mpsampler.ipc.process.launcher import Launcher
 
 at_close = []
 

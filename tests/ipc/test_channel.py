@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from mpsampler.ipc.channel import Channel, ChannelClosedError
-from mpsampler.ipc.segments import Segment, attached
+from mpsampler.ipc.memory.segments import Segment, attached
 from tests.ipc.helpers import ask
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from mpsampler.ipc import flat_arrays, pickling
+from mpsampler.ipc import pickling
+from mpsampler.ipc.memory import flat_arrays
 
 SQUARE = np.arange(6.0).reshape(2, 3)
 

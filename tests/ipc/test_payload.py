@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mpsampler.ipc import pickling
-from mpsampler.ipc.payload import Inherited, Payload
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.ipc.memory.payload import Inherited, Payload
+from mpsampler.ipc.memory.segments import SegmentPool
 from tests.ipc.helpers import ask
 
 

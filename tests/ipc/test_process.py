@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import mpsampler
-from mpsampler.ipc.process import Launcher
+from mpsampler.ipc.process.launcher import Launcher
 from tests.failures.helpers import ROOT, run_python
 from tests.ipc.helpers import ask, handler_raising, on_close, serve, stop
 
@@ -102,7 +102,7 @@ def test_openmp_neither_pins_workers_nor_hangs_them_after_a_fork(monkeypatch):
     script = f"""{PRELUDE}
 allowed = os.sched_getaffinity(0)
 import torch
-from mpsampler.ipc.resources import allowed_cpus
+from mpsampler.ipc.process.resources import allowed_cpus
 assert len(os.sched_getaffinity(0)) == 1 and allowed_cpus() == allowed
 
 def add():
@@ -123,7 +123,7 @@ workers.kill_all()
 def test_forked_worker_can_print_although_another_thread_was_printing():
     script = f"""{PRELUDE}
 import fcntl, threading
-from mpsampler.ipc import openmp
+from mpsampler.ipc.process import openmp
 from tests.failures.helpers import wait_until
 
 reader, writer = os.pipe()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mpsampler.ipc.resources import available_memory, usable_cpus
+from mpsampler.ipc.process.resources import available_memory, usable_cpus
 from tests.failures.helpers import run_python
 from tests.ipc.helpers import handler_raising
 

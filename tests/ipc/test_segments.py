@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from mpsampler.ipc.segments import Segment, SegmentPool, attached
+from mpsampler.ipc.memory.segments import Segment, SegmentPool, attached
 from tests.ipc.helpers import handler_raising
 
 

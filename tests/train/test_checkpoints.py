@@ -14,9 +14,9 @@ import pytest
 from gymnasium import spaces
 
 from mpsampler import train
-from mpsampler.common.files import locked
 from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
+from mpsampler.store.files import locked
 from mpsampler.train import checkpoints
 from mpsampler.train.saved import load_trainer
 from tests.train.doubles import Counter, Spaces, comparable, flat_weights

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mpsampler.ipc.segments import SegmentPool
+from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire
 from tests.vector.doubles import assert_same

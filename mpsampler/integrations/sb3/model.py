@@ -14,16 +14,16 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
-from mpsampler.common.errors import warn_caller
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
 from mpsampler.envs.updates import is_env
+from mpsampler.errors import warn_caller
 from mpsampler.integrations.sb3.networks import acting_weights
 from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout
 from mpsampler.integrations.sb3.rollout_policies import RolloutParameters, RolloutPolicy
 from mpsampler.integrations.sb3.sampler_vec_env import SamplerVecEnv, sampler_vec_env
 from mpsampler.ipc import pickling
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 
 
 class WorkerModel(BaseAlgorithm):

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
-from mpsampler.ipc.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import GRACE_SECONDS
 from mpsampler.pool.options import Options
 from mpsampler.vector import infos
 from mpsampler.vector.env_workers import EnvWorkers

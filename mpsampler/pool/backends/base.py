@@ -4,9 +4,9 @@ import abc
 import logging
 from collections.abc import Callable, Collection
 
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import ProgressCounters, counters_size
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import ProgressCounters, counters_size
+from mpsampler.ipc.memory.segments import Segment
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.stats import Meter
 from mpsampler.workers.messages import Command, Failure, Reply

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from mpsampler.common.signals import ignoring
 from mpsampler.envs.seeding import GlobalRandomState, lending
+from mpsampler.ipc.signals import ignoring
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.workers.command_handler import CommandHandler, limit_torch_threads

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.channel import Channel, ChannelClosedError
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.process import Launcher, Process
-from mpsampler.ipc.progress_counters import ProgressCounters
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import ProgressCounters
+from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.process.launcher import Launcher, Process
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.options import Options

@@ -12,8 +12,8 @@ from typing import Any
 import ray
 
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import BEAT, BYTES, CANCEL, DONE
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import BEAT, BYTES, CANCEL, DONE
 from mpsampler.policies.remote import InferenceRequest
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.backends.ray_actor import (

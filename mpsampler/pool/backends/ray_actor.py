@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
-from mpsampler.ipc import exiting
-from mpsampler.ipc.payload import Payload
-from mpsampler.ipc.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
+from mpsampler.ipc.process import exiting
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.workers import wire
 from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import (
 
 from mpsampler.envs.seeding import GlobalRandomState
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 
 Resources = Mapping[str, float]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.files import replacing
 from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.rollout.video import draw_text, write_video
+from mpsampler.store.files import replacing
 
 CLIP_STEPS = 300
 CLIPS_PER_GRID = 16

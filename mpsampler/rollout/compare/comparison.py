@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from mpsampler.common.errors import one_line
-from mpsampler.common.files import PathLike
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
+from mpsampler.errors import one_line
 from mpsampler.rollout.compare import folders
 from mpsampler.rollout.compare.agent_list import Agents, read_agents
 from mpsampler.rollout.compare.charts import Style
@@ -32,6 +31,7 @@ from mpsampler.rollout.compare.schedule import run_evaluations
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
 from mpsampler.rollout.compare.statistics import DIFFERENCE_COLUMNS, GROUP_COLUMNS
 from mpsampler.rollout.runner import BACKENDS
+from mpsampler.store.files import PathLike
 
 _log = logging.getLogger("mpsampler")
 

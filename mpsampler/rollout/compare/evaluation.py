@@ -10,11 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsampler.common.errors import as_value_error, one_line
-from mpsampler.common.files import draft_of
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.returns import episode_returns
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
+from mpsampler.errors import as_value_error, one_line
 from mpsampler.rollout import digests
 from mpsampler.rollout.action_masks import note_legal_actions
 from mpsampler.rollout.agents import LoadedAgent, import_object, open_agent
@@ -29,6 +28,7 @@ from mpsampler.rollout.summary import as_json
 from mpsampler.rollout.video import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
 from mpsampler.store.episodes import separate, without_infos
+from mpsampler.store.files import draft_of
 from mpsampler.train.saved import is_checkpoint
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.common.files import locked, replacing
+from mpsampler.store.files import locked, replacing
 
 FORMAT_VERSION = 1
 

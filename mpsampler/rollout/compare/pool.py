@@ -11,7 +11,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.seeding import derive
 from mpsampler.envs.updates import EnvUpdate, NewEnvUpdate, apply_update
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout.runner import BACKENDS
 from mpsampler.samplers.base import Sampler
 from mpsampler.workers.builtin import DefaultWorker

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.files import replacing
 from mpsampler.rollout.compare import charts
 from mpsampler.rollout.compare.charts import Style
 from mpsampler.rollout.compare.clips import CLIP_STEPS
@@ -16,6 +15,7 @@ from mpsampler.rollout.compare.fingerprints import Fingerprint, SimilarityMap
 from mpsampler.rollout.compare.results import Comparison, Result, Settings, format_number
 from mpsampler.rollout.compare.statistics import FEWEST_RUNS
 from mpsampler.rollout.compare.verdicts import answer, interval, shown_differences
+from mpsampler.store.files import replacing
 
 _MOST_SPECTRA = 30
 _MOST_DIFFERENCES = 28  # every pair of eight agents

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.files import replacing
 from mpsampler.data.nest import Array
 from mpsampler.rollout.compare import statistics
 from mpsampler.rollout.compare.agent_list import AgentSpec
 from mpsampler.rollout.compare.fingerprints import Fingerprint, SimilarityMap
 from mpsampler.rollout.intervals import mean_interval
+from mpsampler.store.files import replacing
 
 FINGERPRINTS_VERSION = 1
 

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from mpsampler.common.progress import Progress
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.rollout.compare.evaluation import Evaluation, Job
 from mpsampler.rollout.compare.pool import JobPool
+from mpsampler.samplers.progress import Progress
 
 _QUEUED = 2  # jobs for each worker, so that it has one to start while results are being stored
 _HELD = 6  # counting the finished ones, whose batches wait in memory for an earlier job

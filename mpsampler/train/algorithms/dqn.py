@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from mpsampler import EpisodeBatch, MeanStdFilter
-from mpsampler.common.files import PathLike
 from mpsampler.data.nest import Array, Nest
+from mpsampler.store.files import PathLike
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, Choices
 from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole

@@ -21,7 +21,7 @@ from mpsampler.integrations import sb3 as ours
 from mpsampler.integrations.sb3.monitor import monitor_for_factory
 from mpsampler.integrations.sb3.packed_infos import pack, unpack
 from mpsampler.integrations.sb3.worker import EPISODE_END, AutoresetEnv
-from mpsampler.ipc.resources import usable_cpus
+from mpsampler.ipc.process.resources import usable_cpus
 from tests.integrations.sb3.sb3_doubles import SMALL, Walk, Watcher, assert_same_run, plain_env
 
 # A forked worker need not import torch again.

@@ -15,7 +15,7 @@ import threading
 import weakref
 from typing import Any
 
-from mpsampler.ipc.keeper import flush_output
+from mpsampler.ipc.process.keeper import flush_output
 
 _finalize: Any = weakref.finalize
 

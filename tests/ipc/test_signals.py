@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from mpsampler.common.signals import StopSignals
+from mpsampler.ipc.signals import StopSignals
 
 
 def test_sigterm_interrupts_and_the_old_handler_returns():

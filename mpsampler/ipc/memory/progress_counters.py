@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.segments import Segment
 
 # A worker's cells. BEAT rises while it makes progress, ITEM is the env that it is working on,
 # PHASE what it is doing, and UPDATE the serial number of the payload that it is applying. DONE and

@@ -16,7 +16,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from mpsampler.common.space_arguments import build_space, space_arguments
+from mpsampler.data.space_arguments import build_space, space_arguments
 
 __all__ = ["Pickled", "decode", "encode", "from_tagged_lists", "unpickled"]
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from mpsampler.common.signals import ignoring
+from mpsampler.ipc.signals import ignoring
 
 #: With any of these set, a runtime binds the main thread of every process to the same core.
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")

@@ -1,6 +1,6 @@
 import pytest
 
-from mpsampler.common.files import draft_of, locked, remove_drafts, replacing
+from mpsampler.store.files import draft_of, locked, remove_drafts, replacing
 
 
 def write_folder(path, text, error=None):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import Space, spaces
 
-from mpsampler.common.tagged_json import Pickled, decode, encode, from_tagged_lists, unpickled
+from mpsampler.store.tagged_json import Pickled, decode, encode, from_tagged_lists, unpickled
 
 VALUE = {"$": (1, [None, -np.inf]), 2: {b"\xff"}, "n": np.float32(0.5), "s": spaces.Discrete(3)}
 

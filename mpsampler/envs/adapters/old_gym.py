@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 
 from mpsampler.data.fields import DataError
-from mpsampler.envs.dict_envs import as_pettingzoo
+from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.env_list import reset_takes_seed
 from mpsampler.envs.seeding import seed_generators
 from mpsampler.envs.updates import layers_of

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mpsampler.common.signals import ignoring, raised_by_signal_handler
+from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 _SMALLEST = 64 << 10
 _STALE_AFTER = 32  # leases; a segment that has been free for this long is given up

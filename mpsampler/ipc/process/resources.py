@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from mpsampler.common.signals import ignoring
-from mpsampler.ipc import openmp
+from mpsampler.ipc.process import openmp
+from mpsampler.ipc.signals import ignoring
 
 # In cgroups of version 2, then 1: the limit, the usage, the page cache, and its unwritten part.
 _MEMORY_NAMES = (

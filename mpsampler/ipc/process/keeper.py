@@ -205,7 +205,7 @@ def _main() -> None:
     lifeline, queues, stacks = settings["fds"]
     split(lifeline, queues, stacks, settings["parent"], settings["grace"], settings["cpus"])
     # The worker's own code knows this file under its package name, with its own Stop class.
-    keeper = importlib.import_module("mpsampler.ipc.keeper")
+    keeper = importlib.import_module("mpsampler.ipc.process.keeper")
     keeper.run(getattr(importlib.import_module(settings["module"]), settings["name"]), queues)
 
 

@@ -13,11 +13,12 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from mpsampler.common.signals import ignoring, raised_by_signal_handler
 from mpsampler.errors import SamplerError
-from mpsampler.ipc import exiting, keeper, openmp, pickling, resources
+from mpsampler.ipc import pickling
 from mpsampler.ipc.channel import NO_SIGNAL, Channel
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.process import exiting, keeper, openmp, resources
+from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",

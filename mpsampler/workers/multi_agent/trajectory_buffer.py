@@ -14,7 +14,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space
 from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.worker_batch import ENTRY, WorkerBatch, build_batch
+from mpsampler.workers.storage.worker_batch import ENTRY, WorkerBatch, build_batch
 
 
 @dataclass(eq=False)

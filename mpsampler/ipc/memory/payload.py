@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpsampler.ipc import pickling
-from mpsampler.ipc.segments import Lease, Segment, SegmentPool
+from mpsampler.ipc.memory.segments import Lease, Segment, SegmentPool
 
 _LARGE = 64 << 10
 _MOST_LEASES = 24  # each costs a descriptor; past this, even large payloads go inline

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.common.signals import raised_by_signal_handler
+from mpsampler.ipc.signals import raised_by_signal_handler
 
 #: The first byte of the first frame. No pickle starts with it.
 MARK = b"A"

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpsampler.data.fields import Field
 from mpsampler.data.nest import Array
-from mpsampler.ipc.segments import Segment
+from mpsampler.ipc.memory.segments import Segment
 
 _ALIGNMENT = 64
 

@@ -10,8 +10,7 @@ import numpy as np
 from mpsampler.data.fields import REWARD, DataError, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.multi_agent import EARLY_REWARD, MultiAgentBatch
-from mpsampler.envs.group import make_spec, outline
-from mpsampler.envs.pettingzoo import (
+from mpsampler.envs.adapters.pettingzoo import (
     MASK,
     AgentStep,
     PettingZooEnvs,
@@ -19,14 +18,15 @@ from mpsampler.envs.pettingzoo import (
     observation_with_mask,
     space_with_mask,
 )
+from mpsampler.envs.group import make_spec, outline
 from mpsampler.envs.recording import Recording, with_captured
 from mpsampler.envs.seeding import derive
-from mpsampler.ipc.progress_counters import ITEM
+from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.multi_agent_runner import AgentRunner, MultiAgentRunner
 from mpsampler.workers.context import NEVER, WorkerContext
+from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset
-from mpsampler.workers.trajectory_buffer import Trajectory, TrajectoryBuffer
-from mpsampler.workers.worker_batch import CUT, TERMINATED, TRUNCATED
+from mpsampler.workers.storage.worker_batch import CUT, TERMINATED, TRUNCATED
 
 
 class Episode:

@@ -11,9 +11,9 @@ from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.envs.group import End
-from mpsampler.workers import worker_batch
 from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
+from mpsampler.workers.storage import worker_batch
+from mpsampler.workers.storage.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
 
 _ENV_OF = operator.itemgetter(worker_batch.ENV)
 

@@ -12,7 +12,7 @@ from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.pettingzoo import AgentStep
+from mpsampler.envs.adapters.pettingzoo import AgentStep
 
 ALL, COMMON = "__all__", "__common__"
 _KINDS = ("observation", "action")

@@ -1,0 +1,3 @@
+"""Shared memory, and what is kept in it."""
+
+__all__: list[str] = []

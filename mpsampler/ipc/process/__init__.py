@@ -1,0 +1,3 @@
+"""Starting, watching and ending processes."""
+
+__all__: list[str] = []

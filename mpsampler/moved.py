@@ -1,0 +1,50 @@
+"""The module paths in stored pickles, and where those things live now."""
+
+import importlib.util
+import pkgutil
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+#: By old module: the module that has all of its names now, or else the new place of each name.
+MOVED: dict[str, str | dict[str, str]] = {
+    "mpsampler.envs.dict_envs": "mpsampler.envs.adapters.dict_envs",
+    "mpsampler.envs.old_gym": "mpsampler.envs.adapters.old_gym",
+    "mpsampler.envs.pettingzoo": "mpsampler.envs.adapters.pettingzoo",
+    "mpsampler.integrations.garage.hosting": {
+        "Envelope": "mpsampler.integrations.garage.custom_workers:PlaceholderEnv",
+        "HostedWorker": "mpsampler.integrations.garage.custom_workers:CustomWorker",
+    },
+    "mpsampler.samplers.stats": "mpsampler.pool.stats",
+}
+
+
+def install() -> None:
+    if _OldModules not in sys.meta_path:
+        sys.meta_path.append(_OldModules)
+
+
+class _OldModules:
+    """The last finder, and the loader of what it finds: modules that only forward their names."""
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in MOVED:
+            return None
+        return importlib.util.spec_from_loader(name, cls)  # type: ignore[arg-type]
+
+    @staticmethod
+    def create_module(spec: ModuleSpec) -> None:
+        return None
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        new = MOVED[module.__name__]
+
+        def find(name: str) -> object:
+            place = f"{new}:{name}" if isinstance(new, str) else new.get(name)
+            if place is None or name.startswith("__"):
+                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+            return pkgutil.resolve_name(place)
+
+        vars(module)["__getattr__"] = find

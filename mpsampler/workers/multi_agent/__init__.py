@@ -1,0 +1,3 @@
+"""Collecting from envs with several agents."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Where a worker's steps go, and how they become a batch."""
+
+__all__: list[str] = []
