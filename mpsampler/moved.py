@@ -16,6 +16,17 @@ MOVED: dict[str, str | dict[str, str]] = {
         "HostedWorker": "mpsampler.integrations.garage.custom_workers:CustomWorker",
     },
     "mpsampler.samplers.stats": "mpsampler.pool.stats",
+    "mpsampler.train.actor": "mpsampler.train.algorithms.actor",
+    "mpsampler.train.actor_critic": "mpsampler.train.algorithms.actor_critic",
+    "mpsampler.train.adam": "mpsampler.train.algorithms.adam",
+    "mpsampler.train.fixed_policies": "mpsampler.train.rllib.fixed_policies",
+    "mpsampler.train.inputs": "mpsampler.train.experience.inputs",
+    "mpsampler.train.learner": "mpsampler.train.algorithms.learner",
+    "mpsampler.train.model_v2": "mpsampler.train.rllib.model_v2",
+    "mpsampler.train.offline": "mpsampler.train.experience.offline",
+    "mpsampler.train.on_policy": "mpsampler.train.algorithms.on_policy",
+    "mpsampler.train.optimiser": "mpsampler.train.algorithms.optimiser",
+    "mpsampler.train.reward_scale": "mpsampler.train.algorithms.reward_scale",
 }
 
 

@@ -11,9 +11,9 @@ from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.resolver import as_update, with_rendering
-from mpsampler.envs.seeding import derive, find_generators, generators_of_env, seed_generators
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.seeding.generators import derive, find_generators, generators_of_env, seed_generators
 
 
 class EnvBuilder:

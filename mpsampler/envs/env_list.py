@@ -15,9 +15,9 @@ from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
 from mpsampler.envs.recording import RecordedSteps, Recording
-from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import layers_of
 from mpsampler.ipc.memory.progress_counters import ITEM
+from mpsampler.seeding.generators import derive, seed_generators
 
 
 class EnvList(group.EnvGroup):

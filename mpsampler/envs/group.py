@@ -13,9 +13,9 @@ from mpsampler.data.fields import DataError, StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.seeding import derive
 from mpsampler.envs.updates import attribute_of, sub_envs_of
 from mpsampler.ipc.memory.progress_counters import ITEM
+from mpsampler.seeding.generators import derive
 
 #: The row of an env whose episode ended, and whether it terminated rather than was truncated.
 End = tuple[int, bool]

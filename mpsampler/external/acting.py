@@ -15,8 +15,8 @@ from mpsampler.external.protocol import Message, RequestError
 from mpsampler.external.step_queue import Step
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.train import registry
-from mpsampler.train.config import ConfigError
-from mpsampler.train.inputs import IOContext
+from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.experience.inputs import IOContext
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.trainer import get_trainer_class
 

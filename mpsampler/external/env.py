@@ -9,7 +9,7 @@ from gymnasium import Space
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.external.protocol import RequestError
 from mpsampler.external.reader import ExternalReader
-from mpsampler.train.inputs import InputReader, IOContext
+from mpsampler.train.experience.inputs import InputReader, IOContext
 
 _Result = TypeVar("_Result")
 

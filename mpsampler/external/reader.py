@@ -14,7 +14,7 @@ from mpsampler.external.acting import ActingPolicy, Memory
 from mpsampler.external.episodes import Episode, OpenEpisodes
 from mpsampler.external.protocol import Message, RequestError
 from mpsampler.external.step_queue import LOGGED, Step, StepQueue, build_batch
-from mpsampler.train.inputs import InputReader, IOContext, filtered, fitted
+from mpsampler.train.experience.inputs import InputReader, IOContext, filtered, fitted
 
 
 class ExternalReader(InputReader):

@@ -10,7 +10,7 @@ from mpsampler.data.arguments import whole_number
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.external.protocol import TOKEN_VARIABLE, find_token
 from mpsampler.external.reader import ExternalReader
-from mpsampler.train.inputs import InputReader, IOContext
+from mpsampler.train.experience.inputs import InputReader, IOContext
 
 
 class PolicyServerInput(InputReader):

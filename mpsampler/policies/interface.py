@@ -11,10 +11,10 @@ import numpy as np
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
-from mpsampler.envs.seeding import find_generators
 from mpsampler.ipc.pickling import find_instances
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies.policy_map import PolicyMap
+from mpsampler.seeding.generators import find_generators
 
 
 def is_parameters(update: Any) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
-from mpsampler.envs.seeding import seed_generators
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, choose_policy
 from mpsampler.policies.runner import PolicyRunner
+from mpsampler.seeding.generators import seed_generators
 
 
 class AgentRunner:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from mpsampler.envs.registries import Registry
-from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
@@ -17,6 +16,7 @@ from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.options import Options
 from mpsampler.pool.watchdog import Watchdog
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver
 from mpsampler.workers.messages import (

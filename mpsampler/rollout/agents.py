@@ -21,7 +21,7 @@ from mpsampler.rollout.policies import RandomPolicy, with_filter
 from mpsampler.rollout.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
 from mpsampler.store.files import PathLike
 from mpsampler.train import checkpoints
-from mpsampler.train.config_files import merge
+from mpsampler.train.config.files import merge
 from mpsampler.train.saved import is_checkpoint, load_agent
 
 __all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent", "other_model_kind"]

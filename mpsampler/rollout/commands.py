@@ -18,7 +18,7 @@ from mpsampler.rollout.runner import BACKENDS
 from mpsampler.rollout.running import DEFAULT_STEPS, run_rollout
 from mpsampler.rollout.summary import as_json
 from mpsampler.rollout.video import let_mujoco_render
-from mpsampler.train.config_files import read_config, read_data_file
+from mpsampler.train.config.files import read_config, read_data_file
 
 __all__ = ["export", "inspect", "reporting", "rollout"]
 

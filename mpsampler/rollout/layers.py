@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.nest import Array, Nest
-from mpsampler.envs.seeding import GlobalRandomState
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
+from mpsampler.seeding.generators import GlobalRandomState
 
 __all__ = ["with_hooks"]
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.adapters.vector import is_vector
-from mpsampler.envs.seeding import derive
 from mpsampler.rollout.action_masks import note_legal_actions
 from mpsampler.rollout.agents import LoadedAgent
 from mpsampler.rollout.envs import built, episode_limit
@@ -18,6 +17,7 @@ from mpsampler.rollout.recording import Frame, StepRecorder
 from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
 from mpsampler.samplers.ray_sampler import RaySampler
+from mpsampler.seeding.generators import derive
 from mpsampler.store.episodes import cut_to, separate
 
 __all__ = ["BACKENDS", "Budget", "EpisodeRunner", "RecordedEpisode", "Resets"]

@@ -11,7 +11,6 @@ from mpsampler.data.arguments import whole_number
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.registries import capture_registry
-from mpsampler.envs.seeding import derive
 from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.keeper import GRACE_SECONDS
@@ -26,6 +25,7 @@ from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.collect import Collector, Request
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.stream import Dispatcher, Stream
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.sampling_drivers import make_driver
 

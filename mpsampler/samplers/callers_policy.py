@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from mpsampler.envs.seeding import GlobalRandomState, seed_generators, without
 from mpsampler.errors import warn_caller
 from mpsampler.ipc import pickling
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
+from mpsampler.seeding.generators import GlobalRandomState, seed_generators, without
 
 
 def check_policy(agent: Any, n_workers: int) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
-from mpsampler.envs.seeding import derive
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.progress_counters import DONE
@@ -25,6 +24,7 @@ from mpsampler.samplers.gathering import (
 )
 from mpsampler.samplers.parent_inference import InferenceServer
 from mpsampler.samplers.progress import Progress
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.context import Filters
 from mpsampler.workers.messages import Call, Describe
 from mpsampler.workers.quota import Reset

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpsampler.data.nest import Array
-from mpsampler.envs.seeding import derive
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.quota import Quota, Reset
 
 #: For each worker that can work, its number of envs.

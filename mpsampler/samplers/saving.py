@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 from typing import Any
 
-from mpsampler.envs.seeding import derive
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.pool.desired_state import (
@@ -22,6 +21,7 @@ from mpsampler.pool.desired_state import (
 from mpsampler.pool.options import Options
 from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.planning import WholeEpisodePlanner
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.context import Filters
 
 FORMAT_VERSION = 2

@@ -6,10 +6,10 @@ from mpsampler.envs.adapters.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
-from mpsampler.train.fixed_policies import FixedPolicy
-from mpsampler.train.inputs import InputReader, IOContext
+from mpsampler.train.experience.inputs import InputReader, IOContext
 from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
 from mpsampler.train.registry import BUILT_IN_MODELS, ModelCatalog, built_in_class, register_model
+from mpsampler.train.rllib.fixed_policies import FixedPolicy
 from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
 from mpsampler.train.script import Reporter, ScriptTrainer
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mpsampler.train.algorithms.dqn import DQNTrainer
     from mpsampler.train.algorithms.pg import PGTrainer
     from mpsampler.train.algorithms.ppo import PPOTrainer
-    from mpsampler.train.model_v2 import FullyConnectedNetwork, TorchModelV2
+    from mpsampler.train.rllib.model_v2 import FullyConnectedNetwork, TorchModelV2
 
 __all__ = [
     "A3CTrainer",

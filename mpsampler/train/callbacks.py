@@ -12,7 +12,7 @@ from mpsampler.data.episode_log import Episode
 from mpsampler.data.multi_agent import AnyBatch, places_of, policy_batches
 from mpsampler.data.nest import map_nest
 from mpsampler.store.episodes import info_rows
-from mpsampler.train.config import CALLBACKS, ConfigError
+from mpsampler.train.config.keys import CALLBACKS, ConfigError
 
 
 class DefaultCallbacks:

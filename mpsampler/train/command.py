@@ -17,10 +17,10 @@ from mpsampler.errors import one_line
 from mpsampler.ipc.signals import StopSignals
 from mpsampler.store.files import locked, remove_drafts
 from mpsampler.train import checkpoints, registry
-from mpsampler.train.config import ConfigError
-from mpsampler.train.config_files import read_config, source_name
-from mpsampler.train.inputs import InputReader, IOContext
-from mpsampler.train.presets import PRESETS
+from mpsampler.train.config.files import read_config, source_name
+from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.config.presets import PRESETS
+from mpsampler.train.experience.inputs import InputReader, IOContext
 from mpsampler.train.reports import CURVE, RESULTS, Reports
 from mpsampler.train.saved import load_trainer
 from mpsampler.train.trainer import Trainer, get_trainer_class

@@ -19,8 +19,8 @@ from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.adapters.vector import VectorGroup, is_vector
 from mpsampler.envs.copying import running_statistics
 from mpsampler.errors import one_line
-from mpsampler.train import presets
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config import presets
+from mpsampler.train.config.keys import ConfigError
 
 _log = logging.getLogger("mpsampler")
 

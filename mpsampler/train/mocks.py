@@ -4,7 +4,7 @@ import math
 from typing import Any, ClassVar
 
 from mpsampler.data.episode_log import Episode
-from mpsampler.train.config import FLAG, NUMBER, POSITIVE, Rule, optional, whole
+from mpsampler.train.config.keys import FLAG, NUMBER, POSITIVE, Rule, optional, whole
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.trainer import Trainer
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from mpsampler.data.arguments import parameters_of
-from mpsampler.train.config import COMMON_DEFAULTS, ConfigError
+from mpsampler.train.config.keys import COMMON_DEFAULTS, ConfigError
 from mpsampler.train.encoding import Encoder
 
 Shape = tuple[int, ...]

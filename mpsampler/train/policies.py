@@ -15,7 +15,7 @@ from mpsampler import EnvSpec, MeanStdFilter
 from mpsampler.data.nest import Array, Nest, take
 from mpsampler.policies import mlp
 from mpsampler.train.actions import ActionCoder, Choices
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.encoding import Encoder, Inputs, as_batch
 
 Weights = dict[str, Array]

@@ -9,11 +9,11 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
-from mpsampler.envs.seeding import derive
-from mpsampler.train.config import ConfigError, resolve
+from mpsampler.seeding.generators import derive
+from mpsampler.train.config.keys import ConfigError, resolve
 from mpsampler.train.envs import TrainingEnv, as_mapping_function
-from mpsampler.train.fixed_policies import adapted
 from mpsampler.train.policies import Policy, Weights
+from mpsampler.train.rllib.fixed_policies import adapted
 
 _log = logging.getLogger("mpsampler")
 

@@ -1,9 +1,9 @@
 """The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.ppo``."""
 
-from mpsampler.train.actor_critic import ActorCritic
-from mpsampler.train.actor_critic import StochasticPolicy as PPOPolicy
+from mpsampler.train.algorithms.actor_critic import ActorCritic
+from mpsampler.train.algorithms.actor_critic import StochasticPolicy as PPOPolicy
 from mpsampler.train.algorithms.ppo import PPOTrainer
-from mpsampler.train.config_files import merge
+from mpsampler.train.config.files import merge
 
 __all__ = ["DEFAULT_CONFIG", "ActorCritic", "PPOPolicy", "PPOTrainer"]
 

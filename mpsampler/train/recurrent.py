@@ -12,7 +12,7 @@ from mpsampler.data import entries
 from mpsampler.data.nest import Array, Nest
 from mpsampler.train import networks
 from mpsampler.train.actions import Choices
-from mpsampler.train.actor_critic import Steps, StochasticPolicy, add_log_std
+from mpsampler.train.algorithms.actor_critic import Steps, StochasticPolicy, add_log_std
 from mpsampler.train.encoding import Inputs, as_batch
 from mpsampler.train.torch_policy import Exported
 

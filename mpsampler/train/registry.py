@@ -18,7 +18,8 @@ _BUILT_IN = {
     "MockParameter": "mpsampler.train.mocks:ParameterTrainer",
 }
 BUILT_IN_MODELS = {
-    name: f"mpsampler.train.model_v2:{name}" for name in ("FullyConnectedNetwork", "TorchModelV2")
+    name: f"mpsampler.train.rllib.model_v2:{name}"
+    for name in ("FullyConnectedNetwork", "TorchModelV2")
 }
 _RLLIB_NAMES = {
     "__fake": "MockFailing",

@@ -12,8 +12,8 @@ from mpsampler.errors import as_value_error
 from mpsampler.store.files import PathLike
 from mpsampler.store.tagged_json import Pickled
 from mpsampler.train import checkpoints
-from mpsampler.train.config import yielding_schedules
-from mpsampler.train.config_files import merge
+from mpsampler.train.config.files import merge
+from mpsampler.train.config.keys import yielding_schedules
 from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]

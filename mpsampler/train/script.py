@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from mpsampler import EnvSpec
 from mpsampler.envs.modules import import_named
-from mpsampler.train.config import ConfigError, Rule, checked, whole
-from mpsampler.train.config_files import check_size, merge
+from mpsampler.train.config.files import check_size, merge
+from mpsampler.train.config.keys import ConfigError, Rule, checked, whole
 from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.trainer import Trainer
 

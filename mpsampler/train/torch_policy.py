@@ -21,8 +21,8 @@ from mpsampler.integrations.torch.numpy_forward import (
 )
 from mpsampler.train import networks
 from mpsampler.train.encoding import Encoder
-from mpsampler.train.model_v2 import ModelV2Body, is_model_v2
 from mpsampler.train.policies import Policy, Weights
+from mpsampler.train.rllib.model_v2 import ModelV2Body, is_model_v2
 
 _MODEL_V2_FEATURES = 256  # RLlib's default for the layer below DQN's heads
 

@@ -13,21 +13,22 @@ from typing import Any, ClassVar, Self
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
 from mpsampler.data.episode_log import summarise
-from mpsampler.envs.seeding import derive
 from mpsampler.errors import warn_caller
+from mpsampler.seeding.generators import derive
 from mpsampler.store.files import PathLike
-from mpsampler.train import checkpoints, registry, rllib
+from mpsampler.train import checkpoints, registry
 from mpsampler.train.callbacks import EpisodeInfo, EpisodeView
-from mpsampler.train.collector import Collector, Workers
-from mpsampler.train.config import MAPPING, ConfigError, checked, resolve
-from mpsampler.train.config_changes import ConfigWatcher
-from mpsampler.train.config_files import merge
-from mpsampler.train.configurable import Configurable, with_layout
+from mpsampler.train.config.changes import ConfigWatcher
+from mpsampler.train.config.configurable import Configurable, with_layout
+from mpsampler.train.config.files import merge
+from mpsampler.train.config.keys import MAPPING, ConfigError, checked, resolve
 from mpsampler.train.envs import TrainingEnv, preparation, prepare_env
-from mpsampler.train.history import History
-from mpsampler.train.inputs import InputReader, IOContext
+from mpsampler.train.experience.collector import Collector, Workers
+from mpsampler.train.experience.history import History
+from mpsampler.train.experience.inputs import InputReader, IOContext
 from mpsampler.train.policies import NumpyPolicy, Policy, Weights
 from mpsampler.train.policy_set import ByPolicy, PolicySet
+from mpsampler.train.rllib import keys as rllib
 
 _log = logging.getLogger("mpsampler")
 

@@ -16,12 +16,12 @@ from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive, seed_generators
 from mpsampler.envs.updates import close_or_warn, is_env
 from mpsampler.ipc.mailbox import Mailbox
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
+from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.vector.infos import InfosByEnv
 from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
 from mpsampler.vector.usual_steps import StepServer

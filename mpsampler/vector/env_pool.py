@@ -8,7 +8,6 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from mpsampler.envs.copying import copy_warning
-from mpsampler.envs.seeding import shared_generators
 from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.payload import freeze
 from mpsampler.ipc.memory.segments import SegmentPool
@@ -16,6 +15,7 @@ from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.worker_pool import WorkerPool
+from mpsampler.seeding.generators import shared_generators
 from mpsampler.vector.env_driver import EnvDriver, EnvFunctions
 
 

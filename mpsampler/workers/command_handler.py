@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any
 
 from mpsampler.data.fields import DataError
-from mpsampler.envs import seeding
 from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.progress_counters import (
@@ -23,6 +22,7 @@ from mpsampler.ipc.memory.progress_counters import (
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceClient
+from mpsampler.seeding import generators as seeding
 from mpsampler.workers.context import BatchTooLargeError, WorkerContext
 from mpsampler.workers.driver import Driver
 from mpsampler.workers.messages import (

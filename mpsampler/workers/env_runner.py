@@ -10,7 +10,6 @@ from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.interface import generators_of, set_parameters
@@ -18,6 +17,7 @@ from mpsampler.policies.multi_agent_runner import MultiAgentRunner
 from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
+from mpsampler.seeding.generators import derive, find_generators, seed_generators
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper

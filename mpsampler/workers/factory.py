@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
-from mpsampler.envs.seeding import derive
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 
 _METHODS = ("update_agent", "update_env", "rollout", "shutdown")

@@ -14,13 +14,13 @@ from mpsampler.data.multi_agent import (
     policy_batches,
 )
 from mpsampler.data.nest import leaves
-from mpsampler.envs import seeding
 from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive, find_generators, seed_generators
 from mpsampler.policies.interface import generators_of, is_parameters
+from mpsampler.seeding import generators as seeding
+from mpsampler.seeding.generators import derive, find_generators, seed_generators
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.context import WorkerContext
 from mpsampler.workers.driver import Driver

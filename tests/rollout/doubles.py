@@ -14,7 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from mpsampler.cli import main
 from mpsampler.data.nest import take
-from mpsampler.envs.seeding import derive
+from mpsampler.seeding.generators import derive
 from tests.games import ComeAndGo
 
 HERE = "tests.rollout.doubles"

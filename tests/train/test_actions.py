@@ -8,7 +8,7 @@ from torch.distributions import Categorical, Normal
 
 from mpsampler.data.nest import take
 from mpsampler.train.actions import ActionCoder, Choices
-from mpsampler.train.actor_critic import log_prob_and_entropy
+from mpsampler.train.algorithms.actor_critic import log_prob_and_entropy
 from tests.train.doubles import Spaces
 
 NESTED = spaces.Tuple(

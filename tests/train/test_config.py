@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from mpsampler import train
-from mpsampler.train.config_files import merge, read_config
+from mpsampler.train.config.files import merge, read_config
 from tests.train.doubles import Counter, Spaces
 
 YAML = "# réglages\nlr: 1e-4\nmodel:\n  hidden_sizes: [8]\nenv_config: {name: '1e3'}\n"

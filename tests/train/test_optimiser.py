@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpsampler.train.optimiser import Optimiser
+from mpsampler.train.algorithms.optimiser import Optimiser
 from tests.train.doubles import flat_weights
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpsampler import train
-from mpsampler.train import presets
+from mpsampler.train.config import presets
 from mpsampler.train.saved import load_trainer
 
 gymnasium.register_envs(ale_py)

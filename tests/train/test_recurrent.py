@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from mpsampler import train
-from mpsampler.train.on_policy import minibatches
+from mpsampler.train.algorithms.on_policy import minibatches
 from tests.train.doubles import Counter, Relay
 
 LSTM = {"use_lstm": True, "lstm_cell_size": 16, "max_seq_len": 3, "hidden_sizes": [8]}

@@ -8,8 +8,8 @@ import gymnasium
 from mpsampler.data.fields import DataError
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.env_list import reset_takes_seed
-from mpsampler.envs.seeding import seed_generators
 from mpsampler.envs.updates import layers_of
+from mpsampler.seeding.generators import seed_generators
 
 
 def adapt_old_gym_env(env: Any) -> Any:

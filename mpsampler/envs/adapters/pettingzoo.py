@@ -11,7 +11,7 @@ from mpsampler.data.fields import DataError, as_flag
 from mpsampler.data.nest import take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
-from mpsampler.envs.seeding import derive
+from mpsampler.seeding.generators import derive
 
 MASK = "action_mask"
 

@@ -10,11 +10,11 @@ from garage.experiment import deterministic
 from gymnasium import spaces
 
 import mpsampler as mps
-from mpsampler.envs.seeding import seed_generators
 from mpsampler.integrations.garage.batches import from_garage
 from mpsampler.integrations.garage.devices import DeviceFollower
 from mpsampler.integrations.garage.seeding import find_seedables
 from mpsampler.integrations.garage.worker_fixes import fix_observations
+from mpsampler.seeding.generators import seed_generators
 
 
 class PlaceholderEnv:

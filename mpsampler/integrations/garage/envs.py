@@ -8,8 +8,8 @@ import gym
 import numpy as np
 from gymnasium import Space, spaces
 
-from mpsampler.envs.seeding import seed_generators
 from mpsampler.integrations.garage.seeding import find_seedables
+from mpsampler.seeding.generators import seed_generators
 
 _TERMINAL, _TIMEOUT = garage.StepType.TERMINAL, garage.StepType.TIMEOUT
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

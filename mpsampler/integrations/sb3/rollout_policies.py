@@ -11,8 +11,8 @@ from stable_baselines3.common.noise import ActionNoise
 
 from mpsampler.data.fields import object_array, to_numpy
 from mpsampler.data.nest import Array, Nest
-from mpsampler.envs.seeding import derive, seed_globals
 from mpsampler.integrations.sb3.networks import acting_module
+from mpsampler.seeding.generators import derive, seed_globals
 
 
 class RolloutParameters(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 
-from mpsampler.envs.seeding import lending, seed_globals
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.monitor import InnerRewardMonitor, monitor_for_factory
 from mpsampler.integrations.sb3.packed_infos import pack
+from mpsampler.seeding.generators import lending, seed_globals
 from mpsampler.workers.builtin import FragmentWorker
 
 #: The key of the env's own info, on a step that has one and does not end an episode.

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from mpsampler.envs.seeding import GlobalRandomState, lending
 from mpsampler.ipc.signals import ignoring
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.seeding.generators import GlobalRandomState, lending
 from mpsampler.workers.command_handler import CommandHandler, limit_torch_threads
 from mpsampler.workers.messages import Call, Command
 

@@ -17,9 +17,9 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from mpsampler.envs.seeding import GlobalRandomState
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.seeding.generators import GlobalRandomState
 
 Resources = Mapping[str, float]
 

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.seeding import derive
 from mpsampler.envs.updates import EnvUpdate, NewEnvUpdate, apply_update
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout.runner import BACKENDS
 from mpsampler.samplers.base import Sampler
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.builtin import DefaultWorker
 
 

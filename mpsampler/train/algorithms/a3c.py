@@ -10,13 +10,13 @@ import torch
 from mpsampler import EnvSpec, EpisodeBatch, FragmentWorker, MultiAgentBatch
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
-from mpsampler.train.actor_critic import StochasticPolicy
-from mpsampler.train.config import FLAG, FRACTION, NOT_NEGATIVE, Rule, one_of, whole
-from mpsampler.train.inputs import IOContext
-from mpsampler.train.learner import TorchTrainer
-from mpsampler.train.on_policy import ActorCriticLearner, make_policy
+from mpsampler.train.algorithms.actor_critic import StochasticPolicy
+from mpsampler.train.algorithms.learner import TorchTrainer
+from mpsampler.train.algorithms.on_policy import ActorCriticLearner, make_policy
+from mpsampler.train.config.keys import FLAG, FRACTION, NOT_NEGATIVE, Rule, one_of, whole
+from mpsampler.train.experience.inputs import IOContext
+from mpsampler.train.experience.streaming import BatchStream, refuse_input
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
-from mpsampler.train.streaming import BatchStream, refuse_input
 
 #: The episode info in whose first row a worker sends its ``Gradient``.
 _GRADIENT = "a3c_gradient"

@@ -9,10 +9,10 @@ import numpy as np
 from mpsampler.data.nest import Array
 from mpsampler.train.actions import Choices
 from mpsampler.train.algorithms.dqn import DQNPolicy, DQNTrainer
-from mpsampler.train.config import Rule, unused, whole
+from mpsampler.train.config.keys import Rule, unused, whole
 from mpsampler.train.encoding import Inputs
-from mpsampler.train.inputs import IOContext
-from mpsampler.train.streaming import Arrival, BatchStream, refuse_input
+from mpsampler.train.experience.inputs import IOContext
+from mpsampler.train.experience.streaming import Arrival, BatchStream, refuse_input
 
 
 class ApexPolicy(DQNPolicy):

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter
-from mpsampler.train.actor import ActorLearner, ActorPolicy
-from mpsampler.train.config import ConfigError, Rule, whole
+from mpsampler.train.algorithms.actor import ActorLearner, ActorPolicy
+from mpsampler.train.algorithms.learner import TorchTrainer
+from mpsampler.train.config.keys import ConfigError, Rule, whole
 from mpsampler.train.envs import TrainingEnv
-from mpsampler.train.inputs import IOContext, filtered, fitted
-from mpsampler.train.learner import TorchTrainer
-from mpsampler.train.offline import Arrays, OfflineData
+from mpsampler.train.experience.inputs import IOContext, filtered, fitted
+from mpsampler.train.experience.offline import Arrays, OfflineData
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 
 _NEEDS_INPUT = (

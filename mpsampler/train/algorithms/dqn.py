@@ -15,11 +15,11 @@ from mpsampler.data.nest import Array, Nest
 from mpsampler.store.files import PathLike
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, Choices
-from mpsampler.train.config import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
+from mpsampler.train.algorithms.learner import Learner, TorchTrainer, schedule_of
+from mpsampler.train.config.keys import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
 from mpsampler.train.encoding import Inputs
-from mpsampler.train.learner import Learner, TorchTrainer, schedule_of
-from mpsampler.train.model_v2 import ModelV2Body
 from mpsampler.train.replay import PrioritizedReplay, Replay, Transitions
+from mpsampler.train.rllib.model_v2 import ModelV2Body
 from mpsampler.train.torch_policy import TorchPolicy
 
 logger = logging.getLogger("mpsampler")

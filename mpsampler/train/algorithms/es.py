@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mpsampler.data.nest import Array
-from mpsampler.train.adam import Adam
-from mpsampler.train.config import NOT_NEGATIVE, POSITIVE, Rule, one_of, unused, whole
+from mpsampler.train.algorithms.adam import Adam
+from mpsampler.train.config.keys import NOT_NEGATIVE, POSITIVE, Rule, one_of, unused, whole
 from mpsampler.train.policies import Weights
 from mpsampler.train.trainer import Trainer
 

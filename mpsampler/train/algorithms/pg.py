@@ -7,8 +7,8 @@ import numpy as np
 from mpsampler import EpisodeBatch
 from mpsampler.data import entries
 from mpsampler.data.nest import Array
-from mpsampler.train.actor import ActorLearner, ActorPolicy
-from mpsampler.train.learner import TorchTrainer
+from mpsampler.train.algorithms.actor import ActorLearner, ActorPolicy
+from mpsampler.train.algorithms.learner import TorchTrainer
 
 # Returns that are all the same differ by their rounding, which must not be scaled up to a signal.
 _ROUNDING = 1e-6

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mpsampler import EpisodeBatch
-from mpsampler.train.actor_critic import Steps
-from mpsampler.train.config import NOT_NEGATIVE, POSITIVE, Rule, optional, whole
-from mpsampler.train.learner import schedule_of
-from mpsampler.train.on_policy import ActorCriticLearner, OnPolicyTrainer, minibatches
+from mpsampler.train.algorithms.actor_critic import Steps
+from mpsampler.train.algorithms.learner import schedule_of
+from mpsampler.train.algorithms.on_policy import ActorCriticLearner, OnPolicyTrainer, minibatches
+from mpsampler.train.config.keys import NOT_NEGATIVE, POSITIVE, Rule, optional, whole
 
 # A minibatch's estimate of the divergence is noisy, so it may exceed the target by this factor.
 _KL_MARGIN = 1.5

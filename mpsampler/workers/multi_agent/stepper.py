@@ -20,9 +20,9 @@ from mpsampler.envs.adapters.pettingzoo import (
 )
 from mpsampler.envs.group import make_spec, outline
 from mpsampler.envs.recording import Recording, with_captured
-from mpsampler.envs.seeding import derive
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.multi_agent_runner import AgentRunner, MultiAgentRunner
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.context import NEVER, WorkerContext
 from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset

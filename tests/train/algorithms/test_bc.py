@@ -12,7 +12,7 @@ from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.integrations.minari import to_minari
 from mpsampler.store import StoreWriter
 from mpsampler.train import BCTrainer, load_agent
-from mpsampler.train.offline import OfflineData
+from mpsampler.train.experience.offline import OfflineData
 
 PLANE = spaces.Box(-np.inf, np.inf, (2,))
 CHOICES = spaces.Discrete(2, start=3)

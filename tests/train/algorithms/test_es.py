@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpsampler.train.adam import Adam
+from mpsampler.train.algorithms.adam import Adam
 from mpsampler.train.algorithms.es import centred_ranks
 from tests.train.doubles import Aim
 

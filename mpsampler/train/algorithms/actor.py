@@ -7,11 +7,16 @@ from torch import Tensor, nn
 from mpsampler.data.nest import Array
 from mpsampler.train import networks
 from mpsampler.train.actions import Choices
-from mpsampler.train.actor_critic import Steps, StochasticPolicy, add_log_std, log_prob_and_entropy
-from mpsampler.train.config import ConfigError
+from mpsampler.train.algorithms.actor_critic import (
+    Steps,
+    StochasticPolicy,
+    add_log_std,
+    log_prob_and_entropy,
+)
+from mpsampler.train.algorithms.learner import Learner
+from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.encoding import Inputs
-from mpsampler.train.learner import Learner
-from mpsampler.train.model_v2 import ModelV2ActorCritic
+from mpsampler.train.rllib.model_v2 import ModelV2ActorCritic
 
 
 class Actor(nn.Module):

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from mpsampler.train.config import ConfigError
-from mpsampler.train.config_files import is_same, merge
+from mpsampler.train.config.files import is_same, merge
+from mpsampler.train.config.keys import ConfigError
 
 Config = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 from mpsampler import MeanStdFilter, Stream
 from mpsampler.data.multi_agent import AnyBatch
-from mpsampler.train.collector import Batches, Collector
-from mpsampler.train.config import ConfigError
-from mpsampler.train.inputs import IOContext
+from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.experience.collector import Batches, Collector
+from mpsampler.train.experience.inputs import IOContext
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from mpsampler.data.arguments import parameters_of
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, nested
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.encoding import leaf_spaces
 from mpsampler.train.policies import Policy
-from mpsampler.train.rllib import with_their_model_keys
+from mpsampler.train.rllib.keys import with_their_model_keys
 
 _KEY = "The config key 'model.custom_model'"
 

@@ -7,7 +7,7 @@ from typing import Any
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, join_rounds, places_of
 from mpsampler.store import StoreWriter
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config.keys import ConfigError
 
 #: An episode that outgrows this is stored in pieces, since it may never end.
 _MAX_EPISODE_BYTES = 256 * 2**20

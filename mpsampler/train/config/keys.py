@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from mpsampler.train.config_files import is_same, merge
+from mpsampler.train.config.files import is_same, merge
 
 
 class ConfigError(ValueError):

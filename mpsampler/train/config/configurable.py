@@ -5,8 +5,10 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from mpsampler.train import presets, registry, rllib
-from mpsampler.train.config import (
+from mpsampler.train import registry
+from mpsampler.train.config import presets
+from mpsampler.train.config.files import check_size, is_same, merge
+from mpsampler.train.config.keys import (
     COMMON_DEFAULTS,
     COMMON_LIVE_KEYS,
     COMMON_OPEN_KEYS,
@@ -18,7 +20,7 @@ from mpsampler.train.config import (
     one_of,
     resolve,
 )
-from mpsampler.train.config_files import check_size, is_same, merge
+from mpsampler.train.rllib import keys as rllib
 
 _log = logging.getLogger("mpsampler")
 

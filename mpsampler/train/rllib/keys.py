@@ -7,7 +7,8 @@ from typing import Any
 
 from mpsampler.train import registry
 from mpsampler.train.callbacks import as_functions
-from mpsampler.train.config import (
+from mpsampler.train.config.files import is_same, merge
+from mpsampler.train.config.keys import (
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
@@ -16,7 +17,6 @@ from mpsampler.train.config import (
     resolve,
     whole,
 )
-from mpsampler.train.config_files import is_same, merge
 
 #: Keys that differ only in name. Each applies to the trainers that have the keys on the right.
 _RENAMED = {

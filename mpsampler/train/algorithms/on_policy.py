@@ -12,11 +12,11 @@ from torch import Tensor
 from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data import entries
 from mpsampler.data.nest import Array
-from mpsampler.train.actor_critic import Steps, StochasticPolicy, log_prob_and_entropy
-from mpsampler.train.config import FLAG, FRACTION, Rule
-from mpsampler.train.learner import Learner, TorchTrainer, schedule_of
+from mpsampler.train.algorithms.actor_critic import Steps, StochasticPolicy, log_prob_and_entropy
+from mpsampler.train.algorithms.learner import Learner, TorchTrainer, schedule_of
+from mpsampler.train.algorithms.reward_scale import RewardScale
+from mpsampler.train.config.keys import FLAG, FRACTION, Rule
 from mpsampler.train.recurrent import LSTMPolicy
-from mpsampler.train.reward_scale import RewardScale
 
 _ROWS_AT_ONCE = 1024
 # Weights that are very old could otherwise make a probability ratio overflow.

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from mpsampler.train.config import ConfigError, yielding_schedules
+from mpsampler.train.config.keys import ConfigError, yielding_schedules
 
 _ATARI_MODEL = {"hidden_sizes": [512], "activation": "relu"}
 

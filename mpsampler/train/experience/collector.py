@@ -14,12 +14,12 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.adapters.dict_envs import DictEnv
 from mpsampler.envs.adapters.old_gym import OldGymEnv
 from mpsampler.envs.resolver import name_of_env
-from mpsampler.envs.seeding import derive
-from mpsampler.train.config import ConfigError, evaluation_settings
+from mpsampler.seeding.generators import derive
+from mpsampler.train.config.keys import ConfigError, evaluation_settings
 from mpsampler.train.envs import TrainingEnv, preparation
-from mpsampler.train.history import History
-from mpsampler.train.inputs import InputReader
-from mpsampler.train.output import OutputWriter
+from mpsampler.train.experience.history import History
+from mpsampler.train.experience.inputs import InputReader
+from mpsampler.train.experience.output import OutputWriter
 from mpsampler.train.policies import Weights
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
 

@@ -13,7 +13,7 @@ from mpsampler.data.nest import Array
 from mpsampler.train import networks
 from mpsampler.train.actions import ILLEGAL, ActionCoder, Choices
 from mpsampler.train.encoding import Inputs
-from mpsampler.train.model_v2 import ModelV2ActorCritic
+from mpsampler.train.rllib.model_v2 import ModelV2ActorCritic
 from mpsampler.train.torch_policy import TorchPolicy
 
 #: Tensors by name, with a row for each step.

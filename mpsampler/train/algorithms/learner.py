@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from mpsampler import MeanStdFilter
 from mpsampler.data.nest import Array
 from mpsampler.train import networks
-from mpsampler.train.config import (
+from mpsampler.train.algorithms.optimiser import Optimiser
+from mpsampler.train.config.keys import (
     NOT_NEGATIVE,
     POSITIVE,
     ConfigError,
@@ -23,7 +24,6 @@ from mpsampler.train.config import (
     optional,
     whole,
 )
-from mpsampler.train.optimiser import Optimiser
 from mpsampler.train.torch_policy import TorchPolicy
 from mpsampler.train.trainer import Trainer
 

@@ -11,7 +11,7 @@ from torch.optim.adam import adam
 from torch.utils.dlpack import from_dlpack
 
 from mpsampler.data.nest import Array
-from mpsampler.train.adam import check_size
+from mpsampler.train.algorithms.adam import check_size
 
 
 class Optimiser:

@@ -16,7 +16,7 @@ from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data.nest import Array, take
 from mpsampler.store import EpisodeStore
 from mpsampler.train.actions import ActionCoder
-from mpsampler.train.config import ConfigError
+from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.encoding import Encoder, item_at, leaf_spaces
 
 #: Arrays by name, with a row for each step.

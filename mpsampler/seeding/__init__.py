@@ -1,0 +1,3 @@
+"""Finding and seeding random generators."""
+
+__all__: list[str] = []

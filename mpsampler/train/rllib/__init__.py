@@ -1,0 +1,3 @@
+"""What scripts written for RLlib expect."""
+
+__all__: list[str] = []
