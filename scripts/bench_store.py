@@ -21,8 +21,8 @@ from mpsampler.bench.rounds import Contender, measure
 from mpsampler.bench.runner import Runner
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout import load_episodes, run_rollout
-from mpsampler.rollout.agents import open_agent
-from mpsampler.rollout.runner import Budget, EpisodeRunner, Resets
+from mpsampler.rollout.agents.loading import open_agent
+from mpsampler.rollout.episodes import Budget, EpisodeRunner, Resets
 from mpsampler.rollout.summary import RolloutStats
 from mpsampler.store import StoreWriter
 from mpsampler.store.episodes import without_infos

@@ -20,9 +20,9 @@ from mpsampler.bench.workload import Workload, limit, sampler
 from mpsampler.data.multi_agent import env_steps_of
 from mpsampler.envs import resolver
 from mpsampler.envs.adapters.vector import is_vector
-from mpsampler.rollout.action_masks import mask_in
-from mpsampler.rollout.agents import open_agent
-from mpsampler.rollout.policies import RandomPolicy
+from mpsampler.rollout.agents.action_masks import mask_in
+from mpsampler.rollout.agents.loading import open_agent
+from mpsampler.rollout.agents.policies import RandomPolicy
 
 __all__ = ["Probe", "custom_workload", "probe"]
 

@@ -12,12 +12,12 @@ import click
 from mpsampler.envs.modules import search_working_directory
 from mpsampler.errors import as_value_error, one_line
 from mpsampler.ipc.signals import StopSignals
+from mpsampler.rollout.episodes import BACKENDS
 from mpsampler.rollout.exporting import export_minari
 from mpsampler.rollout.reading import describe, list_episodes
-from mpsampler.rollout.runner import BACKENDS
 from mpsampler.rollout.running import DEFAULT_STEPS, run_rollout
 from mpsampler.rollout.summary import as_json
-from mpsampler.rollout.video import let_mujoco_render
+from mpsampler.rollout.video.encoding import let_mujoco_render
 from mpsampler.train.config.files import read_config, read_data_file
 
 __all__ = ["export", "inspect", "reporting", "rollout"]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from mpsampler.rollout.episodes import Resets
 from mpsampler.rollout.reading import iter_episodes
-from mpsampler.rollout.runner import Resets
 from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import read_manifest
 

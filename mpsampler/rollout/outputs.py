@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from mpsampler.rollout.episodes import Budget
 from mpsampler.rollout.rllib_files import PickleWriter, ShelfWriter
-from mpsampler.rollout.runner import Budget
 from mpsampler.rollout.summary import RolloutStats
 from mpsampler.samplers.progress import Progress
 from mpsampler.store import StoreWriter

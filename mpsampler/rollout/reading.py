@@ -9,9 +9,9 @@ from typing import Any
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.returns import episode_returns
+from mpsampler.rollout.agents.sb3_models import describe_sb3, is_sb3_file
+from mpsampler.rollout.episodes import Resets
 from mpsampler.rollout.rllib_files import is_shelf, read_old_file
-from mpsampler.rollout.runner import Resets
-from mpsampler.rollout.sb3_models import describe_sb3, is_sb3_file
 from mpsampler.rollout.summary import RolloutStats, as_json
 from mpsampler.store import EpisodeStore
 from mpsampler.store.episodes import concatenate, whole_episodes

@@ -10,7 +10,7 @@ import numpy as np
 from mpsampler.data.infos import column
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
-from mpsampler.rollout.agents import import_object, is_import_path
+from mpsampler.rollout.agents.loading import import_object, is_import_path
 from mpsampler.store.episodes import ENV_STEP
 
 __all__ = ["Frame", "StepRecorder", "state_function"]

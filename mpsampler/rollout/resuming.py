@@ -6,9 +6,9 @@ from typing import Any
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.resolver import name_of_env
-from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.digests import digest_of_agent
-from mpsampler.rollout.runner import Budget
+from mpsampler.rollout.agents.digests import digest_of_agent
+from mpsampler.rollout.agents.loading import LoadedAgent
+from mpsampler.rollout.episodes import Budget
 from mpsampler.rollout.summary import RolloutStats, as_json
 from mpsampler.store.episodes import is_cut, separate
 

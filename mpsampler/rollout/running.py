@@ -14,15 +14,15 @@ from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.errors import as_value_error
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout import resuming
-from mpsampler.rollout.agents import LoadedAgent, open_agent
-from mpsampler.rollout.envs import built, spec_as_json
-from mpsampler.rollout.layers import with_hooks
-from mpsampler.rollout.monitor import OVERLAYS, Monitor, record_one_episode, rendering
+from mpsampler.rollout.agents.envs import built, spec_as_json
+from mpsampler.rollout.agents.layers import with_hooks
+from mpsampler.rollout.agents.loading import LoadedAgent, open_agent
+from mpsampler.rollout.episodes import BACKENDS, Budget, EpisodeRunner, RecordedEpisode, Resets
 from mpsampler.rollout.outputs import RolloutProgress, Writer, open_writer
 from mpsampler.rollout.recording import StepRecorder, state_function
-from mpsampler.rollout.runner import BACKENDS, Budget, EpisodeRunner, RecordedEpisode, Resets
 from mpsampler.rollout.summary import RolloutStats, RolloutSummary
-from mpsampler.rollout.video import check_video_support
+from mpsampler.rollout.video.encoding import check_video_support
+from mpsampler.rollout.video.monitor import OVERLAYS, Monitor, record_one_episode, rendering
 from mpsampler.store import StoreWriter
 from mpsampler.store.episodes import without_infos
 from mpsampler.store.files import PathLike, check_writable

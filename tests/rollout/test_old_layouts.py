@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpsampler.rollout import describe, iter_episodes, load_episodes
-from mpsampler.rollout.monitor import captions
+from mpsampler.rollout.video.monitor import captions
 from tests import games
 from tests.rollout.doubles import Walk, check_against_env, same, seed_of
 from tests.train.doubles import Duel

@@ -9,7 +9,8 @@ import pytest
 from gymnasium import spaces
 
 import mpsampler as mps
-from mpsampler.rollout import describe, iter_episodes, load_episodes, runner
+from mpsampler.rollout import describe, iter_episodes, load_episodes
+from mpsampler.rollout import episodes as runner
 from mpsampler.rollout.intervals import mean_interval
 from tests import games
 from tests.rollout.doubles import (

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from mpsampler.rollout import load_episodes
-from mpsampler.rollout.monitor import captions
-from mpsampler.rollout.video import write_video
+from mpsampler.rollout.video.encoding import write_video
+from mpsampler.rollout.video.monitor import captions
 from tests import games
 from tests.rollout.doubles import HERE, Swarm, Walk, cli, seed_of
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpsampler.rollout.agents import is_import_path, other_model_kind
-from mpsampler.rollout.sb3_models import is_sb3_file
+from mpsampler.rollout.agents.loading import is_import_path, other_model_kind
+from mpsampler.rollout.agents.sb3_models import is_sb3_file
 from mpsampler.store.files import PathLike
 from mpsampler.train.config.files import read_data_file
 from mpsampler.train.saved import describe_checkpoint, is_checkpoint

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
-from mpsampler.rollout.video import draw_text, write_video
+from mpsampler.rollout.video.encoding import draw_text, write_video
 from mpsampler.store.files import replacing
 
 CLIP_STEPS = 300

@@ -11,8 +11,8 @@ from mpsampler.rollout.compare.comparison import compare_agents
 from mpsampler.rollout.compare.results import format_number
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
 from mpsampler.rollout.compare.verdicts import answer, interval, shown_differences
-from mpsampler.rollout.runner import BACKENDS
-from mpsampler.rollout.video import let_mujoco_render
+from mpsampler.rollout.episodes import BACKENDS
+from mpsampler.rollout.video.encoding import let_mujoco_render
 
 __all__ = ["compare"]
 

@@ -30,7 +30,7 @@ from mpsampler.rollout.compare.results import (
 from mpsampler.rollout.compare.schedule import run_evaluations
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
 from mpsampler.rollout.compare.statistics import DIFFERENCE_COLUMNS, GROUP_COLUMNS
-from mpsampler.rollout.runner import BACKENDS
+from mpsampler.rollout.episodes import BACKENDS
 from mpsampler.store.files import PathLike
 
 _log = logging.getLogger("mpsampler")

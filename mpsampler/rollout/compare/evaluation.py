@@ -14,18 +14,18 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.returns import episode_returns
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.errors import as_value_error, one_line
-from mpsampler.rollout import digests
-from mpsampler.rollout.action_masks import note_legal_actions
-from mpsampler.rollout.agents import LoadedAgent, import_object, open_agent
+from mpsampler.rollout.agents import digests
+from mpsampler.rollout.agents.action_masks import note_legal_actions
+from mpsampler.rollout.agents.layers import with_hooks
+from mpsampler.rollout.agents.loading import LoadedAgent, import_object, open_agent
+from mpsampler.rollout.agents.policies import with_filter
 from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.curves import learning_curve
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
 from mpsampler.rollout.compare.pool import EnvSetup
 from mpsampler.rollout.compare.results import Result, Settings
-from mpsampler.rollout.layers import with_hooks
-from mpsampler.rollout.policies import with_filter
 from mpsampler.rollout.summary import as_json
-from mpsampler.rollout.video import check_video_support
+from mpsampler.rollout.video.encoding import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
 from mpsampler.store.episodes import separate, without_infos
 from mpsampler.store.files import draft_of

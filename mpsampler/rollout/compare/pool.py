@@ -11,7 +11,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate, NewEnvUpdate, apply_update
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.process.resources import usable_cpus
-from mpsampler.rollout.runner import BACKENDS
+from mpsampler.rollout.episodes import BACKENDS
 from mpsampler.samplers.base import Sampler
 from mpsampler.seeding.generators import derive
 from mpsampler.workers.builtin import DefaultWorker

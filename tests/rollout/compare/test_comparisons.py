@@ -9,7 +9,7 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.rollout import load_episodes
-from mpsampler.rollout.agents import open_agent
+from mpsampler.rollout.agents.loading import open_agent
 from mpsampler.rollout.compare import compare_agents
 from mpsampler.train import ESTrainer
 from tests.rollout.compare.doubles import STEPS, Puppet, entry

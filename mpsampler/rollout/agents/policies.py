@@ -9,7 +9,7 @@ from mpsampler.data.nest import Nest
 from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap
-from mpsampler.rollout.action_masks import mask_in, sample_legal
+from mpsampler.rollout.agents.action_masks import mask_in, sample_legal
 
 __all__ = ["RandomPolicy", "with_filter"]
 

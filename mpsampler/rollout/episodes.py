@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.adapters.vector import is_vector
-from mpsampler.rollout.action_masks import note_legal_actions
-from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.envs import built, episode_limit
+from mpsampler.rollout.agents.action_masks import note_legal_actions
+from mpsampler.rollout.agents.envs import built, episode_limit
+from mpsampler.rollout.agents.loading import LoadedAgent
 from mpsampler.rollout.recording import Frame, StepRecorder
 from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler

@@ -20,8 +20,8 @@ import numpy as np
 
 from mpsampler.envs.modules import digest_of_file, digest_of_module
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.policies import RandomPolicy
+from mpsampler.rollout.agents.loading import LoadedAgent
+from mpsampler.rollout.agents.policies import RandomPolicy
 from mpsampler.train import checkpoints
 
 __all__ = ["digest_of_agent", "digest_of_files"]

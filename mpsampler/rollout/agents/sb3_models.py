@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from mpsampler.envs.adapters.pettingzoo import is_game
 from mpsampler.errors import as_value_error, one_line
-from mpsampler.rollout.envs import single_space
+from mpsampler.rollout.agents.envs import single_space
 
 __all__ = ["check_is_model", "describe_sb3", "is_sb3_file", "load_sb3", "outline"]
 

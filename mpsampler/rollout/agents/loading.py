@@ -15,10 +15,17 @@ from mpsampler.envs.modules import import_named
 from mpsampler.errors import as_value_error
 from mpsampler.policies.interface import check_agent
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.rollout.action_masks import with_legal_actions
-from mpsampler.rollout.envs import Wrapper, built, checked_env, each_env, single_space, wrapped
-from mpsampler.rollout.policies import RandomPolicy, with_filter
-from mpsampler.rollout.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
+from mpsampler.rollout.agents.action_masks import with_legal_actions
+from mpsampler.rollout.agents.envs import (
+    Wrapper,
+    built,
+    checked_env,
+    each_env,
+    single_space,
+    wrapped,
+)
+from mpsampler.rollout.agents.policies import RandomPolicy, with_filter
+from mpsampler.rollout.agents.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
 from mpsampler.store.files import PathLike
 from mpsampler.train import checkpoints
 from mpsampler.train.config.files import merge

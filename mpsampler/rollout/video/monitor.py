@@ -13,11 +13,11 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.envs.resolver import with_render_mode
 from mpsampler.errors import as_value_error
-from mpsampler.rollout.agents import LoadedAgent
-from mpsampler.rollout.envs import built, each_env
+from mpsampler.rollout.agents.envs import built, each_env
+from mpsampler.rollout.agents.loading import LoadedAgent
+from mpsampler.rollout.episodes import EpisodeRunner, RecordedEpisode, Resets
 from mpsampler.rollout.recording import StepRecorder
-from mpsampler.rollout.runner import EpisodeRunner, RecordedEpisode, Resets
-from mpsampler.rollout.video import draw_text, write_video
+from mpsampler.rollout.video.encoding import draw_text, write_video
 from mpsampler.store.episodes import ENV_STEP, rewards_without_action
 from mpsampler.store.files import check_writable
 

@@ -1,0 +1,1 @@
+"""The agents that can be played: loading each kind, and telling when one has changed."""
