@@ -57,8 +57,10 @@ def load(name, version=1):
     return pickle.loads((SAMPLES / f"{name}_v{version}.pkl").read_bytes())
 
 
-def test_batch_v1():
-    batch = load("batch")
+@pytest.mark.parametrize("version", [1, 2])
+def test_batch(version):
+    batch = load("batch", version)
+    assert batch.final_states == {}
     check_coded(batch)
     assert len(batch.rewards) == 24 and set(batch.policy_versions) == {1}
     assert len(mps.EpisodeBatch.concatenate(batch, batch).to_list()) == 2 * len(batch.lengths)

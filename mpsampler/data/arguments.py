@@ -21,6 +21,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return number
 
 
+def fraction(name: str, value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")
+    return float(value)
+
+
 def optional_limit(name: str, value: Any) -> int | None:
     """Like ``whole_number``, with None and infinity both meaning no limit."""
     if value is None or (isinstance(value, float) and value == math.inf):

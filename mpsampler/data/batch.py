@@ -1,7 +1,6 @@
 """The batch that samplers return."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,36 +8,24 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from mpsampler.data import entries
+from mpsampler.data.arguments import fraction, whole_number
 from mpsampler.data.episode_dicts import read_episode, write_episode
 from mpsampler.data.fields import object_array, to_numpy
 from mpsampler.data.infos import Infos, concatenate_infos, size_of
+from mpsampler.data.layouts import Padded, Steps, TimeMajor
 from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
 from mpsampler.data.spec import EnvSpec, StepType
 
-FORMAT_VERSION = 1
+#: Version 1 has no ``final_states``.
+FORMAT_VERSION = 2
 
 _LABELS = ("episode_ids", "start_steps", "worker_ids", "env_ids", "policy_versions")
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
 _STEP_INFOS = ("env_infos", "agent_infos")
 _PER_STEP = (*_STEP_ARRAYS, *_STEP_INFOS)
 _ENTRY_ARRAYS = ("lengths", "last_observations", "agent_ids", *_LABELS)
-_ENTRY_INFOS = ("episode_infos_by_episode", "initial_states")
+_ENTRY_INFOS = ("episode_infos_by_episode", "initial_states", "final_states")
 _PER_ENTRY = (*_ENTRY_ARRAYS, *_ENTRY_INFOS)
-
-
-@dataclass(frozen=True, eq=False)
-class TimeMajor:
-    """A batch's steps with shape ``(time, env, ...)``; ``last_observations`` is ``(env, ...)``."""
-
-    observations: Nest
-    actions: Nest
-    rewards: NDArray[np.float64]
-    terminations: NDArray[np.bool_]
-    truncations: NDArray[np.bool_]
-    step_types: NDArray[np.int8]
-    env_infos: Infos
-    agent_infos: Infos
-    last_observations: Nest
 
 
 class EpisodeBatch:
@@ -71,6 +58,7 @@ class EpisodeBatch:
     policy_versions: NDArray[np.int64]
     agent_ids: NDArray[np.object_]
     initial_states: Infos
+    final_states: Infos
 
     def __init__(
         self,
@@ -94,6 +82,7 @@ class EpisodeBatch:
         policy_versions: ArrayLike | None = None,
         agent_ids: Sequence[Any] | Array | None = None,
         initial_states: Mapping[Any, ArrayLike] | None = None,
+        final_states: Mapping[Any, ArrayLike] | None = None,
     ) -> None:
         if lengths is None:
             raise TypeError("EpisodeBatch needs lengths.")
@@ -116,6 +105,7 @@ class EpisodeBatch:
         n = self.lengths.size
         self.agent_ids = np.empty(n, object) if agent_ids is None else object_array(agent_ids)
         self.initial_states = _as_infos(initial_states or {})
+        self.final_states = _as_infos(final_states or {})
         episode_ids = np.arange(n) if episode_ids is None else episode_ids
         labels = (episode_ids, start_steps, worker_ids, env_ids, policy_versions)
         for name, label in zip(_LABELS, labels, strict=True):
@@ -264,7 +254,7 @@ class EpisodeBatch:
 
     def returns(self, discount: float = 1.0) -> NDArray[np.float64]:
         """The sum of each entry's rewards, discounted from its first step."""
-        weights = _fraction("discount", discount) ** entries.offsets(self.lengths)
+        weights = fraction("discount", discount) ** entries.offsets(self.lengths)
         return np.add.reduceat(weights * self.rewards, entries.first_rows(self.lengths))
 
     def advantages(
@@ -273,45 +263,50 @@ class EpisodeBatch:
         """Generalised advantage estimates, one per step.
 
         Args:
-            values: The value of each of ``observations``.
+            values: The value of each of ``observations``. If its shape is ``(time, env)`` for
+                several envs, this is ``time_major().advantages``, and the result has that shape.
             last_values: The value of each of ``last_observations``. It is used after a
                 truncation or a cut fragment, and ignored after a termination.
             discount: The discount factor.
             gae_lambda: 0 gives one-step errors; 1 gives discounted returns less ``values``.
         """
+        values = np.asarray(to_numpy(values))
+        if values.ndim > 1 and len(values) < values.size == len(self.rewards):
+            return self.time_major().advantages(values, last_values, discount, gae_lambda)
         values = _vector("values", values, len(self.rewards), "step")
         last_values = _vector("last_values", last_values, len(self.lengths), "entry")
-        factor = _fraction("discount", discount) * _fraction("gae_lambda", gae_lambda)
+        factor = fraction("discount", discount) * fraction("gae_lambda", gae_lambda)
         following = entries.shift(values, last_values, self.lengths)
         following[self.terminations] = 0.0
         errors = self.rewards + discount * following - values
         return entries.discounted_sums(errors, self.lengths, factor)
 
     def time_major(self) -> TimeMajor:
-        """Views with shape ``(time, env, ...)``, for a batch in which every env took equal steps.
+        """The steps with shape ``(time, env, ...)``, if every env took equal steps.
 
         Raises:
             ValueError: If the envs took unequal steps, or an env's entries are not adjacent.
         """
-        if any(agent is not None for agent in self.agent_ids):
-            raise ValueError("time_major() has a column for each env, so it cannot hold agents.")
-        owners = np.stack([self.worker_ids, self.env_ids], axis=1)
-        is_last = np.append((owners[1:] != owners[:-1]).any(axis=1), True)
-        steps = np.diff(np.cumsum(self.lengths)[is_last], prepend=0)
-        if len(np.unique(owners, axis=0)) != len(steps):
-            raise ValueError("time_major() needs each env's entries together, as one call gives.")
-        if (steps != steps[0]).any():
-            raise ValueError(
-                f"time_major() needs equal steps from each env, but they took {steps.min()} to "
-                f"{steps.max()}. FragmentWorker with quota='fixed' gives equal steps, unless a "
-                "vector env spends steps on its resets: make it with autoreset_mode SAME_STEP."
-            )
+        return TimeMajor(self)
 
-        def fold(array: Array) -> Array:
-            return array.reshape(len(steps), steps[0], *array.shape[1:]).swapaxes(0, 1)
+    def padded(self, length: int | None = None) -> Padded:
+        """The steps with shape ``(entry, length, ...)``. By default the longest entry just fits.
 
-        folded = {name: map_nest(fold, getattr(self, name)) for name in (*_PER_STEP, "step_types")}
-        return TimeMajor(**folded, last_observations=take(self.last_observations, is_last))
+        Raises:
+            ValueError: If an entry is longer than ``length``.
+        """
+        longest = int(self.lengths.max(initial=0))
+        if length is not None and whole_number("length", length) < longest:
+            raise ValueError(f"length is {length}, but the longest entry has {longest} steps.")
+        return Padded(self, longest if length is None else int(length))
+
+    def minibatches(
+        self, size: int, seed: int | np.random.Generator | None = None
+    ) -> Iterator[Steps]:
+        """Every step once, shuffled, ``size`` at a time. The last minibatch has what is left."""
+        size = whole_number("size", size)
+        order = np.random.default_rng(seed).permutation(len(self.rewards))
+        return (Steps(self, order[start : start + size]) for start in range(0, len(order), size))
 
     def __repr__(self) -> str:
         return f"<EpisodeBatch of {len(self.rewards)} steps in {len(self.lengths)} entries>"
@@ -324,7 +319,7 @@ class EpisodeBatch:
         version = state.pop("format_version")
         if version > FORMAT_VERSION:
             raise ValueError(f"This batch has format version {version}. Upgrade mpsampler.")
-        vars(self).update(state)
+        vars(self).update({"final_states": {}, **state})
 
     def _slices(self) -> list[slice]:
         ends = np.cumsum(self.lengths).tolist()
@@ -338,6 +333,7 @@ class EpisodeBatch:
 def assemble(fields: dict[str, Any]) -> EpisodeBatch:
     """A batch with these attributes, for callers that know them to be consistent."""
     batch = EpisodeBatch.__new__(EpisodeBatch)
+    fields.setdefault("final_states", {})
     batch.__dict__ = fields
     return batch
 
@@ -358,7 +354,9 @@ def in_env_order(batch: EpisodeBatch) -> EpisodeBatch:
     opens = np.array(groups)[order] == order
     result = _select(batch, order[opens], rows)
     result.lengths = np.add.reduceat(lengths, np.flatnonzero(opens))
-    result.last_observations = take(batch.last_observations, order[np.append(opens[1:], True)])
+    closes = order[np.append(opens[1:], True)]
+    result.last_observations = take(batch.last_observations, closes)
+    result.final_states = take(batch.final_states, closes)
     return result
 
 
@@ -388,9 +386,3 @@ def _vector(name: str, values: ArrayLike, n: int, unit: str) -> Array:
     if array.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} has shape {array.shape}, but needs one value per {unit}: {n}.")
     return array.reshape(n)
-
-
-def _fraction(name: str, value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")
-    return float(value)

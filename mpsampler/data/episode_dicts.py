@@ -10,16 +10,16 @@ from mpsampler.data.nest import Array, leaves, map_nest, take
 from mpsampler.data.spec import StepType
 
 _COPIED = ("observations", "actions", "rewards", "env_infos", "agent_infos")
+_STATES = ("initial_states", "final_states")
 
 
 def write_episode(
     entry: Mapping[str, Any], step_types: Array, labels: Sequence[str]
 ) -> dict[str, Any]:
     """The dict for the attributes of a batch with one entry. Labels get singular keys."""
-    path = {name: entry[name] for name in (*_COPIED, "terminations", "truncations")}
+    path = {name: entry[name] for name in (*_COPIED, *_STATES, "terminations", "truncations")}
     path["step_types"] = step_types
     path["episode_infos"] = entry["episode_infos_by_episode"]
-    path["initial_states"] = entry["initial_states"]
     path["agent_id"] = entry["agent_ids"][0]
     path["next_observations"] = map_nest(
         lambda values, last: entries.shift(values, last, entry["lengths"]),
@@ -35,7 +35,7 @@ def read_episode(path: Mapping[str, Any], number: int, labels: Sequence[str]) ->
     for name in _COPIED[:3]:
         if name not in path:
             raise ValueError(f"Episode {number} has no {name!r}.")
-    fields = {name: path.get(name, {}) for name in (*_COPIED, "episode_infos", "initial_states")}
+    fields = {name: path.get(name, {}) for name in (*_COPIED, *_STATES, "episode_infos")}
     fields["agent_ids"] = [path.get("agent_id")]
     n = len(path["rewards"])
     fields["lengths"] = [n]

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, in_env_order
+from mpsampler.data.layouts import AgentsByTime, grid_of
 
 FORMAT_VERSION = 1
 #: In an entry's episode infos: what its agent earned before there was an action to credit.
 EARLY_REWARD = "reward_before_first_action"
+#: In an entry's episode infos: how many steps its env's episode had taken when its agent joined.
+JOINED_AT = "joined_at_step"
 
 
 class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
@@ -68,6 +72,67 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         ids = np.concatenate([batch.episode_ids for batch in batches])
         idle = [rewards for batch in batches for rewards in batch.idle_rewards]
         return cls(joined, ids, np.concatenate([batch.lengths for batch in batches]), idle)
+
+    def time_major(self, agent_ids: Sequence[Any] | None = None) -> AgentsByTime:
+        """The steps of a parallel env with shape ``(time, env, agent, ...)``.
+
+        Args:
+            agent_ids: The agents to lay side by side, whichever policies played them. They need
+                spaces of the same shapes. By default they are all that acted, sorted. If one
+                may sit out a whole batch, give the env's ``possible_agents``.
+
+        Raises:
+            ValueError: If the envs took unequal steps, or the agents took turns.
+        """
+        n_envs, n_steps = grid_of(np.array(places_of(self)), self.lengths)
+        acted = {agent for batch in self.values() for agent in batch.agent_ids}
+        if agent_ids is None:
+            agent_ids = sorted(acted, key=lambda agent: (type(agent).__name__, agent))
+        columns = {agent: column for column, agent in enumerate(agent_ids)}
+        if len(columns) != len(agent_ids) or acted.isdisjoint(columns):
+            raise ValueError(f"agent_ids must be distinct, and have one of {acted}.")
+        indices = np.full((n_envs * n_steps, len(columns)), -1)
+        parts, row = [], 0
+        for batch, firsts in zip(self.values(), self._first_env_steps(), strict=True):
+            if columns.keys().isdisjoint(batch.agent_ids):
+                continue
+            parts.append(batch)
+            for agent, first, length in zip(batch.agent_ids, firsts, batch.lengths, strict=True):
+                if agent in columns:
+                    indices[first : first + length, columns[agent]] = row + np.arange(length)
+                row += length
+        try:
+            joined = EpisodeBatch.concatenate(*parts)
+        except ValueError as error:
+            raise ValueError(f"{error}. Give the agent_ids of agents that are alike.") from None
+        return AgentsByTime(joined, indices.reshape(n_envs, n_steps, -1).swapaxes(0, 1), agent_ids)
+
+    def _first_env_steps(self) -> list[NDArray[np.int64]]:
+        """For each policy, where its entries start among all the env steps of this batch."""
+        fragments = {episode: index for index, episode in enumerate(self.episode_ids.tolist())}
+        own, times = [], []
+        for batch in self.values():
+            own.append(np.array([fragments[episode] for episode in batch.episode_ids.tolist()]))
+            joined_at = batch.episode_infos_by_episode.get(JOINED_AT)
+            if joined_at is not None:
+                times.append(joined_at + batch.start_steps)
+            elif (batch.lengths == self.lengths[own[-1]]).all():
+                times.append(np.zeros_like(batch.lengths))
+            else:
+                raise ValueError(
+                    "time_major() needs a parallel env, and this batch does not say when its "
+                    f"agents joined: it lacks the episode info {JOINED_AT!r}."
+                )
+        # Some agent acts at every step, so a fragment starts with the earliest of its entries.
+        origins = np.full(len(self.lengths), np.iinfo(np.int64).max)
+        np.minimum.at(origins, np.concatenate(own), np.concatenate(times))
+        shifts = entries.first_rows(self.lengths) - origins
+        firsts = [time + shifts[fragment] for time, fragment in zip(times, own, strict=True)]
+        lengths = np.concatenate([batch.lengths for batch in self.values()])
+        acting = np.repeat(np.concatenate(firsts), lengths) + entries.offsets(lengths)
+        if not np.array_equal(np.unique(acting), np.arange(self.env_steps)):
+            raise ValueError("time_major() needs a parallel env, but these agents took turns.")
+        return firsts
 
     def __repr__(self) -> str:
         steps = {policy_id: len(batch.rewards) for policy_id, batch in self.items()}
