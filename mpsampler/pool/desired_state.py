@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.workers.messages import Holdings, Updates
+from mpsampler.pool.protocol import Holdings, Updates
 
 T = TypeVar("T")
 

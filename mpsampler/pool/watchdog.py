@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM, PHASE, ProgressCounters
-from mpsampler.workers.messages import UNTIMED_PHASES
+from mpsampler.pool.protocol import UNTIMED_PHASES
 
 #: Without a timeout, this long without progress earns a warning. It is also the least time
 #: allowed for starting an interpreter, importing and unpickling.

@@ -7,8 +7,8 @@ from mpsampler.data.arguments import whole_number
 from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.context import Filters
 from mpsampler.samplers.freezing import Freezer
-from mpsampler.workers.context import Filters
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.quota import Reset
 

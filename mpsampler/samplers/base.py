@@ -18,8 +18,8 @@ from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState
 from mpsampler.pool.options import Options
+from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.stats import Meter, SamplerStats
-from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers import arguments, saving
 from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.collect import Collector, Request

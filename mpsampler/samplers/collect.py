@@ -11,9 +11,11 @@ from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.progress_counters import DONE
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies.filters import merged
+from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import Changes, DesiredState
+from mpsampler.pool.pool import WorkerPool
+from mpsampler.pool.protocol import Call, Describe
 from mpsampler.pool.stats import Meter
-from mpsampler.pool.worker_pool import WorkerPool
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import (
     LEAST_EPISODE_BYTES,
@@ -25,8 +27,6 @@ from mpsampler.samplers.gathering import (
 from mpsampler.samplers.parent_inference import InferenceServer
 from mpsampler.samplers.progress import Progress
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.context import Filters
-from mpsampler.workers.messages import Call, Describe
 from mpsampler.workers.quota import Reset
 
 _NOBODY: frozenset[int] = frozenset()

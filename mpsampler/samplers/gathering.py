@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import REWARD, StepFields
+from mpsampler.data.layout import Layout, Rows, Target
 from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import WorkerBatch, build_batch
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.segments import Lease
-from mpsampler.pool.worker_pool import LOST, WorkerPool
+from mpsampler.pool.pool import LOST, WorkerPool
+from mpsampler.pool.protocol import Collect, Collected, Description, Place
 from mpsampler.samplers.planning import Plan
-from mpsampler.workers.messages import Collect, Collected, Description, Place
-from mpsampler.workers.storage.layout import Layout, Rows, Target
-from mpsampler.workers.storage.worker_batch import WorkerBatch, build_batch
 
 # A batch that views a segment pins a descriptor. So small batches, which are cheap to copy and
 # are kept by the thousand, get memory of their own, and so does any batch past this many.

@@ -18,9 +18,9 @@ from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
-from mpsampler.pool.worker_pool import WorkerPool
+from mpsampler.pool.pool import WorkerPool
+from mpsampler.pool.wire import freeze_answer
 from mpsampler.samplers.gathering import BatchFormat
-from mpsampler.workers.wire import freeze_answer
 
 
 class InferenceServer:

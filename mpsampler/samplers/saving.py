@@ -11,6 +11,7 @@ from typing import Any
 
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
+from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import (
     AgentChange,
     DesiredState,
@@ -22,7 +23,6 @@ from mpsampler.pool.options import Options
 from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.planning import WholeEpisodePlanner
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.context import Filters
 
 FORMAT_VERSION = 2
 

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from mpsampler.data.fields import REWARD
+from mpsampler.data.layout import Target
 from mpsampler.data.nest import leaves
 from mpsampler.envs.adapters.dict_envs import is_multi_agent_env
 from mpsampler.envs.adapters.pettingzoo import is_game
@@ -21,14 +22,13 @@ from mpsampler.ipc.mailbox import Mailbox
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.ipc.waiting import Waiter
+from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.driver import Driver
+from mpsampler.pool.protocol import Call, Importable
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.vector.infos import InfosByEnv
 from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
 from mpsampler.vector.usual_steps import StepServer
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.driver import Driver
-from mpsampler.workers.messages import Call, Importable
-from mpsampler.workers.storage.layout import Target
 
 # A job is a Call, or a plain tuple, which is the quickest to send. That starts with one of these,
 # and the rest are the arguments of the method of that name.

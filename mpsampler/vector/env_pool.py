@@ -14,7 +14,7 @@ from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
 from mpsampler.pool.options import Options
-from mpsampler.pool.worker_pool import WorkerPool
+from mpsampler.pool.pool import WorkerPool
 from mpsampler.seeding.generators import shared_generators
 from mpsampler.vector.env_driver import EnvDriver, EnvFunctions
 

@@ -11,6 +11,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from mpsampler.data.arguments import whole_number
+from mpsampler.data.layout import Target
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.group import common_spec
@@ -22,14 +23,13 @@ from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.options import Options
-from mpsampler.pool.worker_pool import LOST
+from mpsampler.pool.pool import LOST
+from mpsampler.pool.protocol import Call
 from mpsampler.vector import env_driver, usual_steps
 from mpsampler.vector.env_driver import ADVANCE, EnvDescription
 from mpsampler.vector.env_pool import close_pool, make_pool
 from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
 from mpsampler.vector.transition import Results, Shown, Transition
-from mpsampler.workers.messages import Call
-from mpsampler.workers.storage.layout import Target
 
 #: The info keys of an env whose episode was lost: with its worker, or in a call that raised.
 WORKER_RESTARTED, INTERRUPTED = "worker_restarted", "episode_interrupted"

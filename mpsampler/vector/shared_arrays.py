@@ -7,10 +7,10 @@ import numpy as np
 
 from mpsampler.data.fields import REWARD, Field, Fields
 from mpsampler.data.infos import TYPE_CODES
+from mpsampler.data.layout import Layout, Rows
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.memory.segments import Segment
-from mpsampler.workers.storage.layout import Layout, Rows
 
 #: The bits of an env's order: which buffer to write, and whether to reset in place of a step.
 BUFFER, RESET = 1, 2

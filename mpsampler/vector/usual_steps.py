@@ -16,8 +16,8 @@ from mpsampler.ipc.mailbox import ORDERED, Mailbox
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.ipc.process import keeper
 from mpsampler.ipc.waiting import Waiter
-from mpsampler.workers.command_handler import USER_ERRORS
-from mpsampler.workers.messages import Importable
+from mpsampler.pool.handler import USER_ERRORS
+from mpsampler.pool.protocol import Importable
 
 #: Longer than a sampler's, since a vector env waits at every step. It covers a step of 16 MuJoCo
 #: envs on a busy machine.

@@ -8,7 +8,7 @@ from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.policies.interface import check_agent, is_parameters
-from mpsampler.workers.context import WorkerContext
+from mpsampler.pool.context import WorkerContext
 from mpsampler.workers.env_runner import EnvRunner
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota

@@ -3,10 +3,10 @@
 import numpy as np
 
 from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import WorkerBatch, join_infos
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.workers.quota import Quota
 from mpsampler.workers.stepper import Stepper
-from mpsampler.workers.storage.worker_batch import WorkerBatch, join_infos
 
 
 class DoubleBufferedStepper:

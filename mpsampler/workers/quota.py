@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from mpsampler.data.multi_agent import AnyBatch, places_of
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.workers.context import NEVER, WorkerContext
+from mpsampler.pool.context import NEVER, WorkerContext
 
 #: The literal seed and the options of one episode's reset. None leaves either as it would be.
 Reset = tuple[int | None, Payload | None]

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError
+from mpsampler.data.layout import Target
 from mpsampler.data.multi_agent import (
     AnyBatch,
     MultiAgentBatch,
@@ -14,22 +15,21 @@ from mpsampler.data.multi_agent import (
     policy_batches,
 )
 from mpsampler.data.nest import leaves
+from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.recording import Recording
 from mpsampler.policies.interface import generators_of, is_parameters
+from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.driver import Driver
+from mpsampler.pool.protocol import COPYING, Call, Collect, Collected, Description
 from mpsampler.seeding import generators as seeding
 from mpsampler.seeding.generators import derive, find_generators, seed_generators
 from mpsampler.workers.builtin import SteppingWorker
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.driver import Driver
 from mpsampler.workers.factory import WorkerFactory, reseeded
-from mpsampler.workers.messages import COPYING, Call, Collect, Collected, Description
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota, QuotaTracker
-from mpsampler.workers.storage.layout import Target
-from mpsampler.workers.storage.worker_batch import WorkerBatch
 
 _STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
 _MOST_INLINE = 1 << 20  # up to here, copying twice is quicker than a second command

@@ -9,17 +9,17 @@ import numpy as np
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog, size_of
+from mpsampler.data.layout import Layout
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.data.worker_batch import LENGTH, WorkerBatch, build_batch, read_table
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
 from mpsampler.policies.filters import FilterRun, filtered_space
 from mpsampler.policies.runner import PolicyRunner
-from mpsampler.workers.context import NEVER, WorkerContext
+from mpsampler.pool.context import NEVER, WorkerContext
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset
 from mpsampler.workers.storage.episodes import Episodes
-from mpsampler.workers.storage.layout import Layout
 from mpsampler.workers.storage.step_buffer import StepBuffer
-from mpsampler.workers.storage.worker_batch import LENGTH, WorkerBatch, build_batch, read_table
 
 _CHECK_BYTES = 1 << 20  # memory is checked, and infos are packed, about this often
 _CHECK_STEPS = 2048

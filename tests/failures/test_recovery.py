@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import mpsampler as mps
-from mpsampler.pool import watchdog, worker_pool
+from mpsampler.pool import pool as worker_pool
+from mpsampler.pool import watchdog
 from tests.doubles import TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
 from tests.failures.helpers import Cued, alive, cue, wait_until
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import mpsampler as mps
-from mpsampler.pool.worker_pool import WorkerPool
+from mpsampler.pool.pool import WorkerPool
 from tests.contract.test_stream import FRAGMENTS, read, read_until, values_of, worker_of
 from tests.doubles import STEP, TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
 from tests.failures.helpers import Cued, cue, wait_until

@@ -8,8 +8,8 @@ from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import ProgressCounters, counters_size
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.pool.protocol import Command, Failure, Reply
 from mpsampler.pool.stats import Meter
-from mpsampler.workers.messages import Command, Failure, Reply
 
 Outcome = tuple[int, Reply | InferenceRequest | Failure]
 

@@ -9,9 +9,9 @@ from typing import Any
 from mpsampler.ipc.signals import ignoring
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.handler import CommandHandler, limit_torch_threads
+from mpsampler.pool.protocol import Call, Command
 from mpsampler.seeding.generators import GlobalRandomState, lending
-from mpsampler.workers.command_handler import CommandHandler, limit_torch_threads
-from mpsampler.workers.messages import Call, Command
 
 
 class LocalBackend(Backend):

@@ -14,11 +14,11 @@ from mpsampler.ipc.memory.progress_counters import ProgressCounters
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.process.launcher import Launcher, Process
 from mpsampler.ipc.waiting import Waiter
+from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.backends.process_worker import serve
 from mpsampler.pool.options import Options
-from mpsampler.workers import wire
-from mpsampler.workers.messages import Command, Failure, Job
-from mpsampler.workers.serve import serve
+from mpsampler.pool.protocol import Command, Failure, Job
 
 _GONE = -1, None  # the owner of a descriptor that another thread has closed
 

@@ -15,6 +15,7 @@ from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BEAT, BYTES, CANCEL, DONE
 from mpsampler.policies.remote import InferenceRequest
+from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.backends.ray_actor import (
     News,
@@ -25,8 +26,7 @@ from mpsampler.pool.backends.ray_actor import (
 )
 from mpsampler.pool.backends.ray_cluster import Connection, Placement
 from mpsampler.pool.options import Options
-from mpsampler.workers import wire
-from mpsampler.workers.messages import Command, Failure, Reply
+from mpsampler.pool.protocol import Command, Failure, Reply
 
 # Between looks at a busy worker's progress. A look costs the parent about as much as a command.
 _LOOK_SECONDS = 1.0

@@ -15,9 +15,9 @@ from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
 from mpsampler.ipc.process import exiting
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
-from mpsampler.workers import wire
-from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
-from mpsampler.workers.messages import RUNNING, Command, Reply
+from mpsampler.pool import wire
+from mpsampler.pool.handler import USER_ERRORS, CommandHandler
+from mpsampler.pool.protocol import RUNNING, Command, Reply
 
 #: The other workers' steps and bytes so far, and the latest command that was cancelled.
 News = tuple[int, int, int]

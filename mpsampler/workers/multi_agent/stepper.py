@@ -10,6 +10,7 @@ import numpy as np
 from mpsampler.data.fields import REWARD, DataError, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.multi_agent import EARLY_REWARD, MultiAgentBatch
+from mpsampler.data.worker_batch import CUT, TERMINATED, TRUNCATED
 from mpsampler.envs.adapters.pettingzoo import (
     MASK,
     AgentStep,
@@ -22,11 +23,10 @@ from mpsampler.envs.group import make_spec, outline
 from mpsampler.envs.recording import Recording, with_captured
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.multi_agent_runner import AgentRunner, MultiAgentRunner
+from mpsampler.pool.context import NEVER, WorkerContext
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.context import NEVER, WorkerContext
 from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset
-from mpsampler.workers.storage.worker_batch import CUT, TERMINATED, TRUNCATED
 
 
 class Episode:

@@ -12,9 +12,9 @@ from mpsampler.data.fields import StepFields, duplicate, object_array
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.data.worker_batch import ENTRY, WorkerBatch, build_batch
 from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.storage.worker_batch import ENTRY, WorkerBatch, build_batch
+from mpsampler.pool.context import WorkerContext
 
 
 @dataclass(eq=False)

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data import entries
+from mpsampler.data import entries, worker_batch
 from mpsampler.data.fields import Fields
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
 from mpsampler.envs.group import End
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.storage import worker_batch
-from mpsampler.workers.storage.worker_batch import ARRIVAL, CUT, ENTRY, TERMINATED, TRUNCATED
+from mpsampler.pool.context import WorkerContext
 
 _ENV_OF = operator.itemgetter(worker_batch.ENV)
 

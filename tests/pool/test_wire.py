@@ -5,7 +5,7 @@ import pytest
 
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
-from mpsampler.workers import wire
+from mpsampler.pool import wire
 from tests.vector.doubles import assert_same
 
 ARRAYS = {

@@ -14,9 +14,9 @@ from mpsampler.ipc.process import keeper
 from mpsampler.ipc.process.resources import allowed_cpus, usable_cpus
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
-from mpsampler.workers import wire
-from mpsampler.workers.command_handler import USER_ERRORS, CommandHandler
-from mpsampler.workers.messages import Command, Setup
+from mpsampler.pool import wire
+from mpsampler.pool.handler import USER_ERRORS, CommandHandler
+from mpsampler.pool.protocol import Command, Setup
 
 
 def serve(sock: socket.socket) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
+from mpsampler.data.layout import Target
 from mpsampler.envs.registries import Registry
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
@@ -13,13 +14,11 @@ from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.remote import InferenceRequest
 from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.desired_state import DesiredState
+from mpsampler.pool.driver import Driver
 from mpsampler.pool.options import Options
-from mpsampler.pool.watchdog import Watchdog
-from mpsampler.seeding.generators import derive
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.driver import Driver
-from mpsampler.workers.messages import (
+from mpsampler.pool.protocol import (
     LOADING,
     NOTHING,
     RUNNING,
@@ -32,8 +31,9 @@ from mpsampler.workers.messages import (
     Setup,
     Updates,
 )
+from mpsampler.pool.watchdog import Watchdog
+from mpsampler.seeding.generators import derive
 from mpsampler.workers.process_settings import ProcessSettings
-from mpsampler.workers.storage.layout import Target
 
 _log = logging.getLogger("mpsampler")
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.infos import Infos
+from mpsampler.data.layout import Target
 from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.ipc import pickling
 from mpsampler.ipc.memory.payload import Payload, freeze, read_frames, received, write_frames
 from mpsampler.ipc.memory.segments import Lease, SegmentPool, attached
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
-from mpsampler.workers.messages import Collected, Command, Importable, Job, Reply
-from mpsampler.workers.storage.layout import Target
-from mpsampler.workers.storage.worker_batch import WorkerBatch
+from mpsampler.pool.protocol import Collected, Command, Importable, Job, Reply
 
 _SAME_JOB = 0
 _REQUEST = "request"  # in place of the pid that a reply starts with

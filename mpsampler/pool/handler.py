@@ -22,10 +22,9 @@ from mpsampler.ipc.memory.progress_counters import (
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Waiter
 from mpsampler.policies.remote import InferenceClient
-from mpsampler.seeding import generators as seeding
-from mpsampler.workers.context import BatchTooLargeError, WorkerContext
-from mpsampler.workers.driver import Driver
-from mpsampler.workers.messages import (
+from mpsampler.pool.context import BatchTooLargeError, WorkerContext
+from mpsampler.pool.driver import Driver
+from mpsampler.pool.protocol import (
     LOADING,
     NOTHING,
     RUNNING,
@@ -35,6 +34,7 @@ from mpsampler.workers.messages import (
     Setup,
     Updates,
 )
+from mpsampler.seeding import generators as seeding
 
 _log = logging.getLogger("mpsampler")
 

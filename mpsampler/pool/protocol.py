@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpsampler.data.layout import Target
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.registries import Registry
 from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.segments import Segment
-from mpsampler.workers.context import WorkerContext
-from mpsampler.workers.driver import Driver
+from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.driver import Driver
 from mpsampler.workers.process_settings import ProcessSettings
 from mpsampler.workers.quota import Quota
-from mpsampler.workers.storage.layout import Target
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
 LOADING, RUNNING, COPYING = range(3)

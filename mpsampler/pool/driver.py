@@ -3,9 +3,9 @@
 import abc
 from typing import Any
 
+from mpsampler.data.layout import Target
 from mpsampler.envs.group import Envs
 from mpsampler.ipc.waiting import Waiter
-from mpsampler.workers.storage.layout import Target
 
 
 class Driver(abc.ABC):
