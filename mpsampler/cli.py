@@ -9,7 +9,7 @@ from mpsampler.envs.simulator_output import quiet_simulators
 __all__ = ["main"]
 
 _COMMANDS = {
-    "train": "mpsampler.train.command:train",
+    "train": "mpsampler.train.runs.command:train",
     "rollout": "mpsampler.rollout.commands:rollout",
     "inspect": "mpsampler.rollout.commands:inspect",
     "export": "mpsampler.rollout.commands:export",

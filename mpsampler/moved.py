@@ -3,6 +3,7 @@
 import importlib.util
 import pkgutil
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -19,20 +20,42 @@ MOVED: dict[str, str | dict[str, str]] = {
     "mpsampler.train.actor": "mpsampler.train.algorithms.actor",
     "mpsampler.train.actor_critic": "mpsampler.train.algorithms.actor_critic",
     "mpsampler.train.adam": "mpsampler.train.algorithms.adam",
+    "mpsampler.train.callbacks": "mpsampler.train.experience.callbacks",
+    "mpsampler.train.dqn": "mpsampler.train.algorithms.dqn",
     "mpsampler.train.fixed_policies": "mpsampler.train.rllib.fixed_policies",
     "mpsampler.train.inputs": "mpsampler.train.experience.inputs",
     "mpsampler.train.learner": "mpsampler.train.algorithms.learner",
+    "mpsampler.train.mocks": "mpsampler.train.algorithms.mocks",
     "mpsampler.train.model_v2": "mpsampler.train.rllib.model_v2",
     "mpsampler.train.offline": "mpsampler.train.experience.offline",
     "mpsampler.train.on_policy": "mpsampler.train.algorithms.on_policy",
     "mpsampler.train.optimiser": "mpsampler.train.algorithms.optimiser",
+    "mpsampler.train.ppo": {
+        "ActorCritic": "mpsampler.train.algorithms.actor_critic:ActorCritic",
+        "PPOPolicy": "mpsampler.train.algorithms.actor_critic:StochasticPolicy",
+    },
     "mpsampler.train.reward_scale": "mpsampler.train.algorithms.reward_scale",
+    "mpsampler.train.saved": "mpsampler.train.saving.saved",
+    "mpsampler.train.script": "mpsampler.train.algorithms.script",
 }
 
 
 def install() -> None:
     if _OldModules not in sys.meta_path:
         sys.meta_path.append(_OldModules)
+
+
+def forwarder(old: str) -> Callable[[str], object]:
+    """The ``__getattr__`` of a module, which finds the names that have left it."""
+    new = MOVED[old]
+
+    def find(name: str) -> object:
+        place = f"{new}:{name}" if isinstance(new, str) else new.get(name)
+        if place is None or name.startswith("__"):
+            raise AttributeError(f"module {old!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(place)
+
+    return find
 
 
 class _OldModules:
@@ -50,12 +73,4 @@ class _OldModules:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        new = MOVED[module.__name__]
-
-        def find(name: str) -> object:
-            place = f"{new}:{name}" if isinstance(new, str) else new.get(name)
-            if place is None or name.startswith("__"):
-                raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-            return pkgutil.resolve_name(place)
-
-        vars(module)["__getattr__"] = find
+        vars(module)["__getattr__"] = forwarder(module.__name__)

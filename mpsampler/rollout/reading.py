@@ -17,7 +17,7 @@ from mpsampler.store import EpisodeStore
 from mpsampler.store.episodes import concatenate, whole_episodes
 from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import is_store
-from mpsampler.train.saved import describe_checkpoint, is_checkpoint
+from mpsampler.train.saving.saved import describe_checkpoint, is_checkpoint
 
 __all__ = ["describe", "iter_episodes", "list_episodes", "load_episodes"]
 

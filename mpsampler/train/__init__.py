@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 from mpsampler.envs.adapters.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
 from mpsampler.train.algorithms.es import ESTrainer
-from mpsampler.train.callbacks import DefaultCallbacks, EpisodeView
+from mpsampler.train.algorithms.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
+from mpsampler.train.algorithms.script import Reporter, ScriptTrainer
+from mpsampler.train.experience.callbacks import DefaultCallbacks, EpisodeView
 from mpsampler.train.experience.inputs import InputReader, IOContext
-from mpsampler.train.mocks import FailingTrainer, ParameterTrainer, SaturatingTrainer
 from mpsampler.train.registry import BUILT_IN_MODELS, ModelCatalog, built_in_class, register_model
 from mpsampler.train.rllib.fixed_policies import FixedPolicy
-from mpsampler.train.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
-from mpsampler.train.script import Reporter, ScriptTrainer
+from mpsampler.train.saving.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
 from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
 
 if TYPE_CHECKING:

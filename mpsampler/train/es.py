@@ -1,8 +1,8 @@
-"""The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.es``."""
+"""What RLlib's scripts import from ``ray.rllib.agents.es``."""
 
-from mpsampler.train.algorithms.es import ESTrainer, centred_ranks
+from mpsampler.train.algorithms.es import ESTrainer
 from mpsampler.train.config.files import merge
 
-__all__ = ["DEFAULT_CONFIG", "ESTrainer", "centred_ranks"]
+__all__ = ["DEFAULT_CONFIG", "ESTrainer"]
 
 DEFAULT_CONFIG = merge(ESTrainer.default_config, {})

@@ -1,10 +1,11 @@
-"""The path by which checkpoints, and scripts in RLlib's style, name ``algorithms.ppo``."""
+"""What RLlib's scripts import from ``ray.rllib.agents.ppo``."""
 
-from mpsampler.train.algorithms.actor_critic import ActorCritic
-from mpsampler.train.algorithms.actor_critic import StochasticPolicy as PPOPolicy
+from mpsampler import moved
 from mpsampler.train.algorithms.ppo import PPOTrainer
 from mpsampler.train.config.files import merge
+from mpsampler.train.rllib.names import PPOTorchPolicy
 
-__all__ = ["DEFAULT_CONFIG", "ActorCritic", "PPOPolicy", "PPOTrainer"]
+__all__ = ["DEFAULT_CONFIG", "PPOTorchPolicy", "PPOTrainer"]
 
 DEFAULT_CONFIG = merge(PPOTrainer.default_config, {})
+__getattr__ = moved.forwarder(__name__)

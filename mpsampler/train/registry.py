@@ -12,10 +12,10 @@ _BUILT_IN = {
     "BC": "mpsampler.train.algorithms.bc:BCTrainer",
     "A3C": "mpsampler.train.algorithms.a3c:A3CTrainer",
     "APEX": "mpsampler.train.algorithms.apex:ApexTrainer",
-    "script": "mpsampler.train.script:ScriptTrainer",
-    "MockFailing": "mpsampler.train.mocks:FailingTrainer",
-    "MockSaturating": "mpsampler.train.mocks:SaturatingTrainer",
-    "MockParameter": "mpsampler.train.mocks:ParameterTrainer",
+    "script": "mpsampler.train.algorithms.script:ScriptTrainer",
+    "MockFailing": "mpsampler.train.algorithms.mocks:FailingTrainer",
+    "MockSaturating": "mpsampler.train.algorithms.mocks:SaturatingTrainer",
+    "MockParameter": "mpsampler.train.algorithms.mocks:ParameterTrainer",
 }
 BUILT_IN_MODELS = {
     name: f"mpsampler.train.rllib.model_v2:{name}"

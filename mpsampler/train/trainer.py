@@ -16,19 +16,20 @@ from mpsampler.data.episode_log import summarise
 from mpsampler.errors import warn_caller
 from mpsampler.seeding.generators import derive
 from mpsampler.store.files import PathLike
-from mpsampler.train import checkpoints, registry
-from mpsampler.train.callbacks import EpisodeInfo, EpisodeView
+from mpsampler.train import registry
 from mpsampler.train.config.changes import ConfigWatcher
 from mpsampler.train.config.configurable import Configurable, with_layout
 from mpsampler.train.config.files import merge
 from mpsampler.train.config.keys import MAPPING, ConfigError, checked, resolve
 from mpsampler.train.envs import TrainingEnv, preparation, prepare_env
+from mpsampler.train.experience.callbacks import EpisodeInfo, EpisodeView
 from mpsampler.train.experience.collector import Collector, Workers
 from mpsampler.train.experience.history import History
 from mpsampler.train.experience.inputs import InputReader, IOContext
 from mpsampler.train.policies import NumpyPolicy, Policy, Weights
 from mpsampler.train.policy_set import ByPolicy, PolicySet
 from mpsampler.train.rllib import keys as rllib
+from mpsampler.train.saving import checkpoints
 
 _log = logging.getLogger("mpsampler")
 
@@ -287,14 +288,20 @@ class Trainer(Configurable):
         where = self.logdir if folder is None else folder
         return str(checkpoints.write(where, self.iteration, contents, self._restored_from))
 
-    def restore(self, path: PathLike) -> None:
+    def restore(self, path: PathLike, *, allow_pickle: bool = False) -> None:
         """Continue from a checkpoint, or from the latest in a folder, with this trainer's config.
+
+        Args:
+            allow_pickle: Whether to load objects of your own from ``get_state``, which can run
+                any code. The built-in trainers have none.
 
         Raises:
             ValueError: If it is missing, damaged, newer, or for another algorithm, model or
                 spaces. The trainer is then as it was.
         """
         folder, contents = checkpoints.read(path)
+        pickled = checkpoints.pickled_names(contents["learner"])
+        checkpoints.check_allowed(folder, pickled, allow_pickle)
         policies, state = self._policies.get_state(warn=False), self.get_state()
         try:
             if contents["algorithm"] != self.name:

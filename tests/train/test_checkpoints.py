@@ -17,8 +17,8 @@ from mpsampler import train
 from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
 from mpsampler.store.files import locked
-from mpsampler.train import checkpoints
-from mpsampler.train.saved import load_trainer
+from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.saved import load_trainer
 from tests.train.doubles import Counter, Spaces, comparable, flat_weights
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -67,9 +67,10 @@ def test_own_parts_are_listed_and_come_back_in_a_process_that_lacks_them(make):
     resolver._creators.clear()
     summary = json.loads(json.dumps(train.describe_checkpoint("out"), allow_nan=False))
     assert summary["env"] == "counter" and summary["pickled"][0].endswith("<lambda>")
-    agent = train.load_agent("out")
+    agent = train.load_agent("out", allow_pickle=True)
     assert agent.env().lengths == (3,) and agent.config["env_config"] == env_config
-    assert train.load_agent("out", config={"env_config": {"lengths": [5]}}).env().lengths == [5]
+    changes = {"env_config": {"lengths": [5]}}
+    assert train.load_agent("out", config=changes, allow_pickle=True).env().lengths == [5]
 
 
 def test_pickled_state_of_a_learner_is_listed(make):

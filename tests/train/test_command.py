@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from mpsampler.cli import main
 from mpsampler.train import ParameterTrainer, Trainer, describe_checkpoint, register_trainer
-from mpsampler.train.reports import Reports
+from mpsampler.train.runs.reports import Reports
 
 
 def train(line, *more):

@@ -31,7 +31,7 @@ class Dial(gymnasium.Env):
 )
 def test_other_bounds_or_scaling_are_refused(make, change, text):
     with pytest.raises(ValueError, match=text):
-        load_agent(make("ES", Dial).save("out"), config={"env_config": change})
+        load_agent(make("ES", Dial).save("out"), env=Dial, config={"env_config": change})
 
 
 def test_check_finite_reaches_the_sampler(make):
@@ -48,7 +48,7 @@ def test_a_factory_in_the_working_directory(monkeypatch):
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     Path("own_dial.py").write_text(f"from {__name__} import Dial as make")
     train("--run MockParameter --env own_dial:make --out out --stop-timesteps 1")
-    assert load_agent("out").config["env"] == "own_dial:make"
+    assert load_agent("out", allow_pickle=True).config["env"] == "own_dial:make"
 
 
 @pytest.mark.parametrize(

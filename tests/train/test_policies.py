@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 
 from mpsampler import train
-from mpsampler.train import checkpoints
+from mpsampler.train.saving import checkpoints
 from tests.train.doubles import Spaces, flat_weights
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -7,7 +7,7 @@ import pytest
 
 from mpsampler import train
 from mpsampler.train.config import presets
-from mpsampler.train.saved import load_trainer
+from mpsampler.train.saving.saved import load_trainer
 
 gymnasium.register_envs(ale_py)
 

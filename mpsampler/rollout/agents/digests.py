@@ -22,7 +22,7 @@ from mpsampler.envs.modules import digest_of_file, digest_of_module
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.rollout.agents.loading import LoadedAgent
 from mpsampler.rollout.agents.policies import RandomPolicy
-from mpsampler.train import checkpoints
+from mpsampler.train.saving import checkpoints
 
 __all__ = ["digest_of_agent", "digest_of_files"]
 

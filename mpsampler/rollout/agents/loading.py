@@ -27,9 +27,9 @@ from mpsampler.rollout.agents.envs import (
 from mpsampler.rollout.agents.policies import RandomPolicy, with_filter
 from mpsampler.rollout.agents.sb3_models import check_is_model, is_sb3_file, load_sb3, outline
 from mpsampler.store.files import PathLike
-from mpsampler.train import checkpoints
 from mpsampler.train.config.files import merge
-from mpsampler.train.saved import is_checkpoint, load_agent
+from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.saved import is_checkpoint, load_agent
 
 __all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent", "other_model_kind"]
 
@@ -149,7 +149,7 @@ def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:
         own = checkpoints.read(path)[1]["config"].get("env_config") or {}
         env_config = checkpoints.unpickled(merge(own, config.get("env_config") or {}))
         env = wrapped(checked_env(env, env_config), wrapper).creator
-    saved = load_agent(path, env=env, config=config, explore=explore)
+    saved = load_agent(path, env=env, config=config, explore=explore, allow_pickle=True)
     if run is not None and run.lower() != saved.algorithm.lower():
         raise ValueError(f"it was trained by {saved.algorithm}, not {run}.")
     source = saved.env

@@ -13,7 +13,7 @@ from mpsampler.rollout.agents.loading import is_import_path, other_model_kind
 from mpsampler.rollout.agents.sb3_models import is_sb3_file
 from mpsampler.store.files import PathLike
 from mpsampler.train.config.files import read_data_file
-from mpsampler.train.saved import describe_checkpoint, is_checkpoint
+from mpsampler.train.saving.saved import describe_checkpoint, is_checkpoint
 
 _KEYS = (
     *("name", "path", "env_name", "run_name"),

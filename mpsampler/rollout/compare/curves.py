@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from mpsampler.data.nest import Array
-from mpsampler.train import checkpoints
-from mpsampler.train.reports import RESULTS
-from mpsampler.train.saved import describe_checkpoint
+from mpsampler.train.runs.reports import RESULTS
+from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.saved import describe_checkpoint
 
 _COLUMNS = "timesteps_total", "episode_reward_mean"
 

@@ -29,7 +29,7 @@ from mpsampler.rollout.video.encoding import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
 from mpsampler.store.episodes import separate, without_infos
 from mpsampler.store.files import draft_of
-from mpsampler.train.saved import is_checkpoint
+from mpsampler.train.saving.saved import is_checkpoint
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")

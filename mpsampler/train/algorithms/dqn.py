@@ -325,11 +325,11 @@ class DQNTrainer(TorchTrainer[QLearner]):
             }
         return {"learner": statistics}
 
-    def restore(self, path: PathLike) -> None:
+    def restore(self, path: PathLike, *, allow_pickle: bool = False) -> None:
         """Replay is emptied, unless the checkpoint holds one."""
         for learner in self._learners.values():
             learner.replay_is_restored = False
-        super().restore(path)
+        super().restore(path, allow_pickle=allow_pickle)
         for learner in self._learners.values():
             if not learner.replay_is_restored:
                 learner.forget()

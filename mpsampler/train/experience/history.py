@@ -7,7 +7,7 @@ from typing import Any
 
 from mpsampler.data.episode_log import Episode, summarise
 from mpsampler.data.multi_agent import AnyBatch
-from mpsampler.train.callbacks import EpisodeCallbacks, EpisodeView
+from mpsampler.train.experience.callbacks import EpisodeCallbacks, EpisodeView
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 
 _COUNTERS = "training_iteration", "timesteps_total", "episodes_total", "time_total_s"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from mpsampler.train import registry
-from mpsampler.train.callbacks import as_functions
 from mpsampler.train.config.files import is_same, merge
 from mpsampler.train.config.keys import (
     FRACTION,
@@ -17,6 +16,7 @@ from mpsampler.train.config.keys import (
     resolve,
     whole,
 )
+from mpsampler.train.experience.callbacks import as_functions
 
 #: Keys that differ only in name. Each applies to the trainers that have the keys on the right.
 _RENAMED = {

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from mpsampler.cli import main
 from mpsampler.rollout import compare_agents, load_episodes, run_rollout
-from mpsampler.train.saved import load_trainer
+from mpsampler.train.saving.saved import load_trainer
 from tests.train.doubles import Duel, Relay, comparable, flat_weights
 
 SMALL = {

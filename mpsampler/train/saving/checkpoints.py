@@ -8,7 +8,7 @@ import os
 import re
 import reprlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,25 @@ def _read(folder: Path) -> dict[str, Any]:
         f"The checkpoint {folder} has format version {version}, but this mpsampler reads up to "
         f"{FORMAT_VERSION}. Upgrade mpsampler."
     )
+
+
+def pickled_names(value: Any) -> Iterator[str]:
+    """The names of the objects in ``value`` that only unpickling can give back."""
+    if isinstance(value, tagged_json.Pickled):
+        yield value.name
+    elif isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from pickled_names(item)
+
+
+def check_allowed(folder: Path, code: Iterable[str], allow_pickle: bool) -> None:
+    """Raise ``ValueError`` if loading needs any ``code``, and the user has not allowed that."""
+    if not allow_pickle and (names := list(dict.fromkeys(code))):
+        listed = ", ".join(map(ascii, names[:5])) + ", ..." * (len(names) > 5)
+        raise ValueError(
+            f"Loading the checkpoint {folder} would run code that it holds or names: {listed}. "
+            "If you trust it, use --allow-pickle, or allow_pickle=True in Python."
+        )
 
 
 def unpickled(value: Any) -> Any:

@@ -1,8 +1,9 @@
 """Using a checkpoint without training: what it holds, and its agent."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from mpsampler.envs.resolver import NamedEnv, registered_creator
 from mpsampler.errors import as_value_error
 from mpsampler.store.files import PathLike
 from mpsampler.store.tagged_json import Pickled
-from mpsampler.train import checkpoints
 from mpsampler.train.config.files import merge
 from mpsampler.train.config.keys import yielding_schedules
+from mpsampler.train.saving import checkpoints
 from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]
@@ -53,7 +54,8 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
 
     The keys are ``path``, ``format_version``, ``algorithm``, ``env``, ``training_iteration``,
     ``timesteps_total``, ``episodes_total``, ``time_total_s``, ``episode_reward_mean``,
-    ``policies``, ``config``, and ``pickled``: the names of what loading would unpickle.
+    ``policies``, ``config``, ``pickled`` and ``imports``. The last two list what loading would
+    unpickle and import, if ``allow_pickle`` lets it.
     """
     folder, contents = checkpoints.read(path)
     config = _plain(contents["config"])
@@ -67,7 +69,8 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
         "episode_reward_mean": _plain(float(np.mean(rewards))) if rewards else None,
         "policies": _plain(contents["policies"]),
         "config": config,
-        "pickled": list(_pickled_names(contents)),
+        "pickled": list(checkpoints.pickled_names(contents)),
+        "imports": _imports(contents["config"]),
     }
 
 
@@ -77,6 +80,7 @@ def load_agent(
     env: Any = None,
     config: Mapping[str, Any] | None = None,
     explore: bool = False,
+    allow_pickle: bool = False,
 ) -> SavedAgent:
     """The agent of a checkpoint, or of the latest one in a folder. It starts no workers.
 
@@ -84,14 +88,23 @@ def load_agent(
         env: Replaces the checkpoint's env, and must have the same spaces.
         config: Merged over the checkpoint's.
         explore: Whether the policy acts as it does in training, rather than greedily.
+        allow_pickle: Whether to run the code that the checkpoint holds or names, which can do
+            anything. What ``env`` and ``config`` replace is never run.
 
     Raises:
-        ValueError: With one line, if the checkpoint is missing, damaged, newer or mismatched.
+        ValueError: With one line, if the checkpoint is missing, damaged, newer or mismatched,
+            or needs ``allow_pickle``.
     """
     try:
         # With no input, no server is opened and no stored data is read.
         trainer = load_trainer(
-            path, env=env, config=config, input=None, device="cpu", log_level=None
+            path,
+            env=env,
+            config=config,
+            allow_pickle=allow_pickle,
+            input=None,
+            device="cpu",
+            log_level=None,
         )
     except ImportError as error:
         raise ValueError(str(error)) from None
@@ -109,15 +122,29 @@ def load_agent(
         )
 
 
+def saved_env(path: PathLike, *, allow_pickle: bool = False) -> tuple[Any, dict[str, Any]]:
+    """A checkpoint's env and ``env_config``. It raises as ``load_agent`` does."""
+    folder, contents = checkpoints.read(path)
+    keys = {key: contents["config"].get(key) for key in ("env", "env_config")}
+    config = _loaded(folder, contents["env_creator"], keys, {}, allow_pickle)
+    return config["env"], config["env_config"] or {}
+
+
 def load_trainer(
-    path: PathLike, *, env: Any = None, config: Mapping[str, Any] | None = None, **overrides: Any
+    path: PathLike,
+    *,
+    env: Any = None,
+    config: Mapping[str, Any] | None = None,
+    allow_pickle: bool = False,
+    **overrides: Any,
 ) -> Trainer:
     """A trainer built from a checkpoint's own config, and restored from it."""
     folder, contents = checkpoints.read(path)
     if not isinstance(config, Mapping | None):
         raise ValueError(f"config must be a dict, not {config!r}.")
-    name, creator = contents["config"]["env"], contents["env_creator"]
     cannot = f"The checkpoint {folder} cannot be loaded"
+    own_parts = [contents["trainer_class"], contents["learner"]]
+    checkpoints.check_allowed(folder, checkpoints.pickled_names(own_parts), allow_pickle)
     with as_value_error(cannot):
         own_class = checkpoints.unpickled(contents["trainer_class"])
     trainer_class: type[Trainer] = own_class or get_trainer_class(contents["algorithm"])
@@ -128,30 +155,65 @@ def load_trainer(
             "Give the keys that are to change."
         )
     saved = merge(trainer_class._defaults(), contents["config"])
-    # Overrides come first, so that what they replace is never unpickled.
     changes = trainer_class._translate(config or {}, saved)
-    merged = merge(yielding_schedules(saved, changes), changes) | overrides
-    if env is not None:
-        merged["env"] = env
-    with as_value_error(cannot):
-        merged = checkpoints.unpickled(merged)
-        if creator is not None and merged["env"] == name and not registered_creator(name):
-            merged["env"] = NamedEnv(name, creator.load())
-    trainer = trainer_class(merged)
+    saved = yielding_schedules(saved, changes)
+    changes |= overrides | ({} if env is None else {"env": env})
+    trainer = trainer_class(_loaded(folder, contents["env_creator"], saved, changes, allow_pickle))
     try:
-        trainer.restore(folder)
+        if any(checkpoints.pickled_names(contents["learner"])):
+            trainer.restore(folder, allow_pickle=allow_pickle)
+        else:  # a subclass's restore may take only the path
+            trainer.restore(folder)
     except BaseException:
         trainer.stop()
         raise
     return trainer
 
 
-def _pickled_names(value: Any) -> Iterator[str]:
-    if isinstance(value, Pickled):
-        yield value.name
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _pickled_names(item)
+def _loaded(
+    folder: Path,
+    creator: Pickled | None,
+    saved: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    allow_pickle: bool,
+) -> dict[str, Any]:
+    """The saved config under the user's changes. What those replace is never run."""
+    name, kept = saved["env"], _not_replaced(saved, changes)
+    given = changes.get("env", name)
+    is_unknown = isinstance(given, str) and given == name and not registered_creator(name)
+    creator = creator if is_unknown else None
+    code = [*checkpoints.pickled_names([kept, creator]), *_imports(kept)]
+    checkpoints.check_allowed(folder, code, allow_pickle)
+    with as_value_error(f"The checkpoint {folder} cannot be loaded"):
+        config = merge(checkpoints.unpickled(kept), changes)
+        if creator is not None:
+            config["env"] = NamedEnv(name, checkpoints.unpickled(creator))
+    return config
+
+
+def _not_replaced(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain dict is merged into what was saved, which may be a pickled subclass of dict."""
+    kept = {}
+    for key, value in saved.items():
+        if key not in changes:
+            kept[key] = value
+        elif isinstance(value, dict) and isinstance(changes[key], Mapping):
+            kept[key] = _not_replaced(value, changes[key])
+        elif isinstance(value, Pickled) and value.data and type(changes[key]) is dict:
+            kept[key] = value
+    return kept
+
+
+def _imports(config: Mapping[str, Any]) -> list[str]:
+    """The ``module:name`` strings that a trainer would import: its envs, and a script."""
+
+    def names(value: Any) -> list[str]:
+        if isinstance(value, list | tuple):
+            return [name for item in value for name in names(item)]
+        return [value] if isinstance(value, str) and ":" in value else []
+
+    envs = [name for name in names(config.get("env")) if not registered_creator(name)]
+    return envs + names(config.get("function"))
 
 
 def _plain(value: Any) -> Any:

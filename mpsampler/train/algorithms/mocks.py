@@ -44,8 +44,8 @@ class FailingTrainer(_MockTrainer):
     def setup(self) -> None:
         self._spared = False
 
-    def restore(self, path: Any) -> None:
-        super().restore(path)
+    def restore(self, path: Any, *, allow_pickle: bool = False) -> None:
+        super().restore(path, allow_pickle=allow_pickle)
         self._spared = True
 
     def _reward(self, iteration: int) -> float:

@@ -16,13 +16,14 @@ from mpsampler.envs.resolver import name_of_env
 from mpsampler.errors import one_line
 from mpsampler.ipc.signals import StopSignals
 from mpsampler.store.files import locked, remove_drafts
-from mpsampler.train import checkpoints, registry
+from mpsampler.train import registry
 from mpsampler.train.config.files import read_config, source_name
 from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.config.presets import PRESETS
 from mpsampler.train.experience.inputs import InputReader, IOContext
-from mpsampler.train.reports import CURVE, RESULTS, Reports
-from mpsampler.train.saved import load_trainer
+from mpsampler.train.runs.reports import CURVE, RESULTS, Reports
+from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.saved import load_trainer
 from mpsampler.train.trainer import Trainer, get_trainer_class
 
 __all__ = ["train"]
@@ -87,6 +88,11 @@ Examples:
     help="Go on from a checkpoint, or a folder's latest, with its algorithm, env and config.",
 )
 @click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Let --restore run code that the checkpoint holds or names. Only if you trust it.",
+)
+@click.option(
     "--listen",
     type=click.IntRange(0, 65535),
     metavar="PORT",
@@ -108,6 +114,7 @@ def train(
     stop_timesteps: int | None,
     checkpoint_freq: int,
     restore: str | None,
+    allow_pickle: bool,
     listen: int | None,
     seed: int | None,
 ) -> None:
@@ -122,7 +129,7 @@ def train(
     try:
         reader = None if listen is None else _listener(listen)
         overrides = {"seed": seed, "preset": preset, "input": reader}
-        with _build(run, env, config, restore, overrides) as trainer:
+        with _build(run, env, config, restore, allow_pickle, overrides) as trainer:
             evaluates = bool(trainer.config["evaluation_interval"])
 
             def is_done(result: Result) -> bool:
@@ -159,13 +166,18 @@ def _listener(port: int) -> Callable[[IOContext], InputReader]:
 
 
 def _build(
-    run: str | None, env: str | None, config: str | None, restore: str | None, overrides: Result
+    run: str | None,
+    env: str | None,
+    config: str | None,
+    restore: str | None,
+    allow_pickle: bool,
+    overrides: Result,
 ) -> Trainer:
     settings = {} if config is None else read_config(config)
     settings |= {key: value for key, value in overrides.items() if value is not None}
     try:
         if restore is not None:
-            trainer = load_trainer(restore, env=env, config=settings)
+            trainer = load_trainer(restore, env=env, config=settings, allow_pickle=allow_pickle)
             if run not in (None, trainer.name) and get_trainer_class(run) is not type(trainer):
                 trainer.stop()
                 raise ValueError(f"--run is {run}, but {restore} was trained by {trainer.name}.")

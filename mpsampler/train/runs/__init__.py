@@ -1,0 +1,3 @@
+"""``mpsampler train``, and the folder that it fills."""
+
+__all__: list[str] = []
