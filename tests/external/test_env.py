@@ -65,7 +65,7 @@ def test_its_checkpoint_loads_and_resumes(closing, as_instance):
     )
     trainer.train()
     path = trainer.save("run")
-    assert load_agent(path).algorithm == "PPO"
+    assert load_agent(path, allow_pickle=True).algorithm == "PPO"
     trainer.restore(path)
     assert trainer.train()["training_iteration"] == 2
 

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from mpsampler import train
+from mpsampler.train.config import presets
 from mpsampler.train.config.files import merge, read_config
 from tests.train.doubles import Counter, Spaces
 
@@ -123,7 +124,7 @@ def test_registered_trainer_extends_its_base():
     train.register_trainer("own", Own)
     with train.get_trainer_class("own")({"extras": {"any": 1}}, "CartPole-v1") as trainer:
         assert trainer.train()["rows"] == 7
-    assert train.load_agent(trainer.save("out")).algorithm == "Own"
+    assert train.load_agent(trainer.save("out"), allow_pickle=True).algorithm == "Own"
     with pytest.raises(ValueError, match=r"Unknown trainer 'ppo'.*PPO, DQN, ES.*own"):
         train.get_trainer_class("ppo")
     with pytest.raises(ValueError, match="built-in"):
@@ -171,13 +172,13 @@ def test_a_later_change_takes_effect_or_warns(make):
         trainer.config[key] = value
         with pytest.warns(UserWarning, match=message):
             path = trainer.save("out")
-    config = train.load_agent(path).config
+    config = train.load_agent(path, allow_pickle=True).config
     assert (config["model"]["hidden_sizes"], config["num_epochs"]) == ([64, 64], 2)
 
 
 def test_a_preset_lies_between_the_defaults_and_the_config(make):
     config = make("PPO", preset="classic", **{"lambda": 0.5}).config
-    preset = train.presets.PRESETS["classic"]["PPO"]
+    preset = presets.PRESETS["classic"]["PPO"]
     assert (config["gae_lambda"], config["gamma"]) == (0.5, preset["gamma"])
 
 

@@ -70,7 +70,7 @@ def test_running_statistics_that_a_checkpoint_lacks_are_named(make, caplog):
     assert not caplog.messages
     trainer = make("ES", lambda: wrappers.NormalizeObservation(Counter()))
     trainer.save("out")
-    train.load_agent(trainer.save("out"))
+    train.load_agent(trainer.save("out"), allow_pickle=True)
     assert ["statistics of NormalizeObservation" in text for text in caplog.messages] == [True] * 2
 
 

@@ -59,7 +59,7 @@ def test_it_trains_in_workers_and_comes_back_from_a_checkpoint_and_an_export(mak
     assert exported(torch.from_numpy(observations)).argmax(1).tolist() == actions
     path = trainer.save("out")
     train.registry._models.clear()
-    for name, weight in train.load_agent(path).policy.get_weights().items():
+    for name, weight in train.load_agent(path, allow_pickle=True).policy.get_weights().items():
         np.testing.assert_array_equal(weight, trainer.get_policy().get_weights()[name])
 
 

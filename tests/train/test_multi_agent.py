@@ -48,7 +48,7 @@ def test_only_the_chosen_policies_change_and_all_are_saved(make, make_local, run
         for policy_id, own in trainer.get_weights().items()
     }
     assert changed == {"a": False, "b": True}
-    agent = train.load_agent(trainer.save("out"))
+    agent = train.load_agent(trainer.save("out"), allow_pickle=True)
     assert agent.observation_filter["b"].mean["observation"] == pytest.approx([3.5, 3.5], abs=0.3)
     sampler = make_local(agent.policy, agent.env, observation_filter=mps.MeanStdFilter())
     sampler.observation_filter = agent.observation_filter

@@ -38,7 +38,10 @@ def act(policy, observations):
 def test_version_1_acts_as_it_did_also_after_another_save(make, run, recorded):
     path, trainer = SAMPLES / f"checkpoint_v1_grey_{run}", make(run, grey, model=TINY)
     trainer.restore(path)
-    agents = train.load_agent(path, env=grey), train.load_agent(trainer.save("out"))
+    agents = (
+        train.load_agent(path, env=grey),
+        train.load_agent(trainer.save("out"), allow_pickle=True),
+    )
     for policy in trainer.get_policy(), *(agent.policy for agent in agents):
         np.testing.assert_allclose(act(policy, recorded["observations"]), recorded[run], atol=1e-6)
     before = flat_weights(trainer)

@@ -180,7 +180,10 @@ def test_a_registered_model_comes_back_from_a_checkpoint(make):
     train.ModelCatalog.register_custom_model("wide", lambda shape, n: torch.nn.Linear(shape[0], n))
     trainer = make("DQN", model={"custom_model": "wide", "custom_options": {"n": 7}})
     train.registry._models.clear()
-    assert train.load_agent(trainer.save("out")).policy.network.body.out_features == 7
+    assert (
+        train.load_agent(trainer.save("out"), allow_pickle=True).policy.network.body.out_features
+        == 7
+    )
 
 
 def test_logger_default_policy_and_save_without_a_folder():
@@ -320,7 +323,11 @@ def test_policies_as_tuples_in_an_env_that_ends_with_all(make):
     assert result["policy_reward_mean"]["fixed"] == 60 and list(result["learner"]) == ["learnt"]
     assert trainer.foreach_env(lambda env: type(env).__name__) == ["Pair"] * 2
     assert times == [3] * result["episodes_total"] and times
-    weights = train.load_agent(trainer.save("out")).policy.policies["learnt"].get_param_values()
+    weights = (
+        train.load_agent(trainer.save("out"), allow_pickle=True)
+        .policy.policies["learnt"]
+        .get_param_values()
+    )
     assert weights["head.weight"].shape == (2, 3)
 
 

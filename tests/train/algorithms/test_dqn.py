@@ -151,7 +151,7 @@ def test_large_rewards_are_learnt_and_reported_in_the_envs_units(make, factor):
     trainer = make("DQN", env, gamma=0.5, n_step=1, target_update_interval=10)
     for _ in range(20):
         trainer.train()
-    policy = train.load_agent(make("DQN", env).save("other")).policy
-    policy.set_state(train.load_agent(trainer.save("out")).policy.get_state())
+    policy = train.load_agent(make("DQN", env).save("other"), allow_pickle=True).policy
+    policy.set_state(train.load_agent(trainer.save("out"), allow_pickle=True).policy.get_state())
     action, _, info = policy.compute_single_action({"place": 0, "action_mask": np.ones(3)})
     assert (action, info["value"] / factor) == (2, pytest.approx(5.5, abs=0.3))

@@ -74,7 +74,7 @@ def test_the_size_of_rewards_changes_nothing_but_what_is_reported(make):
     assert (flat_weights(plain) == flat_weights(rich)).all()
     assert second["episode_reward_mean"] == 2**20 * second["episode_len_mean"]
     assert first["episode_len_mean"] == second["episode_len_mean"]
-    agents = [train.load_agent(trainer.save("out")) for trainer in (plain, rich)]
+    agents = [train.load_agent(trainer.save("out"), allow_pickle=True) for trainer in (plain, rich)]
     values = [agent.policy.compute_single_action(np.ones(4))[2]["value"] for agent in agents]
     assert values[1] == pytest.approx(2**20 * values[0])
 
