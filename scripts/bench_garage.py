@@ -13,10 +13,10 @@ import warnings
 import click
 
 import mpsampler as mps
-from mpsampler.bench.results import Result
-from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.text import describe_result
+from mpsampler.bench.harness.results import Result
+from mpsampler.bench.harness.rounds import WINDOW_SECONDS, Contender, measure
+from mpsampler.bench.harness.runner import Runner
+from mpsampler.bench.harness.text import describe_result
 
 TARGETS = {"VecWorker": 2.0, "FragmentWorker": 2.0, "DefaultWorker": None}
 MODULES = {"garage": "garage.sampler", "mpsampler": "mpsampler.integrations.garage"}

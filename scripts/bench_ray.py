@@ -10,13 +10,13 @@ from typing import Any
 import click
 
 import mpsampler as mps
-from mpsampler.bench.envs import SleepingEnv
-from mpsampler.bench.policies import numpy_mlp
-from mpsampler.bench.results import Row
-from mpsampler.bench.rounds import measure
-from mpsampler.bench.standard import CHEETAH, PIXELS
-from mpsampler.bench.task import Task
-from mpsampler.bench.workload import sampler
+from mpsampler.bench.harness.results import Row
+from mpsampler.bench.harness.rounds import measure
+from mpsampler.bench.harness.task import Task
+from mpsampler.bench.workloads.envs import SleepingEnv
+from mpsampler.bench.workloads.policies import numpy_mlp
+from mpsampler.bench.workloads.standard import CHEETAH, PIXELS
+from mpsampler.bench.workloads.workload import sampler
 
 LINK_BYTES_A_SECOND = 10e9 / 8
 # Sleeping envs let a small machine hold enough actors to spread the parent's own fixed costs.

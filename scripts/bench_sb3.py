@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from mpsampler.bench.results import Figure
-from mpsampler.bench.rounds import Contender, measure
-from mpsampler.bench.runner import Runner
+from mpsampler.bench.harness.results import Figure
+from mpsampler.bench.harness.rounds import Contender, measure
+from mpsampler.bench.harness.runner import Runner
 from mpsampler.ipc.process.resources import usable_cpus
 
 TARGET = 1.4

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import click
 
-from mpsampler.bench.results import Figure
-from mpsampler.bench.rounds import Contender, measure
-from mpsampler.bench.runner import Runner
+from mpsampler.bench.harness.results import Figure
+from mpsampler.bench.harness.rounds import Contender, measure
+from mpsampler.bench.harness.runner import Runner
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.rollout import load_episodes, run_rollout
 from mpsampler.rollout.agents.loading import open_agent

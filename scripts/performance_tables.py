@@ -17,12 +17,12 @@ from pathlib import Path
 
 import click
 
-from mpsampler.bench import storage
 from mpsampler.bench.errors import BenchError
+from mpsampler.bench.harness import storage
+from mpsampler.bench.harness.plot import plot
+from mpsampler.bench.harness.results import Report, Row
 from mpsampler.bench.peers import PEERS
-from mpsampler.bench.plot import plot
-from mpsampler.bench.results import Report, Row
-from mpsampler.bench.selection import WORKLOADS
+from mpsampler.bench.workloads.selection import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = ["cartpole", "cheetah", "pixels", "pong"]

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import click
 
-from mpsampler.bench import machine, storage
-from mpsampler.bench.compare import changes, counterpart
 from mpsampler.bench.errors import BenchError, require
-from mpsampler.bench.process import shared_launchers
-from mpsampler.bench.results import Report, Result
-from mpsampler.bench.selection import WORKLOADS, select
-from mpsampler.bench.text import describe_change, describe_result
+from mpsampler.bench.harness import machine, storage
+from mpsampler.bench.harness.compare import changes, counterpart
+from mpsampler.bench.harness.process import shared_launchers
+from mpsampler.bench.harness.results import Report, Result
+from mpsampler.bench.harness.text import describe_change, describe_result
+from mpsampler.bench.peers import PEERS
 from mpsampler.bench.tune import tune
-from mpsampler.bench.workload import Workload
+from mpsampler.bench.workloads.selection import WORKLOADS, select
+from mpsampler.bench.workloads.workload import Workload
 
 __all__ = ["main"]
 
@@ -36,7 +37,9 @@ class _Outputs:
 
     def __init__(self, json_path: Path | None, plot_path: Path | None) -> None:
         self._json_path, self._plot_path = json_path, plot_path
-        self.report = Report(machine.hardware(), machine.versions(), [])
+        self.report = Report(
+            machine.hardware(), machine.versions(peer.package for peer in PEERS.values()), []
+        )
         if json_path:
             storage.check_writable(json_path)
         if plot_path:
@@ -44,7 +47,7 @@ class _Outputs:
                 require(["matplotlib"])
             except BenchError as error:
                 raise BenchError(f"--plot {error}") from None
-            from mpsampler.bench.plot import check_format
+            from mpsampler.bench.harness.plot import check_format
 
             check_format(plot_path)
             storage.check_writable(plot_path)
@@ -58,13 +61,13 @@ class _Outputs:
         if self._json_path:
             storage.save(self.report, self._json_path)
         if self._plot_path:
-            from mpsampler.bench.plot import plot
+            from mpsampler.bench.harness.plot import plot
 
             plot(self.report, self._plot_path)
 
 
 def _counterparts(baseline: Report, path: Path, workloads: Sequence[Workload]) -> dict[str, Result]:
-    found = {w.name: result for w in workloads if (result := counterpart(baseline, w))}
+    found = {w.name: result for w in workloads if (result := counterpart(baseline, w.name, w.task))}
     if not found:
         held = [f"{r.name} ({r.workers} x {r.envs_per_worker} envs)" for r in baseline.results]
         raise BenchError(

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import mpsampler as mps
-from mpsampler.bench import envs
-from mpsampler.bench.custom import Probe, probe
-from mpsampler.bench.process import shared_launchers
-from mpsampler.bench.results import Result, Row
-from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
-from mpsampler.bench.workload import sampler
+from mpsampler.bench.harness.process import shared_launchers
+from mpsampler.bench.harness.results import Result, Row
+from mpsampler.bench.harness.rounds import WINDOW_SECONDS, Contender, measure
+from mpsampler.bench.workloads import envs
+from mpsampler.bench.workloads.custom import Probe, probe
+from mpsampler.bench.workloads.workload import sampler
 
 __all__ = ["tune"]
 

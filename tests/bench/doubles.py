@@ -8,8 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from mpsampler.bench.results import Figure, Report, Result, Row
-from mpsampler.bench.runner import Runner
+from mpsampler.bench.harness.results import Figure, Report, Result, Row
+from mpsampler.bench.harness.runner import Runner
 
 SAMPLE = Path(__file__).with_name("format_1.json")
 

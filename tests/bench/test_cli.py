@@ -11,12 +11,12 @@ import pytest
 from click.testing import CliRunner
 
 import mpsampler as mps
-from mpsampler.bench import storage
 from mpsampler.bench.cli import main
-from mpsampler.bench.custom import custom_workload, probe
-from mpsampler.bench.rounds import measure
-from mpsampler.bench.selection import select
+from mpsampler.bench.harness import storage
+from mpsampler.bench.harness.rounds import measure
 from mpsampler.bench.tune import tune
+from mpsampler.bench.workloads.custom import custom_workload, probe
+from mpsampler.bench.workloads.selection import select
 
 from .doubles import SAMPLE, report
 

@@ -10,16 +10,16 @@ import pytest
 
 from mpsampler.bench import peers
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.limit import BareLoop
+from mpsampler.bench.harness.process import BenchProcess
+from mpsampler.bench.harness.results import Result, Row
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.runner import Window
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.peers.base import PeerRunner
 from mpsampler.bench.peers.trial import fastest
-from mpsampler.bench.process import BenchProcess
-from mpsampler.bench.results import Result, Row
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.runner import Window
-from mpsampler.bench.selection import WORKLOADS
-from mpsampler.bench.task import Task
+from mpsampler.bench.workloads.limit import BareLoop
+from mpsampler.bench.workloads.selection import WORKLOADS
 
 from .doubles import LoggingEnv, VersionPolicy
 

@@ -6,8 +6,8 @@ import shutil
 from click.testing import CliRunner
 from docutils.core import publish_doctree
 
-from mpsampler.bench import storage
-from mpsampler.bench.results import Figure, Report, Result, Row
+from mpsampler.bench.harness import storage
+from mpsampler.bench.harness.results import Figure, Report, Result, Row
 from tests.failures.helpers import ROOT
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from matplotlib.image import imread
 
-from mpsampler.bench import storage
-from mpsampler.bench.compare import Change
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.plot import plot
-from mpsampler.bench.results import Figure
-from mpsampler.bench.text import describe_result
+from mpsampler.bench.harness import storage
+from mpsampler.bench.harness.compare import Change
+from mpsampler.bench.harness.plot import plot
+from mpsampler.bench.harness.results import Figure
+from mpsampler.bench.harness.text import describe_result
 
 from .doubles import SAMPLE
 

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.limit import BareLoop
-from mpsampler.bench.process import BenchProcess, shared_launchers
-from mpsampler.bench.rounds import Contender, measure
-from mpsampler.bench.task import Task
-from mpsampler.bench.text import describe_result
-from mpsampler.bench.usage import memory_bytes
+from mpsampler.bench.harness.process import BenchProcess, shared_launchers
+from mpsampler.bench.harness.rounds import Contender, measure
+from mpsampler.bench.harness.task import Task
+from mpsampler.bench.harness.text import describe_result
+from mpsampler.bench.harness.usage import memory_bytes
+from mpsampler.bench.workloads.limit import BareLoop
 from mpsampler.ipc.memory.segments import Segment
 
 from .doubles import Crasher, Journal, LoggingEnv, Spinner, Straggler, VersionPolicy, report
@@ -63,7 +63,7 @@ def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp
 
 def test_next_window_waits_for_work_that_outlasts_a_call(tmp_path, monkeypatch):
     # Long enough that a busy machine gives the straggler some CPU in every wait.
-    monkeypatch.setattr("mpsampler.bench.rounds._QUIET_SECONDS", 0.4)
+    monkeypatch.setattr("mpsampler.bench.harness.rounds._QUIET_SECONDS", 0.4)
     path = tmp_path / "journal"
     contenders = [
         Contender("R", [partial(Journal, path, "R")]),
@@ -95,7 +95,7 @@ def test_memory_counts_a_reserved_segment_once():
 
 def test_process_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):
     script = (
-        "import os; from mpsampler.bench.process import BenchProcess\n"
+        "import os; from mpsampler.bench.harness.process import BenchProcess\n"
         "process = BenchProcess(object); process.receive()\n"
         "print(process.processes()[0].pid, flush=True); os.kill(os.getpid(), 9)"
     )

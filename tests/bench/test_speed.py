@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from mpsampler.bench import storage
-from mpsampler.bench.selection import WORKLOADS
+from mpsampler.bench.harness import storage
+from mpsampler.bench.workloads.selection import WORKLOADS
 
 BASELINE = Path(__file__).with_name("baseline.json")
 NAMES = [result.name for result in storage.load(BASELINE).results]

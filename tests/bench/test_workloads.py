@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import mpsampler as mps
-from mpsampler.bench.policies import numpy_mlp, torch_policy
-from mpsampler.bench.sampling import Streaming
-from mpsampler.bench.selection import WORKLOADS
-from mpsampler.bench.task import Task
+from mpsampler.bench.harness.task import Task
+from mpsampler.bench.workloads.policies import numpy_mlp, torch_policy
+from mpsampler.bench.workloads.sampling import Streaming
+from mpsampler.bench.workloads.selection import WORKLOADS
 
 from .doubles import LoggingEnv
 

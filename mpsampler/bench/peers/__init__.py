@@ -6,10 +6,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mpsampler.bench.errors import require
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.runner import Runner
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.trial import fastest
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.task import Task
 
 __all__ = ["PEERS", "Peer"]
 

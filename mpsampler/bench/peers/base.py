@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.bench.runner import Runner, Window
-from mpsampler.bench.task import Space, Task
+from mpsampler.bench.harness.runner import Runner, Window
+from mpsampler.bench.harness.task import Space, Task
 
 __all__ = ["PeerRunner", "Rollout", "StepLoop", "env_counts"]
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from mpsampler.bench.harness.runner import Window
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.base import PeerRunner
-from mpsampler.bench.runner import Window
-from mpsampler.bench.task import Task
 
 __all__ = ["fastest"]
 
 _WINDOW_SECONDS = 0.1
 _PAIRS = 5
 # Some peers import torch whatever the policy; only building a torch policy imports this.
-_TORCH_POLICY = "mpsampler.bench.torch_policy"
+_TORCH_POLICY = "mpsampler.bench.workloads.torch_policy"
 
 
 def _window(runner: PeerRunner, torch_threads: int | None = None) -> Window:

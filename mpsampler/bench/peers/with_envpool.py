@@ -6,8 +6,8 @@ import envpool
 import numpy as np
 
 from mpsampler.bench.errors import BenchError
+from mpsampler.bench.harness.task import Array, Task
 from mpsampler.bench.peers.base import PeerRunner, Rollout
-from mpsampler.bench.task import Array, Task
 
 __all__ = ["EnvPool"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.base import StepLoop, env_counts
-from mpsampler.bench.task import Task
 
 __all__ = ["Async", "Sync", "VectorLoop"]
 

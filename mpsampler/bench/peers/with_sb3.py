@@ -4,8 +4,8 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.base import StepLoop, env_counts
-from mpsampler.bench.task import Task
 
 __all__ = ["Dummy", "Subproc"]
 

@@ -6,9 +6,9 @@ from tianshou.algorithm.algorithm_base import Policy as TianshouPolicy
 from tianshou.data import Batch, Collector, CollectStats, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv
 
+from mpsampler.bench.harness.runner import Window
+from mpsampler.bench.harness.task import Policy, Space, Task
 from mpsampler.bench.peers.base import PeerRunner
-from mpsampler.bench.runner import Window
-from mpsampler.bench.task import Policy, Space, Task
 
 __all__ = ["Tianshou"]
 

@@ -14,8 +14,8 @@ from tensordict.nn import TensorDictModule
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import GymWrapper, SerialEnv
 
+from mpsampler.bench.harness.task import EnvFactory, Policy, Task
 from mpsampler.bench.peers.base import PeerRunner
-from mpsampler.bench.task import EnvFactory, Policy, Task
 
 __all__ = ["TorchRL"]
 

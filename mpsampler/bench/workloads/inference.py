@@ -6,15 +6,15 @@ from functools import partial
 
 import psutil
 
-from mpsampler.bench.envs import SlowCartPole
-from mpsampler.bench.policies import WaitingPolicy, torch_policy
-from mpsampler.bench.results import Figure, Row
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.sampling import Sampling
-from mpsampler.bench.standard import CARTPOLE
-from mpsampler.bench.task import Task
-from mpsampler.bench.usage import memory_bytes
-from mpsampler.bench.workload import Workload, limit, sampler
+from mpsampler.bench.harness.results import Figure, Row
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.task import Task
+from mpsampler.bench.harness.usage import memory_bytes
+from mpsampler.bench.workloads.envs import SlowCartPole
+from mpsampler.bench.workloads.policies import WaitingPolicy, torch_policy
+from mpsampler.bench.workloads.sampling import Sampling
+from mpsampler.bench.workloads.standard import CARTPOLE
+from mpsampler.bench.workloads.workload import Workload, limit, sampler
 
 __all__ = ["inference_workloads"]
 

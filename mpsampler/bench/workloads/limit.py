@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.task import Task
+from mpsampler.bench.harness.runner import Runner
+from mpsampler.bench.harness.task import Task
 
 __all__ = ["BareLoop", "BareMultiAgentLoop"]
 

@@ -8,16 +8,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 import mpsampler as mps
-from mpsampler.bench.envs import SleepingEnv
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.runner import Runner
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.peers.trial import fastest
 from mpsampler.bench.peers.with_gymnasium import Sync, VectorLoop
-from mpsampler.bench.policies import numpy_mlp
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.standard import CARTPOLE, CHEETAH, PIXELS, PONG
-from mpsampler.bench.task import Task
-from mpsampler.bench.workload import Workload
+from mpsampler.bench.workloads.envs import SleepingEnv
+from mpsampler.bench.workloads.policies import numpy_mlp
+from mpsampler.bench.workloads.standard import CARTPOLE, CHEETAH, PIXELS, PONG
+from mpsampler.bench.workloads.workload import Workload
 
 __all__ = ["vector_env_workloads"]
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from mpsampler.bench.task import Array, Env, Space
+from mpsampler.bench.harness.task import Array, Env, Space
 from mpsampler.envs import resolver
 
 __all__ = [

@@ -2,8 +2,8 @@
 
 import statistics
 
-from mpsampler.bench.compare import Change
-from mpsampler.bench.results import Figure, Result, Row
+from mpsampler.bench.harness.compare import Change
+from mpsampler.bench.harness.results import Figure, Result, Row
 
 __all__ = ["describe_change", "describe_layout", "describe_result"]
 

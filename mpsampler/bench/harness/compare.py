@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from mpsampler.bench.results import Figure, Report, Result
-from mpsampler.bench.workload import Workload
+from mpsampler.bench.harness.results import Figure, Report, Result
+from mpsampler.bench.harness.task import Task
 
 __all__ = ["Change", "changes", "counterpart"]
 
@@ -35,9 +35,9 @@ class Change:
         return (gain if self.after.better == "higher" else -gain) < -self.noise
 
 
-def counterpart(baseline: Report, workload: Workload) -> Result | None:
+def counterpart(baseline: Report, name: str, task: Task) -> Result | None:
     """The baseline's result for this workload in this layout, if it has a figure to compare."""
-    wanted = workload.name, workload.task.workers, workload.task.envs_per_worker
+    wanted = name, task.workers, task.envs_per_worker
     for result in baseline.results:
         if (result.name, result.workers, result.envs_per_worker) == wanted and result.guarded():
             return result

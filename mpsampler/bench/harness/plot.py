@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.results import Figure, Report, Result
-from mpsampler.bench.storage import replacing
-from mpsampler.bench.text import describe_layout
+from mpsampler.bench.harness.results import Figure, Report, Result
+from mpsampler.bench.harness.storage import replacing
+from mpsampler.bench.harness.text import describe_layout
 
 __all__ = ["check_format", "plot"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from mpsampler.bench.task import Array, Space
+from mpsampler.bench.harness.task import Array, Space
 
 __all__ = ["LargeModel", "TorchPolicy", "TorchPolicyWithCritic", "actor_critic_policy"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import mpsampler as mps
-from mpsampler.bench.task import Array, Policy, Space
+from mpsampler.bench.harness.task import Array, Policy, Space
 
 __all__ = ["LargePolicy", "WaitingPolicy", "numpy_mlp", "torch_policy"]
 
@@ -18,7 +18,7 @@ def numpy_mlp(observation_space: Space, action_space: Space) -> Policy:
 
 def torch_policy(name: str, observation_space: Space, action_space: Space, **options: Any) -> Any:
     """Build the policy of that name in the module ``torch_policy``."""
-    build = resolve_name(f"mpsampler.bench.torch_policy:{name}")
+    build = resolve_name(f"mpsampler.bench.workloads.torch_policy:{name}")
     return build(observation_space, action_space, **options)
 
 

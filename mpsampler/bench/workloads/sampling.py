@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import mpsampler as mps
-from mpsampler.bench.runner import Runner, Window
-from mpsampler.bench.task import Task
+from mpsampler.bench.harness.runner import Runner, Window
+from mpsampler.bench.harness.task import Task
 from mpsampler.data.multi_agent import env_steps_of
 
 __all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates", "Streaming"]

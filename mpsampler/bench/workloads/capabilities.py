@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mpsampler.bench import envs
-from mpsampler.bench.limit import BareMultiAgentLoop
+from mpsampler.bench.harness.results import Figure, Row
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers import PEERS
-from mpsampler.bench.policies import LargePolicy, numpy_mlp
-from mpsampler.bench.results import Figure, Row
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.sampling import CountedSampling, Learning, SamplingWithoutUpdates
-from mpsampler.bench.standard import CARTPOLE, CHEETAH, PIXELS
-from mpsampler.bench.task import Task
-from mpsampler.bench.workload import Workload, limit, sampler
+from mpsampler.bench.workloads import envs
+from mpsampler.bench.workloads.limit import BareMultiAgentLoop
+from mpsampler.bench.workloads.policies import LargePolicy, numpy_mlp
+from mpsampler.bench.workloads.sampling import CountedSampling, Learning, SamplingWithoutUpdates
+from mpsampler.bench.workloads.standard import CARTPOLE, CHEETAH, PIXELS
+from mpsampler.bench.workloads.workload import Workload, limit, sampler
 
 __all__ = ["capability_workloads"]
 

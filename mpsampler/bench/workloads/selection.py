@@ -4,14 +4,14 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpsampler.bench.capabilities import capability_workloads
-from mpsampler.bench.custom import custom_workload
 from mpsampler.bench.errors import BenchError, require
-from mpsampler.bench.inference import inference_workloads
-from mpsampler.bench.results import Report
-from mpsampler.bench.standard import standard_workloads
-from mpsampler.bench.vector_env import vector_env_workloads
-from mpsampler.bench.workload import Workload
+from mpsampler.bench.harness.results import Report
+from mpsampler.bench.workloads.capabilities import capability_workloads
+from mpsampler.bench.workloads.custom import custom_workload
+from mpsampler.bench.workloads.inference import inference_workloads
+from mpsampler.bench.workloads.standard import standard_workloads
+from mpsampler.bench.workloads.vector_env import vector_env_workloads
+from mpsampler.bench.workloads.workload import Workload
 
 __all__ = ["WORKLOADS", "select"]
 

@@ -41,7 +41,7 @@ class _Launcher:
             **dict.fromkeys(_THREAD_LIMITS, "1"),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
-        program = [sys.executable, "-P", "-m", "mpsampler.bench.serve"]
+        program = [sys.executable, "-P", "-m", "mpsampler.bench.harness.serve"]
         with theirs:
             self._process = subprocess.Popen(
                 [*program, str(theirs.fileno()), *imports],

@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.process import BenchProcess
-from mpsampler.bench.results import Figure, Row
-from mpsampler.bench.runner import Runner, Window
-from mpsampler.bench.usage import cpu_seconds, memory_bytes
+from mpsampler.bench.harness.process import BenchProcess
+from mpsampler.bench.harness.results import Figure, Row
+from mpsampler.bench.harness.runner import Runner, Window
+from mpsampler.bench.harness.usage import cpu_seconds, memory_bytes
 
 __all__ = ["WINDOW_SECONDS", "Contender", "measure"]
 

@@ -10,13 +10,13 @@ import gymnasium as gym
 import numpy as np
 
 import mpsampler as mps
-from mpsampler.bench import envs
 from mpsampler.bench.errors import BenchError, require
-from mpsampler.bench.process import BenchProcess
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.standard import numpy_task
-from mpsampler.bench.task import Space, Task
-from mpsampler.bench.workload import Workload, limit, sampler
+from mpsampler.bench.harness.process import BenchProcess
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.task import Space, Task
+from mpsampler.bench.workloads import envs
+from mpsampler.bench.workloads.standard import numpy_task
+from mpsampler.bench.workloads.workload import Workload, limit, sampler
 from mpsampler.data.multi_agent import env_steps_of
 from mpsampler.envs import resolver
 from mpsampler.envs.adapters.vector import is_vector

@@ -2,13 +2,13 @@
 
 import contextlib
 import platform
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 
 import mpsampler as mps
-from mpsampler.bench.peers import PEERS
 
 __all__ = ["hardware", "versions"]
 
@@ -30,9 +30,8 @@ def hardware() -> dict[str, str]:
     }
 
 
-def versions() -> dict[str, str]:
+def versions(peers: Iterable[str]) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    peers = [peer.package for peer in PEERS.values()]
     for package in ["mpsampler", "numpy", "torch", "mujoco", "ale_py", *peers]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

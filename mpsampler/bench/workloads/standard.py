@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 import mpsampler as mps
-from mpsampler.bench import envs
-from mpsampler.bench.policies import numpy_mlp, torch_policy
-from mpsampler.bench.results import Figure, Row
-from mpsampler.bench.rounds import Contender
-from mpsampler.bench.sampling import Streaming
-from mpsampler.bench.task import PolicyFactory, Task
-from mpsampler.bench.workload import Workload, limit, sampler
+from mpsampler.bench.harness.results import Figure, Row
+from mpsampler.bench.harness.rounds import Contender
+from mpsampler.bench.harness.task import PolicyFactory, Task
+from mpsampler.bench.workloads import envs
+from mpsampler.bench.workloads.policies import numpy_mlp, torch_policy
+from mpsampler.bench.workloads.sampling import Streaming
+from mpsampler.bench.workloads.workload import Workload, limit, sampler
 
 __all__ = ["CARTPOLE", "CHEETAH", "PIXELS", "PONG", "numpy_task", "standard_workloads"]
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from mpsampler.bench.limit import BareLoop
+from mpsampler.bench.harness.results import Figure, Result, Row
+from mpsampler.bench.harness.rounds import WINDOW_SECONDS, Contender, measure
+from mpsampler.bench.harness.runner import Runner
+from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers import PEERS
-from mpsampler.bench.results import Figure, Result, Row
-from mpsampler.bench.rounds import WINDOW_SECONDS, Contender, measure
-from mpsampler.bench.runner import Runner
-from mpsampler.bench.sampling import Sampling
-from mpsampler.bench.task import Task
+from mpsampler.bench.workloads.limit import BareLoop
+from mpsampler.bench.workloads.sampling import Sampling
 
 __all__ = ["LIMIT", "Workload", "limit", "sampler"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpsampler.bench.errors import BenchError
-from mpsampler.bench.results import Report
+from mpsampler.bench.harness.results import Report
 from mpsampler.store import files
 
 __all__ = ["FORMAT_VERSION", "check_writable", "load", "replacing", "save"]

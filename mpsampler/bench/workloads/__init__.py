@@ -1,0 +1,3 @@
+"""What is measured: envs, policies, our own contenders, and the table in ``selection``."""
+
+__all__: list[str] = []
