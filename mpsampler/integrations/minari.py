@@ -131,7 +131,7 @@ def _episode_data(entry: EpisodeBatch) -> dict[str, Any]:
     """Minari wants one more observation than actions, and reset's info before the steps'."""
     parts = [entry.episode_infos_by_episode, entry.env_infos]
     infos = _as_groups(concatenate_infos(parts, [1, len(entry.rewards)]), "env_infos")
-    for name in "agent_infos", "initial_states":
+    for name in "agent_infos", "initial_states", "final_states":
         if own := getattr(entry, name):
             if name in infos:
                 raise ValueError(f"The env's info has the key {name!r}, which the export needs.")

@@ -1,6 +1,5 @@
 """Telling whether a store's episodes are the start of the rollout that is asked for."""
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,11 +7,13 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.rollout.agents.digests import digest_of_agent
 from mpsampler.rollout.agents.loading import LoadedAgent
+from mpsampler.rollout.agents.sources import digests_of_code
 from mpsampler.rollout.episodes import Budget
 from mpsampler.rollout.summary import RolloutStats, as_json
 from mpsampler.store.episodes import is_cut, separate
+from mpsampler.store.manifest import first_difference
 
-__all__ = ["check_same_run", "count_kept", "settings_of"]
+__all__ = ["continued_settings", "count_kept", "settings_of"]
 
 
 def settings_of(agent: LoadedAgent, **options: Any) -> dict[str, Any]:
@@ -24,37 +25,48 @@ def settings_of(agent: LoadedAgent, **options: Any) -> dict[str, Any]:
             **options,
             "config": {key: value for key, value in agent.config.items() if key != "env"},
             "weights": digest_of_agent(agent),
+            "code": digests_of_code(agent),
         }
     )
     return settings
 
 
-def check_same_run(manifest: Mapping[str, Any], seed: int, settings: Mapping[str, Any]) -> None:
+def continued_settings(
+    manifest: Mapping[str, Any], seed: int, settings: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """``settings`` as the store that is resumed keeps them.
+
+    Args:
+        given: The config that the user has put over the agent's own.
+
+    Raises:
+        ValueError: If the store was made otherwise.
+    """
     stored = {"seed": manifest["seed"], **manifest["settings"]}
-    asked = {"seed": seed, **settings}
-    if manifest["format_version"] == 1 and "num_workers" in stored.get("config", ()):
-        # A trainer's config has gained keys since, whose defaults keep what it did then.
-        asked["config"] = _keys_of(stored["config"], asked["config"])
-    _check_same(stored, asked, "")
+    config = _without_new_keys(settings["config"], stored.get("config", {}), given)
+    asked = {"seed": seed, **settings, "config": config}
+    then, now = stored.pop("code", settings["code"]), asked.pop("code")  # it was once not kept
+    if change := first_difference(stored, asked):
+        if change.startswith("weights "):
+            change = "other weights, normalisation, policy code or env arguments"
+        raise ValueError(f"Cannot resume: the store was made with {change}.")
+    if edited := [name for name in then | now if then.get(name) != now.get(name)]:
+        raise ValueError(
+            f"Cannot resume: the store was made with other code in the module {edited[0]}. Undo "
+            "the edit, or choose another folder."
+        )
+    return {**settings, "config": config}
 
 
-def _keys_of(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, Any]:
-    result = {key: value for key, value in asked.items() if key in stored}
-    if isinstance(stored.get("model"), dict) and isinstance(asked.get("model"), dict):
-        result["model"] = _keys_of(stored["model"], asked["model"])
+def _without_new_keys(
+    config: Mapping[str, Any], stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """An upgrade adds keys to a trainer's config, with defaults that keep what it did before."""
+    result = {key: value for key, value in config.items() if key in stored or key in given}
+    if isinstance(stored.get("model"), dict) and isinstance(config.get("model"), dict):
+        own = given.get("model") or {}
+        result["model"] = _without_new_keys(config["model"], stored["model"], own)
     return result
-
-
-def _check_same(stored: Mapping[str, Any], asked: Mapping[str, Any], prefix: str) -> None:
-    for key in {**stored, **asked}:
-        then, now = stored.get(key), asked.get(key)
-        if isinstance(then, dict) and isinstance(now, dict):
-            _check_same(then, now, f"{prefix}{key}.")
-        elif then != now:
-            change = f"{prefix}{key} {json.dumps(then)}, not {json.dumps(now)}"
-            if key == "weights":
-                change = "other weights, normalisation, policy code or env arguments"
-            raise ValueError(f"Cannot resume: the store was made with {change}.")
 
 
 def count_kept(stored: Iterable[AnyBatch], budget: Budget) -> RolloutStats:

@@ -91,9 +91,11 @@ class ShelfWriter:
     def add(self, episode: AnyBatch) -> None:
         content = pickle.dumps(to_steps(episode, save_info=self._save_info))
         if self._database is None:
-            for stale in [*_shelf_files(self._path), self._path]:
-                stale.unlink(missing_ok=True)
-            self._database = dbm.open(str(self._path), "n")  # noqa: SIM115
+            mode = 0o666
+            for stale in filter(Path.exists, [*_shelf_files(self._path), self._path]):
+                mode &= stale.stat().st_mode
+                stale.unlink()
+            self._database = dbm.open(str(self._path), "n", mode)  # noqa: SIM115
         try:
             self._database[str(self._count)] = content
         except OSError as error:

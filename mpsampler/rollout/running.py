@@ -5,11 +5,12 @@ import dataclasses
 import os
 import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mpsampler.data.arguments import one_of, whole_number
+from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.errors import as_value_error
 from mpsampler.ipc.process.resources import usable_cpus
@@ -119,6 +120,19 @@ def run_rollout(
     filmed = rendering(agent, "rgb_array") if film or recorder.renders else agent
     acting = rendering(agent, "human") if render else filmed if recorder.renders else agent
     acting = _with_activations(acting) if save_activations else acting
+    kept_infos = None if save_info else recorder.keys
+    if workers is None and backend != "ray":
+        workers = 1 if backend == "local" else usable_cpus()
+
+    def start(budget: Budget) -> EpisodeRunner:
+        return EpisodeRunner(
+            acting,
+            resets,
+            backend=backend,
+            workers=workers and int(min(workers, budget.total)),
+            most_steps=budget.steps or None,
+            recorder=recorder,
+        )
 
     with contextlib.ExitStack() as stack:
         writer = None
@@ -151,7 +165,10 @@ def run_rollout(
                 **{name: value for name, value in optional.items() if value},
             )
             if resumed:
-                resuming.check_same_run(resumed, resets.seed, settings)
+                settings = resuming.continued_settings(resumed, resets.seed, settings, config or {})
+                for gap in list(store.gaps):
+                    with contextlib.closing(start(Budget(None, gap.stop))) as runner:
+                        store.fill(gap, _again(gap, runner, kept_infos))
                 stats = resuming.count_kept(store.stored(), budget)
                 store.keep(stats.count)
             store.describe(
@@ -176,21 +193,11 @@ def run_rollout(
             )
 
         if budget.used(stats.count, stats.steps) < budget.total:
-            if workers is None and backend != "ray":
-                workers = 1 if backend == "local" else usable_cpus()
-            runner = EpisodeRunner(
-                acting,
-                resets,
-                backend=backend,
-                workers=workers and int(min(workers, budget.total)),
-                most_steps=budget.steps or None,
-                recorder=recorder,
-            )
+            runner = start(budget)
             stack.callback(runner.close)
             bar = RolloutProgress(budget, path if track_progress else None, progress)
             stack.callback(bar.close)
             bar.show(stats)
-            kept_infos = None if save_info else recorder.keys
             try:
                 for group in runner.run(budget, stats.count, stats.steps):
                     _save(group, stats, writer, kept_infos, videos, runner.fps)
@@ -225,6 +232,12 @@ def _save(
         stats.add(episode)
     if isinstance(writer, StoreWriter):
         writer.flush()
+
+
+def _again(gap: range, runner: EpisodeRunner, kept_infos: list[str] | None) -> Iterator[AnyBatch]:
+    for group in runner.run(Budget(None, gap.stop), gap.start):
+        for episode, _ in group:
+            yield episode if kept_infos is None else without_infos(episode, kept_infos)
 
 
 def _output_path(flag: str, name: PathLike) -> Path:

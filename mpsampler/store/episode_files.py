@@ -18,16 +18,20 @@ from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.store.files import replacing
+from mpsampler.store.manifest import MANIFEST
 from mpsampler.store.tagged_json import decode, encode, from_tagged_lists
 
-__all__ = ["EpisodeFile", "list_files"]
+__all__ = ["EpisodeFile", "list_files", "missing_file"]
 
 _HEADER = "header.json"
 _NAME = re.compile(r"episode-(\d{6,})\.npz")
+_WAYS_OUT = (
+    "Resuming a rollout makes a missing file again, and mpsampler.store.salvage reads the others."
+)
 _FIELDS = (
     *("observations", "last_observations", "actions", "rewards", "terminations", "truncations"),
     *("env_infos", "agent_infos", "initial_states", "lengths", "episode_ids", "start_steps"),
-    "policy_versions",
+    *("policy_versions", "final_states"),
 )
 
 
@@ -55,8 +59,7 @@ class EpisodeFile(NamedTuple):
             raise
         except Exception as error:  # zipfile, numpy and gymnasium each have their own
             raise ValueError(
-                f"{self.path} is damaged ({error}). Delete it, and resume the rollout to make it "
-                "again."
+                f"{self.path} is damaged ({error}). Move it away. {_WAYS_OUT}"
             ) from error
 
     def write(self, batch: AnyBatch) -> None:
@@ -65,7 +68,7 @@ class EpisodeFile(NamedTuple):
         # A sync would cost more than sampling. A file that a power cut damages fails its
         # checksum, and is made again by resuming.
         with (
-            replacing(self.path, sync=False) as draft,
+            replacing(self.path, sync=False, like=self.folder / MANIFEST) as draft,
             zipfile.ZipFile(draft, "w", compresslevel=1) as archive,
         ):
             # np.savez would stamp each member with the time.
@@ -80,6 +83,10 @@ class EpisodeFile(NamedTuple):
 def list_files(folder: Path) -> list[EpisodeFile]:
     matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
     return sorted(EpisodeFile(folder, int(match[1])) for match in matches)
+
+
+def missing_file(folder: Path, episode: int) -> ValueError:
+    return ValueError(f"The file with episode {episode} is missing from {folder}. {_WAYS_OUT}")
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> Array:

@@ -35,7 +35,7 @@ __all__ = [
 #: In a multi-agent episode's ``env_infos``: the step of the env at which the agent acted.
 ENV_STEP = "env_step"
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
-_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
+_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states", "final_states")
 
 
 def separate(batch: AnyBatch, first: int) -> Iterator[AnyBatch]:
@@ -167,6 +167,7 @@ def _head(entry: EpisodeBatch, steps: int) -> EpisodeBatch:
     return with_fields(
         entry,
         lengths=np.array([steps]),
+        final_states={},
         last_observations=take(entry.observations, [steps]),
         **{name: take(getattr(entry, name), slice(steps)) for name in _STEP_ARRAYS},
         **{name: _tidy(take(getattr(entry, name), slice(steps))) for name in _INFOS[:2]},

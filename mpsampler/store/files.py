@@ -5,6 +5,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ __all__ = [
     "UNFINISHED",
     "PathLike",
     "check_writable",
+    "copy_permissions",
     "draft_of",
     "locked",
     "remove_drafts",
@@ -25,22 +27,31 @@ UNFINISHED = ".unfinished"
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, sync: bool = True, unique: bool = False) -> Iterator[Path]:
+def replacing(
+    path: Path, *, sync: bool = True, unique: bool = False, like: Path | None = None
+) -> Iterator[Path]:
     """A sibling of ``path`` to create, which takes its place only if the block succeeds.
 
     The draft may be a file or a folder. A folder does not replace one that holds anything.
+    A file keeps the permissions of the one that it replaces.
 
     Args:
         sync: Wait for the disk, or a power cut could keep the new name and lose its bytes.
         unique: Give the draft a name of its own, for a path that others may write at once.
+        like: A file whose permissions a new one takes.
     """
     draft = draft_of(path.with_name(f"{path.name}.{secrets.token_hex(6)}") if unique else path)
     _remove(draft)
+    model = next((file for file in (path, like) if file and file.is_file()), None)
     try:
+        if model:
+            draft.touch(0o600)  # whoever opened it now could still read it later
         yield draft
         if sync:
             for written in (*draft.rglob("*"), draft):
                 _sync(written)
+        if model:
+            copy_permissions(model, draft)
         draft.replace(path)
     except BaseException as error:
         _remove(draft)
@@ -50,6 +61,20 @@ def replacing(path: Path, *, sync: bool = True, unique: bool = False) -> Iterato
     if sync:
         with contextlib.suppress(OSError):  # some file systems cannot sync a folder
             _sync(path.parent)
+
+
+def copy_permissions(source: Path, target: Path) -> None:
+    """Open ``target`` to those who may use ``source``, and to nobody else."""
+    old, new = source.stat(), target.stat()
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+            with contextlib.suppress(PermissionError):
+                os.chown(target, owner, group)
+    with contextlib.suppress(PermissionError):  # some file systems have no permissions
+        shutil.copystat(source, target)  # unlike chmod, this takes an access control list along
+        os.utime(target)
+        if target.stat().st_gid != old.st_gid:
+            target.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG)
 
 
 def draft_of(path: Path) -> Path:

@@ -1,12 +1,20 @@
 """A store's ``manifest.json``, which says how its episodes were made."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mpsampler.store.files import replacing
 
-__all__ = ["FORMAT_VERSION", "MANIFEST", "is_store", "read_manifest", "write_manifest"]
+__all__ = [
+    "FORMAT_VERSION",
+    "MANIFEST",
+    "first_difference",
+    "is_store",
+    "read_manifest",
+    "write_manifest",
+]
 
 #: Format 1 has a file for each episode. Format 2 has many in a file, and may hold both kinds.
 FORMAT_VERSION = 2
@@ -50,3 +58,15 @@ def write_manifest(path: Path, facts: dict[str, Any], episodes: int | None) -> N
     manifest |= {**facts, "format_version": FORMAT_VERSION, "episodes": episodes}
     with replacing(path / MANIFEST) as draft:
         draft.write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def first_difference(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Such as ``config.horizon 5, not 3``, between two trees of JSON. A missing key is null."""
+    for key in {**then, **now}:
+        old, new = then.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            if inner := first_difference(old, new):
+                return f"{key}.{inner}"
+        elif old != new and json.dumps(old) != json.dumps(new):  # NaN is unequal to itself
+            return f"{key} {json.dumps(old)}, not {json.dumps(new)}"
+    return None

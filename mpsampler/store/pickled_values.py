@@ -16,7 +16,7 @@ from mpsampler.store.tagged_json import Pickled, encode, unpickled
 __all__ = ["pack_objects", "unpack_objects"]
 
 _SPACE_VALUES = ("observations", "last_observations", "actions")
-_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states")
+_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states", "final_states")
 
 
 def pack_objects(episode: AnyBatch, *, in_infos: bool) -> AnyBatch:

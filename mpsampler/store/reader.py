@@ -7,13 +7,13 @@ from pathlib import Path
 
 from mpsampler.data.multi_agent import AnyBatch, policy_batches
 from mpsampler.data.spec import EnvSpec
-from mpsampler.store.episode_files import list_files
+from mpsampler.store.episode_files import list_files, missing_file
 from mpsampler.store.episodes import concatenate, separate
 from mpsampler.store.files import PathLike
 from mpsampler.store.manifest import read_manifest
 from mpsampler.store.pickled_values import unpack_objects
 
-__all__ = ["EpisodeStore"]
+__all__ = ["EpisodeStore", "salvage"]
 
 
 class EpisodeStore:
@@ -42,7 +42,7 @@ class EpisodeStore:
         self._files = [file for file in files if self._count is None or file.first < self._count]
         self._cached: list[AnyBatch] = []
         if self._files[0].first if self._files else self._count:
-            raise self._missing(0)
+            raise missing_file(self._path, 0)
 
     @property
     def n_batches(self) -> int:
@@ -52,12 +52,7 @@ class EpisodeStore:
     def batch(self, index: int) -> AnyBatch:
         """The episodes of one file."""
         batch, pickled = self._read(index)
-        if pickled and not self._allow_pickle:
-            raise ValueError(
-                f"{self._path} holds pickled objects, and unpickling can run any code. If you "
-                "trust it, use --allow-pickle, or allow_pickle=True in Python."
-            )
-        return unpack_objects(batch) if pickled else batch
+        return _unpickled(batch, self._path, self._allow_pickle) if pickled else batch
 
     def batches(self, *, unpickle: bool = True) -> Iterator[AnyBatch]:
         """Each file's episodes. Without ``unpickle``, pickled values stay as placeholders."""
@@ -95,13 +90,26 @@ class EpisodeStore:
         end = file.first + len(batch.episode_ids)
         expected = self._files[index + 1].first if index + 1 < self.n_batches else self._count
         if expected is not None and end < expected:
-            raise self._missing(end)
+            raise missing_file(self._path, end)
         if expected is not None and end > expected:  # a writer has added to it since it was opened
             batch = concatenate(list(separate(batch, file.first))[: expected - file.first])
         return batch, pickled
 
-    def _missing(self, episode: int) -> ValueError:
-        return ValueError(
-            f"The file with episode {episode} is missing from {self._path}. Resume the rollout to "
-            "make it again."
+
+def salvage(path: PathLike, *, allow_pickle: bool = False) -> Iterator[AnyBatch]:
+    """A batch for each file that is left in a store from which some are missing.
+
+    Add them to a new ``StoreWriter`` to get a store that opens again.
+    """
+    for file in list_files(Path(path)):
+        batch, pickled = file.read()
+        yield _unpickled(batch, Path(path), allow_pickle) if pickled else batch
+
+
+def _unpickled(batch: AnyBatch, path: Path, allow_pickle: bool) -> AnyBatch:
+    if not allow_pickle:
+        raise ValueError(
+            f"{path} holds pickled objects, and unpickling can run any code. If you trust it, use "
+            "--allow-pickle, or allow_pickle=True in Python."
         )
+    return unpack_objects(batch)

@@ -5,16 +5,20 @@ one file ends depends only on the episodes, and not on when they were flushed.
 """
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch
-from mpsampler.store.episode_files import EpisodeFile, list_files
+from mpsampler.data.nest import Array
+from mpsampler.store.episode_files import EpisodeFile, list_files, missing_file
 from mpsampler.store.episodes import concatenate, copy_of, separate
 from mpsampler.store.files import UNFINISHED, PathLike, check_writable, locked, remove_drafts
-from mpsampler.store.manifest import MANIFEST, read_manifest, write_manifest
+from mpsampler.store.manifest import MANIFEST, first_difference, read_manifest, write_manifest
 from mpsampler.store.pickled_values import pack_objects
+from mpsampler.store.tagged_json import decode, encode
 
 __all__ = ["StoreWriter"]
 
@@ -25,7 +29,8 @@ _FILE_BYTES = 1 << 20
 class StoreWriter:
     """Adds episodes to a store, which it locks until it is closed. Use it in a ``with`` block.
 
-    What the folder holds is left alone until there is an episode to add.
+    What the folder holds is left alone until there is an episode to add. A store holds one kind
+    of episode: those with other spaces are refused, and so is resuming with other settings.
 
     Args:
         path: The store's folder. It is made if need be.
@@ -35,9 +40,11 @@ class StoreWriter:
 
     Attributes:
         resumed: The manifest of the store that is being continued, if one is.
+        gaps: The episodes of the files that are missing from that store. Nothing can be added
+            until ``fill`` has been given them.
 
     Raises:
-        ValueError: If the folder is in use, or holds something that may not be replaced.
+        ValueError: If the folder is in use, is damaged, or holds what may not be replaced.
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class StoreWriter:
         with contextlib.ExitStack() as stack:
             created = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(path, f"Another rollout is writing {path}."))
+            stack.enter_context(locked(path, f"Another rollout or trainer is writing {path}."))
             if created:
                 stack.callback(_remove_if_empty, path)
             self._old = None
@@ -66,10 +73,12 @@ class StoreWriter:
                         f"{path} exists. Use --resume or --overwrite, or another name."
                     )
             check_writable(path / MANIFEST)
+            self.resumed = self._old if resume else None
+            self._spaces = _Spaces(path)
+            self.gaps: list[range] = []
+            self._kept = self._survey() if self.resumed else 0
             self._cleanup = stack.pop_all()
-        self.resumed = self._old if resume else None
         self._facts: dict[str, Any] = self.resumed or {}
-        self._kept: int | None = None if self.resumed else 0
         self._started = self._unsaved = False
         # The last file's first episode, and its episodes so far.
         self._first = self._nbytes = 0
@@ -85,12 +94,37 @@ class StoreWriter:
             expected += len(batch.episode_ids)
             yield batch
 
+    def fill(self, gap: range, episodes: Iterable[AnyBatch]) -> None:
+        """Write one of the ``gaps`` again, from a batch for each of its episodes."""
+        self._first = gap.start
+        try:
+            for _, episode in zip(gap, episodes, strict=True):
+                self._spaces.check(episode)
+                self._write(pack_objects(episode, in_infos=self._allow_pickle))
+            self.flush()
+        finally:
+            self._episodes, self._nbytes, self._unsaved = [], 0, False
+        self.gaps.remove(gap)
+
     def keep(self, episodes: int) -> None:
-        """Continue after only this many of the ``stored`` episodes. Call it before ``add``."""
+        """Discard all but this many of the ``stored`` episodes. Call it before ``add``."""
         self._kept = episodes
 
     def describe(self, **facts: Any) -> None:
-        """Say what the manifest holds, such as the ``seed`` and a dict of ``settings``."""
+        """Say what the manifest holds, such as the ``seed`` and a dict of ``settings``.
+
+        Raises:
+            ValueError: If a store that is being continued has a gap, or other ``settings``. One
+                that it lacks is not compared, since an earlier release may not have recorded it.
+        """
+        self._refuse_gaps()
+        if self.resumed:
+            then, now = self.resumed["settings"], json.loads(json.dumps(facts.get("settings", {})))
+            if change := first_difference(then, {key: now.get(key) for key in then}):
+                raise ValueError(
+                    f"{self._path} is a store from another kind of run: it was made with {change}. "
+                    "Choose another folder."
+                )
         self._facts = facts
 
     def mark(self) -> None:
@@ -100,13 +134,11 @@ class StoreWriter:
 
     def add(self, batch: AnyBatch) -> None:
         """Add each episode or fragment, numbered on from the last. ``flush`` writes them."""
+        self._spaces.check(batch)
         for episode in separate(batch, 0):
             episode = pack_objects(episode, in_infos=self._allow_pickle)
             self._start()
-            self._append(episode)
-            self._unsaved = True
-            if self._is_full:
-                self.flush()
+            self._write(episode)
 
     def flush(self) -> None:
         """Write what has been added, so that a kill cannot lose it."""
@@ -139,6 +171,27 @@ class StoreWriter:
     def _is_full(self) -> bool:
         return len(self._episodes) >= _FILE_EPISODES or self._nbytes >= _FILE_BYTES
 
+    def _survey(self) -> int:
+        """Note the spaces and the gaps of what is stored. Returns the next episode's number."""
+        end = 0
+        for file in list_files(self._path):
+            if file.first > end:
+                self.gaps.append(range(end, file.first))
+            batch = file.read()[0]
+            self._spaces.note(batch)
+            end = file.first + len(batch.episode_ids)
+        return end
+
+    def _refuse_gaps(self) -> None:
+        if self.gaps:
+            raise missing_file(self._path, self.gaps[0].start)
+
+    def _write(self, episode: AnyBatch) -> None:
+        self._append(episode)
+        self._unsaved = True
+        if self._is_full:
+            self.flush()
+
     def _append(self, episode: AnyBatch) -> None:
         index = self._first + len(self._episodes)
         self._nbytes += episode.nbytes
@@ -150,8 +203,7 @@ class StoreWriter:
         """At each point on the way, the manifest is true of the episodes beside it."""
         if self._started:
             return
-        if self._kept is None:
-            self._kept = sum(len(batch.episode_ids) for batch in self.stored())
+        self._refuse_gaps()
         files = list_files(self._path)
         kept = [file for file in files if file.first < self._kept]
         if self._old is not None:
@@ -167,6 +219,45 @@ class StoreWriter:
                 self._append(episode)
             self._unsaved = len(self._episodes) < len(last.episode_ids)
             self.flush()
+
+
+class _Spaces:
+    """The spaces of a store's episodes, by policy id. A single agent's are under None."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known: dict[Any, tuple[Any, Any]] = {}
+
+    def note(self, batch: AnyBatch) -> None:
+        self._known |= _spaces_of(batch)
+
+    def check(self, batch: AnyBatch) -> None:
+        """A file has one record of its spaces, so it would give other episodes the wrong ones."""
+        found = _spaces_of(batch)
+        if self._known and found and (None in found) != (None in self._known):
+            raise ValueError(f"{self._path} cannot mix single-agent and multi-agent episodes.")
+        for policy_id, now in found.items():
+            then = self._known.get(policy_id, now)
+            if then != now and _as_stored(then) != _as_stored(now):
+                raise ValueError(
+                    f"{self._path} holds episodes of an env that observes {then[0]} and acts in "
+                    f"{then[1]}, but these have {now[0]} and {now[1]}. Choose another folder."
+                )
+        self._known |= found
+
+
+def _spaces_of(batch: AnyBatch) -> dict[Any, tuple[Any, Any]]:
+    parts = {None: batch} if isinstance(batch, EpisodeBatch) else batch
+    return {
+        policy_id: (part.env_spec.observation_space, part.env_spec.action_space)
+        for policy_id, part in parts.items()
+    }
+
+
+def _as_stored(spaces: tuple[Any, Any]) -> Any:
+    """A custom space is stored as only its name, shape and dtype."""
+    arrays: dict[str, Array] = {}
+    return decode(encode(spaces, arrays), arrays)
 
 
 def _remove_if_empty(folder: Path) -> None:

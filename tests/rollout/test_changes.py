@@ -1,5 +1,6 @@
 """Noticing that an agent has changed, and other guards of a rollout."""
 
+import json
 import signal
 import sys
 from functools import partial
@@ -15,6 +16,7 @@ from mpsampler.rollout import commands, load_episodes, running
 from mpsampler.rollout.compare import compare_agents
 from mpsampler.rollout.summary import RolloutStats
 from mpsampler.train import ESTrainer
+from tests.failures.helpers import run_python
 from tests.rollout.doubles import Walk
 from tests.train.doubles import Duel
 from tests.train.test_guards import Dial
@@ -32,7 +34,12 @@ def act(seen): return np.zeros(len(seen), int)
 @pytest.fixture(autouse=True)
 def _forget_module():
     yield
-    sys.modules.pop("own_policy", None)
+    forget("own_policy", "lab")
+
+
+def forget(*packages):
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 @pytest.mark.parametrize("held", ["W", "[{'a': W.tolist()}]", "types.SimpleNamespace(w=W, r=RNG)"])
@@ -117,6 +124,89 @@ def test_compare_refuses_an_edited_module():
         Path("own_policy.py").write_text(MODULE.format(held))
         errors.append(compare_agents(agents, "out", episodes=1, workers=1, video=False)[0]["error"])
     assert errors == [None, "own_policy.py has changed since it was imported. Restart Python."]
+
+
+TASK = """
+import gymnasium
+{}
+class Paying(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        return 0, {{}}
+    def step(self, action):
+        {}
+        return 0, physics.PAY, True, False, {{}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("env", "imports"),
+    [
+        ("lab.task:Paying", ("from lab.laws import physics", "")),
+        ("lab.task:Paying", ("", "from .laws import physics")),
+        ("Paying-v0", ("", "import lab.laws.physics as physics")),
+    ],
+)
+def test_an_edit_to_what_the_env_imports_is_noticed(roll, env, imports, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(Path.cwd())
+    spec = gymnasium.envs.registration.EnvSpec("Paying-v0", "lab.task:Paying")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    Path("lab/laws").mkdir(parents=True)
+    Path("lab/task.py").write_text(TASK.format(*imports))
+
+    def compare(pay):
+        forget("lab")
+        Path("lab/laws/physics.py").write_text(f"PAY = {pay}")
+        Path("lab/unused.py").write_text(f"RAN = {np.random.default_rng().random()}")
+        (row,) = compare_agents("random", "out", env=env, episodes=1, backend="local", video=False)
+        return row["mean_return"], row["reused"]
+
+    assert [compare(1), compare(1)] == [(1, False), (1, True)]
+    for episodes in 1, 2:
+        roll(env=env, episodes=episodes, out="s", resume=True)
+    assert compare(250) == (250, False)
+    with pytest.raises(ValueError, match=r"other code in the module lab\.laws\.physics"):
+        roll(env=env, episodes=3, out="s", resume=True)
+
+
+def test_a_script_may_be_edited_to_resume_but_not_its_env():
+    def run(pay, episodes):
+        script = (
+            TASK.format(f"PAY = {pay}", "").replace("physics.", "")
+            + f"""
+from mpsampler.rollout import run_rollout
+try:
+    run_rollout("random", env=Paying, episodes={episodes}, out="s", resume=True, backend="local")
+except ValueError as error:
+    assert "other code in the module __main__" in str(error)
+"""
+        )
+        run_python("-c", script)
+        return load_episodes("s").rewards.tolist()
+
+    assert [run(1, 1), run(1, 2), run(5, 3)] == [[1], [1, 1], [1, 1]]
+
+
+def test_compare_runs_again_after_an_upgrade(monkeypatch):
+    Path("site/simulator.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend("site")
+    options = {"env": "CartPole-v1", "episodes": 1, "backend": "local", "video": False}
+    for record, reused in ("old", False), ("old", True), ("new", False):
+        Path("site/simulator.dist-info/RECORD").write_text(record)
+        assert compare_agents("random", "out", **options)[0]["reused"] == reused
+
+
+def test_a_store_resumes_after_an_upgrade_that_added_config_keys(roll):
+    ESTrainer({}, "CartPole-v1").save("run")
+    roll("run", env=None, episodes=1, out="s")
+    manifest = json.loads(Path("s/manifest.json").read_text())
+    settings = manifest["settings"]
+    del settings["code"], settings["config"]["check_finite"], settings["config"]["horizon"]
+    Path("s/manifest.json").write_text(json.dumps(manifest))
+    assert roll("run", env=None, episodes=2, out="s", resume=True).episodes == 2
+    with pytest.raises(ValueError, match=r"config\.horizon null, not 3"):
+        roll("run", env=None, episodes=3, out="s", resume=True, config={"horizon": 3})
 
 
 def test_resume_without_a_store_does_not_skip_the_video(roll):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from mpsampler.store.files import draft_of, locked, remove_drafts, replacing
@@ -60,3 +62,17 @@ def test_lock_keeps_a_second_writer_out_until_it_ends(tmp_path):
         pass
     with locked(tmp_path, "still busy"):
         pass
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_rewritten_file_keeps_its_permissions_and_is_private_meanwhile(tmp_path, mode):
+    old, new = tmp_path / "old", tmp_path / "new"
+    old.touch()
+    old.chmod(mode)
+    os.utime(old, (0, 0))
+    for path in old, new:
+        with replacing(path, like=old) as draft:
+            draft.write_text("secret")
+            assert draft.stat().st_mode & 0o077 == 0
+        assert (path.stat().st_mode & 0o777, path.read_text()) == (mode, "secret")
+        assert path.stat().st_mtime > 0

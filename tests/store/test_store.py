@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 import mpsampler as mps
 from mpsampler.rollout import describe, load_episodes, run_rollout
-from mpsampler.store import EpisodeStore, StoreWriter
+from mpsampler.store import EpisodeStore, StoreWriter, salvage
+from tests import games
 from tests.rollout.doubles import HERE, Sampled, Walk, check_against_env, contents, lean
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -74,6 +75,84 @@ def test_fragments_are_appended_across_writers(small_files):
         np.testing.assert_array_equal(getattr(stored, name), getattr(expected, name))
     with pytest.raises(ValueError, match="no seeds of their own"):
         run_rollout("random", env=Walk, out="s", resume=True, **LOCAL)
+
+
+def episodes_of(env, n=1, policy=lambda seen: np.zeros(len(seen), int)):
+    with mps.LocalSampler(policy, env, n_workers=1) as sampler:
+        return sampler.obtain_episodes(n, seed=0)
+
+
+def test_a_store_with_a_gap_is_refused_and_can_be_salvaged(small_files):
+    batch = episodes_of(Walk, 9)
+    with StoreWriter("s") as writer:
+        writer.add(batch)
+    Path("s/episode-000003.npz").unlink()
+    before = contents("s")
+    for write in lambda w: w.add(batch), StoreWriter.finish, StoreWriter.describe:
+        with StoreWriter("s", resume=True) as writer:
+            with pytest.raises(ValueError, match=r"episode 3 is missing.*salvage"):
+                write(writer)
+            assert writer.gaps == [range(3, 6)]
+    assert contents("s") == before
+    with StoreWriter("rest") as writer:
+        for left in salvage("s"):
+            writer.add(left)
+    assert load_episodes("rest").lengths.tolist() == batch.lengths[[0, 1, 2, 6, 7, 8]].tolist()
+
+
+def test_a_rollout_makes_only_the_missing_files_again(small_files):
+    options = {"env": Walk, "episodes": 11, "out": "s", **LOCAL}
+    whole, before = run_rollout("random", **options), contents("s")
+    for first in 0, 6:
+        Path(f"s/episode-{first:06}.npz").unlink()
+    written = Path("s/episode-000003.npz").stat().st_mtime_ns
+    assert run_rollout("random", resume=True, **options) == whole
+    assert contents("s") == before
+    assert Path("s/episode-000003.npz").stat().st_mtime_ns == written
+
+
+def test_a_store_takes_no_episodes_of_another_env():
+    def box(high):
+        return episodes_of(lambda: Sampled(spaces.Box(0, high, (2,))))
+
+    run_rollout("random", env=games.simple_spread, episodes=1, out="game", **LOCAL)
+    for _ in range(2):  # in a new store, and in one that is continued
+        with StoreWriter("s", resume=True) as writer:
+            writer.add(box(1))
+            with pytest.raises(ValueError, match=r"observes Box\(0.0, 1.0.*have Box\(0.0, 2.0"):
+                writer.add(box(2))
+    with StoreWriter("s", resume=True) as writer, pytest.raises(ValueError, match="cannot mix"):
+        writer.add(load_episodes("game"))
+    assert len(EpisodeStore("s")) == 2
+
+
+def test_a_store_is_continued_only_with_its_own_settings():
+    def write(**settings):
+        with StoreWriter("s", resume=True) as writer:
+            writer.describe(settings=settings)
+            writer.add(episodes_of(Walk))
+
+    write(env_config={"size": (1, 2)})
+    write(env_config={"size": (1, 2)}, added_by_an_upgrade=1)
+    with pytest.raises(ValueError, match=r"env_config\.g null, not 5"):
+        write(env_config={"size": (1, 2), "g": 5}, added_by_an_upgrade=1)
+    assert len(EpisodeStore("s")) == 2
+
+
+def test_a_private_store_stays_private(small_files):
+    run_rollout("random", env=Walk, episodes=2, out="s", **LOCAL)
+    for file in Path("s").iterdir():
+        file.chmod(0o600)
+    run_rollout("random", env=Walk, episodes=5, out="s", resume=True, **LOCAL)
+    assert [file.stat().st_mode & 0o777 for file in Path("s").iterdir()] == [0o600] * 3
+
+
+def test_recurrent_states_are_kept():
+    batch = episodes_of(Walk, 2)
+    batch.initial_states, batch.final_states = {"h": np.eye(2)}, {"h": np.eye(2) + 1}
+    with StoreWriter("s") as writer:
+        writer.add(batch)
+    assert load_episodes("s").final_states["h"].tolist() == [[2, 1], [1, 2]]
 
 
 def test_keys_stay_text():

@@ -46,18 +46,18 @@ def digest_of_files(source: str | Path) -> str:
     return total.hexdigest()
 
 
-def digest_of_agent(agent: LoadedAgent, *names: str) -> str:
-    """Of the weights, what shapes their use, and the modules that the agent and ``names`` name.
+def digest_of_agent(agent: LoadedAgent) -> str:
+    """Of the weights, what shapes their use, and the module that the agent names.
 
     No path counts, because checkpoints get moved, and replaced by later ones.
 
     Raises:
-        ValueError: If such a module has been edited since it was imported.
+        ValueError: If that module has been edited since it was imported.
     """
     total = hashlib.sha256()
-    own, *others = (sys.modules.get(n.rpartition(":")[0]) for n in (agent.algorithm, *names))
-    for module in filter(None, (own, *others)):
-        total.update(digest_of_module(module))
+    own = sys.modules.get(agent.algorithm.rpartition(":")[0])
+    if own:
+        total.update(digest_of_module(own))
     for piece in _contents(agent, own):
         total.update(piece)
     return total.hexdigest()

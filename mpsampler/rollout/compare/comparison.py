@@ -10,6 +10,7 @@ from typing import Literal
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.errors import one_line
+from mpsampler.rollout.agents.sources import digest_of_installation
 from mpsampler.rollout.compare import folders
 from mpsampler.rollout.compare.agent_list import Agents, read_agents
 from mpsampler.rollout.compare.charts import Style
@@ -63,7 +64,8 @@ def compare_agents(
             and a ``path`` for each agent, and optionally ``env_name``, ``env_config``,
             ``wrapper``, ``vec_normalize``, ``unit_mask`` and ``run_name``.
         out: A folder. Episodes that an earlier comparison finished there are reused, unless the
-            agent or a setting that affects them has changed.
+            agent, a setting that affects them, its or its env's code, or an installed package
+            has changed.
         env: The ``env_name`` of agents that have none.
         episodes: How many each agent runs. Episode k is seeded from ``(seed, k)``.
         workers: The number of processes; by default one for each CPU. It changes no result.
@@ -99,6 +101,7 @@ def compare_agents(
         normalize=normalize,
         video=bool(video),
         force_rewrite=bool(force_rewrite),
+        installation=digest_of_installation(),
     )
     workers = None if workers is None else whole_number("workers", workers)
     if not os.fspath(out):

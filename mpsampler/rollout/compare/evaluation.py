@@ -14,7 +14,7 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.returns import episode_returns
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.errors import as_value_error, one_line
-from mpsampler.rollout.agents import digests
+from mpsampler.rollout.agents import digests, sources
 from mpsampler.rollout.agents.action_masks import note_legal_actions
 from mpsampler.rollout.agents.layers import with_hooks
 from mpsampler.rollout.agents.loading import LoadedAgent, import_object, open_agent
@@ -117,7 +117,9 @@ class Evaluation:
             "agent": spec.source if isinstance(spec.source, str) else "checkpoint",
             "env": result.env,
             "files": files,
-            "code": digests.digest_of_agent(agent, result.env, *spec.wrappers),
+            "weights": digests.digest_of_agent(agent),
+            "code": sources.digests_of_code(agent),
+            "installation": self._settings.installation,
             **{name: getattr(self._settings, name) for name in _SAMPLING_SETTINGS},
             **{name: as_json(value) for name, value in variant.items() if value},
         }

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.store.files import locked, replacing
+from mpsampler.store.files import copy_permissions, locked, replacing
 
 FORMAT_VERSION = 1
 
@@ -75,6 +75,7 @@ def commit(draft: Path, folder: Path, recipe: Mapping[str, Any]) -> None:
     with replacing(draft / _RECIPE) as file:
         file.write_text(json.dumps(recipe, indent=2) + "\n")
     if folder.exists():
+        copy_permissions(folder, draft)
         (folder / _RECIPE).unlink(missing_ok=True)  # first, so that half a folder is never reused
         shutil.rmtree(folder)
     draft.rename(folder)

@@ -26,7 +26,11 @@ COLUMNS = (
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of ``compare_agents`` that are the same for every agent."""
+    """The arguments of ``compare_agents`` that are the same for every agent.
+
+    Attributes:
+        installation: A digest of the packages that are installed.
+    """
 
     episodes: int
     seed: int
@@ -38,6 +42,7 @@ class Settings:
     normalize: str
     video: bool
     force_rewrite: bool
+    installation: str
 
 
 @dataclass

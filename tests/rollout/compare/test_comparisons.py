@@ -157,15 +157,16 @@ def test_activations_are_the_layers_outputs_and_change_no_episode():
     assert compare(agents, activations=True)["net"]["reused"]
 
 
-def test_first_format_is_still_read_and_reused():
+def test_first_format_is_still_read_but_does_not_say_which_code_made_it():
     shutil.copytree(SAMPLE, "out")
+    assert load_episodes(next(SAMPLE.glob("agents/*/episodes"))).lengths.tolist() == [3]
     with np.load("out/fingerprints.npz") as saved:
         old = dict(saved)
     with open("out/summary.csv", encoding="utf-8-sig", newline="") as file:
         (old_row,) = csv.DictReader(file)
     agents = [{"name": "random", "path": "random", "env_name": "CartPole-v1"}]
     row = compare(agents, episodes=1, length=8, max_episode_length=3, video=True)["random"]
-    assert (row["reused"], row["note"], row["mean_return"]) == (True, None, 3)
+    assert (row["reused"], row["note"], row["mean_return"]) == (False, None, 3)
     assert list(row)[: len(old_row)] == list(old_row)
     with np.load("out/fingerprints.npz") as saved:
         assert old["format_version"] == 1
