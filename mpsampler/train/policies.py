@@ -6,22 +6,30 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from mpsampler import EnvSpec, MeanStdFilter
 from mpsampler.data.nest import Array, Nest, take
+from mpsampler.networks.actions import ActionCoder, Choices
+from mpsampler.networks.encoding import Encoder, as_batch
+from mpsampler.networks.masks import mask_of
 from mpsampler.policies import mlp
-from mpsampler.train.actions import ActionCoder, Choices
 from mpsampler.train.config.keys import ConfigError
-from mpsampler.train.encoding import Encoder, Inputs, as_batch
 
 Weights = dict[str, Array]
 
 #: Version 1 has unscaled Box actions and rewards, and convolves fewer kinds of image.
 VERSION = 2
+
+
+class Inputs(NamedTuple):
+    """An encoder's features, and which scores are legal: None if all are."""
+
+    features: Array
+    mask: Array | None
 
 
 class Policy:
@@ -51,14 +59,12 @@ class Policy:
     def actions(self) -> ActionCoder:
         return ActionCoder(self.action_space, scaled=self.version > 1)
 
+    def inputs(self, observations: Nest) -> Inputs:
+        return Inputs(self.encoder(observations), self.actions.legal(mask_of(observations)))
+
     def get_actions(self, observations: Nest) -> tuple[Nest, dict[str, Array]]:
         """The actions for a batch of observations that have passed the filter, and infos."""
-        inputs = self.encoder(observations)
-        if inputs.mask is not None and inputs.mask.shape[1:] != (self.actions.n_scores,):
-            raise ValueError(
-                f"An action_mask of shape {inputs.mask.shape[1:]} does not fit {self.action_space}."
-            )
-        choices, infos = self._choose(inputs)
+        choices, infos = self._choose(self.inputs(observations))
         return self.actions.decode(choices), infos
 
     def compute_single_action(

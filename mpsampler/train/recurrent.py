@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data import entries
 from mpsampler.data.nest import Array, Nest
-from mpsampler.train import networks
-from mpsampler.train.actions import Choices
+from mpsampler.networks import layers, memory
+from mpsampler.networks.actions import Choices
+from mpsampler.networks.encoding import as_batch
 from mpsampler.train.algorithms.actor_critic import Steps, StochasticPolicy, add_log_std
-from mpsampler.train.encoding import Inputs, as_batch
+from mpsampler.train.policies import Inputs
 from mpsampler.train.torch_policy import Exported
 
 
@@ -27,8 +28,8 @@ class RecurrentActorCritic(nn.Module):
         self.lstm = nn.LSTM(width + policy.n_previous, size)
         for name, weight in self.lstm.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(weight)
-        self.head = networks.linear(size, policy.n_outputs, 0.01)
-        self.value_head = networks.linear(size, 1, 1.0)
+        self.head = layers.linear(size, policy.n_outputs, 0.01)
+        self.value_head = layers.linear(size, 1, 1.0)
         add_log_std(self, policy)
 
     def forward(
@@ -41,13 +42,10 @@ class RecurrentActorCritic(nn.Module):
 
     def evaluate(self, steps: Steps) -> tuple[Tensor, Tensor]:
         """The actor's outputs and the critic's values, for whole sequences laid end to end."""
-        x = torch.cat([self.body(networks.as_floats(steps["features"])), steps["previous"]], 1)
-        positions = steps["positions"]
-        starts = positions == 0
-        places = positions, starts.cumsum(0) - 1
-        h, c = steps["h"][starts], steps["c"][starts]
-        padded = x.new_zeros(int(positions.max()) + 1, len(h), x.shape[1]).index_put(places, x)
-        hidden = self.lstm(padded, (h[None], c[None]))[0][places]
+        x = torch.cat([self.body(layers.as_floats(steps["features"])), steps["previous"]], 1)
+        starts = steps["positions"] == 0
+        state = [steps[name][starts, None] for name in "hc"]
+        hidden = memory.unroll(self.lstm, x, steps["positions"], state)
         return self.head(hidden), self.value_head(hidden).squeeze(1)
 
 
@@ -128,12 +126,12 @@ class LSTMPolicy(StochasticPolicy):
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         if len(inputs.features) != len(self._rows["h"]):
             self._rows = self._blank_rows(len(inputs.features))
-        features = networks.as_floats(torch.from_numpy(inputs.features))
+        rows = (torch.from_numpy(own).to(self.device) for own in self._rows.values())
         with torch.no_grad():
-            outputs, h, c = self.network(features, *map(torch.from_numpy, self._rows.values()))
-            values = self.network.value_head(h).numpy()[:, 0] if self.reports_value else None
-        choices, infos = self._draw(inputs, outputs.numpy(), values)
-        state = {"h": h.numpy(), "c": c.numpy()}
+            outputs, h, c = self.network(self._tensor(inputs.features), *rows)
+            values = self.network.value_head(h).cpu().numpy()[:, 0] if self.reports_value else None
+        choices, infos = self._draw(inputs, outputs.cpu().numpy(), values)
+        state = {"h": h.cpu().numpy(), "c": c.cpu().numpy()}
         self._rows |= state
         return choices, infos if self.reports_value else infos | state
 

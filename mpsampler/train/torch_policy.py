@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from mpsampler import EnvSpec
 from mpsampler.data.nest import Array
-from mpsampler.integrations.torch.numpy_forward import (
+from mpsampler.networks import layers
+from mpsampler.networks.encoding import Encoder
+from mpsampler.networks.numpy_forward import (
     NumpyForward,
     is_unmodified,
     torch_is_unmodified,
 )
-from mpsampler.train import networks
-from mpsampler.train.encoding import Encoder
+from mpsampler.train import bodies
 from mpsampler.train.policies import Policy, Weights
 from mpsampler.train.rllib.model_v2 import ModelV2Body, is_model_v2
 
@@ -30,16 +31,17 @@ _MODEL_V2_FEATURES = 256  # RLlib's default for the layer below DQN's heads
 class TorchPolicy(Policy):
     """Its ``network`` maps features to the outputs that ``ActionCoder`` describes.
 
-    The network stays on the CPU, and in eval mode, so that the learner sees the function that the
-    workers ran.
+    The network stays in eval mode, so that the learner sees the function that the workers ran.
 
     Attributes:
         value_scale: Turns the network's values into the units of the env's rewards.
+        device: Where it acts. That is the CPU, but for the copy that does parent inference.
     """
 
     #: The keys outside ``model`` that shape the network. They join the policy's ``model``.
     _network_keys: ClassVar[tuple[str, ...]] = ()
     value_scale = 1.0
+    device = torch.device("cpu")
     has_model_v2 = False  # for pickles that do not say
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
@@ -55,21 +57,30 @@ class TorchPolicy(Policy):
 
     def make_body(self) -> tuple[nn.Module, int]:
         if not self.has_model_v2:
-            return networks.make_body(self.encoder, self.model, self.version)
+            return bodies.make_body(self.encoder, self.model, self.version)
         body = ModelV2Body(self, [_MODEL_V2_FEATURES, *self.model.get("hiddens", ())][-1])
         return body, body.width
 
+    def act_on(self, device: torch.device) -> None:
+        self.network, self.device = self.network.to(device), device
+
+    def set_param_values(self, weights: Mapping[str, Any]) -> None:
+        if self.device.type == "cpu":
+            super().set_param_values(weights)
+        else:
+            self.network.load_state_dict({key: torch.tensor(x) for key, x in weights.items()})
+
     def adopt(self, signature: Mapping[str, Any]) -> None:
-        before = networks.choose_filters(self.encoder, self.model, self.version)
+        before = bodies.choose_filters(self.encoder, self.model, self.version)
         super().adopt(signature)
-        filters = networks.choose_filters(self.encoder, self.model, self.version)
+        filters = bodies.choose_filters(self.encoder, self.model, self.version)
         if filters != before and "custom_model" in self.model:
             self.network = self._new_network(0)
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
-        module, inputs = self._exported(preprocessing)
         batch = torch.export.Dim("batch")
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), self.device:
+            module, inputs = self._exported(preprocessing)
             # A TorchModelV2 keeps activations for its value_function, which is not exported.
             warnings.filterwarnings("ignore", "The tensor attribute.* assigned during export")
             program = torch.export.export(module, inputs, dynamic_shapes=[{0: batch}] * len(inputs))
@@ -92,13 +103,17 @@ class TorchPolicy(Policy):
         hidden = body(network.body, features) if plain and features.dtype != np.uint8 else None
         return None if hidden is None else head(network.head, hidden)
 
+    def _tensor(self, features: Array) -> Tensor:
+        """Pixels move to the device as bytes."""
+        return layers.as_floats(torch.from_numpy(features).to(self.device))
+
     def _new_network(self, seed: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]), networks.threads(1):
+        with torch.random.fork_rng(devices=[]), layers.threads(1), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             return self._build().float().eval()
 
     def _arrays(self) -> Weights:
-        return {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
+        return {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
 
     def _exported(self, preprocessing: Mapping[str, Array]) -> tuple[nn.Module, tuple[Tensor, ...]]:
         """The module to export, and examples of its arguments."""

@@ -53,7 +53,7 @@ def test_images_beside_vectors_are_learnt_from(make, run):
     policy = trainer.get_policy()
     batch = map_nest(lambda x: np.stack([x, x]), space.sample())
     batch["speed"][1] += 1
-    outputs = policy.network(torch.from_numpy(policy.encoder(batch).features))
+    outputs = policy.network(torch.from_numpy(policy.encoder(batch)))
     assert not torch.allclose(*outputs)
 
 

@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 import torch
 
+from mpsampler.train.algorithms import optimiser as optimiser_module
 from mpsampler.train.algorithms.optimiser import Optimiser
 from tests.train.doubles import flat_weights
 
 
-def test_agrees_with_plain_adam_across_a_checkpoint():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_agrees_with_plain_adam_across_a_checkpoint(monkeypatch, as_on_a_gpu):
+    monkeypatch.setattr(optimiser_module, "_is_flattened", lambda device: not as_on_a_gpu)
     rng, ours = np.random.default_rng(0), torch.nn.Linear(3, 2)
     for weight in ours.parameters():
         weight.data.copy_(torch.tensor(rng.normal(size=weight.shape)))
-    theirs = copy.deepcopy(ours)
+    theirs, place = copy.deepcopy(ours), ours.weight.data_ptr()
     oracle = torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-2, foreach=False)
     state = Optimiser(ours, 1e-2).get_state()
     for inputs in torch.tensor(rng.normal(size=(2, 60, 3)), dtype=torch.float32):
@@ -30,6 +33,20 @@ def test_agrees_with_plain_adam_across_a_checkpoint():
             oracle.step()
         state = optimiser.get_state()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
+    assert not as_on_a_gpu or ours.weight.data_ptr() == place  # where cuDNN expects it
+
+
+@pytest.mark.parametrize(
+    ("run", "config"), [("PPO", {}), ("PPO", {"model": {"use_lstm": True}}), ("DQN", {})]
+)
+def test_torchs_default_device_changes_nothing(make, run, config):
+    plain = make(run, **config)
+    plain.train()
+    with torch.device("meta"):
+        trainer = make(run, **config)
+        trainer.train()
+        trainer.restore(trainer.save("out"))
+    assert (flat_weights(trainer) == flat_weights(plain)).all()
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from mpsampler.data.nest import Array
-from mpsampler.train import networks
-from mpsampler.train.actions import Choices
+from mpsampler.networks import layers
+from mpsampler.networks.actions import Choices
 from mpsampler.train.algorithms.actor_critic import (
     Steps,
     StochasticPolicy,
     add_log_std,
-    log_prob_and_entropy,
+    judge,
 )
 from mpsampler.train.algorithms.learner import Learner
 from mpsampler.train.config.keys import ConfigError
-from mpsampler.train.encoding import Inputs
+from mpsampler.train.policies import Inputs
 from mpsampler.train.rllib.model_v2 import ModelV2ActorCritic
 
 
@@ -23,7 +23,7 @@ class Actor(nn.Module):
     def __init__(self, policy: "ActorPolicy") -> None:
         super().__init__()
         self.body, width = policy.make_body()
-        self.head = networks.linear(width, policy.n_outputs, 0.01)
+        self.head = layers.linear(width, policy.n_outputs, 0.01)
         add_log_std(self, policy)
 
     def forward(self, features: Tensor) -> Any:
@@ -49,5 +49,5 @@ class ActorLearner(Learner[ActorPolicy]):
     def evaluate_actions(self, arrays: dict[str, Array]) -> tuple[Tensor, Tensor]:
         """Each step's log-probability and the mean entropy, from the policy's ``step_arrays``."""
         steps: Steps = {name: self.tensor(array) for name, array in arrays.items()}
-        outputs = self.network(networks.as_floats(steps["features"]))
-        return log_prob_and_entropy(self.policy.actions, self.network, outputs, steps)
+        outputs = self.network(layers.as_floats(steps["features"]))
+        return judge(self.policy, self.network, outputs, steps)

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mpsampler.data.nest import Array
-from mpsampler.train.actions import Choices
+from mpsampler.networks.actions import Choices, refuse_nan
 from mpsampler.train.algorithms.dqn import DQNPolicy, DQNTrainer
 from mpsampler.train.config.keys import Rule, unused, whole
-from mpsampler.train.encoding import Inputs
 from mpsampler.train.experience.inputs import IOContext
 from mpsampler.train.experience.streaming import Arrival, BatchStream, refuse_input
+from mpsampler.train.policies import Inputs
 
 
 class ApexPolicy(DQNPolicy):
@@ -23,6 +23,7 @@ class ApexPolicy(DQNPolicy):
         scores = None if self.reports_value else self._in_numpy(inputs.features)
         if scores is None:
             return super()._choose(inputs)
+        refuse_nan(scores.sum())
         if self.explore:
             at_random = self.rng.random(len(scores)) < self.network.epsilon.item()
             scores[at_random] = self.rng.random((at_random.sum(), self.n_outputs))

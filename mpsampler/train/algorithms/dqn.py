@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from mpsampler import EpisodeBatch, MeanStdFilter
 from mpsampler.data.nest import Array, Nest
+from mpsampler.networks import layers
+from mpsampler.networks.actions import ILLEGAL, Choices
 from mpsampler.store.files import PathLike
-from mpsampler.train import networks
-from mpsampler.train.actions import ILLEGAL, Choices
 from mpsampler.train.algorithms.learner import Learner, TorchTrainer, schedule_of
 from mpsampler.train.config.keys import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
-from mpsampler.train.encoding import Inputs
+from mpsampler.train.policies import Inputs
 from mpsampler.train.replay import PrioritizedReplay, Replay, Transitions
 from mpsampler.train.rllib.model_v2 import ModelV2Body
 from mpsampler.train.torch_policy import TorchPolicy
@@ -57,9 +57,9 @@ class QNetwork(nn.Module):
 
 def _head(width: int, n_outputs: int, model: Mapping[str, Any]) -> nn.Module:
     if not (sizes := model["hiddens"]):
-        return networks.linear(width, n_outputs, 0.01)
-    hidden = networks.hidden_layers(width, sizes, "relu")
-    return nn.Sequential(*hidden, networks.linear(sizes[-1], n_outputs, 0.01))
+        return layers.linear(width, n_outputs, 0.01)
+    hidden = layers.hidden_layers(width, sizes, "relu")
+    return nn.Sequential(*hidden, layers.linear(sizes[-1], n_outputs, 0.01))
 
 
 class DQNPolicy(TorchPolicy):
@@ -83,7 +83,7 @@ class DQNPolicy(TorchPolicy):
 
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         with torch.no_grad():
-            q = self.network(networks.as_floats(torch.from_numpy(inputs.features))).numpy()
+            q = self.network(self._tensor(inputs.features)).cpu().numpy()
         best = self.actions.choose(q, inputs.mask)
         infos = {}
         if self.reports_value:
@@ -218,13 +218,13 @@ class QLearner(Learner[DQNPolicy]):
 
     def _attach(self) -> None:
         super()._attach()
-        self.target = copy.deepcopy(self.network).requires_grad_(False)
+        self.target = layers.copy_to(self.network, self.device).requires_grad_(False)
 
     def _inputs(self, observations: Nest) -> tuple[Tensor, Array | None]:
         if self.observation_filter is not None:
             observations = self.observation_filter(observations)
-        features, mask = self.policy.encoder(observations)
-        return networks.as_floats(self.tensor(features)), mask
+        features, mask = self.policy.inputs(observations)
+        return layers.as_floats(self.tensor(features)), mask
 
 
 class DQNTrainer(TorchTrainer[QLearner]):

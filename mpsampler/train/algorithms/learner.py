@@ -1,7 +1,6 @@
 """What the torch algorithms share: a learner for each policy, and a trainer that holds them."""
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from mpsampler import MeanStdFilter
 from mpsampler.data.nest import Array
-from mpsampler.train import networks
+from mpsampler.networks import layers
 from mpsampler.train.algorithms.optimiser import Optimiser
 from mpsampler.train.config.keys import (
     NOT_NEGATIVE,
@@ -81,7 +80,7 @@ class Learner(Generic[PolicyT]):
         if copied:
             self.network.load_state_dict(self.policy.network.state_dict())
         try:
-            with networks.threads(self.config["learner_threads"]), torch.enable_grad():
+            with layers.threads(self.config["learner_threads"]), torch.enable_grad():
                 yield
         finally:
             if copied:
@@ -123,7 +122,7 @@ class Learner(Generic[PolicyT]):
         self._attached_to = list(self.policy.network.parameters())
         self.network: Any = self.policy.network
         if self.device != torch.device("cpu"):
-            self.network = copy.deepcopy(self.network).to(self.device)
+            self.network = layers.copy_to(self.network, self.device)
             for module in self.network.modules():
                 if isinstance(module, nn.RNNBase) and not module.dropout:
                     module.train()  # cuDNN gives no gradients in eval mode

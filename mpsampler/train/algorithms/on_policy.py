@@ -12,7 +12,7 @@ from torch import Tensor
 from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data import entries
 from mpsampler.data.nest import Array
-from mpsampler.train.algorithms.actor_critic import Steps, StochasticPolicy, log_prob_and_entropy
+from mpsampler.train.algorithms.actor_critic import Steps, StochasticPolicy, judge
 from mpsampler.train.algorithms.learner import Learner, TorchTrainer, schedule_of
 from mpsampler.train.algorithms.reward_scale import RewardScale
 from mpsampler.train.config.keys import FLAG, FRACTION, Rule
@@ -83,7 +83,7 @@ class ActorCriticLearner(Learner[StochasticPolicy]):
 
     def evaluate_actions(self, steps: Steps) -> Evaluation:
         outputs, values = self.network.evaluate(steps)
-        terms = log_prob_and_entropy(self.policy.actions, self.network, outputs, steps)
+        terms = judge(self.policy, self.network, outputs, steps)
         return Evaluation(*terms, values)
 
     def get_state(self) -> dict[str, Any]:

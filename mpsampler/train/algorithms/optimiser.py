@@ -15,9 +15,11 @@ from mpsampler.train.algorithms.adam import check_size
 
 
 class Optimiser:
-    """Adam for one network, whose weights and gradients it makes views of two flat tensors.
+    """Adam for one network, whose gradients it makes views of one flat tensor.
 
-    With small networks, a few operations on one tensor are much faster than many on each layer's.
+    On the CPU it does so with the weights too, since with small networks a few operations on one
+    tensor are much faster than many on each layer's. Elsewhere the weights stay where they are:
+    cuDNN needs them aligned, and those of a recurrent layer in a block of their own.
 
     Args:
         group_of: Labels a weight by its name. The gradient of each run of weights with one label
@@ -28,14 +30,20 @@ class Optimiser:
         self, network: nn.Module, epsilon: float, group_of: Callable[[str], object] = lambda _: None
     ) -> None:
         named = {name: x for name, x in network.named_parameters() if x.requires_grad}
-        self._weights, self._epsilon = list(named.values()), epsilon
+        self._weights, self._epsilon = list[Tensor](named.values()), epsilon
         self._sizes = [weight.numel() for weight in self._weights]
-        self._values, self._gradient, self._mean, self._square = (
-            self._weights[0].new_zeros(sum(self._sizes)) for _ in range(4)
+        self._gradient, self._mean, self._square = (
+            self._weights[0].new_zeros(sum(self._sizes)) for _ in range(3)
         )
-        self._steps = self._values.new_zeros(())
-        views = map(self._split, (self._values, self._gradient, self._mean))
-        self._parts = list(zip(self._weights, *views, strict=True))
+        self._gradients, self._means = self._split(self._gradient), self._split(self._mean)
+        self._values: list[Tensor] = []  # the weights' places in a flat tensor, if they have any
+        if _is_flattened(self._gradient.device):
+            values = torch.zeros_like(self._gradient)
+            self._values = self._split(values)
+            self._tensors = [values], [self._gradient], [self._mean], [self._square]
+        else:
+            self._tensors = self._weights, self._gradients, self._means, self._split(self._square)
+        self._steps = [self._gradient.new_zeros(()) for _ in self._tensors[0]]
         runs = itertools.groupby(named, group_of)
         group_sizes = [sum(named[name].numel() for name in names) for _, names in runs]
         self._groups = self._gradient.split_with_sizes(group_sizes)
@@ -58,7 +66,7 @@ class Optimiser:
     def apply(self, gradient: Array, lr: float, max_norm: float | None) -> None:
         """Take one step against what ``gradient`` returned."""
         self._link()
-        self._gradient.copy_(torch.tensor(gradient))
+        self._gradient.copy_(torch.tensor(gradient, device="cpu"))
         self._step(lr, max_norm)
 
     def get_state(self) -> dict[str, Any]:
@@ -67,22 +75,25 @@ class Optimiser:
         return {"steps": self._count, "mean": mean, "square": square}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        check_size(state, len(self._values))
+        check_size(state, len(self._gradient))
         self._count = state["steps"]
-        self._steps.fill_(self._count)
-        self._mean.copy_(torch.tensor(state["mean"]))
-        self._square.copy_(torch.tensor(state["square"]))
+        for steps in self._steps:
+            steps.fill_(self._count)
+        self._mean.copy_(torch.tensor(state["mean"], device="cpu"))
+        self._square.copy_(torch.tensor(state["square"], device="cpu"))
 
     def _split(self, flat: Tensor) -> list[Tensor]:
-        # DLPack gives each view a storage of its own size, so that pickling one copies no more.
         parts = zip(flat.split_with_sizes(self._sizes), self._weights, strict=True)
-        return [from_dlpack(part.view(weight.shape)) for part, weight in parts]
+        views = [part.view(weight.shape) for part, weight in parts]
+        # DLPack gives each view a storage of its own size, so that pickling one copies no more.
+        return list(map(from_dlpack, views)) if flat.is_cpu else views
 
     def _link(self) -> None:
         """Checked at each step, since a user may have cast or frozen weights, or cleared grads."""
-        for weight, value, gradient, mean in self._parts:
+        for weight, value in zip(self._weights, self._values, strict=False):
             if weight.data_ptr() != value.data_ptr():
                 weight.data = value.copy_(weight.data)
+        for weight, gradient, mean in zip(self._weights, self._gradients, self._means, strict=True):
             if weight.grad is None or weight.grad.data_ptr() != gradient.data_ptr():
                 weight.grad = gradient.detach()
             if not weight.requires_grad:  # momentum would go on moving it
@@ -93,6 +104,7 @@ class Optimiser:
         self._gradient.zero_()
         torch.autograd.backward(loss)
 
+    @torch.no_grad()
     def _step(self, lr: float, max_norm: float | None) -> None:
         for group in self._groups:
             norm = torch.linalg.vector_norm(group).item()
@@ -105,7 +117,9 @@ class Optimiser:
                 group.mul_(max_norm / norm)
         # The functional form: it has none of the class's hooks, which slow a small network.
         adam(
-            *([self._values], [self._gradient], [self._mean], [self._square], [], [self._steps]),
+            *self._tensors,
+            [],
+            self._steps,
             fused=True,
             lr=lr,
             beta1=0.9,
@@ -119,3 +133,7 @@ class Optimiser:
         if self._count % 100 == 0:  # dead units decay to subnormal numbers, which are very slow
             self._mean.masked_fill_(self._mean.abs() < 1e-25, 0)
             self._square.masked_fill_(self._square < 1e-35, 0)
+
+
+def _is_flattened(device: torch.device) -> bool:
+    return device.type == "cpu"

@@ -14,10 +14,11 @@ from gymnasium import spaces
 
 from mpsampler import EnvSpec, EpisodeBatch
 from mpsampler.data.nest import Array, take
+from mpsampler.networks.actions import ActionCoder
+from mpsampler.networks.encoding import Encoder
+from mpsampler.networks.spaces import item_at, leaf_spaces
 from mpsampler.store import EpisodeStore
-from mpsampler.train.actions import ActionCoder
 from mpsampler.train.config.keys import ConfigError
-from mpsampler.train.encoding import Encoder, item_at, leaf_spaces
 
 #: Arrays by name, with a row for each step.
 Arrays = dict[str, Array]

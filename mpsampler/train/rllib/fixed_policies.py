@@ -7,7 +7,7 @@ from gymnasium import Space
 
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.nest import leaves, take
-from mpsampler.train.encoding import as_batch
+from mpsampler.networks.encoding import as_batch
 
 
 class FixedPolicy:

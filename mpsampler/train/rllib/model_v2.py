@@ -11,10 +11,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from mpsampler.data.arguments import parameters_of
-from mpsampler.train import networks
-from mpsampler.train.actions import ILLEGAL, nested
+from mpsampler.networks import layers
+from mpsampler.networks.actions import ILLEGAL
+from mpsampler.networks.spaces import leaf_spaces, nested
 from mpsampler.train.config.keys import ConfigError
-from mpsampler.train.encoding import leaf_spaces
 from mpsampler.train.policies import Policy
 from mpsampler.train.rllib.keys import with_their_model_keys
 
@@ -88,13 +88,13 @@ class FullyConnectedNetwork(TorchModelV2, nn.Module):
         last = [width, *sizes][-1]
         super().__init__(obs_space, action_space, num_outputs or last, model_config, name)
         nn.Module.__init__(self)
-        layers = width, sizes, model_config.get("fcnet_activation", "tanh")
-        self.body = self.value_body = nn.Sequential(*networks.hidden_layers(*layers))
+        hidden = width, sizes, model_config.get("fcnet_activation", "tanh")
+        self.body = self.value_body = nn.Sequential(*layers.hidden_layers(*hidden))
         self._shared = model_config.get("vf_share_layers")
         if not self._shared:
-            self.value_body = nn.Sequential(*networks.hidden_layers(*layers))
-        self.head = networks.linear(last, num_outputs, 0.01) if num_outputs else nn.Identity()
-        self.value_head = networks.linear(last, 1, 1.0)
+            self.value_body = nn.Sequential(*layers.hidden_layers(*hidden))
+        self.head = layers.linear(last, num_outputs, 0.01) if num_outputs else nn.Identity()
+        self.value_head = layers.linear(last, 1, 1.0)
 
     def forward(self, input_dict: dict[str, Any], state: Any, seq_lens: Any) -> tuple[Tensor, Any]:
         self._inputs = input_dict["obs_flat"].flatten(1).float()

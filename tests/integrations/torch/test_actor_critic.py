@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import gymnasium
@@ -10,8 +11,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from torch.distributions import Categorical, Normal
+from torch.distributions import Bernoulli, Categorical, Normal
 from torch.nn.utils import parametrizations, prune
+from torch.overrides import TorchFunctionMode
 
 from mpsampler.integrations.torch import ActorCriticPolicy, mask_activations, record_activations
 from tests import games
@@ -144,6 +146,58 @@ def test_masks_rule_actions_out_part_by_part(route, as_tuple):
     assert all(weights.grad.isfinite().all() for weights in policy.actor.parameters())
 
 
+def test_nested_actions_take_their_logits_and_masks_part_by_part(route):
+    inner = spaces.Tuple([spaces.MultiBinary(2), spaces.Discrete(3, start=5)])
+    space = spaces.Dict(aim=spaces.Box(-np.inf, np.inf, (2,)), keys=inner)
+    policy = route(ActorCriticPolicy(mlp(7), log_std=[0.5, -1], action_space=space))
+    mask = {"keys": (np.tile([2, 1], (400, 1)), np.tile([1, 0, 1], (400, 1)))}
+    observations = {"observation": rows(400), "action_mask": mask}
+    actions, infos = policy.get_actions(observations)
+    bits, choices = map(torch.tensor, actions["keys"])
+    assert bits.unique(dim=0).tolist() == [[0, 1], [1, 1]] and choices.unique().tolist() == [5, 7]
+    outputs = policy.actor(torch.tensor(rows(400)).float())
+    parts = [
+        (Normal(outputs[:, :2], policy.log_std.exp()), torch.tensor(actions["aim"])),
+        (Bernoulli(logits=outputs[:, 2:3]), bits[:, :1].float()),
+        (Categorical(logits=outputs[:, None, [4, 6]]), (choices[:, None] - 5) // 2),
+    ]
+    log_probs = sum(part.log_prob(taken).sum(1) for part, taken in parts)
+    entropies = sum(part.entropy().sum(1) for part, _ in parts)
+    np.testing.assert_allclose(infos["log_prob"], log_probs.detach(), atol=1e-5)
+    evaluation = policy.evaluate_actions(observations, actions)
+    torch.testing.assert_close(evaluation[1:], (log_probs, entropies))
+
+
+@pytest.mark.parametrize("options", [{}, {"greedy": True}, {"log_std": 0.0}], ids=str)
+def test_nan_among_the_observations_is_an_error(route, options):
+    observations = rows()
+    observations[7, 2] = np.nan
+    with pytest.raises(ValueError, match="returned NaN"):
+        route(ActorCriticPolicy(mlp(2, nn.ReLU), **options)).get_actions(observations)
+
+
+def test_doubles_are_cast_before_they_move():
+    class NoDoubles(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            assert not (torch.is_tensor(result) and result.is_meta and result.itemsize == 8), func
+            return result
+
+    policy = ActorCriticPolicy(mlp(4), mlp(1), 0.0).to("meta")
+    with NoDoubles():
+        assert policy.evaluate_actions(rows(), rows()).log_probs.is_meta
+
+
+def test_policies_that_version_1_pickled_act_as_they_did():
+    sample = Path(__file__).parents[2] / "samples/torch_policies_v1.pkl"
+    observations, policies = pickle.loads(sample.read_bytes())
+    assert policies.pop("recurrent")[0].value_head is None
+    for policy, (actions, infos) in policies.values():
+        now = policy.get_actions(observations)
+        np.testing.assert_allclose(now[0], actions, atol=1e-6, strict=True)
+        np.testing.assert_allclose(now[1]["log_prob"], infos["log_prob"], atol=1e-6)
+
+
 def test_plays_only_legal_moves_of_a_board_game(make_local, route):
     policy = route(ActorCriticPolicy(nn.Sequential(nn.Flatten(), mlp(9, n_in=18))))
     own = make_local(policy, games.tictactoe, n_envs=2).obtain_episodes(8)["default"]
@@ -269,7 +323,7 @@ def test_workers_draw_their_own_noise_and_a_seed_repeats_it(make_local, make_pro
     ("arguments", "message"),
     [
         ({"actor": len}, "must be torch modules"),
-        ({"action_space": spaces.MultiBinary(2)}, "must be Discrete, MultiDiscrete or Box"),
+        ({"action_space": spaces.Text(2)}, "must be Discrete, MultiDiscrete"),
         ({"action_space": spaces.Discrete(2), "log_std": 0}, "log_std is for Box"),
         ({"action_space": PARTS}, r"shape \(50, 2\), but must have a row of 9 logits"),
         ({"actor": mlp(1)}, "give log_std or action_space"),

@@ -88,7 +88,34 @@ def test_dict_observations_and_agents(make_local):
     data = to_tensordict(own)
     np.testing.assert_array_equal(data["action_mask"], own.observations["action_mask"])
     np.testing.assert_array_equal(data["next", "observation"], own.next_observations["observation"])
-    assert data["collector", "traj_ids"].bincount().tolist() == own.lengths.tolist()
+    ids, counts = data["collector", "traj_ids"].unique_consecutive(return_counts=True)
+    assert counts.tolist() == own.lengths.tolist() and len(ids.unique()) == len(ids)
+
+
+def test_an_agents_trajectory_keeps_its_id_across_batches_and_no_other_has_it(make_local):
+    options = {"n_workers": 1, "worker_class": mps.FragmentWorker}
+    sampler, owners = make_local(games.Legal(5), games.simple_spread, **options), set()
+    for _ in range(7):  # three episodes of three agents
+        own = sampler.obtain_samples(0, 3)["default"]
+        ids = to_tensordict(own)["collector", "traj_ids"][own.lengths.cumsum() - 1]
+        owners |= set(zip(ids.tolist(), own.episode_ids, own.agent_ids, strict=True))
+    assert len(owners) == len({owner[0] for owner in owners}) == 9
+
+
+def test_infos_have_the_same_keys_and_dtypes_in_every_batch(batch):
+    n, blanks = len(batch.rewards), {"cost": 0.0, "lives": -1}
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(3 * n))
+    sparse = {"lives": np.full(n, 3.0), "_lives": np.arange(n) == 1, "cost": np.full(n, 0.5)}
+    for batch.env_infos in {"cost": np.zeros(n, int)}, {}, sparse:
+        buffer.extend(to_tensordict(batch, env_infos=blanks))
+        if batch.env_infos:
+            listed = to_tensordict(batch, env_infos=["cost"])
+            assert listed["next", "info", "cost"].dtype == torch.float32
+    infos = buffer[:]["next", "info"]
+    assert infos["cost"].tolist() == [0] * 2 * n + [0.5] * n and infos["lives"].dtype == torch.int64
+    assert infos["lives"].tolist() == [-1] * (2 * n + 1) + [3] + [-1] * (n - 2)
+    with pytest.raises(ValueError, match=r"holds 0\.5, which would become 0"):
+        to_tensordict(batch, env_infos={"cost": 0})
 
 
 def test_infos_text_and_names_that_are_taken(batch):

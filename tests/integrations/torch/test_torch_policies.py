@@ -71,6 +71,33 @@ def test_replay_reproduces_the_log_probabilities(make_local, layout, kind, env):
     check_replays(policy, make_local(policy, env, **layout), 100)
 
 
+@pytest.mark.parametrize("feed_back", [None, gym.spaces.Discrete(2)])
+def test_values_replay_and_last_values_are_those_that_the_next_step_reports(make_local, feed_back):
+    torch.manual_seed(0)
+    rnn = nn.GRU(7 if feed_back else 4, 8, 2)
+    policy = RecurrentPolicy(rnn, Head(8, 2), feed_back=feed_back, value_head=nn.Linear(8, 1))
+    sampler = make_local(policy, "CartPole-v1", n_envs=3, worker_class=mps.FragmentWorker)
+    _, batch, following = (sampler.obtain_samples(0, 90) for _ in range(3))
+    values, log_probs, entropies = policy.evaluate(batch)
+    for found in values, policy.values(batch):
+        np.testing.assert_allclose(found.detach(), batch.agent_infos["value"], atol=1e-5)
+    np.testing.assert_allclose(log_probs.detach(), batch.agent_infos["log_prob"], atol=1e-5)
+    torch.testing.assert_close(entropies, policy.replay(batch).entropy())
+    goes_on = np.isin(batch.episode_ids, following.episode_ids)
+    reported = following.padded().agent_infos["value"][following.start_steps > 0, 0]
+    assert 0 < goes_on.sum() < len(goes_on)
+    np.testing.assert_allclose(policy.last_values(batch).detach()[goes_on], reported, atol=1e-5)
+
+
+def test_recurrent_policy_names_nan_and_a_missing_value_head(make_local):
+    policy = recurrent()
+    with pytest.raises(TypeError, match="no value_head"):
+        policy.values(make_local(policy, "CartPole-v1").obtain_episodes(1))
+    policy.reset()
+    with pytest.raises(ValueError, match="returned NaN"):
+        policy.get_actions(np.float32([[0, np.nan, 0, 0]]))
+
+
 def test_replay_of_fragments_on_every_sampler(make_any):
     policy = recurrent()
     sampler = make_any(

@@ -1,30 +1,20 @@
-"""Turning a batch of observations into a network's input, and a mask of legal actions."""
+"""Turning a batch of observations into a network's input."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from mpsampler import MeanStdFilter
 from mpsampler.data.nest import Array, Nest
-
-MASK = "action_mask"
-
-#: The keys and indices that lead to one array of an observation or an action.
-Path = tuple[Any, ...]
+from mpsampler.networks.masks import MASK, as_rows
+from mpsampler.networks.spaces import Path, describe_space, item_at, leaf_spaces
+from mpsampler.policies.filters import MeanStdFilter
 
 # Filtered features are cut off at this many standard deviations, also if the filter does not clip.
 _FILTERED_LIMIT = 10.0
 _READABLE: tuple[type, ...] = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
-
-
-class Inputs(NamedTuple):
-    """``features`` is float32, or uint8 for pixels. ``mask`` is None if every action is legal."""
-
-    features: Array
-    mask: Array | None
 
 
 class _Part(NamedTuple):
@@ -55,7 +45,7 @@ class Encoder:
                 raise ValueError(f"Trainers cannot read observations of the space {leaf}.")
             is_bytes = isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8
             pixels = is_bytes and not (filtered or raw) and bool(leaf.high.max() == 255)
-            if raw or path != (MASK,):
+            if raw or path[:1] != (MASK,):
                 self._parts.append(_Part(path, leaf, column, pixels))
             column += spaces.flatdim(leaf)
         if not self._parts:
@@ -66,14 +56,11 @@ class Encoder:
         width = sum(spaces.flatdim(part.space) for part in self._parts)
         self.shape: tuple[int, ...] = (self._lone_box and first.shape) or (width,)
 
-    def __call__(self, observations: Any) -> Inputs:
-        mask = None
-        if isinstance(observations, Mapping) and MASK in observations:
-            mask = np.asarray(observations[MASK], bool)
-            # An episode's last observation may allow nothing, but still needs a value.
-            mask = mask | ~mask.any(axis=-1, keepdims=True)
-            if not isinstance(self.space, spaces.Dict):  # the sampler moved it from the info
-                observations = observations["observation"]
+    def __call__(self, observations: Any) -> Array:
+        """The features, as float32, or as uint8 for pixels."""
+        wrapped = isinstance(observations, Mapping) and MASK in observations
+        if wrapped and not isinstance(self.space, spaces.Dict):  # the sampler moved the info's mask
+            observations = observations["observation"]
         if self._lone_box:
             part = self._parts[0]
             values = _values(part, observations).reshape(-1, *self.shape)
@@ -83,7 +70,7 @@ class Encoder:
             features = np.concatenate(columns, axis=1, dtype=np.float32)
         if self._filtered:
             features.clip(-_FILTERED_LIMIT, _FILTERED_LIMIT, out=features)
-        return Inputs(features, mask)
+        return features
 
     @property
     def expects_filter(self) -> bool:
@@ -160,30 +147,20 @@ class Encoder:
         return {name: np.concatenate([own[i] for own in pieces]) for i, name in enumerate(names)}
 
 
-def describe_space(space: Any) -> str:
-    return f"Box{space.shape}" if isinstance(space, spaces.Box) else " ".join(str(space).split())
-
-
 def as_batch(item: Any, space: Any) -> Nest:
     """One observation or action as a batch of one."""
     if isinstance(item, Mapping):
         # An observation of any other space may come in a dict with its action mask.
         inner = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
-        return {key: as_batch(value, inner.get(key)) for key, value in item.items()}
+        return {
+            key: as_rows(value) if key == MASK else as_batch(value, inner.get(key))
+            for key, value in item.items()
+        }
     if isinstance(space, spaces.Tuple):
         if len(item) != len(space):
             raise ValueError(f"A value of {space} has {len(item)} parts, not {len(space)}.")
         return tuple(map(as_batch, item, space.spaces))
     return np.asarray(item)[None]
-
-
-def leaf_spaces(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, item in items:
-            yield from leaf_spaces(item, (*path, key))
-    else:
-        yield path, space
 
 
 def _map_with_paths(function: Callable[[Path, Array], Array], nest: Nest, path: Path) -> Nest:
@@ -192,12 +169,6 @@ def _map_with_paths(function: Callable[[Path, Array], Array], nest: Nest, path: 
     if isinstance(nest, tuple):
         return tuple(_map_with_paths(function, item, (*path, i)) for i, item in enumerate(nest))
     return function(path, nest)
-
-
-def item_at(nest: Any, path: Path) -> Any:
-    for key in path:
-        nest = nest[key]
-    return nest
 
 
 def _values(part: _Part, observations: Any) -> Array:
