@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from mpsampler.data.nest import Array
 from mpsampler.networks.encoding import Encoder
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -118,3 +119,7 @@ def threads(count: int) -> Iterator[None]:
 def copy_to(network: ModuleT, device: torch.device) -> ModuleT:
     """``to`` also puts a recurrent layer's weights back into the one block that cuDNN wants."""
     return copy.deepcopy(network).to(device)
+
+
+def load(network: nn.Module, weights: Mapping[str, Array]) -> None:
+    network.load_state_dict({name: torch.tensor(x, device="cpu") for name, x in weights.items()})

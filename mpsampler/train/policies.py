@@ -1,7 +1,6 @@
 """What the trainers' policies share, and the one that needs only numpy."""
 
 import functools
-import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -39,10 +38,12 @@ class Policy:
         explore: Whether it samples its actions, or takes the best.
         reports_value: Whether it gives the agent info "value", if it has an estimate.
         version: How its weights are read. A policy from a checkpoint keeps the version it had.
+        observation_filter: The one that its trainer has for it, which an export includes.
     """
 
     stateless = True
     version = 1  # for pickles that have none
+    observation_filter: MeanStdFilter | None = None
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
         self.version = VERSION
@@ -51,9 +52,17 @@ class Policy:
         self.n_outputs = self.actions.n_outputs
         filtered = config["observation_filter"] != "NoFilter"
         self.encoder = Encoder(spec.observation_space, filtered=filtered)
-        self.model = dict(config["model"])
+        self.model_config = dict(config["model"])
         self.explore, self.reports_value = config.get("explore") is not False, False
         self.rng = np.random.default_rng(seed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model" in state:  # a pickle from version 0.1
+            state["model_config"] = state.pop("model")
+        vars(self).update(state)
+
+    def to(self, device: str) -> None:
+        """Act on that device from now on, if the network is torch's. Arrays stay numpy's."""
 
     @functools.cached_property
     def actions(self) -> ActionCoder:
@@ -115,7 +124,7 @@ class Policy:
     def check_weights(self, weights: Any) -> None:
         if not isinstance(weights, Mapping):
             raise ValueError(f"Weights must be a dict of arrays, not a {type(weights).__name__}.")
-        ours = {name: array.shape for name, array in self._arrays().items()}
+        ours = self._shapes()
         theirs = {name: np.shape(array) for name, array in weights.items()}
         for name in {**ours, **theirs}:
             if ours.get(name) != theirs.get(name):
@@ -156,14 +165,14 @@ class Policy:
 
     def signature(self) -> dict[str, Any]:
         """What must match, besides their shapes, for weights to mean the same elsewhere."""
-        activation = self.model["activation"]
-        if (in_convolutions := self.model.get("conv_activation", "relu")) != "relu":
+        activation = self.model_config["activation"]
+        if (in_convolutions := self.model_config.get("conv_activation", "relu")) != "relu":
             activation += f", and {in_convolutions} in convolutions"
         return {
             "observations": self.encoder.describe(),
             "actions": self.actions.describe(),
             "activation": activation,
-            "conv_filters": self.model["conv_filters"],
+            "conv_filters": self.model_config["conv_filters"],
         } | ({"version": self.version} if self.version > 1 else {})
 
     def adopt(self, signature: Mapping[str, Any]) -> None:
@@ -178,11 +187,13 @@ class Policy:
 
         Raises:
             FileExistsError: If ``directory`` already holds a model.
+            ValueError: If it expects filtered observations, and has no filter to include.
         """
+        observation_filter = observation_filter or self.observation_filter
         if self.encoder.expects_filter and observation_filter is None:
-            logging.getLogger("mpsampler").warning(
-                "The exported model expects filtered observations, as this policy does. The "
-                "trainer's export_model includes the filter."
+            raise ValueError(
+                "This policy expects filtered observations, so an export needs its filter. Pass "
+                "observation_filter, or use the trainer's export_model."
             )
         Path(directory).mkdir(parents=True, exist_ok=True)
         return str(self.export(Path(directory), self.encoder.as_arrays(observation_filter)))
@@ -192,8 +203,11 @@ class Policy:
         raise NotImplementedError
 
     def _arrays(self) -> Weights:
-        """The weights themselves, not copies."""
+        """The weights themselves, not copies, if they are on the CPU."""
         raise NotImplementedError
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self._arrays().items()}
 
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
         """The choices for each row, and the agent infos."""
@@ -217,9 +231,9 @@ class NumpyPolicy(Policy):
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
         super().__init__(spec, config, seed)
         for key in "conv_filters", "custom_model", "custom_model_config", "use_lstm":
-            if self.model[key]:
+            if self.model_config[key]:
                 raise ConfigError(f"The config key 'model.{key}' needs a torch trainer.")
-        sizes = [math.prod(self.encoder.shape), *self.model["hidden_sizes"], self.n_outputs]
+        sizes = [math.prod(self.encoder.shape), *self.model_config["hidden_sizes"], self.n_outputs]
         self._depth = len(sizes) - 1
         self._weights = mlp.initial_weights(
             sizes, lambda shape: self.rng.standard_normal(shape, np.float32)
@@ -239,7 +253,7 @@ class NumpyPolicy(Policy):
             arrays |= {"low": actions.low, "high": actions.high}
         path = directory / "model.npz"
         with path.open("xb") as file:
-            np.savez(file, format_version=1, activation=self.model["activation"], **arrays)
+            np.savez(file, format_version=1, activation=self.model_config["activation"], **arrays)
         return path
 
     def _arrays(self) -> Weights:
@@ -249,7 +263,7 @@ class NumpyPolicy(Policy):
         x = inputs.features.reshape(len(inputs.features), -1)
         if x.dtype == np.uint8:
             x = x / np.float32(255)
-        activation = mlp.ACTIVATIONS[self.model["activation"]]
+        activation = mlp.ACTIVATIONS[self.model_config["activation"]]
         outputs = mlp.forward(mlp.layers_of(self._weights, self._depth, activation), x)
         rng = self.rng if self.explore else None
         return self.actions.choose(outputs, inputs.mask, rng, self._NOISE), {}

@@ -24,7 +24,7 @@ class RecurrentActorCritic(nn.Module):
     def __init__(self, policy: "LSTMPolicy") -> None:
         super().__init__()
         self.body, width = policy.make_body()
-        size = policy.model["lstm_cell_size"]
+        size = policy.model_config["lstm_cell_size"]
         self.lstm = nn.LSTM(width + policy.n_previous, size)
         for name, weight in self.lstm.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(weight)
@@ -64,7 +64,7 @@ class LSTMPolicy(StochasticPolicy):
 
     @property
     def n_previous(self) -> int:
-        model = self.model
+        model = self.model_config
         return int(self.n_outputs * model["lstm_use_prev_action"] + model["lstm_use_prev_reward"])
 
     def reset(self, do_resets: Array) -> None:
@@ -83,7 +83,7 @@ class LSTMPolicy(StochasticPolicy):
         self._rows = {name: states[name] for name in self._rows}
 
     def get_initial_state(self) -> list[Array]:
-        return [np.zeros(self.model["lstm_cell_size"], np.float32) for _ in "hc"]
+        return [np.zeros(self.model_config["lstm_cell_size"], np.float32) for _ in "hc"]
 
     def step_arrays(self, batch: EpisodeBatch) -> dict[str, Array]:
         """Also each step's state, and its position in a sequence of at most ``max_seq_len``."""
@@ -91,7 +91,9 @@ class LSTMPolicy(StochasticPolicy):
         for name, after in self._states_after(batch).items():
             arrays[name] = np.roll(after, 1, axis=0)
             arrays[name][first_rows] = batch.initial_states[name]
-        return arrays | {"positions": entries.offsets(batch.lengths) % self.model["max_seq_len"]}
+        return arrays | {
+            "positions": entries.offsets(batch.lengths) % self.model_config["max_seq_len"]
+        }
 
     def last_step_arrays(self, batch: EpisodeBatch) -> dict[str, Array]:
         rows = entries.last_rows(batch.lengths)
@@ -102,15 +104,15 @@ class LSTMPolicy(StochasticPolicy):
         return RecurrentActorCritic(self)
 
     def _blank_rows(self, n: int) -> dict[str, Array]:
-        size = self.model["lstm_cell_size"]
+        size = self.model_config["lstm_cell_size"]
         widths = {"h": size, "c": size, "previous": self.n_previous}
         return {name: np.zeros((n, width), np.float32) for name, width in widths.items()}
 
     def _previous(self, actions: Nest, rewards: Array) -> Array:
         previous = np.zeros((len(rewards), self.n_previous), np.float32)
-        if self.model["lstm_use_prev_action"] and actions is not None:
+        if self.model_config["lstm_use_prev_action"] and actions is not None:
             previous[:, : self.n_outputs] = self.actions.as_features(actions)
-        if self.model["lstm_use_prev_reward"]:
+        if self.model_config["lstm_use_prev_reward"]:
             # The logarithm keeps large rewards from saturating the LSTM's gates.
             previous[:, -1] = np.sign(rewards) * np.log1p(np.abs(rewards))
         return previous
@@ -149,7 +151,7 @@ class LSTMPolicy(StochasticPolicy):
             prev_action, prev_reward = None, 0.0
         else:
             for name, given in ("prev_action", prev_action), ("prev_reward", prev_reward):
-                if given is None and self.model[f"lstm_use_{name}"]:
+                if given is None and self.model_config[f"lstm_use_{name}"]:
                     raise ValueError(f"This model has lstm_use_{name}, so it needs {name}.")
         actions = None if prev_action is None else as_batch(prev_action, self.action_space)
         rows = self._rows

@@ -38,7 +38,7 @@ class TorchPolicy(Policy):
         device: Where it acts. That is the CPU, but for the copy that does parent inference.
     """
 
-    #: The keys outside ``model`` that shape the network. They join the policy's ``model``.
+    #: The keys outside ``model`` that shape the network. They join ``model_config``.
     _network_keys: ClassVar[tuple[str, ...]] = ()
     value_scale = 1.0
     device = torch.device("cpu")
@@ -46,35 +46,47 @@ class TorchPolicy(Policy):
 
     def __init__(self, spec: EnvSpec, config: Mapping[str, Any], seed: int) -> None:
         super().__init__(spec, config, seed)
-        self.model |= {key: config[key] for key in self._network_keys}
-        self.has_model_v2 = is_model_v2(self.model["custom_model"])
+        self.model_config |= {key: config[key] for key in self._network_keys}
+        self.has_model_v2 = is_model_v2(self.model_config["custom_model"])
         if self.has_model_v2:
             filtered = self.encoder.expects_filter
             self.encoder = Encoder(spec.observation_space, filtered=filtered, raw=True)
         self.network: Any = self._new_network(seed)
-        if self.model["custom_model"] is not None:
-            del self.model["custom_model"]  # workers need only what it has built
+        if self.model_config["custom_model"] is not None:
+            del self.model_config["custom_model"]  # workers need only what it has built
 
     def make_body(self) -> tuple[nn.Module, int]:
         if not self.has_model_v2:
-            return bodies.make_body(self.encoder, self.model, self.version)
-        body = ModelV2Body(self, [_MODEL_V2_FEATURES, *self.model.get("hiddens", ())][-1])
+            return bodies.make_body(self.encoder, self.model_config, self.version)
+        body = ModelV2Body(self, [_MODEL_V2_FEATURES, *self.model_config.get("hiddens", ())][-1])
         return body, body.width
 
-    def act_on(self, device: torch.device) -> None:
-        self.network, self.device = self.network.to(device), device
+    @property
+    def model(self) -> nn.Module:
+        """RLlib's name for ``network``. With a ``TorchModelV2``, it is your own instance."""
+        model: nn.Module = self.network.body.model if self.has_model_v2 else self.network
+        return model
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.device.type != "cpu":
+            self.network.to(self.device)  # see ``layers.copy_to``
+
+    def to(self, device: str) -> None:
+        self.network, self.device = self.network.to(device), torch.device(device)
 
     def set_param_values(self, weights: Mapping[str, Any]) -> None:
         if self.device.type == "cpu":
             super().set_param_values(weights)
         else:
-            self.network.load_state_dict({key: torch.tensor(x) for key, x in weights.items()})
+            self.check_weights(weights)
+            layers.load(self.network, weights)
 
     def adopt(self, signature: Mapping[str, Any]) -> None:
-        before = bodies.choose_filters(self.encoder, self.model, self.version)
+        before = bodies.choose_filters(self.encoder, self.model_config, self.version)
         super().adopt(signature)
-        filters = bodies.choose_filters(self.encoder, self.model, self.version)
-        if filters != before and "custom_model" in self.model:
+        filters = bodies.choose_filters(self.encoder, self.model_config, self.version)
+        if filters != before and "custom_model" in self.model_config:
             self.network = self._new_network(0)
 
     def export(self, directory: Path, preprocessing: Mapping[str, Array]) -> Path:
@@ -114,6 +126,9 @@ class TorchPolicy(Policy):
 
     def _arrays(self) -> Weights:
         return {name: tensor.cpu().numpy() for name, tensor in self.network.state_dict().items()}
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.network.state_dict().items()}
 
     def _exported(self, preprocessing: Mapping[str, Array]) -> tuple[nn.Module, tuple[Tensor, ...]]:
         """The module to export, and examples of its arguments."""

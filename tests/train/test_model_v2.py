@@ -50,7 +50,7 @@ def test_it_trains_in_workers_and_comes_back_from_a_checkpoint_and_an_export(mak
     trainer = make(run, model=model, num_workers=1, observation_filter="MeanStdFilter")
     before = flat_weights(trainer)
     trainer.train()
-    assert trainer.get_policy().network.body.model.inner.body[0].out_features == 7
+    assert trainer.get_policy().model.inner.body[0].out_features == 7
     assert not np.array_equal(before, flat_weights(trainer))
 
     observations = np.random.default_rng(0).normal(0, 0.1, (30, 4)).astype(np.float32)
@@ -127,7 +127,7 @@ def test_with_no_heads_dqn_takes_its_outputs_for_q_values(make):
     for _ in range(20):
         trainer.train()
     first = {"place": torch.tensor([[1.0, 0, 0]]), "action_mask": torch.ones(1, 3)}
-    q, _ = trainer.get_policy().network.body.model.forward({"obs": first}, [], None)
+    q, _ = trainer.get_policy().model.forward({"obs": first}, [], None)
     assert q[0, 2].item() == pytest.approx(5.5, abs=0.2)
 
 

@@ -113,3 +113,19 @@ def test_a_learner_on_another_device_keeps_in_step_with_its_policy(make, run, co
 def test_a_missing_device_is_named(make, device):
     with pytest.raises(ValueError, match=f"'device' is '{device}', which torch cannot use"):
         make("PPO", device=device)
+
+
+@pytest.mark.parametrize(
+    ("run", "config"), [("PPO", {}), ("PPO", {"model": {"use_lstm": True}}), ("DQN", {})]
+)
+def test_a_policy_that_was_moved_computes_on_its_device(make, run, config):
+    policy, seen = make(run, **config).get_policy(), []
+    weights = policy.get_weights()
+    policy.to("meta")
+    policy = copy.deepcopy(policy)
+    with pytest.warns(UserWarning, match="meta parameter"):
+        policy.set_weights(weights)
+    policy.network.head.register_forward_hook(lambda _, __, output: seen.append(output.device.type))
+    with pytest.raises(NotImplementedError, match="out of meta tensor"):  # which holds no numbers
+        policy.get_actions(np.zeros((2, 4), np.float32))
+    assert seen == ["meta"]

@@ -36,7 +36,7 @@ def test_learns_to_remember_and_the_checkpoint_does_too(make, make_local):
     for _ in range(8):
         result = trainer.train()
     assert result["evaluation"]["episode_reward_min"] == 1
-    agent = train.load_agent(trainer.save("out"))
+    agent = train.load_agent(trainer.save("out"), allow_pickle=True)
     assert make_local(agent.policy, agent.env, n_envs=3).obtain_episodes(20).returns().min() == 1
     for answer in 0, 1:
         state = trainer.get_policy().get_initial_state()

@@ -151,14 +151,6 @@ def test_adam_epsilon_reaches_the_optimiser(make):
     assert np.ptp(flat_weights(damped) - before) < 1e-6 < np.ptp(flat_weights(usual) - before)
 
 
-def test_a_policy_that_exports_without_its_filter_says_so(make, caplog):
-    trainer = make("ES", observation_filter="MeanStdFilter")
-    trainer.export_model("whole")
-    assert not caplog.messages
-    trainer.get_policy().export_model("bare")
-    assert "expects filtered observations" in caplog.text
-
-
 def test_keys_that_cannot_matter_get_one_notice(make, caplog):
     evaluation = {"input": "sampler", "input_evaluation": []}
     make("DQN", compress_observations=True, evaluation_config=evaluation, learning_starts=0).train()

@@ -34,7 +34,7 @@ class ActorPolicy(StochasticPolicy):
     """Acts as its base does, but has no value to report."""
 
     def _build(self) -> nn.Module:
-        if self.model["use_lstm"]:
+        if self.model_config["use_lstm"]:
             raise ConfigError("The config key 'model.use_lstm' is offered only for PPO and A3C.")
         return ModelV2ActorCritic(self, critic=False) if self.has_model_v2 else Actor(self)
 

@@ -26,7 +26,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.body, width = policy.make_body()
         self.head = layers.linear(width, policy.n_outputs, 0.01)
-        self.value_body = None if policy.model["vf_share_layers"] else policy.make_body()[0]
+        self.value_body = None if policy.model_config["vf_share_layers"] else policy.make_body()[0]
         self.value_head = layers.linear(width, 1, 1.0)
         add_log_std(self, policy)
 
@@ -49,7 +49,7 @@ class ActorCritic(nn.Module):
 def add_log_std(network: nn.Module, policy: TorchPolicy) -> None:
     """Box actions have a learnt spread that does not depend on the observation."""
     if size := policy.actions.n_numbers:
-        network.log_std = nn.Parameter(torch.full((size,), policy.model["initial_log_std"]))
+        network.log_std = nn.Parameter(torch.full((size,), policy.model_config["initial_log_std"]))
 
 
 class StochasticPolicy(TorchPolicy):

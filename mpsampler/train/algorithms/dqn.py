@@ -35,7 +35,7 @@ class QNetwork(nn.Module):
 
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
-        model = policy.model
+        model = policy.model_config
         if policy.has_model_v2 and not (model["hiddens"] or model["dueling"]):
             body = ModelV2Body(policy, policy.n_outputs)  # as in RLlib, it then gives Q itself
             body.require_width(policy.n_outputs)
@@ -77,7 +77,7 @@ class DQNPolicy(TorchPolicy):
     def _build(self) -> nn.Module:
         if not self.discrete:
             raise ValueError(f"DQN needs Discrete actions, not {self.action_space}. Use PPO or ES.")
-        if self.model["use_lstm"]:
+        if self.model_config["use_lstm"]:
             raise ConfigError("The config key 'model.use_lstm' is not offered for DQN. Use PPO.")
         return QNetwork(self)
 
@@ -198,7 +198,7 @@ class QLearner(Learner[DQNPolicy]):
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state(state)
         weights, self.updates = state["targets"]["weights"], state["targets"]["updates"]
-        self.target.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        layers.load(self.target, weights)
         scale = state.get("reward_scales", 1.0)
         self.policy.value_scale, self._scale_is_chosen = scale or 1.0, scale is not None
         if saved := state.get("replays"):

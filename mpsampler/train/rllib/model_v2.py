@@ -201,7 +201,7 @@ class ModelV2ActorCritic(nn.Module):
 
 
 def _build(policy: Policy, num_outputs: int) -> Any:
-    config, space = dict(policy.model), policy.encoder.space
+    config, space = dict(policy.model_config), policy.encoder.space
     kind, options = config.pop("custom_model"), copy.deepcopy(config["custom_model_config"])
     if not issubclass(kind, nn.Module):
         raise ConfigError(f"{_KEY} is {kind.__name__}, which must also inherit torch.nn.Module.")
