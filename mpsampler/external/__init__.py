@@ -3,6 +3,6 @@
 from mpsampler.external.client import PolicyClient
 from mpsampler.external.env import ExternalEnv
 from mpsampler.external.protocol import RequestError
-from mpsampler.external.server import PolicyServerInput
+from mpsampler.external.server import PolicyServer, PolicyServerInput
 
-__all__ = ["ExternalEnv", "PolicyClient", "PolicyServerInput", "RequestError"]
+__all__ = ["ExternalEnv", "PolicyClient", "PolicyServer", "PolicyServerInput", "RequestError"]

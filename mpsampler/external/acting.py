@@ -50,6 +50,7 @@ class ActingPolicy:
         self._spec, self._policy, self._explore = spec, policy, explore
         self._filter, self.version = observation_filter, version
         policy.reports_log_prob = True
+        self.stateless: bool = policy.stateless
         self.observations = checks.Values(spec.observation_space, "observation")
         self.actions = checks.Values(spec.action_space, "action")
         self._reports: checks.Values | None = None

@@ -1,5 +1,6 @@
 """Checking what a simulator reports, so that one bad value cannot reach the learner."""
 
+import math
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from gymnasium import Space, spaces
 from mpsampler.data.fields import DataError, Fields, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.nest import Array, Nest, map_nest
+from mpsampler.data.returns import RECORD
 from mpsampler.external.protocol import RequestError
 
 #: Networks compute in float32, in which the squares of much larger numbers soon overflow.
@@ -23,11 +25,14 @@ class Values:
     """Converts between one value of a space and a nest of arrays with one row."""
 
     def __init__(self, space: Space[Any], name: str) -> None:
-        self._fields = Fields(space, name)
+        self._name, self._fields = name, Fields(space, name)
         self._spaces = list(_leaves(space))
+        self._is_numeric = not any(field.dtype.hasobject for field in self._fields.flat)
 
     def read(self, value: Any) -> Nest:
         """A checked copy. A Box's bounds are not enforced, as many envs overstep their own."""
+        if self._is_numeric and holds_text(value):
+            raise RequestError(f"{self._name} holds text, but its space has only numbers.")
         arrays = self._fields.empty(1)
         try:
             self._fields.write(arrays, 0, value)
@@ -60,14 +65,30 @@ def first_row(values: Nest) -> Any:
     return map_nest(row, values)
 
 
-def read_reward(value: Any, so_far: float) -> float:
+def holds_text(value: Any) -> bool:
+    """Ask before numpy sees a list: it would give every item the room of the longest string."""
+    todo = [[value]]
+    while todo:
+        items = todo.pop()
+        kinds = set(map(type, items))
+        if str in kinds:
+            return True
+        if kinds & {list, tuple, dict}:
+            todo += (item for item in items if type(item) in (list, tuple))
+            todo += (list(item.values()) for item in items if type(item) is dict)
+    return False
+
+
+def read_reward(value: Any, so_far: float, name: str = "reward") -> float:
     """``so_far`` plus a checked reward."""
     try:
-        total = so_far + as_reward(value)
+        total = None if holds_text(value) else so_far + as_reward(value)
     except (ValueError, OverflowError):
-        raise RequestError(f"reward must be one number, not {reprlib.repr(value)}.") from None
+        total = None
+    if total is None:
+        raise RequestError(f"{name} must be one number, not {reprlib.repr(value)}.")
     if not abs(total) <= _LARGEST:
-        raise _too_large("reward", total)
+        raise _too_large(name, total)
     return total
 
 
@@ -82,6 +103,8 @@ def read_info(info: Any) -> dict[Any, Any]:
             )
     if _size(info, _DEEPEST_INFO) > _LARGEST_INFO:
         raise RequestError(f"info holds more than the limit of {_LARGEST_INFO} values or letters.")
+    if isinstance(record := info.get(RECORD), Mapping) and {"r", "l"} <= record.keys():
+        read_reward(record["r"], 0.0, f'info["{RECORD}"]["r"]')  # the trainer reports this return
     return {key: snapshot(value) for key, value in info.items()}
 
 
@@ -114,10 +137,13 @@ def check_count(name: str, value: Any) -> None:
 
 
 def _size(value: Any, depth: int) -> int:
-    if not isinstance(value, Mapping | list | tuple):
-        return len(value) if isinstance(value, str) else getattr(value, "size", 1)
-    if depth == 0:
+    is_nest = isinstance(value, Mapping | list | tuple)
+    shape = value.shape if isinstance(value, np.ndarray) else ()
+    if is_nest + len(shape) > depth:
         raise RequestError(f"info is nested more deeply than the limit of {_DEEPEST_INFO} levels.")
+    if not is_nest:
+        # An empty array's other axes count, as numpy refuses to stack those that are too long.
+        return len(value) if isinstance(value, str) else math.prod(max(n, 1) for n in shape)
     items = [*value, *value.values()] if isinstance(value, Mapping) else value
     if len(items) > _LARGEST_INFO:
         return len(items)

@@ -76,18 +76,23 @@ class ExternalEnv(threading.Thread):
         self.__reader = _ThreadReader(self, ioctx, *self.__limits)
         return self.__reader
 
-    def __call(self, call: Callable[[ExternalReader], _Result]) -> _Result:
+    def trainers_reader(self) -> ExternalReader:
+        """What takes this env's steps. A ``PolicyServer`` passes its clients' calls to it."""
         if self.__reader is None:
             raise RuntimeError("This ExternalEnv has no trainer. Give it to one as its env.")
+        return self.__reader
+
+    def __call(self, call: Callable[[ExternalReader], _Result]) -> _Result:
+        reader = self.trainers_reader()
         while True:
             try:
-                return call(self.__reader)
+                return call(reader)
             except RequestError as error:
                 if error.code == "stopped" and threading.current_thread() is self:
                     raise SystemExit from None  # which passes an "except Exception" in run()
                 if error.code != "queue_full":
                     raise
-            self.__reader.wait_for_room()
+            reader.wait_for_room()
 
 
 class _ThreadReader(ExternalReader):

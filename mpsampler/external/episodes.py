@@ -24,7 +24,9 @@ class Episode:
         env_id: No other open episode has it, so that learners can join its fragments.
         n_steps: Those that are complete.
         pending: The last step, which still gathers rewards and lacks its next observation.
-        early_reward: What was logged before the first action.
+        early_reward: What has been logged while there is no pending step.
+        at_start: Whether no action has been taken yet. After a gap or a restart, an early reward
+            is for a step that is not here.
     """
 
     number: int
@@ -33,6 +35,7 @@ class Episode:
     n_steps: int
     last_seen: float
     memory: Memory
+    at_start: bool
     pending: Step | None = None
     fragment: Fragment | None = None
     early_reward: float = 0.0
@@ -69,8 +72,9 @@ class OpenEpisodes:
             )
         env_id = heapq.heappop(self._free_env_ids) if self._free_env_ids else len(self._open)
         self._timed_out.pop(episode_id, None)
+        n_steps, now = self._since_horizon(start_step), self._queue.clock()
         self._open[episode_id] = Episode(
-            next(self._numbers), env_id, training, start_step, self._queue.clock(), memory
+            next(self._numbers), env_id, training, n_steps, now, memory, at_start=start_step == 0
         )
 
     def find(self, episode_id: str) -> Episode:
@@ -101,15 +105,25 @@ class OpenEpisodes:
                 "episode_too_long",
             )
         for step in steps:
-            if episode.pending is None and episode.n_steps == 0:
+            if episode.at_start:
                 step.reward += episode.early_reward
+                episode.at_start = False
             self._complete(episode, step.observation, terminated=False, truncated=False)
             episode.pending = step
+
+    def skip(self, episode: Episode) -> None:
+        """Go on after steps that are missing, as a new episode that has not begun at step 0."""
+        episode.number, episode.at_start = next(self._numbers), False
+        episode.n_steps = self._since_horizon(episode.n_steps + 1)
+        episode.pending = episode.fragment = None
 
     def end(self, episode_id: str, observation: Nest, truncated: bool) -> None:
         episode = self._open[episode_id]
         self._complete(episode, observation, terminated=not truncated, truncated=truncated)
         self._remove(episode_id)
+
+    def _since_horizon(self, n_steps: int) -> int:
+        return n_steps % self._horizon if self._horizon else n_steps
 
     def _complete(
         self, episode: Episode, observation: Nest, *, terminated: bool, truncated: bool

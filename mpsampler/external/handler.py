@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from mpsampler.external import checks, protocol
+from mpsampler.external import checks, protocol, tokens
 from mpsampler.external.protocol import Message, RequestError
 from mpsampler.external.reader import ExternalReader
 
@@ -67,9 +67,9 @@ class _Replies:
 class RequestHandler:
     """Answers requests on one event loop. A request is applied with no ``await`` inside it."""
 
-    def __init__(self, reader: ExternalReader, token: str | None, max_body_bytes: int) -> None:
+    def __init__(self, reader: ExternalReader, token: str, max_body_bytes: int) -> None:
         self._reader, self._max_body_bytes = reader, max_body_bytes
-        self._authorization = None if token is None else f"Bearer {token}".encode()
+        self._authorization = f"Bearer {token}".encode()
         self._replies = _Replies()
         self._room = asyncio.Event()
         description = reader.describe() | {"max_body_bytes": max_body_bytes}
@@ -80,11 +80,17 @@ class RequestHandler:
         functions: list[Callable[..., Message | None]] = [
             *(describe, reader.start_episode, reader.get_action, reader.log_action),
             *(reader.log_returns, reader.end_episode, reader.get_policy, reader.log_steps),
+            reader.log_gap,
         ]
         self._methods = {protocol.PATH + own.__name__: _Method(own) for own in functions}
 
     async def serve(self, listener: socket.socket, stop: Future[None]) -> None:
         loop = asyncio.get_running_loop()
+
+        def announce_room() -> None:
+            with contextlib.suppress(RuntimeError):  # this port has closed before the reader
+                loop.call_soon_threadsafe(self._room.set)
+
         application = web.Application(client_max_size=self._max_body_bytes)
         application.router.add_route("*", "/{path:.*}", self._respond)
         runner = web.AppRunner(
@@ -92,7 +98,7 @@ class RequestHandler:
         )
         await runner.setup()
         try:
-            self._reader.on_room = lambda: loop.call_soon_threadsafe(self._room.set)
+            self._reader.on_room.append(announce_room)
             await web.SockSite(runner, listener).start()
             await asyncio.wrap_future(stop)
         finally:
@@ -114,12 +120,13 @@ class RequestHandler:
 
     def _admit(self, request: web.Request) -> _Method:
         """All that can be refused before the body is read."""
-        if self._authorization is not None:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, self._authorization):
-                raise RequestError("The token is missing or wrong.", "bad_token")
-        elif "Origin" in request.headers:  # any web page can post to a loopback port
-            raise RequestError("A server without a token refuses web pages.", "from_browser")
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, self._authorization):
+            raise RequestError(
+                "The token is missing or wrong. Unless it was given one, the server's is in its "
+                f"user's ~/.config/mpsampler/token. Pass it as token=, or set {tokens.VARIABLE}.",
+                "bad_token",
+            )
         if request.path not in self._methods:
             raise RequestError(
                 f"The path {reprlib.repr(request.path)} is not one of {list(self._methods)}.",

@@ -1,24 +1,24 @@
 """What the server and the client agree on: refusals, and arrays and spaces as JSON."""
 
 import base64
+import dataclasses
+import enum
 import json
 import math
-import os
-import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from mpsampler.data.fields import to_numpy
 from mpsampler.data.nest import Array
 from mpsampler.data.space_arguments import build_space, space_arguments
 
 Message = dict[str, Any]
 
 PATH = "/v1/"
-TOKEN_VARIABLE = "MPSAMPLER_TOKEN"
 #: The longest that the server holds a request while its queue is full.
 HOLD_SECONDS = 5.0
 #: The most steps in one request.
@@ -27,7 +27,6 @@ MOST_STEPS = 64
 _STATUS = {
     "bad_request": 400,
     "bad_token": 401,
-    "from_browser": 403,
     "unknown_method": 404,
     "unknown_episode": 404,
     "post_only": 405,
@@ -43,6 +42,7 @@ _STATUS = {
     "stopped": 503,
 }
 _DTYPES = {np.dtype(code).name: np.dtype(code).newbyteorder("<") for code in "?bhiqBHIQefd"}
+_LITERALS = (str, int, float, type(None))
 _ARRAY_KEYS = {"dtype", "shape", "base64"}
 
 
@@ -85,12 +85,37 @@ def as_received(value: Any) -> Any:
     return loads(dumps({"value": value}))["value"]
 
 
+def as_plain(value: Any) -> Any:
+    """An info, or a part of one, that can be sent. What JSON has no form for becomes its text."""
+    if isinstance(value, enum.Enum):
+        return as_plain(value.value)
+    if isinstance(value, _LITERALS):
+        return value
+    if isinstance(value, Mapping):
+        return {_as_key(key): as_plain(item) for key, item in value.items()}
+    if hasattr(value, "__array__"):
+        array = np.asarray(to_numpy(value))
+        if array.dtype.name in _DTYPES:
+            return array if array.ndim else array.item()
+        return as_plain(array.tolist()) if array.ndim else str(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {own.name: as_plain(getattr(value, own.name)) for own in dataclasses.fields(value)}
+    if isinstance(value, Collection):
+        return [as_plain(item) for item in value]
+    return str(value)
+
+
+def _as_key(key: Any) -> Any:
+    plain = as_plain(key)
+    return plain if isinstance(plain, _LITERALS) else str(key)
+
+
 def _write_array(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if not hasattr(value, "__array__"):
         raise TypeError(f"{reprlib.repr(value)} cannot be sent: it is not JSON or an array.")
-    array = np.asarray(value)
+    array = np.asarray(to_numpy(value))
     if array.ndim == 0 or array.dtype.name not in _DTYPES:
         return array.tolist()
     data = base64.b64encode(array.astype(_DTYPES[array.dtype.name], copy=False).tobytes())
@@ -143,11 +168,3 @@ def as_lists(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [as_lists(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def find_token(given: str | None) -> str | None:
-    """The given token or the environment's. In a header only some characters are safe."""
-    token = given or os.environ.get(TOKEN_VARIABLE) or None
-    if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
-        raise ValueError("A token must be a string of ASCII letters, digits and punctuation.")
-    return token

@@ -1,5 +1,6 @@
 """Between simulators and a trainer: actions go one way, and batches the other."""
 
+import contextlib
 import dataclasses
 import threading
 import uuid
@@ -24,7 +25,8 @@ class ExternalReader(InputReader):
     changing anything, also when the queue is full: the caller chooses how to wait.
 
     Attributes:
-        on_room: Called, in the trainer's thread, when a full queue may have room again.
+        on_room: Each is called, in the trainer's thread, when a full queue may have room again.
+        servers: Closed when the trainer stops.
     """
 
     def __init__(
@@ -50,7 +52,8 @@ class ExternalReader(InputReader):
         self._stopped = False
         self._failure: Exception | None = None
         self._finished: str | None = None
-        self.on_room: Callable[[], object] = lambda: None
+        self.on_room: list[Callable[[], None]] = []
+        self.servers = contextlib.ExitStack()
 
     def next(self, num_steps: int) -> EpisodeBatch:
         """Wait for ``num_steps`` steps, and return all that have arrived."""
@@ -91,6 +94,11 @@ class ExternalReader(InputReader):
             self._announce_room()
             self._stopped = True
         self.finish("This trainer has been stopped.")
+        self.servers.close()
+
+    def wait_for_stop(self) -> None:
+        with self._lock:
+            self._room.wait_for(lambda: self._stopped)
 
     def wait_for_room(self) -> None:
         with self._lock:
@@ -136,6 +144,11 @@ class ExternalReader(InputReader):
                     "on_policy",
                 )
             policy = self._policy
+            if not policy.stateless:
+                raise RequestError(
+                    "The policy is recurrent, so it must choose every action: it would have no "
+                    "state for a logged one."
+                )
             rows = policy.observations.read(observation), policy.actions.read(action)
             self._add(episode, [Step(*rows, LOGGED, {}, {})])
 
@@ -151,6 +164,11 @@ class ExternalReader(InputReader):
             step.reward = checks.read_reward(reward, step.reward)
             step.info = step.info if checked is None else checked
             episode.memory = dataclasses.replace(episode.memory, reward=step.reward)
+
+    def log_gap(self, episode_id: str) -> None:
+        """Note that the simulator has gone on without reporting all that happened."""
+        with self._lock:
+            self._episodes.skip(self._find(episode_id, adds_steps=False))
 
     def end_episode(self, episode_id: str, observation: Any, truncated: bool = False) -> None:
         checks.check_flag("truncated", truncated)
@@ -200,4 +218,5 @@ class ExternalReader(InputReader):
     def _announce_room(self) -> None:
         if not self._stopped:  # after that, the server's event loop may be gone
             self._room.notify_all()
-            self.on_room()
+            for announce in self.on_room:
+                announce()

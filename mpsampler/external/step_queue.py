@@ -1,7 +1,7 @@
 """The steps that wait for the trainer, and the batch that they become."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.infos import InfoLog, Infos
+from mpsampler.data.fields import object_array
+from mpsampler.data.infos import InfoLog, Infos, column
 from mpsampler.data.nest import Nest, map_nest
 from mpsampler.data.spec import EnvSpec
+from mpsampler.external.checks import holds_text
 
 #: The version of an action that no policy of the trainer's chose.
 LOGGED = -1
@@ -136,10 +138,16 @@ def _join(rows: Iterable[Nest]) -> Nest:
 
 
 def _columns(infos: Sequence[Mapping[Any, Any]]) -> Infos:
-    counts = Counter(key for info in infos for key in info)
-    kept = dict(counts.most_common(_MOST_INFO_KEYS))
-    log = InfoLog()
+    """Arrays that few steps have stay objects, or one info would take its size in every row."""
+    rows: dict[Any, list[int]] = defaultdict(list)
     for row, info in enumerate(infos):
-        if info:
-            log.add(row, {key: value for key, value in info.items() if key in kept})
+        for key in info:
+            rows[key].append(row)
+    log = InfoLog()
+    for key in sorted(rows, key=lambda key: -len(rows[key]))[:_MOST_INFO_KEYS]:
+        given = [infos[row][key] for row in rows[key]]
+        values = object_array(given) if holds_text(given) else column(given)
+        if values.ndim > 1 and 2 * len(values) < len(infos):
+            values = object_array(values)
+        log.add_scattered(np.array(rows[key]), key, values)
     return log.arrays(len(infos))

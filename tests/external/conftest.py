@@ -6,7 +6,8 @@ from tests.external.doubles import SPACES, Keeper, listening
 
 
 @pytest.fixture(autouse=True)
-def _own_surroundings(monkeypatch):
+def _own_surroundings(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.delenv("MPSAMPLER_TOKEN", raising=False)
     monkeypatch.setattr(registry, "_registered", {"Keeper": Keeper})
     monkeypatch.setattr(registry, "_models", {})

@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import os
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -48,12 +50,18 @@ def listening(trainer_class, config, port=0, **options):
     return trainer
 
 
+def token_file():
+    return Path(os.environ["XDG_CONFIG_HOME"], "mpsampler/token")
+
+
 def post(server, method, body=None, verb="POST", headers=(), **fields):
     """One request, with none of the client's code. Returns the status and the reply."""
+    token = token_file().read_text().strip() if token_file().exists() else ""
+    headers = {"Authorization": f"Bearer {token}", **dict(headers)}
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
     try:
         body = json.dumps(fields) if body is None else body
-        connection.request(verb, f"/v1/{method}", body, dict(headers))
+        connection.request(verb, f"/v1/{method}", body, headers)
         response = connection.getresponse()
         return response.status, json.loads(response.read())
     finally:

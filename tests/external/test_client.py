@@ -1,16 +1,23 @@
 """What a client reports is what the trainer gets, in both modes of inference."""
 
+import contextlib
+import dataclasses
+import enum
 import http.client
 import itertools
+import signal
+import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from mpsampler import EpisodeBatch
-from mpsampler.external import PolicyClient, RequestError
+from mpsampler.external import PolicyClient, RequestError, protocol
 from tests.external.doubles import count
 from tests.failures.helpers import run_python
 
@@ -125,7 +132,7 @@ def test_a_refused_value_leaves_the_episode_usable(serve, connect, mode):
     with pytest.raises(RequestError, match="reward holds NaN"):
         client.log_returns(episode, np.nan)
     with pytest.raises(TypeError, match="cannot be sent"):
-        client.log_returns(episode, 7, {"thing": object()})
+        client.log_action(episode, [0, 0], object())
     client.log_returns(episode, 1)
     client.end_episode(episode, [0, 1])
     assert trainer.take().rewards.tolist() == [1]
@@ -148,6 +155,144 @@ def test_a_lost_reply_counts_once(serve, connect, mode, monkeypatch):
     batch = trainer.take()
     assert batch.actions.tolist() == actions
     assert batch.rewards.tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """Within it, requests reach the server, but their replies are lost."""
+
+    @contextlib.contextmanager
+    def lose_replies():
+        receive = http.client.HTTPConnection.getresponse
+
+        def lose(connection):
+            receive(connection)
+            raise ConnectionResetError
+
+        with monkeypatch.context() as patch, contextlib.suppress(ConnectionError):
+            patch.setattr(http.client.HTTPConnection, "getresponse", lose)
+            yield
+
+    return lose_replies
+
+
+def test_a_call_that_is_repeated_after_an_error_counts_once(serve, connect, mode, outage):
+    trainer = serve()
+    client = connect(trainer, mode, timeout=0)
+    client.end_episode(client.start_episode(), [0, 0])
+
+    def call(method, *arguments):
+        with outage():
+            return method("e", *arguments)
+        return method("e", *arguments)
+
+    call(client.start_episode)
+    actions = []
+    for t in range(70):
+        actions.append(call(client.get_action, [0, t]))
+        call(client.log_returns, 1)
+    call(client.log_action, [0, 70], 2)
+    call(client.end_episode, [0, 71])
+    batch = trainer.take()
+    assert batch.observations[:, 1].tolist() == list(range(71))
+    assert batch.actions.tolist() == [*actions, 2]
+    assert trainer.result["episode_reward_mean"] == 70
+
+
+def test_no_step_spans_what_a_simulator_did_without_its_server(serve, connect, mode, outage):
+    trainer = serve()
+    client = connect(trainer, mode, timeout=0)
+    episode = client.start_episode()
+    for t in range(70):
+        with outage() if t in (64, 65) else contextlib.nullcontext():
+            client.get_action(episode, [0, t])
+            client.log_returns(episode, t)
+    client.end_episode(episode, [0, 70])
+    batch = trainer.take()
+    assert batch.rewards.tolist() == batch.observations[:, 1].tolist()
+    assert batch.rewards.tolist() in ([*range(n), *range(66, 70)] for n in (63, 64))
+    assert (batch.next_observations[:, 1] == batch.rewards + 1).all()
+    assert trainer.result["episodes_total"] == 0
+
+
+def test_the_horizon_keeps_its_place_through_restarts(serve, connect, mode):
+    trainer = serve({"horizon": 10})
+    client = connect(trainer, mode)
+    episode, t = client.start_episode(), 0
+    for end in 25, 40, 65:
+        if t:
+            trainer.stop()
+            trainer = serve({"horizon": 10}, port=trainer.server.port)
+        client.log_returns(episode, 0.5)
+        for step in range(t, end):
+            client.log_action(episode, [0, step], 0)
+            client.log_returns(episode, 1)
+        batch = trainer.take()
+        cuts = batch.next_observations[batch.truncations, 1].tolist()
+        assert cuts == [n for n in range(t + 1, end) if n % 10 == 0]
+        assert batch.rewards[0] == (1 if t else 1.5), "a reward for a lost step goes to no other"
+        t = end
+
+
+def test_any_ordinary_info_arrives(serve, connect, mode):
+    side, place = enum.Enum("Side", "SHORT LONG"), dataclasses.make_dataclass("Place", ["x"])
+    sent = {
+        "side": side.LONG,
+        np.int64(3): {side.SHORT: place(np.float32(0.5)), (1, 2): {7}},
+        "file": Path("a"),
+        "names": np.array(["a", "b"]),
+        "array": np.arange(2),
+    }
+    trainer = serve()
+    client = connect(trainer, mode)
+    episode = client.start_episode()
+    client.get_action(episode, [0, 0])
+    client.log_returns(episode, 1, sent)
+    client.end_episode(episode, [0, 0])
+    assert {key: own.tolist()[0] for key, own in trainer.take().env_infos.items()} == {
+        "side": 2,
+        "3": {"1": {"x": 0.5}, "(1, 2)": [7]},
+        "file": "a",
+        "names": ["a", "b"],
+        "array": [0, 1],
+    }
+
+
+def test_a_silent_server_gets_no_longer_than_the_timeout(monkeypatch):
+    monkeypatch.setattr(protocol, "HOLD_SECONDS", -0.9)
+    waits, receive = [], http.client.HTTPConnection.getresponse
+
+    def note(connection):
+        waits.append(connection.sock.gettimeout())
+        return receive(connection)
+
+    monkeypatch.setattr(http.client.HTTPConnection, "getresponse", note)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = PolicyClient(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
+        with pytest.raises(ConnectionError, match="has not answered"):
+            client.start_episode()
+    assert 0 < sum(waits) < 0.31
+
+
+def test_the_callers_own_timeout_is_let_through():
+    def ring(number, frame):
+        raise TimeoutError("the caller's")
+
+    def interrupt():
+        with silent.accept()[0] as accepted:
+            accepted.recv(1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            while accepted.recv(1000):
+                pass
+
+    before = signal.signal(signal.SIGUSR1, ring)
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as pool:
+            pool.submit(interrupt)
+            with pytest.raises(TimeoutError, match="the caller's"):
+                PolicyClient(f"127.0.0.1:{silent.getsockname()[1]}", timeout=1).start_episode()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_an_open_episode_carries_on_after_a_restart(serve, connect, mode):
@@ -174,7 +319,7 @@ def test_a_server_that_stays_away_is_an_error(serve, connect):
     trainer = serve()
     client = connect(trainer, timeout=0.05)
     trainer.stop()
-    with pytest.raises(ConnectionError, match=r"has not answered for 0\.05 seconds"):
+    with pytest.raises(ConnectionError, match=r"timeout of 0\.05 seconds"):
         client.start_episode()
 
 

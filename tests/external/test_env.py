@@ -1,10 +1,12 @@
 """An ``ExternalEnv`` as a trainer's env."""
 
 import itertools
+import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mpsampler.external import RequestError
+from mpsampler.external import PolicyClient, PolicyServer, RequestError
 from mpsampler.train import PPOTrainer, load_agent
 from tests.external.doubles import Keeper, Scripted, count
 
@@ -77,3 +79,21 @@ def test_it_needs_one_trainer(closing):
     closing(Keeper({}, env))
     with pytest.raises(ValueError, match="one trainer"):
         Keeper({}, env)
+
+
+def test_an_env_may_serve_clients_until_its_trainer_stops():
+    urls = queue.Queue()
+
+    def script(env):
+        server = PolicyServer(env, "localhost", 0)
+        urls.put(server.url)
+        server.serve_forever()
+
+    env = Scripted(script)
+    with ThreadPoolExecutor() as pool, Keeper({"rollout_fragment_length": 3}, env) as trainer:
+        taken = pool.submit(trainer.take)
+        client = PolicyClient(urls.get(), timeout=0)
+        assert count(client, 1, 3) == taken.result().actions.tolist()
+    env.join()
+    with pytest.raises(ConnectionError):
+        client.start_episode()

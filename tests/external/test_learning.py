@@ -17,6 +17,7 @@ LSTM = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": 
 ONE_STEP = {"rollout_fragment_length": 1, "num_envs_per_worker": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer_class", "config", "logged"),
     [
@@ -72,6 +73,12 @@ def test_on_policy_trainers_refuse_logged_actions(serve, connect, mode, trainer_
         client.log_action(client.start_episode(), [0, 0], 1)
     count(client, 0, 3)
     assert trainer.train()["timesteps_total"] == 3
+
+
+def test_a_recurrent_policy_takes_no_action_without_its_state(serve, connect):
+    client = connect(serve({"model": LSTM}, PPOTrainer))
+    with pytest.raises(RequestError, match="recurrent"):
+        client.log_action(client.start_episode(training_enabled=False), [0, 0], 1)
 
 
 def test_a_custom_model_is_named_and_never_sent(serve, connect):

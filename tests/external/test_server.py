@@ -2,11 +2,13 @@
 
 import base64
 import json
+import os
 import pickle
 import re
 import struct
 import subprocess
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mpsampler.external import PolicyServerInput, RequestError, protocol
-from tests.external.doubles import CARTPOLE, SPACES, Keeper, count, post
+from mpsampler.external.connection import Connection
+from tests.external.doubles import CARTPOLE, SPACES, Keeper, count, post, token_file
 from tests.failures.helpers import ROOT
 
 
@@ -48,6 +51,11 @@ BAD_FIELDS = [
     ("log_returns", {"reward": 1, "info": {"_a": 1}}, "underscore"),
     ("log_returns", {"reward": 1, "info": {"a": "b" * 20_000}}, "limit of 16384"),
     ("log_returns", {"reward": 1, "info": {"a": json.loads("[" * 30 + "]" * 30)}}, "nested"),
+    ("log_returns", {"reward": 1, "info": {"a": binary(b"1", "int8", (1,) * 64)}}, "nested"),
+    ("log_returns", {"reward": 1, "info": {"a": binary(b"", "int8", (0, 2**59))}}, "limit of"),
+    ("log_returns", {"reward": 1, "info": {"episode": {"r": [[1], [2, 3]], "l": 1}}}, "one number"),
+    ("log_returns", {"reward": 1, "info": {"episode": {"r": 10**400, "l": 1}}}, "one number"),
+    ("log_returns", {"reward": 1, "info": {"episode": {"r": 1e999, "l": 1}}}, "holds inf"),
     ("end_episode", {"observation": [1]}, "shape"),
     ("end_episode", {"observation": [1, 2], "truncated": "no"}, "true or false"),
     ("log_steps", {"steps": [step(), step(action=9)]}, "outside"),
@@ -75,7 +83,7 @@ def test_bad_requests_are_named_and_change_nothing(serve):
         (post(server, "start_episode", episode_id="e"), (409, "episode_exists")),
         (post(server, "next"), (404, "unknown_method")),
         (post(server, "describe", verb="GET"), (405, "post_only")),
-        (post(server, "describe", headers={"Origin": "null"}), (403, "from_browser")),
+        (post(server, "describe", headers={"Authorization": ""}), (401, "bad_token")),
     ]:
         assert (status, reply["error"]) == expected
     post(server, "end_episode", episode_id="e", observation=[0, 0])
@@ -105,6 +113,7 @@ def test_no_value_breaks_the_server_or_the_trainer(serve):
         for method, fields in [
             ("get_action", {"observation": [0, 0], "request_id": value}),
             ("log_returns", {"reward": 0, "info": {"key": value}}),
+            ("log_returns", {"reward": 0, "info": {"episode": {"r": value, "l": value}}}),
             ("log_returns", {"reward": value}),
             ("log_action", {"observation": [0, 0], "action": value}),
             ("get_action", {"observation": value}),
@@ -116,6 +125,27 @@ def test_no_value_breaks_the_server_or_the_trainer(serve):
     send()
     post(server, "end_episode", episode_id="e", observation=[0, 0])
     assert trainer.take().terminations[-1]
+
+
+def test_one_request_costs_little_memory(serve, connect):
+    trainer = serve({"rollout_fragment_length": 1})
+    client, mixed = connect(trainer), ["x" * 7000] + [0] * 7000
+    count(connect(trainer, "local"), 0, 1000)
+    episode = client.start_episode()
+    tracemalloc.start()
+    try:
+        for call in client.get_action, client.log_returns:
+            with pytest.raises(RequestError, match=r"holds text|one number"):
+                call(episode, mixed)
+        for info in {"mixed": mixed}, {"large": [0.5] * 16_000}:
+            client.get_action(episode, [0, 0])
+            client.log_returns(episode, 0, info)
+        client.end_episode(episode, [0, 0])
+        infos = trainer.take().env_infos
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+    assert (infos["mixed"][-2], infos["large"][-1].sum()) == (mixed, 8000)
 
 
 def test_a_pickle_is_refused_unread(serve):
@@ -146,6 +176,29 @@ def test_a_token_is_needed_beyond_loopback(monkeypatch):
     monkeypatch.delattr("socket.create_server")  # nothing can listen, even if the check fails
     with pytest.raises(ValueError, match="needs a token"):
         Keeper(SPACES | {"input": lambda ioctx: PolicyServerInput(ioctx, "0.0.0.0", 0)})
+
+
+def test_by_default_only_the_users_own_token_is_taken(serve, connect, monkeypatch):
+    trainer = serve()
+    assert token_file().stat().st_mode & 0o777 == 0o600
+    count(connect(trainer), 0, 1)
+    with monkeypatch.context() as as_another_user:
+        as_another_user.setenv("XDG_CONFIG_HOME", str(Path("elsewhere").absolute()))
+        for has_a_token_too in False, True:
+            assert token_file().exists() == has_a_token_too
+            with pytest.raises(RequestError, match="token is missing or wrong"):
+                connect(trainer).start_episode()
+            serve()
+    token_file().chmod(0o644)
+    with pytest.raises(ValueError, match="Other users may know the token"):
+        serve()
+
+
+def test_the_users_token_is_not_sent_to_other_machines(serve):
+    serve()
+    near, far = (Connection(f"http://{host}:1", None, 0) for host in ("[::1]", "192.0.2.1"))
+    assert "Authorization" in near._headers()  # neither has connected
+    assert "Authorization" not in far._headers()
 
 
 def test_a_token_is_checked(serve, connect, monkeypatch):
@@ -238,9 +291,10 @@ def test_spaces_are_described_in_strict_json(serve):
 def test_the_manuals_curl_commands_play_an_episode(serve):
     trainer = serve(CARTPOLE)
     page = (ROOT / "docs/external_protocol.rst").read_text()
-    commands = re.findall(r"^   \$ (curl .*)", page, re.MULTILINE)
-    assert all("curl 127.0.0.1:9900/" in command for command in commands)
+    commands = re.findall(r"^   \$ (.*)", page, re.MULTILINE)
+    assert all("127.0.0.1:9900/" in command for command in commands if "curl" in command)
     script = "\n".join(commands).replace(":9900", f":{trainer.server.port}")
+    script = script.replace("~/.config", os.environ["XDG_CONFIG_HOME"])
     subprocess.run(["sh", "-c", script], check=True, env={"PATH": "/usr/bin:/bin"})
     assert trainer.take().terminations.tolist() == [True]
     assert trainer.result["episode_reward_mean"] == 1
