@@ -4,6 +4,7 @@ from mpsampler import moved
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import EpisodeTracker, log_multitask_performance, log_performance
 from mpsampler.data.multi_agent import MultiAgentBatch
+from mpsampler.data.replay.buffer import ReplayBuffer
 from mpsampler.data.spec import EnvSpec, StepType
 from mpsampler.envs.adapters.dict_envs import MultiAgentEnv
 from mpsampler.envs.resolver import register_env
@@ -49,6 +50,7 @@ __all__ = [
     "NewEnvUpdate",
     "PolicyMap",
     "RaySampler",
+    "ReplayBuffer",
     "Sampler",
     "SamplerError",
     "SetAttrUpdate",

@@ -360,6 +360,17 @@ def in_env_order(batch: EpisodeBatch) -> EpisodeBatch:
     return result
 
 
+def latest_steps(batch: EpisodeBatch, count: int) -> EpisodeBatch:
+    """The last ``count`` steps, for a reader that needs no recurrent states."""
+    dropped = len(batch.rewards) - count
+    beyond = np.cumsum(batch.lengths) - dropped
+    result = _select(batch, beyond > 0, slice(dropped, None))
+    lengths = np.minimum(result.lengths, beyond[beyond > 0])
+    result.start_steps = result.start_steps + result.lengths - lengths
+    result.lengths, result.initial_states = lengths, {}
+    return result
+
+
 def _select(batch: EpisodeBatch, which: Any, rows: Any) -> EpisodeBatch:
     fields = {name: take(getattr(batch, name), rows) for name in _PER_STEP}
     fields.update({name: take(getattr(batch, name), which) for name in _PER_ENTRY})

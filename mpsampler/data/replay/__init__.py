@@ -1,0 +1,3 @@
+"""A replay buffer for any batch."""
+
+__all__: list[str] = []
