@@ -116,9 +116,21 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Layers built within this are on the CPU, and their weights depend on the seed alone."""
+    with torch.random.fork_rng(devices=[]), threads(1), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def copy_to(network: ModuleT, device: torch.device) -> ModuleT:
     """``to`` also puts a recurrent layer's weights back into the one block that cuDNN wants."""
     return copy.deepcopy(network).to(device)
+
+
+def weights_of(network: nn.Module) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}
 
 
 def load(network: nn.Module, weights: Mapping[str, Array]) -> None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mpsampler.train.algorithms.dqn import DQNTrainer
     from mpsampler.train.algorithms.pg import PGTrainer
     from mpsampler.train.algorithms.ppo import PPOTrainer
+    from mpsampler.train.algorithms.sac import SACTrainer
     from mpsampler.train.rllib.model_v2 import FullyConnectedNetwork, TorchModelV2
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "PPOTrainer",
     "ParameterTrainer",
     "Reporter",
+    "SACTrainer",
     "SaturatingTrainer",
     "SavedAgent",
     "ScriptTrainer",

@@ -7,6 +7,7 @@ from typing import Any
 _BUILT_IN = {
     "PPO": "mpsampler.train.algorithms.ppo:PPOTrainer",
     "DQN": "mpsampler.train.algorithms.dqn:DQNTrainer",
+    "SAC": "mpsampler.train.algorithms.sac:SACTrainer",
     "ES": "mpsampler.train.algorithms.es:ESTrainer",
     "PG": "mpsampler.train.algorithms.pg:PGTrainer",
     "BC": "mpsampler.train.algorithms.bc:BCTrainer",

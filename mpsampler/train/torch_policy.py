@@ -120,8 +120,7 @@ class TorchPolicy(Policy):
         return layers.as_floats(torch.from_numpy(features).to(self.device))
 
     def _new_network(self, seed: int) -> nn.Module:
-        with torch.random.fork_rng(devices=[]), layers.threads(1), torch.device("cpu"):
-            torch.default_generator.manual_seed(seed)
+        with layers.seeded(seed):
             return self._build().float().eval()
 
     def _arrays(self) -> Weights:

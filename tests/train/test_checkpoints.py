@@ -190,9 +190,11 @@ def test_samples_with_stacked_frames_in_replay_resume(make, version, reward_scal
     assert train.describe_checkpoint(path)["format_version"] == version
     assert trainer.train()["training_iteration"] == 2
     step, frame, _, _, channel = np.indices((8, *space.shape))
-    transitions = trainer._learners["default"].replay[:8]
-    np.testing.assert_array_equal(transitions.observations, 50 * channel + step + frame)
-    assert (transitions.rewards == 100).all() and trainer.get_policy().value_scale == reward_scale
+    transitions = trainer._learners["default"].replay.transitions()
+    np.testing.assert_array_equal(transitions.observations[:8], 50 * channel + step + frame)
+    assert (
+        transitions.rewards[:8] == 100
+    ).all() and trainer.get_policy().value_scale == reward_scale
 
 
 def test_exported_sample_of_format_1_is_what_export_still_writes(make):

@@ -65,7 +65,7 @@ class ApexTrainer(DQNTrainer):
         config, collector = self.config, self._collector
         rng = np.random.default_rng(self._seed_for("replay"))
         goal = self._timestep + config["timesteps_per_iteration"]
-        history: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        history: dict[str, list[tuple[float, ...]]] = defaultdict(list)
         with BatchStream(
             collector, self._worker_weights(), config["max_pending_batches"]
         ) as stream:
@@ -77,7 +77,7 @@ class ApexTrainer(DQNTrainer):
                         history[policy_id] += learner.learn(min(new_steps, collector.size()), rng)
                 stream.update(self._worker_weights())
             self._store(stream.drain())
-        return self._statistics(history, float(self._epsilons().mean()))
+        return self._statistics(history, epsilon=float(self._epsilons().mean()))
 
     def _epsilons(self) -> Array:
         """From the first worker's to the last's, in equal ratios. The defaults are the paper's."""

@@ -1,8 +1,5 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q, dueling heads and n-step returns."""
 
-import copy
-import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -11,21 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from mpsampler import EpisodeBatch, MeanStdFilter
-from mpsampler.data.nest import Array, Nest
+from mpsampler.data.nest import Array
+from mpsampler.data.replay.buffer import Transitions
 from mpsampler.networks import layers
 from mpsampler.networks.actions import ILLEGAL, Choices
-from mpsampler.store.files import PathLike
-from mpsampler.train.algorithms.learner import Learner, TorchTrainer, schedule_of
-from mpsampler.train.config.keys import FLAG, FRACTION, POSITIVE, ConfigError, Rule, list_of, whole
+from mpsampler.train.algorithms.off_policy import ReplayLearner, ReplayTrainer
+from mpsampler.train.config.keys import FLAG, FRACTION, ConfigError, Rule, list_of, whole
 from mpsampler.train.policies import Inputs
-from mpsampler.train.replay import PrioritizedReplay, Replay, Transitions
 from mpsampler.train.rllib.model_v2 import ModelV2Body
 from mpsampler.train.torch_policy import TorchPolicy
 
-logger = logging.getLogger("mpsampler")
-
-# The config keys that have gone into the rewards and discounts that replay holds.
-_REPLAY_KEYS = ("gamma", "n_step", "clip_rewards")
 # With typical rewards above this, Q values would lie too far away for Adam's steps to reach them.
 _LARGE_REWARD = 10.0
 
@@ -97,73 +89,39 @@ class DQNPolicy(TorchPolicy):
         return best, infos
 
 
-class QLearner(Learner[DQNPolicy]):
-    """One policy's replay, target network and optimiser.
+class QLearner(ReplayLearner[DQNPolicy]):
+    """One policy's replay, target network and optimiser."""
 
-    Replay holds observations as the env gave them. They pass ``observation_filter`` each time
-    they are drawn, so that old ones have the scale at which the policy now acts.
-    """
+    terms = "loss", "mean_q"
+    _scale_is_chosen = False
 
-    replay: Replay
-    _owed: float
-
-    def __init__(self, policy: DQNPolicy, config: Mapping[str, Any]) -> None:
-        super().__init__(policy, config)
-        self.observation_filter: MeanStdFilter | None = None
-        self.updates = 0
-        self._scale_is_chosen = False
-        self.replay_is_restored = False
-        self.forget()
-
-    def add(self, batch: EpisodeBatch, passed: MeanStdFilter | None) -> Array:
-        """Store a batch whose observations ``passed`` that filter. Returns the new rows."""
-        batch = copy.copy(batch)
-        batch.rewards = self.clipped(batch.rewards)
+    def add(self, batch: EpisodeBatch, passed: MeanStdFilter | None) -> None:
         if not self._scale_is_chosen and batch.rewards.any():
-            self._choose_scale(batch.rewards)
-        if passed is not None:
-            encoder = self.policy.encoder
-            batch.observations = encoder.unfiltered(batch.observations, passed)
-            batch.last_observations = encoder.unfiltered(batch.last_observations, passed)
-        return self.replay.add(batch)
+            self._choose_scale(self.clipped(batch.rewards))
+        super().add(batch, passed)
 
-    def learn(self, new_steps: int, rng: np.random.Generator) -> list[tuple[float, float]]:
-        """Make the updates that are due. Returns the loss and the mean Q of each."""
-        if len(self.replay) < max(self.config["learning_starts"], 1):
-            return []
-        count, self._owed = divmod(self._owed + new_steps * self.config["updates_per_step"], 1)
-        return [self.update(rng) for _ in range(int(count))]
-
-    def update(self, rng: np.random.Generator) -> tuple[float, float]:
+    def update(self, rng: np.random.Generator) -> tuple[float, ...]:
         """One gradient step on one minibatch, as in the paper's Algorithm 1."""
-        config, replay = self.config, self.replay
-        if self.updates % config["target_update_interval"] == 0:
+        if self.updates % self.config["target_update_interval"] == 0:
             self.target.load_state_dict(self.network.state_dict())
-        rows = replay.sample(config["minibatch_size"], rng)
-        transitions = replay[rows]
+        transitions = self.draw(rng)
         q = self.q_values(transitions)
-        errors = q - self.targets(transitions)
-        # Not Huber's loss, which takes the rare large errors at terminations for outliers.
-        losses = errors.square()
-        if isinstance(replay, PrioritizedReplay):
-            beta = self.setting("prioritized_replay_beta")
-            losses = losses * self.tensor(replay.importance_weights(rows, beta))
-        loss = losses.mean()
+        loss = self.mean_square(q - self.targets(transitions), transitions)
         self.minimise(loss)
-        if isinstance(replay, PrioritizedReplay):
-            replay.update_priorities(rows, errors.detach().cpu().numpy())
         self.updates += 1
         return loss.item(), q.detach().mean().item() * self.policy.value_scale
 
     def q_values(self, transitions: Transitions) -> Tensor:
         """The values of the actions that were taken."""
-        features, _ = self._inputs(transitions.observations)
-        chosen = self.tensor(transitions.actions[:, None] - int(self.policy.action_space.start))
+        features, _ = self.inputs(transitions.observations)
+        chosen = self.tensor(
+            transitions.actions[:, None].astype(np.int64) - int(self.policy.action_space.start)
+        )
         q: Tensor = self.network(features).gather(1, chosen)
         return q.squeeze(1)
 
     def targets(self, transitions: Transitions) -> Tensor:
-        features, mask = self._inputs(transitions.next_observations)
+        features, mask = self.inputs(transitions.next_observations)
         with torch.no_grad():
             q = self.target(features)
             # Double Q-learning (van Hasselt et al., 2016) lets the trained network choose.
@@ -173,26 +131,13 @@ class QLearner(Learner[DQNPolicy]):
             values: Tensor = q.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
             if self.policy.has_model_v2:  # which may have masked every action at an episode's end
                 values = values * (values > ILLEGAL / 2)
-        rewards = self.tensor(transitions.rewards / self.policy.value_scale)
-        return rewards + self.tensor(transitions.discounts) * values
-
-    def forget(self) -> None:
-        """Start with an empty replay."""
-        config, self._owed = self.config, 0.0
-        settings = config["buffer_size"], config["n_step"], config["gamma"]
-        priorities = config["prioritized_replay_alpha"], config["prioritized_replay_eps"]
-        prioritized = config["prioritized_replay"]
-        self.replay = (
-            PrioritizedReplay(*settings, *priorities) if prioritized else Replay(*settings)
-        )
+        rewards = self.floats(transitions.rewards / self.policy.value_scale)
+        return rewards + self.floats(transitions.discounts) * values
 
     def get_state(self) -> dict[str, Any]:
-        weights = {name: x.cpu().numpy().copy() for name, x in self.target.state_dict().items()}
+        weights = layers.weights_of(self.target)
         state = super().get_state() | {"targets": {"weights": weights, "updates": self.updates}}
         state["reward_scales"] = self.policy.value_scale if self._scale_is_chosen else None
-        if self.config["store_buffer_in_checkpoints"]:
-            settings = {key: self.config[key] for key in _REPLAY_KEYS}
-            state["replays"] = {"settings": settings, "transitions": self.replay.get_state()}
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -201,13 +146,6 @@ class QLearner(Learner[DQNPolicy]):
         layers.load(self.target, weights)
         scale = state.get("reward_scales", 1.0)
         self.policy.value_scale, self._scale_is_chosen = scale or 1.0, scale is not None
-        if saved := state.get("replays"):
-            if saved["settings"] == {key: self.config[key] for key in _REPLAY_KEYS}:
-                self.forget()
-                self.replay.set_state(saved["transitions"])
-                self.replay_is_restored = True
-            else:
-                logger.warning("The saved replay is dropped, as it was for %s.", saved["settings"])
 
     def _choose_scale(self, rewards: Array) -> None:
         """Only once, since a change would undo what the network has learnt."""
@@ -220,14 +158,8 @@ class QLearner(Learner[DQNPolicy]):
         super()._attach()
         self.target = layers.copy_to(self.network, self.device).requires_grad_(False)
 
-    def _inputs(self, observations: Nest) -> tuple[Tensor, Array | None]:
-        if self.observation_filter is not None:
-            observations = self.observation_filter(observations)
-        features, mask = self.policy.inputs(observations)
-        return layers.as_floats(self.tensor(features)), mask
 
-
-class DQNTrainer(TorchTrainer[QLearner]):
+class DQNTrainer(ReplayTrainer[QLearner]):
     """Alternates short fragments with updates from replay."""
 
     name = "DQN"
@@ -237,16 +169,7 @@ class DQNTrainer(TorchTrainer[QLearner]):
         "lr": 1e-3,
         "model": {"activation": "relu"},
         "hiddens": [],
-        "timesteps_per_iteration": 1000,
-        "overlap_sampling": False,
         "buffer_size": 50_000,
-        "store_buffer_in_checkpoints": False,
-        "prioritized_replay": False,
-        "prioritized_replay_alpha": 0.6,
-        "prioritized_replay_beta": 0.4,
-        "prioritized_replay_beta_schedule": None,
-        "prioritized_replay_eps": 1e-6,
-        "learning_starts": 1000,
         "minibatch_size": 64,
         "updates_per_step": 0.25,
         "target_update_interval": 100,
@@ -259,85 +182,25 @@ class DQNTrainer(TorchTrainer[QLearner]):
         "grad_clip": 10.0,
     }
     _rules: ClassVar[dict[str, Rule]] = {
-        **dict.fromkeys(("buffer_size", "epsilon_timesteps"), whole(1)),
-        **dict.fromkeys(("minibatch_size", "target_update_interval", "n_step"), whole(1)),
-        **dict.fromkeys(("overlap_sampling", "double_q", "dueling"), FLAG),
-        **dict.fromkeys(("store_buffer_in_checkpoints", "prioritized_replay"), FLAG),
-        **dict.fromkeys(("prioritized_replay_alpha", "prioritized_replay_beta"), FRACTION),
+        **dict.fromkeys(("double_q", "dueling"), FLAG),
         **dict.fromkeys(("initial_epsilon", "final_epsilon"), FRACTION),
-        **dict.fromkeys(("updates_per_step", "prioritized_replay_eps"), POSITIVE),
-        "prioritized_replay_beta_schedule": schedule_of(FRACTION),
+        "epsilon_timesteps": whole(1),
         "hiddens": list_of(whole(1), "a list of layer widths"),
-        **dict.fromkeys(("learning_starts", "timesteps_per_iteration"), whole(0)),
     }
     _live_keys: ClassVar[tuple[str, ...]] = (
-        *("timesteps_per_iteration", "overlap_sampling", "store_buffer_in_checkpoints"),
-        *("prioritized_replay_beta", "prioritized_replay_beta_schedule", "learning_starts"),
-        *("minibatch_size", "updates_per_step", "target_update_interval", "double_q"),
-        *("initial_epsilon", "final_epsilon", "epsilon_timesteps"),
+        "double_q",
+        "initial_epsilon",
+        "final_epsilon",
+        "epsilon_timesteps",
     )
     _policy_class = DQNPolicy
     _policy_keys = ("model", "dueling", "hiddens", "gamma")
     _learner_class = QLearner
-    _off_policy = True
 
-    def setup(self) -> None:
-        if self.config["learning_starts"] > self.config["buffer_size"]:
-            raise ConfigError("The config key 'learning_starts' cannot exceed 'buffer_size'.")
-        super().setup()
-        if self._policies.filters is not None:
-            # A filter that does not clip can be undone for replay. The policy clips instead.
-            self._policies.filters |= {key: MeanStdFilter(clip=None) for key in self._learners}
-
-    def training_step(self) -> dict[str, Any]:
-        config, rng = self.config, np.random.default_rng(self._seed_for("replay"))
-        goal = self._timestep + config["timesteps_per_iteration"]
-        history: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        next_batches, more = self.sample, True
-        self._set_epsilon()
-        while more:
-            passed, batches = self._filters(), next_batches()
-            epsilon = self._set_epsilon()
-            more = self._timestep < goal
-            if more and config["overlap_sampling"]:
-                next_batches = self._collector.start()
-            for policy_id, learner in self._learners.items():
-                if policy_id in batches:
-                    learner.add(batches[policy_id], passed.get(policy_id))
-                    learner.observation_filter = self._filters().get(policy_id)
-                    with learner.learning(self._timestep):
-                        history[policy_id] += learner.learn(len(batches[policy_id].rewards), rng)
-        return self._statistics(history, epsilon)
-
-    def _statistics(
-        self, history: Mapping[str, list[tuple[float, float]]], epsilon: float
-    ) -> dict[str, Any]:
-        statistics = {}
-        for policy_id, learner in self._learners.items():
-            loss, q = np.mean(history[policy_id] or [(np.nan, np.nan)], axis=0).tolist()
-            statistics[policy_id] = {
-                "loss": loss,
-                "mean_q": q,
-                "epsilon": epsilon,
-                "lr": learner.setting("lr"),
-                "updates": learner.updates,
-                "replay_size": len(learner.replay),
-            }
-        return {"learner": statistics}
-
-    def restore(self, path: PathLike, *, allow_pickle: bool = False) -> None:
-        """Replay is emptied, unless the checkpoint holds one."""
-        for learner in self._learners.values():
-            learner.replay_is_restored = False
-        super().restore(path, allow_pickle=allow_pickle)
-        for learner in self._learners.values():
-            if not learner.replay_is_restored:
-                learner.forget()
-
-    def _set_epsilon(self) -> float:
+    def _set_exploration(self) -> dict[str, float]:
         config = self.config
         ends = config["initial_epsilon"], config["final_epsilon"]
         epsilon = float(np.interp(self._timestep, (0, config["epsilon_timesteps"]), ends))
         for learner in self._learners.values():
             learner.policy.network.epsilon.fill_(epsilon)
-        return epsilon
+        return {"epsilon": epsilon}

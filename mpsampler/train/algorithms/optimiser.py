@@ -102,7 +102,7 @@ class Optimiser:
     def _backward(self, loss: Tensor) -> None:
         self._link()
         self._gradient.zero_()
-        torch.autograd.backward(loss)
+        torch.autograd.backward(loss, inputs=[x for x in self._weights if x.requires_grad])
 
     @torch.no_grad()
     def _step(self, lr: float, max_norm: float | None) -> None:

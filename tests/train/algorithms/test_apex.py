@@ -34,7 +34,7 @@ def test_replay_gets_every_step_as_the_env_gave_it(make):
     config = {"n_step": 1, "observation_filter": "MeanStdFilter", "timesteps_per_iteration": 50}
     trainer = make("APEX", Counter, backend="local", **SMALL | config)
     result = [trainer.train() for _ in range(2)][-1]
-    steps = trainer._learners["default"].replay[:]
+    steps = trainer._learners["default"].replay.transitions()
     assert len(steps.rewards) == result["timesteps_total"]
     np.testing.assert_allclose(steps.observations[:, 1] + 1, steps.rewards, atol=1e-3)
     np.testing.assert_allclose(steps.next_observations[:, 1], steps.rewards, atol=1e-3)

@@ -1,5 +1,8 @@
 """DQN's arithmetic, and what reaches it from replay."""
 
+import pickle
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -7,8 +10,10 @@ import torch
 from gymnasium import spaces
 
 from mpsampler import train
-from mpsampler.train.replay import Transitions
+from mpsampler.data.replay.buffer import Transitions
 from tests.train.doubles import Chain, Counter, Relay, Spaces, flat_weights
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def test_double_q_chooses_with_one_network_and_values_with_the_other(make, doubl
         network.head.weight.data.zero_()
         network.head.bias.data.copy_(torch.tensor(q))
     following = {"action_mask": np.int8([[1, 1, 0]]), "place": np.array([1])}
-    step = Transitions(None, None, np.float32([1]), np.float32([0.5]), following)
+    step = Transitions(None, None, np.ones(1), following, np.array([0.5]), None, None)
     assert learner.targets(step).item() == 1 + 0.5 * value
 
 
@@ -88,9 +93,9 @@ def test_replay_is_always_seen_at_the_filters_present_scale(make, overlap_sampli
     trainer.train()
     learner, seen = trainer._learners["default"], []
     raw = np.float32([[step // 9, step % 9, 9] for step in range(96)])
-    np.testing.assert_allclose(learner.replay[:].observations, raw, atol=1e-5)
+    np.testing.assert_allclose(learner.replay.transitions().observations, raw, atol=1e-5)
     learner.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    learner.q_values(learner.replay[:])
+    learner.q_values(learner.replay.transitions())
     expected = (raw - raw.mean(0)) / (raw.std(0) + 1e-8)
     np.testing.assert_allclose(seen[0], expected, atol=1e-4)
 
@@ -103,7 +108,9 @@ def test_filtered_pixels_are_bytes_again_in_replay(make):
         for name in ("NoFilter", "MeanStdFilter")
     )
     plain.train(), filtered.train()
-    first, second = (t._learners["default"].replay[:].observations for t in (plain, filtered))
+    first, second = (
+        t._learners["default"].replay.transitions().observations for t in (plain, filtered)
+    )
     np.testing.assert_equal(second, first)
     assert second["image"].dtype == np.uint8
 
@@ -118,20 +125,40 @@ def test_checkpoint_may_hold_the_replay(make, prioritized_replay, caplog):
     trainer.train()
     restored.restore(trainer.save("with"))
     first, second = (t._learners["default"].replay for t in (trainer, restored))
-    np.testing.assert_equal(second.get_state(), first.get_state())
+    second.rng, first.rng = np.random.default_rng(0), np.random.default_rng(0)
+    np.testing.assert_equal(tuple(second.sample(99, 3)), tuple(first.sample(99, 3)))
     assert len(second) == 50
     restored.restore(restored.save("without"))
     assert len(restored._learners["default"].replay) == 0
-    other = make("DQN", gamma=0.5, **config)
-    other.restore("with")
-    assert len(other._learners["default"].replay) == 0 and "replay is dropped" in caplog.text
+    for changes, kept in ({"gamma": 0.5, "n_step": 1}, 50), ({"clip_rewards": True}, 0):
+        other = make("DQN", **config, **changes)
+        other.restore("with")
+        assert len(other._learners["default"].replay) == kept
+        assert ("replay is dropped" in caplog.text) == (not kept)
+
+
+def test_the_n_step_transitions_of_an_old_checkpoint_come_back_as_they_were(make):
+    """The sample has what version 0.1's replay gave for all of its rows, and its state."""
+    expected, state = pickle.loads((SAMPLES / "dqn_replay_v1.pkl").read_bytes())
+    learner = make("DQN", gamma=0.5, prioritized_replay=True)._learners["default"]
+    settings = {"gamma": 0.5, "n_step": 3, "clip_rewards": False}
+    old = {"replays": {"settings": settings, "transitions": state}}
+    learner.set_state(learner.get_state() | old)
+    found = learner.replay.transitions(3, 0.5)._asdict()
+    np.testing.assert_equal({name: found[name] for name in expected}, expected)
+    assert set(expected["discounts"]) == {0, 0.125, 0.25, 0.5}
+    assert (learner.replay.state_dict()["priorities"][0] == state["priorities"]).all()
+
+
+def test_a_buffer_that_cannot_fit_is_named(make):
+    with pytest.raises(ValueError, match="'buffer_size' is too large"):
+        make("DQN", buffer_size=10**14)
 
 
 def test_learning_may_start_at_once(make):
     trainer = make("DQN", learning_starts=0, rollout_fragment_length=1, timesteps_per_iteration=16)
     before = flat_weights(trainer)
-    # The first two rounds complete no 3-step transition.
-    assert trainer.train()["learner"]["default"]["updates"] == 2
+    assert trainer.train()["learner"]["default"]["updates"] == 4
     assert (flat_weights(trainer) != before).any()
 
 
@@ -139,7 +166,10 @@ def test_each_policy_may_have_its_own_discount(make):
     multiagent = {"policies": {"a": {"config": {"gamma": 0.5}}, "b": None}}
     trainer = make("DQN", Relay, gamma=0.25, n_step=1, learning_starts=999, multiagent=multiagent)
     trainer.train()
-    discounts = {key: own.replay[:].discounts.max() for key, own in trainer._learners.items()}
+    discounts = {
+        key: own.draw(np.random.default_rng(0)).discounts.max()
+        for key, own in trainer._learners.items()
+    }
     assert discounts == {"a": 0.5, "b": 0.25}
 
 

@@ -1,0 +1,250 @@
+"""Soft actor-critic, with a learnt temperature.
+
+The equations are those of Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications".
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpsampler.data.nest import Array
+from mpsampler.data.replay.buffer import Transitions
+from mpsampler.networks import layers
+from mpsampler.networks.actions import Choices
+from mpsampler.networks.distributions import squashed_gaussian
+from mpsampler.seeding.generators import derive
+from mpsampler.train import bodies
+from mpsampler.train.algorithms.off_policy import ReplayLearner, ReplayTrainer
+from mpsampler.train.algorithms.optimiser import Optimiser
+from mpsampler.train.config.keys import (
+    COMMON_RULES,
+    FLAG,
+    NOT_NEGATIVE,
+    NUMBER,
+    POSITIVE,
+    ConfigError,
+    Rule,
+    number,
+    optional,
+)
+from mpsampler.train.policies import Inputs
+from mpsampler.train.torch_policy import TorchPolicy
+
+_LOG_STD_RANGE = -20.0, 2.0
+_PARTS = "actor", "critic", "entropy"
+_SAVED = "critics", "targets", "temperature"
+
+
+def _mlp(
+    width: int, n_outputs: int, gain: float, model: Mapping[str, Any], key: str
+) -> nn.Sequential:
+    """The hidden layers of ``model``, or those that its ``key`` has instead, and a linear one."""
+    sizes, activation = model[key]["fcnet_hiddens"], model[key]["fcnet_activation"]
+    sizes = model["hidden_sizes"] if sizes is None else sizes
+    hidden = layers.hidden_layers(width, sizes, activation or model["activation"])
+    return nn.Sequential(*hidden, layers.linear([width, *sizes][-1], n_outputs, gain))
+
+
+class SquashedActor(nn.Module):
+    """``body`` is the convolutions or the custom model, if any. ``head`` has the hidden layers."""
+
+    def __init__(self, policy: TorchPolicy) -> None:
+        super().__init__()
+        model = policy.model_config
+        without_hidden = model | {"hidden_sizes": []}
+        self.body, self.width = bodies.make_body(policy.encoder, without_hidden, policy.version)
+        self.head = _mlp(self.width, 2 * policy.n_outputs, 0.01, model, "policy_model")
+        with torch.no_grad():
+            self.head[-1].bias[policy.n_outputs :] = model["initial_log_std"]  # type: ignore[operator]
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The greedy actions, from -1 to 1."""
+        means: Tensor = self.head(self.body(features)).chunk(2, dim=1)[0]
+        return means.tanh()
+
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities, with gradients through both (equation 8)."""
+        means, log_std = self.head(self.body(features)).chunk(2, dim=1)
+        return squashed_gaussian(means, log_std.clamp(*_LOG_STD_RANGE), noise)
+
+
+class Critics(nn.Module):
+    """One or two Q functions, on a body like the actor's."""
+
+    def __init__(self, policy: TorchPolicy, count: int) -> None:
+        super().__init__()
+        self.body = copy.deepcopy(policy.network.body)
+        width, model = policy.network.width + policy.n_outputs, policy.model_config
+        self.heads = nn.ModuleList(_mlp(width, 1, 1.0, model, "Q_model") for _ in range(count))
+
+    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
+        """Values with shape ``(critic, row)``."""
+        inputs = torch.cat([self.body(features), actions], 1)
+        return torch.stack([head(inputs).squeeze(1) for head in self.heads])
+
+
+class SACPolicy(TorchPolicy):
+    """A Gaussian that tanh squashes into the bounds. The critics are the learner's alone."""
+
+    _network_keys = ("policy_model", "Q_model")
+
+    def signature(self) -> dict[str, Any]:
+        own = self.model_config["policy_model"]["fcnet_activation"]
+        return super().signature() | ({"policy_model": own} if own else {})
+
+    def _build(self) -> nn.Module:
+        if self.actions.n_scores or not self.actions.is_bounded:
+            raise ValueError(
+                f"SAC needs Box actions with finite bounds, not {self.action_space}. Use PPO, or "
+                "DQN for Discrete actions."
+            )
+        if self.model_config["use_lstm"] or self.model_config["vf_share_layers"]:
+            raise ConfigError("SAC offers neither 'model.use_lstm' nor 'model.vf_share_layers'.")
+        if self.has_model_v2:
+            raise ConfigError(
+                "For SAC, the config key 'model.custom_model' must be a torch module that gives "
+                "features, or a function that returns one, and not a TorchModelV2."
+            )
+        return SquashedActor(self)
+
+    def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
+        with torch.no_grad():
+            outputs = self.network.head(self.network.body(self._tensor(inputs.features)))
+        means, log_std = np.hsplit(outputs.cpu().numpy(), 2)
+        rng, std = self.rng if self.explore else None, np.exp(log_std.clip(*_LOG_STD_RANGE))
+        indices, numbers = self.actions.choose(means, None, rng, std)
+        return Choices(indices, np.tanh(numbers)), {}
+
+
+class SACLearner(ReplayLearner[SACPolicy]):
+    """The base's ``network`` and ``optimiser`` are the actor's."""
+
+    terms = "critic_loss", "actor_loss", "mean_q", "entropy", "alpha"
+
+    def __init__(self, policy: SACPolicy, config: Mapping[str, Any]) -> None:
+        super().__init__(policy, config)
+        with layers.seeded(derive(config["seed"], "critics")):
+            self.critics = Critics(policy, 2 if config["twin_q"] else 1).eval().to(self.device)
+            self.temperature = nn.ParameterDict(
+                {"log_alpha": nn.Parameter(torch.tensor([math.log(config["initial_alpha"])]))}
+            ).to(self.device)
+        self.targets = layers.copy_to(self.critics, self.device).requires_grad_(False)
+        self._optimisers = {
+            name: Optimiser(network, config["adam_epsilon"])
+            for name, network in [("critic", self.critics), ("entropy", self.temperature)]
+        }
+
+    def update(self, rng: np.random.Generator) -> tuple[float, ...]:
+        """One gradient step of the paper's Algorithm 1."""
+        config, transitions = self.config, self.draw(rng)
+        features, _ = self.inputs(transitions.observations)
+        taken = self.tensor(self.policy.actions.encode(transitions.actions).numbers)
+        noise, next_noise = self.tensor(rng.standard_normal((2, *taken.shape), np.float32))
+        log_alpha = self.temperature["log_alpha"]
+        alpha = log_alpha.detach().exp()
+
+        q = self.critics(features, taken)
+        critic_loss = self.mean_square(q - self.q_targets(transitions, next_noise), transitions)
+        self._minimise("critic", critic_loss)  # equation 5
+
+        actions, log_probs = self.network.sample(features, noise)
+        actor_loss = (alpha * log_probs - self.critics(features, actions).amin(0)).mean()
+        self._minimise("actor", actor_loss)  # equation 9
+
+        entropy, wanted = -log_probs.detach().mean(), config["target_entropy"]
+        wanted = -taken.shape[1] if wanted in (None, "auto") else wanted
+        self._minimise("entropy", (log_alpha * (entropy - wanted)).sum())  # equation 18
+
+        self.updates += 1
+        if self.updates % config["target_update_interval"] == 0:
+            with torch.no_grad():
+                for old, new in zip(
+                    self.targets.parameters(), self.critics.parameters(), strict=True
+                ):
+                    old.lerp_(new, config["tau"])
+        terms = critic_loss, actor_loss, q.mean(), entropy, alpha[0]
+        return tuple(torch.stack(terms).tolist())
+
+    @torch.no_grad()
+    def q_targets(self, transitions: Transitions, noise: Tensor) -> Tensor:
+        """The rewards, and the soft value of what follows them (equation 3)."""
+        features, _ = self.inputs(transitions.next_observations)
+        actions, log_probs = self.network.sample(features, noise)
+        alpha = self.temperature["log_alpha"].exp()
+        values: Tensor = self.targets(features, actions).amin(0) - alpha * log_probs
+        return self.floats(transitions.rewards) + self.floats(transitions.discounts) * values
+
+    def get_state(self) -> dict[str, Any]:
+        own = {
+            "weights": {name: layers.weights_of(getattr(self, name)) for name in _SAVED},
+            "optimisers": {name: own.get_state() for name, own in self._optimisers.items()},
+            "updates": self.updates,
+        }
+        return super().get_state() | {"critics": own}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        own = state["critics"]
+        for name, optimiser in self._optimisers.items():  # first, as it refuses another size
+            optimiser.set_state(own["optimisers"][name])
+        for name in _SAVED:
+            layers.load(getattr(self, name), own["weights"][name])
+        self.updates = own["updates"]
+        super().set_state(state)
+
+    def _minimise(self, part: str, loss: Tensor) -> None:
+        rate = self.config["optimization"][f"{part}_learning_rate"]
+        optimiser = self.optimiser if part == "actor" else self._optimisers[part]
+        optimiser.minimise(
+            loss, self.setting("lr") if rate is None else rate, self.config["grad_clip"]
+        )
+
+
+class SACTrainer(ReplayTrainer[SACLearner]):
+    """Learns continuous actions from replay, with the paper's settings for MuJoCo by default."""
+
+    name = "SAC"
+    default_config: ClassVar[dict[str, Any]] = {
+        "rollout_fragment_length": 8,
+        "model": {"hidden_sizes": [256, 256], "activation": "relu"},
+        "policy_model": {"fcnet_hiddens": None, "fcnet_activation": None},
+        "Q_model": {"fcnet_hiddens": None, "fcnet_activation": None},
+        "optimization": {f"{part}_learning_rate": None for part in _PARTS},
+        "buffer_size": 1_000_000,
+        "minibatch_size": 256,
+        "updates_per_step": 1.0,
+        "target_update_interval": 1,
+        "n_step": 1,
+        "tau": 0.005,
+        "twin_q": True,
+        "initial_alpha": 1.0,
+        "target_entropy": "auto",
+    }
+    _rules: ClassVar[dict[str, Rule]] = {
+        **{
+            f"{key}.{theirs}": optional(COMMON_RULES[f"model.{ours}"])
+            for key in ("policy_model", "Q_model")
+            for theirs, ours in [
+                ("fcnet_hiddens", "hidden_sizes"),
+                ("fcnet_activation", "activation"),
+            ]
+        },
+        **{f"optimization.{part}_learning_rate": optional(NOT_NEGATIVE) for part in _PARTS},
+        "tau": number("a number above 0, and at most 1", lambda x: 0 < x <= 1),
+        "twin_q": FLAG,
+        "initial_alpha": POSITIVE,
+        "target_entropy": optional(
+            Rule(
+                "a number or 'auto'",
+                lambda x: x == "auto" if isinstance(x, str) else NUMBER.accepts(x),
+            )
+        ),
+    }
+    _live_keys = ("optimization", "tau", "target_entropy")
+    _policy_class = SACPolicy
+    _policy_keys = ("model", "policy_model", "Q_model", "gamma")
+    _learner_class = SACLearner
