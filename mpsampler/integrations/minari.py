@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
@@ -104,10 +106,26 @@ def to_minari(
 
 
 def open_dataset(source: str | Path) -> Any:
-    """The dataset with this id, or in this folder. Nothing is downloaded."""
-    if isinstance(source, Path):
-        return minari.MinariDataset(source / "data")
-    return minari.load_dataset(source)
+    """The dataset with this id, or in this folder. It downloads nothing, and runs no new code."""
+    data = (source if isinstance(source, Path) else get_dataset_path(source)) / "data"
+    if data.exists() and (code := _code_to_run(MinariStorage.read_raw_metadata(data))):
+        raise ValueError(
+            f"The dataset {source} does not record its spaces, so Minari would run {code[0]!a} to "
+            "find them. If you trust it, register its env first, or save it again with its spaces."
+        )
+    return minari.MinariDataset(data) if isinstance(source, Path) else minari.load_dataset(source)
+
+
+def _code_to_run(metadata: Mapping[str, Any]) -> list[str]:
+    """What Minari would call that is neither a registered env nor one of gymnasium's wrappers."""
+    if metadata.keys() >= {"observation_space", "action_space"}:
+        return []
+    spec = json.loads(metadata.get("env_spec") or "{}")
+    named = [own.get("entry_point") for own in (spec, *spec.get("additional_wrappers", ()))]
+    known = [own.entry_point for own in gymnasium.registry.values()]
+    wrappers = [getattr(gymnasium.wrappers, name, None) for name in dir(gymnasium.wrappers)]
+    known += [f"{own.__module__}:{own.__name__}" for own in wrappers if isinstance(own, type)]
+    return [str(name) for name in named if name not in known]
 
 
 def read_episode(dataset: Any, index: int) -> EpisodeBatch:

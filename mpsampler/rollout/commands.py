@@ -81,7 +81,10 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
 @click.option("--save-frames", is_flag=True, help="Also save a rendered image of each step.")
 @click.option("--save-activations", is_flag=True, help="Also save the torch layers' outputs.")
 @click.option(
-    "--allow-pickle", is_flag=True, help="Pickle infos and states that are not plain data."
+    "--allow-pickle",
+    is_flag=True,
+    help="Let the agent's file run code that it holds or names, so only for one that you trust. "
+    "Also pickle saved infos and states that are not plain data.",
 )
 @click.option("--use-shelve", is_flag=True, help="Make --out a shelf, as rllib rollout did.")
 @click.option("--track-progress", is_flag=True, help="Keep __progress_<name> beside --out.")
@@ -107,7 +110,7 @@ def rollout(
     """Run an agent for many episodes, and keep or film them.
 
     CHECKPOINT is a checkpoint of mpsampler train, a Stable-Baselines3 zip, module:callable, or
-    the word random. Loading one can run any code, so use only those that you trust.
+    the word random.
 
     \b
     Examples:

@@ -116,7 +116,9 @@ def run_rollout(
     with as_value_error("Cannot use --save-state"):
         state = state_function(save_state) if save_state else None
     recorder = StepRecorder(video=monitor, frames=save_frames, state=state, with_infos=save_info)
-    agent = open_agent(checkpoint, run=run, env=env, config=config, explore=explore)
+    agent = open_agent(
+        checkpoint, run=run, env=env, config=config, explore=explore, allow_pickle=allow_pickle
+    )
     filmed = rendering(agent, "rgb_array") if film or recorder.renders else agent
     acting = rendering(agent, "human") if render else filmed if recorder.renders else agent
     acting = _with_activations(acting) if save_activations else acting

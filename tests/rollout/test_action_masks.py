@@ -82,5 +82,5 @@ def test_taxi_follows_its_changing_mask(roll):
 
 
 def test_mask_that_does_not_fit_is_named(roll):
-    with pytest.raises(SamplerError, match="mask does not fit its action space"):
+    with pytest.raises(SamplerError, match="mask with size 2 does not fit the action space"):
         roll(env=lambda: Masked(spaces.Discrete(3), [1, 0], "info"), steps=1)

@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -41,7 +42,7 @@ def test_checkpoint_acts_as_its_trainer_and_stores_raw_observations(roll):
 def test_multi_agent_checkpoint_applies_its_filter(roll):
     with ESTrainer(FILTERED, games.simple_spread) as trainer:
         trainer.train()
-        roll(trainer.save("run"), env=None, episodes=2, out="store")
+        roll(trainer.save("run"), env=None, allow_pickle=True, episodes=2, out="store")
         for policy_id, batch in load_episodes("store").items():
             expected = [trainer.compute_action(o, policy_id=policy_id) for o in batch.observations]
             assert batch.actions.tolist() == expected
@@ -131,7 +132,7 @@ def three_carts():
 def test_vector_env_and_its_checkpoint_are_run(roll):
     ESTrainer({"population_size": 2}, three_carts).save("run")
     for agent, env in ("random", three_carts), ("run", None):
-        summary = roll(agent, env=env, steps=600, out="store", overwrite=True)
+        summary = roll(agent, env=env, steps=600, allow_pickle=True, out="store", overwrite=True)
         batch = load_episodes("store")
         assert summary.steps == len(batch.observations) == 600
         assert (batch.terminations | batch.truncations).sum() == summary.episodes > 0
@@ -141,3 +142,20 @@ def test_vector_env_and_its_checkpoint_are_run(roll):
 def test_each_env_of_a_list_has_a_worker(roll):
     roll(env=[lambda: Walk(2, 2), lambda: Walk(5, 5)], episodes=6, out="store")
     assert sorted(load_episodes("store").lengths) == [2, 2, 2, 5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["rollout run --backend local", "compare run random --backend local --no-video"],
+)
+def test_a_checkpoints_code_runs_only_if_allowed(command, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("received.py").write_text(f"from {HERE} import Walk\nopen('ran', 'w').close()\n")
+    ESTrainer({}, "received:Walk").save("run")
+    Path("ran").unlink()
+    del sys.modules["received"]
+    refused = cli(*command.split(), "--episodes", 1)
+    assert (refused.exit_code, Path("ran").exists()) == (1, False)
+    assert cli(*command.split(), "--episodes", 1, "--allow-pickle").exit_code == 0
+    assert Path("ran").exists()
+    del sys.modules["received"]

@@ -98,7 +98,8 @@ def test_resume_notices_other_opponents(roll, multiagent):
     team = {"policies": policies, "policy_mapping_fn": {"a": "own", "b": "fixed", "c": "own"}}
     ESTrainer({"multiagent": team}, Duel).save("run")
     check_resume_notices(
-        partial(roll, "run", env=None), lambda n: {"config": {"multiagent": multiagent(n)}}
+        partial(roll, "run", env=Duel, allow_pickle=True),
+        lambda n: {"config": {"multiagent": multiagent(n)}},
     )
 
 
@@ -237,9 +238,10 @@ def test_a_hangup_interrupts():
 
 def test_a_checkpoints_check_finite_is_obeyed(roll):
     ESTrainer({"env_config": {"value": np.nan}}, Dial).save("run")
-    assert roll("run", env=None, episodes=1).episodes == 1
+    with pytest.raises(SamplerError, match="returned NaN"):
+        roll("run", env=Dial, episodes=1)
     with pytest.raises(SamplerError, match="expects finite"):
-        roll("run", env=None, episodes=1, config={"check_finite": True})
+        roll("run", env=Dial, episodes=1, config={"check_finite": True})
 
 
 def test_a_bad_env_config_is_named(roll):

@@ -1,3 +1,5 @@
+import json
+
 import gymnasium as gym
 import minari
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from mpsampler.data.nest import take
+from mpsampler.integrations.minari import open_dataset
 from mpsampler.rollout import export_minari
 from tests.rollout.doubles import HERE, Sampled, Swarm, cli, same
 
@@ -72,3 +75,18 @@ def test_what_minari_cannot_hold_is_refused_and_leaves_nothing(roll, root, env, 
     with pytest.raises(ValueError, match=message):
         export_minari("store", "me/no-v0")
     assert not list(root.iterdir())
+
+
+def test_a_dataset_without_spaces_makes_only_a_registered_env(roll, root):
+    roll(env="CartPole-v1", episodes=1, out="store")
+    export_minari("store", "pole-v0")
+    file = root / "pole-v0/data/metadata.json"
+    metadata = json.loads(file.read_text())
+    del metadata["action_space"]
+    file.write_text(json.dumps(metadata))
+    assert open_dataset("pole-v0").action_space == spaces.Discrete(2)
+    spec = json.loads(metadata["env_spec"]) | {"entry_point": "os:mkdir", "kwargs": {"path": "ran"}}
+    file.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    with pytest.raises(ValueError, match="would run 'os:mkdir'"):
+        open_dataset(root / "pole-v0")
+    assert not (root.parent / "ran").exists()

@@ -109,5 +109,5 @@ def test_sb3_contrib_model_is_refused_by_name(roll):
     from sb3_contrib import ARS
 
     ARS("MlpPolicy", "Pendulum-v1", seed=0).save("model")
-    with pytest.raises(ValueError, match="ARSPolicy cannot be played"):
+    with pytest.raises(ValueError, match=r"sb3_contrib\.ars\.policies, cannot be played"):
         roll("model.zip", env="Pendulum-v1", episodes=1)

@@ -44,12 +44,14 @@ def test_checkpoint_acts_as_its_trainer(roll, case):
         policy.set_weights({**policy.get_weights(), **centred})
         trainer.save("run")
         has_layers = name != "ES"
-        roll("run", env=None, episodes=8, out="store", save_activations=has_layers)
-        (row,) = compare_agents(["run"], "out", episodes=8, backend="local", video=False)
+        roll("run", env=noise, episodes=8, out="store", save_activations=has_layers)
+        (row,) = compare_agents(
+            ["run"], "out", episodes=8, backend="local", video=False, allow_pickle=True
+        )
         for store in "store", Path("out", row["folder"], "episodes"):
             taken = []
             for episode in iter_episodes(store):
                 assert episode.actions.tolist() == list(actions_of(trainer, episode.observations))
                 taken += episode.actions.tolist()
             assert len(set(taken)) > 1
-    assert roll("run", env=None, episodes=1, explore=True).steps == 3
+    assert roll("run", env=noise, episodes=1, explore=True).steps == 3

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
+from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
@@ -57,7 +58,8 @@ class Connection:
                         ray.init(address)
                     else:  # without "local", Ray would join any cluster on this machine
                         gpus = None if self._needs_gpus else 0
-                        ray.init("local", include_dashboard=False, num_gpus=gpus)
+                        with _on_loopback():
+                            ray.init("local", include_dashboard=False, num_gpus=gpus)
                 _users_of_our_ray[_identity()] = 1
             elif _identity() in _users_of_our_ray:
                 _users_of_our_ray[_identity()] += 1
@@ -208,6 +210,25 @@ def _identity() -> tuple[str, str] | None:
         return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Whoever reaches Ray's ports can run code, and on Linux it opens them to the network.
+
+    It replaces a loopback address that it is given, unless told that it has no cluster to form.
+    This process has read that setting at import, and the ones that it starts read the variable.
+    """
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    setting, variable = ray_constants.ENABLE_RAY_CLUSTER, os.environ.get(name)
+    ray_constants.ENABLE_RAY_CLUSTER, os.environ[name] = False, "0"
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = setting
+        del os.environ[name]
+        if variable is not None:
+            os.environ[name] = variable
 
 
 @contextlib.contextmanager

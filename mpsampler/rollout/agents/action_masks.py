@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -14,6 +14,8 @@ from mpsampler.data.infos import mask_key
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array, map_nest
 from mpsampler.envs.updates import layers_of
+from mpsampler.networks.masks import read_mask
+from mpsampler.networks.spaces import choice_sizes
 
 __all__ = ["mask_in", "note_legal_actions", "sample_legal", "with_legal_actions"]
 
@@ -43,62 +45,29 @@ def mask_in(holder: Any, space: Space[Any]) -> Any:
 
 def sample_legal(space: Space[Any], *masks: Any) -> Any:
     """An action that all of ``masks`` allow. A mask that is None allows anything."""
-    masks = tuple(mask for mask in masks if mask is not None)
-    if not masks:
+    flags = [read_mask(space, mask) for mask in masks if mask is not None and choice_sizes(space)]
+    if not flags:  # no convention says what a mask means for a Box
         return space.sample()
+    choices = np.split(np.all(flags, axis=0), np.cumsum(choice_sizes(space))[:-1])
+    return _sample(space, iter(choices))
+
+
+def _sample(space: Space[Any], choices: Iterator[Array]) -> Any:
+    """``choices`` has the flags of each of the space's choices in turn."""
     if isinstance(space, spaces.Dict):
-        _expect(all(isinstance(mask, Mapping) for mask in masks), space)
-        return {k: sample_legal(own, *(m.get(k) for m in masks)) for k, own in space.items()}
+        return {key: _sample(part, choices) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        by_part = zip(space.spaces, *(_split(mask, space) for mask in masks), strict=True)
-        return tuple(itertools.starmap(sample_legal, by_part))
+        return tuple(_sample(part, choices) for part in space)
+    own = list(itertools.islice(choices, len(choice_sizes(space))))
     if isinstance(space, spaces.Discrete):
-        return space.sample(_allowed(masks, space).astype(np.int8))
+        return space.sample(own[0].astype(np.int8))
     if isinstance(space, spaces.MultiBinary):
-        allowed = _allowed([_binary_pairs(mask, space) for mask in masks], space)
-        off, on = allowed.reshape(-1, 2).T
+        off, on = np.transpose(own)
         return space.sample(np.where(off & on, 2, on).astype(np.int8).reshape(space.shape))
     if isinstance(space, spaces.MultiDiscrete):
-        parts = np.split(_allowed(masks, space), space.nvec.cumsum()[:-1])
-        picks = [space.np_random.choice(np.flatnonzero(p)) if p.any() else 0 for p in parts]
+        picks = [space.np_random.choice(np.flatnonzero(p)) if p.any() else 0 for p in own]
         return (np.reshape(picks, space.shape) + space.start).astype(space.dtype)
-    return space.sample()  # no convention says what a mask means for a Box
-
-
-def _allowed(masks: Any, space: Space[Any]) -> Array:
-    """One flag for each choice, whether the masks are flat, as in sb3-contrib, or nested."""
-    flat = [_flat(mask) for mask in masks]
-    size = spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
-    _expect(all(len(mask) == size for mask in flat), space)
-    allowed: Array = np.all(flat, axis=0)
-    return allowed
-
-
-def _flat(mask: Any) -> Array:
-    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
-        return np.concatenate([_flat(part) for part in mask])
-    return np.ravel(mask)
-
-
-def _binary_pairs(mask: Any, space: spaces.MultiBinary) -> Array:
-    """gymnasium's mask holds 0 or 1 to fix a bit and 2 to free it; sb3-contrib's has two flags."""
-    flat = _flat(mask)
-    return np.c_[flat != 1, flat != 0] if len(flat) == spaces.flatdim(space) else flat
-
-
-def _split(mask: Any, space: Any) -> Any:
-    if isinstance(mask, tuple | list) and len(mask) == len(space):
-        return mask
-    if isinstance(mask, np.ndarray) and mask.ndim > 1 and len(mask) == len(space):
-        return mask
-    sizes = np.cumsum([spaces.flatdim(part) for part in space])
-    _expect(len(_flat(mask)) == sizes[-1], space)
-    return np.split(_flat(mask), sizes[:-1])
-
-
-def _expect(fits: bool, space: Space[Any]) -> None:
-    if not fits:
-        raise ValueError(f"The env's action mask does not fit its action space, {space}.")
+    return space.sample()
 
 
 def with_legal_actions(env: Any) -> Any:

@@ -78,6 +78,7 @@ class _Request(NamedTuple):
     config: dict[str, Any]
     explore: bool
     wrapper: Wrapper | None
+    allow_pickle: bool
 
 
 def open_agent(
@@ -88,6 +89,7 @@ def open_agent(
     config: Mapping[str, Any] | None = None,
     explore: bool = False,
     wrapper: Wrapper | None = None,
+    allow_pickle: bool = False,
 ) -> LoadedAgent:
     """Load one of our checkpoints, a Stable-Baselines3 zip, ``module:callable`` or ``random``.
 
@@ -99,11 +101,14 @@ def open_agent(
             and a zip also ``vec_normalize``.
         explore: Whether to sample actions as in training, instead of taking the best.
         wrapper: Called on the env.
+        allow_pickle: Whether a file may run code that it holds or names. What the caller names
+            itself, as ``source``, ``env`` or ``wrapper``, needs no permission.
 
     Raises:
         ValueError: With one line, if the agent cannot be loaded or does not fit the env.
     """
-    name, request = os.fspath(source), _Request(run, env, dict(config or {}), explore, wrapper)
+    name = os.fspath(source)
+    request = _Request(run, env, dict(config or {}), explore, wrapper, allow_pickle)
     with as_value_error(f"Cannot load {name}"):
         if isinstance(source, str) and source == "random":
             return _open_random(request)
@@ -144,12 +149,13 @@ def other_model_kind(path: Path) -> str | None:
 
 
 def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:
-    run, env, config, explore, wrapper = request
+    run, env, config, explore, wrapper, allow_pickle = request
     if env is not None and wrapper and is_checkpoint(path):  # the wrapper may make the env fit
         own = checkpoints.read(path)[1]["config"].get("env_config") or {}
-        env_config = checkpoints.unpickled(merge(own, config.get("env_config") or {}))
-        env = wrapped(checked_env(env, env_config), wrapper).creator
-    saved = load_agent(path, env=env, config=config, explore=explore, allow_pickle=True)
+        env_config = merge(own, config.get("env_config") or {})
+        checkpoints.check_allowed(path, checkpoints.pickled_names(env_config), allow_pickle)
+        env = wrapped(checked_env(env, checkpoints.unpickled(env_config)), wrapper).creator
+    saved = load_agent(path, env=env, config=config, explore=explore, allow_pickle=allow_pickle)
     if run is not None and run.lower() != saved.algorithm.lower():
         raise ValueError(f"it was trained by {saved.algorithm}, not {run}.")
     source = saved.env
@@ -223,7 +229,12 @@ def _open_sb3(path: Path, request: _Request) -> LoadedAgent:
     scaling = request.config.get("vec_normalize")
     with built(agent.env) as env:
         policy, network = load_sb3(
-            path, env, run=request.run, explore=request.explore, vec_normalize=scaling
+            path,
+            env,
+            run=request.run,
+            explore=request.explore,
+            vec_normalize=scaling,
+            allow_pickle=request.allow_pickle,
         )
     return dataclasses.replace(agent, policy=policy, algorithm=f"SB3 {network}")
 

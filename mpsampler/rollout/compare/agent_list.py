@@ -7,13 +7,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mpsampler.rollout.agents.loading import is_import_path, other_model_kind
 from mpsampler.rollout.agents.sb3_models import is_sb3_file
 from mpsampler.store.files import PathLike
 from mpsampler.train.config.files import read_data_file
-from mpsampler.train.saving.saved import describe_checkpoint, is_checkpoint
+from mpsampler.train.saving.saved import is_checkpoint
 
 _KEYS = (
     *("name", "path", "env_name", "run_name"),
@@ -24,7 +24,11 @@ Agents = PathLike | Sequence[PathLike | Mapping[str, Any]]
 
 
 class AgentSpec(NamedTuple):
-    """One agent to compare. ``source`` is a string only for "random" and ``module:callable``."""
+    """One agent to compare. ``source`` is a string only for "random" and ``module:callable``.
+
+    Attributes:
+        env_lender: The checkpoint whose env it plays, if it has none of its own.
+    """
 
     name: str
     source: str | Path
@@ -32,8 +36,9 @@ class AgentSpec(NamedTuple):
     run_name: str | None
     env_config: Mapping[str, Any] | None = None
     wrappers: tuple[str, ...] = ()
-    vec_normalize: Path | None = None
+    vec_normalize: Path | Literal[False] | None = None
     unit_mask: Mapping[str, Any] | None = None
+    env_lender: Path | None = None
 
 
 def read_agents(agents: Agents, env: str | None = None) -> tuple[list[AgentSpec], Path]:
@@ -102,7 +107,7 @@ def _with_named_paths(items: Sequence[Any]) -> list[Any]:
         if Path(path).suffix.lower() in (".json", ".yaml", ".yml") and not is_checkpoint(path):
             raise ValueError(f"{os.fspath(path)} is a list of agents. Give it alone.")
     checkpoints = [path for path in paths if is_checkpoint(path)]
-    shared = _env_of(checkpoints[0]) if 0 < len(checkpoints) < len(paths) else None
+    shared = Path(checkpoints[0]).absolute() if checkpoints else None
     return [
         _Path(item, None if item in checkpoints else shared)
         if isinstance(item, str | os.PathLike)
@@ -113,30 +118,19 @@ def _with_named_paths(items: Sequence[Any]) -> list[Any]:
 
 class _Path(NamedTuple):
     path: PathLike
-    checkpoint_env: dict[str, Any] | None
-
-
-def _env_of(checkpoint: PathLike) -> dict[str, Any] | None:
-    try:
-        config = describe_checkpoint(checkpoint)["config"]
-    except ValueError:  # its own row will say what is wrong with it
-        return None
-    if not isinstance(config["env"], str) or config["env"].startswith("<"):
-        return None
-    return {"env_name": config["env"], "env_config": config["env_config"]}
+    env_lender: Path | None
 
 
 def _specs(item: Any, folder: Path, env: str | None) -> list[AgentSpec]:
+    lender = None
     if isinstance(item, _Path):
-        borrowed = {} if env else item.checkpoint_env or {}
-        item = {"name": os.path.normpath(item.path), "path": item.path, **borrowed}
+        lender = None if env else item.env_lender
+        item = {"name": os.path.normpath(item.path), "path": item.path}
     if not isinstance(item, Mapping):
         raise ValueError(f"must be a mapping with a name and a path, not {reprlib.repr(item)}.")
     if unknown := [key for key in item if key not in _KEYS]:
         raise ValueError(f"has the unknown key {unknown[0]!r}. The keys are {', '.join(_KEYS)}.")
-    name, env_name, run_name, scaling = (
-        _text(item.get(key), key) for key in ("name", "env_name", "run_name", "vec_normalize")
-    )
+    name, env_name, run_name = (_text(item.get(k), k) for k in ("name", "env_name", "run_name"))
     paths, wrappers = _texts(item, "path"), _texts(item, "wrapper")
     if name is None or not paths:
         raise ValueError(f"has no {'name' if name is None else 'path'}.")
@@ -145,8 +139,11 @@ def _specs(item: Any, folder: Path, env: str | None) -> list[AgentSpec]:
     if wrong := [text for text in wrappers if not is_import_path(text)]:
         raise ValueError(f"has the wrapper {wrong[0]!r}, which is not written as module:callable.")
     env_config, unit_mask = _mapping(item, "env_config"), _mapping(item, "unit_mask")
-    scaling_file = _file(scaling, folder) if scaling else None
-    variant = env_config, tuple(wrappers), scaling_file, unit_mask
+    scaling: Path | Literal[False] | None = False
+    if item.get("vec_normalize") is not False:
+        file = _text(item.get("vec_normalize"), "vec_normalize")
+        scaling = _file(file, folder) if file else None
+    variant = env_config, tuple(wrappers), scaling, unit_mask, lender
     return [
         AgentSpec(name, _source(path, folder), env_name or env, run_name, *variant)
         for path in paths

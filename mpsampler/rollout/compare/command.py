@@ -58,12 +58,17 @@ _MOST_DIFFERENCES = 6
 @click.option("--activations", is_flag=True, help="Store layers' outputs with the episodes.")
 @click.option("--video/--no-video", default=True, help="Film each agent's first episode.")
 @click.option("--force-rewrite", is_flag=True, help="Run agents again that have finished results.")
+@click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Let the agents' files run code that they hold or name, so only for those that you trust.",
+)
 def compare(agents: tuple[str, ...], out: str, **options: Any) -> None:
     """Run agents on the same episodes, and report how they differ.
 
-    AGENTS are checkpoints, Stable-Baselines3 zips, module:callable or the word random. Loading
-    one can run any code, so use only those that you trust. Runs whose names differ only in a
-    final seed, such as ppo-seed0 and ppo-seed1, are also compared as a group.
+    AGENTS are checkpoints, Stable-Baselines3 zips, module:callable or the word random. Runs that
+    are named like ppo-seed0 and ppo-seed1, and differ only in their seed, are also compared as a
+    group.
 
     AGENTS can instead be one YAML or JSON list. Each item has a name and a path, and optionally
     env_name, env_config, wrapper, vec_normalize, unit_mask and run_name.

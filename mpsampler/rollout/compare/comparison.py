@@ -54,10 +54,9 @@ def compare_agents(
     activations: bool = False,
     video: bool = True,
     force_rewrite: bool = False,
+    allow_pickle: bool = False,
 ) -> Comparison:
     """Run agents on the same episodes, and write a report, a CSV and fingerprints to ``out``.
-
-    Loading an agent may unpickle it or import its code, so list only agents that you trust.
 
     Args:
         agents: Paths of agents, a YAML or JSON file, or the list that it would hold: a ``name``
@@ -78,6 +77,8 @@ def compare_agents(
         activations: Whether to store the outputs of each policy's layers with its episodes.
         video: Whether to film each agent's first episode.
         force_rewrite: Whether to run every agent again.
+        allow_pickle: Whether the agents' files may run code that they hold or name. The modules
+            that a list names need no permission, so read a stranger's list as you would a script.
 
     Returns:
         A row for each agent, in the list's order. An agent that fails does not stop the others:
@@ -101,6 +102,7 @@ def compare_agents(
         normalize=normalize,
         video=bool(video),
         force_rewrite=bool(force_rewrite),
+        allow_pickle=bool(allow_pickle),
         installation=digest_of_installation(),
     )
     workers = None if workers is None else whole_number("workers", workers)

@@ -22,6 +22,7 @@ from mpsampler.rollout.agents.policies import with_filter
 from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.curves import learning_curve
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
+from mpsampler.rollout.compare.groups import run_of
 from mpsampler.rollout.compare.pool import EnvSetup
 from mpsampler.rollout.compare.results import Result, Settings
 from mpsampler.rollout.summary import as_json
@@ -29,7 +30,7 @@ from mpsampler.rollout.video.encoding import check_video_support
 from mpsampler.store import EpisodeStore, StoreWriter
 from mpsampler.store.episodes import separate, without_infos
 from mpsampler.store.files import draft_of
-from mpsampler.train.saving.saved import is_checkpoint
+from mpsampler.train.saving.saved import is_checkpoint, saved_env
 
 _MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
@@ -93,22 +94,28 @@ class Evaluation:
         files = digests.digest_of_files(spec.source)
         if spec.vec_normalize and is_checkpoint(spec.source):
             raise ValueError("vec_normalize is for SB3 zips. A checkpoint has its own filter.")
-        scaling = spec.vec_normalize and str(spec.vec_normalize)
-        config = {"env_config": spec.env_config, "vec_normalize": scaling}
+        env, env_config, allowed = spec.env_name, spec.env_config, self._settings.allow_pickle
+        if spec.env_lender:
+            with as_value_error("It has no env, and cannot take the first checkpoint's"):
+                env, env_config = saved_env(spec.env_lender, allow_pickle=allowed)
+        config: dict[str, Any] = {"env_config": env_config} if env_config else {}
+        if spec.vec_normalize is not None:
+            config["vec_normalize"] = spec.vec_normalize and str(spec.vec_normalize)
         with as_value_error("Cannot import its wrapper"):
             wrappers = [import_object(name) for name in spec.wrappers]
         agent = open_agent(
             spec.source,
             run=spec.run_name,
-            env=spec.env_name,
-            config={key: value for key, value in config.items() if value},
+            env=env,
+            config=config,
             explore=self._settings.explore,
             wrapper=functools.partial(_wrap, wrappers) if wrappers else None,
+            allow_pickle=allowed,
         )
         result.algorithm, result.curve = agent.algorithm, learning_curve(spec.source)
         result.env = spec.env_name or name_of_env(agent.config.get("env", agent.env))
         variant = {
-            "env_config": spec.env_config,
+            "env_config": env_config,
             "wrapper": spec.wrappers,
             "unit_mask": spec.unit_mask,
         }
@@ -123,6 +130,7 @@ class Evaluation:
             **{name: getattr(self._settings, name) for name in _SAMPLING_SETTINGS},
             **{name: as_json(value) for name, value in variant.items() if value},
         }
+        result.run = run_of(spec, agent, files)
         return agent
 
     def _policy(self, agent: LoadedAgent, *, record: bool) -> Any:

@@ -13,6 +13,7 @@ from mpsampler.data.nest import Array
 from mpsampler.rollout.compare import statistics
 from mpsampler.rollout.compare.agent_list import AgentSpec
 from mpsampler.rollout.compare.fingerprints import Fingerprint, SimilarityMap
+from mpsampler.rollout.compare.groups import Run, find_groups
 from mpsampler.rollout.intervals import mean_interval
 from mpsampler.store.files import replacing
 
@@ -42,6 +43,7 @@ class Settings:
     normalize: str
     video: bool
     force_rewrite: bool
+    allow_pickle: bool
     installation: str
 
 
@@ -53,6 +55,7 @@ class Result:
     folder: Path
     env: str | None = None
     algorithm: str | None = None
+    run: Run | None = None
     reused: bool = False
     returns: list[float] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
@@ -98,25 +101,22 @@ def summarise(results: Sequence[Result], maps: Sequence[SimilarityMap]) -> Compa
             )
         rows.append(row)
     for env in dict.fromkeys(result.env for result in results if result.fingerprint):
-        returns = {
-            r.spec.name: np.array(r.returns) for r in results if r.fingerprint and r.env == env
-        }
-        _add_statistics(rows, str(env), returns)
+        _add_statistics(rows, str(env), [r for r in results if r.fingerprint and r.env == env])
     return rows
 
 
-def _add_statistics(rows: Comparison, env: str, returns: dict[str, Array]) -> None:
-    # Runs that failed count here, or a gap in the numbers would break up their group.
-    groups = statistics.group_names([row["name"] for row in rows if row["env"] in (env, None)])
-    scores: dict[str, list[float]] = {}
-    for row in rows:
-        if row["name"] in returns and row["name"] in groups:
-            scores.setdefault(groups[row["name"]], []).append(row["mean_return"])
-    runs = {group: np.array(own) for group, own in scores.items() if len(own) > 1}
-    for row in rows:
-        if row["name"] in returns and groups.get(row["name"]) in runs:
-            row["group"] = groups[row["name"]]
-    summaries, differences = statistics.compare_groups(env, runs)
+def _add_statistics(rows: Comparison, env: str, results: Sequence[Result]) -> None:
+    by_name = {row["name"]: row for row in rows}
+    returns = {result.spec.name: np.array(result.returns) for result in results}
+    groups, notes = find_groups({result.spec.name: result.run for result in results if result.run})
+    for name, note in notes.items():
+        by_name[name]["note"] = " ".join(filter(None, (by_name[name]["note"], note)))
+    scores = {}
+    for group, names in groups.items():
+        scores[group] = np.array([returns[name].mean() for name in names])
+        for name in names:
+            by_name[name]["group"] = group
+    summaries, differences = statistics.compare_groups(env, scores)
     rows.groups += summaries
     rows.differences += differences + statistics.paired_differences(env, returns)
 

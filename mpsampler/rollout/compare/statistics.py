@@ -2,9 +2,6 @@
 
 import itertools
 import math
-import re
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,27 +18,6 @@ GROUP_COLUMNS = ("group", "env", "runs", "iqm", "ci_low", "ci_high", "lowest", "
 #: With fewer runs, a bootstrap's interval is too narrow to decide by.
 FEWEST_RUNS = 5
 _RESAMPLES = 10_000
-
-_MARKED_RUN = re.compile(r"(.+?)[\s_./-]+(?:seed|run|#)[\s_=-]?(\d+)(?:\.zip)?", re.IGNORECASE)
-_NUMBERED_RUN = re.compile(r"(?!.*checkpoint_\d+$)(.+?)[\s_/-]+(\d+)(?:\.zip)?")
-
-
-def group_names(names: Sequence[str]) -> dict[str, str]:
-    """The group of each name that differs from another only in a final seed or run number.
-
-    Bare numbers must be consecutive, since those of "width-64" and "width-128" are no seeds.
-    """
-    groups: dict[str, str] = {}
-    for pattern in _MARKED_RUN, _NUMBERED_RUN:
-        runs: dict[str, dict[str, int]] = defaultdict(dict)
-        for name in names:
-            if name not in groups and (match := pattern.fullmatch(name)):
-                runs[match[1]][name] = int(match[2])
-        for group, own in runs.items():
-            consecutive = max(own.values()) - min(own.values()) == len(own) - 1
-            if len(own) > 1 and (pattern is _MARKED_RUN or consecutive):
-                groups |= dict.fromkeys(own, group)
-    return groups
 
 
 def paired_differences(env: str, returns: dict[str, Array]) -> list[dict[str, Any]]:

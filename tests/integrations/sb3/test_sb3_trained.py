@@ -1,16 +1,21 @@
 import io
+import os
 import pickle
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import mpsampler as mps
 from mpsampler.integrations.sb3 import from_sb3
+from mpsampler.integrations.sb3.saved_files import _build, _calls_in
 from tests.integrations.sb3.sb3_doubles import GoalWalk, Walk
 
 OFF_POLICY = {"buffer_size": 10}
@@ -33,6 +38,7 @@ def assert_acts_as(model, batch, prepare=lambda observations: observations):
         (sb3.PPO, "CartPole-v1", {}),
         (sb3.A2C, Walk, {"use_sde": True}),
         (sb3.A2C, GoalWalk, {}),
+        (sb3.A2C, Walk, {"policy_kwargs": {"activation_fn": torch.nn.ELU, "net_arch": [8]}}),
         (sb3.SAC, Walk, {"use_sde": True, **OFF_POLICY}),
         (sb3.TD3, Walk, OFF_POLICY),
         (sb3.DQN, "FrozenLake-v1", OFF_POLICY),
@@ -102,6 +108,69 @@ def test_observations_are_normalised_as_in_training(env, kind, options):
         assert_acts_as(model, sample(policy, env), normalised.normalize_obs)
     with pytest.raises(ValueError, match="trained in a VecNormalize"):
         from_sb3("model")
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"), [(100, 101, np.float32), (-np.inf, np.inf, float)]
+)
+def test_an_off_policy_file_shows_that_it_needs_its_statistics(low, high, dtype):
+    def env():
+        space = gymnasium.spaces.Box(low, high, (3,), dtype)
+        far = gymnasium.wrappers.TransformObservation
+        return far(Walk(), lambda seen: (100.5 + np.sin(seen) / 2).astype(dtype), space)
+
+    sb3.SAC("MlpPolicy", env(), **OFF_POLICY).learn(3).save("raw")
+    sb3.SAC("MlpPolicy", VecNormalize(make_vec_env(env)), **OFF_POLICY).learn(3).save("scaled")
+    with pytest.raises(ValueError, match="trained in a VecNormalize"):
+        from_sb3("scaled")
+    for name, given in ("raw", None), ("scaled", False):
+        assert_acts_as(sb3.SAC.load(name), sample(from_sb3(name, vec_normalize=given), env))
+
+
+class Marker:
+    def __reduce__(self):
+        return os.makedirs, ("ran", 0o777, True)
+
+
+def test_a_file_runs_its_own_code_only_if_allowed():
+    class Extractor(FlattenExtractor):
+        def __init__(self, space, marker=None):
+            super().__init__(space)
+
+    model = sb3.A2C("MlpPolicy", Walk(), policy_kwargs={"features_extractor_class": Extractor})
+    model.save("own")
+    model.policy_kwargs["features_extractor_kwargs"] = {"marker": Marker()}
+    model.save("marked")
+    model.policy_kwargs, model.note = {}, Marker()
+    model.save("plain")
+    Path("statistics.pkl").write_bytes(pickle.dumps(Marker()))
+    from_sb3("plain")
+    for name, statistics in ("own", None), ("marked", None), ("plain", "statistics.pkl"):
+        with pytest.raises(ValueError, match="allow_pickle=True"):
+            from_sb3(name, vec_normalize=statistics)
+    assert not Path("ran").exists()
+    assert_acts_as(model, sample(from_sb3("marked", allow_pickle=True), Walk))
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_spaces_and_arrays_are_read_as_pickle_reads_them(protocol):
+    spaces = gymnasium.spaces
+    parts = {
+        "box": spaces.Box(np.float32([[0, 1], [2, 3]]).T, 9, seed=0),
+        "image": spaces.Box(0, 255, (2, 2, 3), np.uint8),
+        "one": spaces.Discrete(3, start=-1),
+        "many": spaces.MultiDiscrete([2, 5]),
+        "bits": spaces.MultiBinary(3),
+    }
+    array = np.arange(24, dtype=">f4").reshape(2, 3, 4).transpose(1, 2, 0)
+    space, read = _build(_calls_in(pickle.dumps((spaces.Dict(parts), array), protocol)))
+    assert space == spaces.Dict(parts)
+    assert space.sample() in spaces.Dict(parts)
+    np.testing.assert_array_equal(read, array)
+    for other in np.array([None]), torch.load, torch.nn.Linear(1, 1):
+        with pytest.raises(ValueError, match="allow_pickle"):
+            _build(_calls_in(pickle.dumps(other, protocol)))
 
 
 def test_what_is_not_a_plain_model_is_refused():

@@ -36,20 +36,3 @@ def test_groups_match_a_bootstrap_and_few_runs_decide_nothing():
     assert ours == pytest.approx(result.confidence_interval, abs=0.08)
     assert [row["better"] for row in differences] == ["a", None, None]
     assert all(row["ci_low"] < row["iqm"] < row["ci_high"] for row in groups)
-
-
-@pytest.mark.parametrize(
-    ("names", "group"),
-    [
-        (["runs/ppo-0", "runs/ppo-1"], "runs/ppo"),
-        (["ppo/seed42", "ppo/seed7"], "ppo"),
-        (["SAC_1.zip", "SAC_2.zip"], "SAC"),
-        (["a b #1", "a b #2"], "a b"),
-        (["width-64", "width-128"], None),
-        (["lr-0.1", "lr-0.2"], None),
-        (["run/checkpoint_000001", "run/checkpoint_000002"], None),
-        (["ppo-1", "dqn-2"], None),
-    ],
-)
-def test_runs_are_grouped_by_name(names, group):
-    assert statistics.group_names(names) == (dict.fromkeys(names, group) if group else {})
