@@ -30,6 +30,12 @@ MOVED: dict[str, str | dict[str, str]] = {
     "mpsampler.train.callbacks": "mpsampler.train.experience.callbacks",
     "mpsampler.train.dqn": "mpsampler.train.algorithms.dqn",
     "mpsampler.train.encoding": "mpsampler.networks.encoding",
+    "mpsampler.train.envs": {
+        "_WrappingCreator": "mpsampler.train.envs.training_env:_WrappingCreator",
+        "_call_with_agent": "mpsampler.train.rllib.policy_specs:_call_with_agent",
+        "_create": "mpsampler.train.envs.training_env:_create",
+        "_prepared": "mpsampler.train.envs.preparation:_prepared",
+    },
     "mpsampler.train.fixed_policies": "mpsampler.train.rllib.fixed_policies",
     "mpsampler.train.inputs": "mpsampler.train.experience.inputs",
     "mpsampler.train.learner": "mpsampler.train.algorithms.learner",

@@ -18,7 +18,7 @@ from mpsampler.train import registry
 from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.experience.inputs import IOContext
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
-from mpsampler.train.trainer import get_trainer_class
+from mpsampler.train.registry import get_trainer_class
 
 _STEP_FIELDS = ("observation", "action", "reward", "policy_version", "agent_infos", "state", "info")
 

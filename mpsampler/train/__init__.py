@@ -9,10 +9,20 @@ from mpsampler.train.algorithms.mocks import FailingTrainer, ParameterTrainer, S
 from mpsampler.train.algorithms.script import Reporter, ScriptTrainer
 from mpsampler.train.experience.callbacks import DefaultCallbacks, EpisodeView
 from mpsampler.train.experience.inputs import InputReader, IOContext
-from mpsampler.train.registry import BUILT_IN_MODELS, ModelCatalog, built_in_class, register_model
+from mpsampler.train.registry import (
+    BUILT_IN_MODELS,
+    ModelCatalog,
+    built_in_class,
+    get_agent_class,
+    get_trainer_class,
+    register_model,
+    register_trainer,
+)
 from mpsampler.train.rllib.fixed_policies import FixedPolicy
+from mpsampler.train.rllib.names import DQNTorchPolicy, PPOTorchPolicy, pretty_print
+from mpsampler.train.rllib.preprocessors import Preprocessor
 from mpsampler.train.saving.saved import SavedAgent, describe_checkpoint, is_checkpoint, load_agent
-from mpsampler.train.trainer import Trainer, get_trainer_class, register_trainer
+from mpsampler.train.trainer import Trainer
 
 if TYPE_CHECKING:
     from mpsampler.train.algorithms.a3c import A3CTrainer
@@ -28,6 +38,7 @@ __all__ = [
     "A3CTrainer",
     "ApexTrainer",
     "BCTrainer",
+    "DQNTorchPolicy",
     "DQNTrainer",
     "DefaultCallbacks",
     "ESTrainer",
@@ -40,8 +51,10 @@ __all__ = [
     "ModelCatalog",
     "MultiAgentEnv",
     "PGTrainer",
+    "PPOTorchPolicy",
     "PPOTrainer",
     "ParameterTrainer",
+    "Preprocessor",
     "Reporter",
     "SACTrainer",
     "SaturatingTrainer",
@@ -50,9 +63,11 @@ __all__ = [
     "TorchModelV2",
     "Trainer",
     "describe_checkpoint",
+    "get_agent_class",
     "get_trainer_class",
     "is_checkpoint",
     "load_agent",
+    "pretty_print",
     "register_env",
     "register_model",
     "register_trainer",

@@ -2,28 +2,28 @@
 
 import copy
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gymnasium.spaces import Box
+import numpy as np
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
 from mpsampler.seeding.generators import derive
+from mpsampler.train import registry
 from mpsampler.train.config.keys import ConfigError, resolve
-from mpsampler.train.envs import TrainingEnv, as_mapping_function
+from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.policies import Policy, Weights
-from mpsampler.train.rllib.fixed_policies import adapted
-
-_log = logging.getLogger("mpsampler")
+from mpsampler.train.rllib.policy_specs import as_mapping_function, is_spec, read_spec
+from mpsampler.train.weights import SelfFiltering, TrainedWeights, with_clip_of
 
 DEFAULT_POLICY_ID = "default"
 RLLIB_POLICY_ID = "default_policy"
 
 _POLICY_DEFAULTS: dict[str, Any] = {"run": None, "agent": None, "config": None}
 
-#: From an algorithm's name, the spaces, a policy's own config, that config's key and a seed.
-PolicyBuilder = Callable[[str, EnvSpec, Mapping[str, Any], str, int], Policy]
+#: From an algorithm's name, the spaces, a policy's own config, that config's key, a seed, and
+#: whether that config may have keys of the user's.
+PolicyBuilder = Callable[[str, EnvSpec, Mapping[str, Any], str, int, bool], Policy]
 
 
 class ByPolicy(dict[str, Any]):
@@ -50,13 +50,21 @@ class PolicySet:
         networks: Those whose weights the trainer keeps.
         own_configs: For each of those, the keys that its entry in the config changes.
         trained: Those that it learns.
-        filters: By policy id, once they have seen data. None if observations are not filtered.
+        filters: Those that a sampler applies and updates, by policy id, once they have seen data.
+            None if the trainer does not filter.
+        filters_changed: Whether a sampler that is running has yet to be given ``filters``.
+        outsiders: The policies that are not this algorithm's. They get raw observations.
     """
 
     def __init__(
-        self, algorithm: str, config: Mapping[str, Any], env: TrainingEnv, build: PolicyBuilder
+        self,
+        algorithm: str,
+        config: Mapping[str, Any],
+        env: TrainingEnv,
+        build: PolicyBuilder,
+        timestep: Callable[[], int],
     ) -> None:
-        self.env = env
+        self.env, self._timestep = env, timestep
         settings = config["multiagent"]
         wanted = settings["policies"] or {DEFAULT_POLICY_ID: None}
         if not env.multi_agent:
@@ -73,7 +81,6 @@ class PolicySet:
         )
         if settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
             self._mapping = functools.partial(_without_alias, self._mapping)
-        self._warned = False
         self.own_configs: dict[str, Mapping[str, Any]] = {}
         self.policies: dict[str, Any] = ByPolicy()
         self.networks: dict[str, Policy] = {}
@@ -83,8 +90,10 @@ class PolicySet:
             if not isinstance(policy_id, str):
                 raise ConfigError(f"The config key {key!r} must be a string. Put it in quotes.")
             spec = None
-            if isinstance(entry, tuple):
-                entry, spec = self._from_tuple(policy_id, entry, key)
+            if from_spec := is_spec(entry):
+                known = None if env.spaces_from_policies else env.specs.values()
+                usual = functools.partial(self._spec, policy_id, None)
+                entry, spec = read_spec(entry, key, usual, known)
             if callable(entry) or hasattr(entry, "get_actions") or hasattr(entry, "get_action"):
                 self.policies[policy_id] = entry
                 continue
@@ -97,9 +106,11 @@ class PolicySet:
                 derive(config["seed"], policy_id),
             )
             self.own_configs[policy_id] = entry["config"] or {}
-            network = build(run, spec, self.own_configs[policy_id], f"{key}.config", seed)
+            network = build(
+                run, spec, self.own_configs[policy_id], f"{key}.config", seed, from_spec
+            )
             self.policies[policy_id] = self.networks[policy_id] = network
-        self._of_other_algorithms = self.networks.keys() - own
+        self.outsiders = [policy_id for policy_id in wanted if policy_id not in own]
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
         chosen = list(map(self._own_name, chosen))
         if not chosen or not set(chosen) <= set(own):
@@ -111,20 +122,25 @@ class PolicySet:
             policy_id: self.networks[policy_id] for policy_id in chosen
         }
         self.filters: dict[str, MeanStdFilter] | None = None
+        self.filters_changed = False
         if config["observation_filter"] != "NoFilter":
-            self.filters = {}
-            if others := [policy_id for policy_id in wanted if policy_id not in own]:
-                raise ConfigError(
-                    f"The config key 'observation_filter' would also change what {others} see, "
-                    "which were not trained with this trainer's statistics."
-                )
+            self._set_filters({})
 
-    def agent(self, *, explore: bool, reports_value: bool = False) -> Any:
-        """A copy of the policies, for a sampler."""
-        policies = dict(self.policies)
+    def agent(
+        self,
+        *,
+        explore: bool,
+        reports_value: bool = False,
+        prepare: Callable[[str, Policy], None] = lambda policy_id, policy: None,
+    ) -> Any:
+        """A copy of the policies, for a sampler. ``prepare`` is called with each network's."""
+        policies, weights = dict(self.policies), self._exploring_no_more(self.weights())
         for policy_id, network in self.networks.items():
-            policies[policy_id] = twin = copy.deepcopy(network)
+            twin = copy.deepcopy(network)
             twin.explore, twin.reports_value = explore, reports_value
+            twin.set_param_values(weights[policy_id])
+            prepare(policy_id, twin)
+            policies[policy_id] = SelfFiltering(twin) if policy_id in self.outsiders else twin
         if self.env.multi_agent:
             return PolicyMap(policies, self._mapping)
         return policies[DEFAULT_POLICY_ID]
@@ -132,9 +148,21 @@ class PolicySet:
     def weights(self) -> dict[str, Weights]:
         return {policy_id: own.get_param_values() for policy_id, own in self.networks.items()}
 
+    def weights_with_filter(self, policy_id: str) -> Weights:
+        """A plain dict if nothing is known of the observations that they were learnt from."""
+        network = self.networks[policy_id]
+        if network.observation_filter is None and policy_id not in self.trained:
+            return network.get_param_values()
+        weights = TrainedWeights(network.get_param_values())
+        weights.observation_filter = network.observation_filter
+        return weights
+
     def as_update(self, weights: Mapping[str, Weights]) -> Any:
         """Weights by policy id, in the form that a sampler with ``agent()`` takes."""
-        return dict(weights) if self.env.multi_agent else weights[DEFAULT_POLICY_ID]
+        update: dict[str, Any] = self._exploring_no_more(weights)
+        for key in update.keys() & self.outsiders:
+            update[key] = {"weights": update[key], "filter": self.networks[key].observation_filter}
+        return update if self.env.multi_agent else update[DEFAULT_POLICY_ID]
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Nothing changes unless all of them fit."""
@@ -146,14 +174,18 @@ class PolicySet:
             try:
                 self.networks[policy_id].check_weights(own)
             except ValueError as error:
-                if policy_id not in self._of_other_algorithms:
+                if policy_id not in self.outsiders:
                     raise
                 raise ValueError(
                     f"{error} Another algorithm's policy has that algorithm's default 'model', "
                     f"unless its own config in 'multiagent.policies.{policy_id}' gives one."
                 ) from None
+            if isinstance(own, TrainedWeights):
+                self._check_filter(policy_id, own.observation_filter)
         for policy_id, own in weights.items():
             self.networks[policy_id].set_param_values(own)
+            if isinstance(own, TrainedWeights):
+                self._adopt_filter(policy_id, own.observation_filter)
 
     def signatures(self) -> dict[str, dict[str, Any]]:
         filtered = {"observation_filter": self.filters is not None}
@@ -173,13 +205,15 @@ class PolicySet:
             raise ValueError(f"{policy_id!r} is your own fixed policy. Use get_policy to reach it.")
         return policy_id
 
-    def get_state(self, *, warn: bool = True) -> dict[str, Any]:
-        if warn:
-            self._warn_of_wrappers()
-        filters = {key: own.state_dict() for key, own in (self.filters or {}).items()}
-        return {"policies": self.signatures(), "weights": self.weights(), "filters": filters}
+    def get_state(self) -> dict[str, Any]:
+        filters = dict(self.filters or {})
+        for key in self.networks.keys() & self.outsiders:
+            if (own := self.networks[key].observation_filter) is not None:
+                filters[key] = own
+        states = {key: own.state_dict() for key, own in filters.items()}
+        return {"policies": self.signatures(), "weights": self.weights(), "filters": states}
 
-    def set_state(self, state: Mapping[str, Any], *, warn: bool = True) -> None:
+    def set_state(self, state: Mapping[str, Any]) -> None:
         """Raises ``ValueError`` if the state does not fit, and may by then have taken part."""
         saved = state["policies"]
         _check_same("policies", sorted(saved), sorted(self.networks))
@@ -189,11 +223,11 @@ class PolicySet:
             for key, own in signature.items():
                 _check_same(key, saved[policy_id].get(key, own), own)
         self.set_weights(state["weights"])
+        filters = {key: MeanStdFilter.from_state_dict(own) for key, own in state["filters"].items()}
+        for key in self.networks.keys() & self.outsiders:
+            self.networks[key].observation_filter = filters.get(key)
         if self.filters is not None:
-            saved_filters = state["filters"].items()
-            self.filters = {key: MeanStdFilter.from_state_dict(own) for key, own in saved_filters}
-        if warn:
-            self._warn_of_wrappers()
+            self._set_filters(filters)
 
     @property
     def sampler_filter(self) -> Any:
@@ -204,52 +238,55 @@ class PolicySet:
 
     @sampler_filter.setter
     def sampler_filter(self, value: Any) -> None:
-        self.filters = (
-            value if value is None or self.env.multi_agent else {DEFAULT_POLICY_ID: value}
-        )
+        if value is not None:
+            self._set_filters(value if self.env.multi_agent else {DEFAULT_POLICY_ID: value})
+
+    def _set_filters(self, filters: Mapping[str, MeanStdFilter]) -> None:
+        # A filter without statistics changes nothing, so outsiders' are dropped after each call.
+        self.filters = {key: own for key, own in filters.items() if key not in self.outsiders}
+        self.filters_changed |= len(self.filters) < len(filters)
+        for key in self.networks.keys() - self.outsiders:
+            self.networks[key].observation_filter = self.filters.get(key, MeanStdFilter())
+
+    def _check_filter(self, policy_id: str, expected: MeanStdFilter | None) -> None:
+        has_statistics = expected is not None and expected.count > 0
+        if policy_id in self.outsiders:
+            encoder = self.networks[policy_id].encoder
+            if has_statistics and any(own.dtype == np.uint8 for own in encoder.part_spaces):
+                raise ValueError(
+                    f"The weights of {policy_id!r} expect filtered bytes, which another "
+                    "algorithm's trainer cannot give them. Train them with 'NoFilter'."
+                )
+        elif has_statistics if self.filters is None else expected is None:
+            setting = "MeanStdFilter" if has_statistics else "NoFilter"
+            raise ValueError(
+                f"The weights of {policy_id!r} were learnt with the 'observation_filter' "
+                f"{setting!r}. Give this trainer the same."
+            )
+
+    def _adopt_filter(self, policy_id: str, expected: MeanStdFilter | None) -> None:
+        if policy_id in self.outsiders:
+            own = with_clip_of(MeanStdFilter(), expected) if expected and expected.count else None
+            self.networks[policy_id].observation_filter = own
+        elif self.filters is not None and expected is not None:
+            own = with_clip_of(self.filters.get(policy_id, MeanStdFilter()), expected)
+            self._set_filters(self.filters | {policy_id: own})
+            self.filters_changed = True
+
+    def _exploring_no_more(self, weights: Mapping[str, Weights]) -> dict[str, Weights]:
+        """A frozen policy's epsilon is at most that of those that learn, or else DQN's default."""
+        rates = {key: own["epsilon"] for key, own in weights.items() if "epsilon" in own}
+        result, frozen = dict(weights), rates.keys() - self.trained
+        if frozen:
+            learning = [float(rates[key]) for key in rates.keys() & self.trained]
+            limit = max(learning) if learning else _default_epsilon(self._timestep())
+            for key in frozen:
+                result[key] = weights[key] | {"epsilon": np.asarray(rates[key].clip(max=limit))}
+        return result
 
     def _own_name(self, policy_id: str) -> str:
         is_alias = policy_id == RLLIB_POLICY_ID and policy_id not in list(self.policies)
         return DEFAULT_POLICY_ID if is_alias else policy_id
-
-    def _warn_of_wrappers(self) -> None:
-        if self.env.running_statistics and not self._warned:
-            self._warned = True
-            _log.warning(
-                "A checkpoint does not hold the running statistics of %s, which start anew in "
-                "each env that is built. Use the config's 'observation_filter' and PPO's "
-                "'normalize_rewards' instead: those are saved.",
-                " and ".join(self.env.running_statistics),
-            )
-
-    def _from_tuple(self, policy_id: str, entry: Any, key: str) -> tuple[Any, EnvSpec]:
-        """RLlib's ``(class, observation_space, action_space, config)`` as an entry and spaces."""
-        if len(entry) != 4:
-            raise ConfigError(
-                f"The config key {key!r} must have four items: a class or None, the observation "
-                "space, the action space and a config."
-            )
-        kind, observations, actions, config = entry
-        if observations is None or actions is None:
-            known = self._spec(policy_id, None)
-            observations = known.observation_space if observations is None else observations
-            actions = known.action_space if actions is None else actions
-        spec = EnvSpec(observations, actions)
-        fits = (_have_same_shapes(spec, own) for own in self.env.specs.values())
-        if not (self.env.spaces_from_policies or any(fits)):
-            raise ConfigError(
-                f"The config key {key!r} observes {observations} and acts in {actions}, but no "
-                f"agent of the env does."
-            )
-        if kind is None or isinstance(kind, str) or hasattr(kind, "training_step"):
-            return {"run": getattr(kind, "name", kind), "config": config}, spec
-        if not isinstance(kind, type) or issubclass(kind, Policy):
-            raise ConfigError(
-                f"The config key {key!r} must start with None, a trainer's class or name, or the "
-                f"class of a fixed policy of your own, not {kind!r}."
-            )
-        build: Callable[..., Any] = kind
-        return adapted(build(observations, actions, config or {}), observations), spec
 
     def _spec(self, policy_id: str, agent: Any) -> EnvSpec:
         specs = self.env.specs
@@ -272,11 +309,10 @@ def _without_alias(mapping: Callable[[Any], str], agent: Any) -> str:
     return DEFAULT_POLICY_ID if (policy_id := mapping(agent)) == RLLIB_POLICY_ID else policy_id
 
 
-def _have_same_shapes(a: EnvSpec, b: EnvSpec) -> bool:
-    """Scripts often give looser bounds for observations than their env does."""
-    ours, theirs = a.observation_space, b.observation_space
-    loosely = isinstance(ours, Box) and isinstance(theirs, Box) and ours.shape == theirs.shape
-    return (loosely or ours == theirs) and a.action_space == b.action_space
+def _default_epsilon(timestep: int) -> float:
+    config = registry.get_trainer_class("DQN").default_config
+    ends = config["initial_epsilon"], config["final_epsilon"]
+    return float(np.interp(timestep, (0, config["epsilon_timesteps"]), ends))
 
 
 def _check_same(what: str, saved: Any, own: Any) -> None:

@@ -2,7 +2,10 @@
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpsampler.train.trainer import Trainer
 
 _BUILT_IN = {
     "PPO": "mpsampler.train.algorithms.ppo:PPOTrainer",
@@ -27,7 +30,8 @@ _RLLIB_NAMES = {
     "__sigmoid_fake_data": "MockSaturating",
     "__parameter_tuning": "MockParameter",
 }
-_registered: dict[str, type] = {}
+_registered: "dict[str, type[Trainer]]" = {}
+_preprocessors: dict[str, type] = {}
 _models: dict[str, Callable[..., Any]] = {}
 
 
@@ -35,19 +39,33 @@ def algorithms() -> list[str]:
     return [name for name in _BUILT_IN if name not in _RLLIB_NAMES.values()]
 
 
-def add_trainer(name: str, trainer_class: type) -> None:
+def register_trainer(name: str, trainer_class: "type[Trainer]") -> None:
+    """Make ``get_trainer_class(name)`` return this subclass of ``Trainer``."""
+    if not isinstance(name, str):
+        raise TypeError(f"A trainer's name must be a string, not {name!r}.")
+    if not (isinstance(trainer_class, type) and hasattr(trainer_class, "training_step")):
+        raise TypeError(f"trainer_class must be a subclass of Trainer, not {trainer_class!r}.")
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in trainer, which checkpoints refer to by name.")
     _registered[name] = trainer_class
 
 
-def find_trainer(name: str) -> type:
+def get_trainer_class(name: str) -> "type[Trainer]":
+    """The built-in or registered trainer of that name. RLlib calls it ``get_agent_class``.
+
+    Raises:
+        ValueError: If there is none. It lists the known names.
+        ImportError: If the trainer needs torch, and that is not installed.
+    """
     if name in _registered:
         return _registered[name]
     if name not in _BUILT_IN and name not in _RLLIB_NAMES:
         known = ", ".join([*_BUILT_IN, *_registered])
         raise ValueError(f"Unknown trainer {name!r}. The known ones are {known}.")
     return built_in_class(_RLLIB_NAMES.get(name, name))
+
+
+get_agent_class = get_trainer_class
 
 
 def built_in_class(name: str) -> type:
@@ -78,6 +96,21 @@ class ModelCatalog:
     """Where RLlib's scripts look for ``register_model``."""
 
     register_custom_model = staticmethod(register_model)
+
+    @staticmethod
+    def register_custom_preprocessor(name: str, preprocessor_class: type) -> None:
+        """Let ``name`` stand for a ``Preprocessor`` as ``model.custom_preprocessor``."""
+        if not isinstance(name, str) or not hasattr(preprocessor_class, "transform"):
+            raise TypeError(
+                f"Give a name and a Preprocessor, not {name!r}, {preprocessor_class!r}."
+            )
+        _preprocessors[name] = preprocessor_class
+
+
+def find_preprocessor(name: str) -> type:
+    if name not in _preprocessors:
+        raise ValueError(f"No preprocessor is registered as {name!r} with ModelCatalog.")
+    return _preprocessors[name]
 
 
 def find_model(name: str) -> Callable[..., Any]:

@@ -7,34 +7,35 @@ import secrets
 import tempfile
 import time
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter, Sampler
+from mpsampler import EnvSpec, EpisodeBatch, Sampler
 from mpsampler.data.episode_log import summarise
-from mpsampler.errors import warn_caller
 from mpsampler.seeding.generators import derive
 from mpsampler.store.files import PathLike
 from mpsampler.train import registry
+from mpsampler.train.acting import Acting
 from mpsampler.train.config.changes import ConfigWatcher
 from mpsampler.train.config.configurable import Configurable, with_layout
 from mpsampler.train.config.files import merge
 from mpsampler.train.config.keys import MAPPING, ConfigError, checked, resolve
-from mpsampler.train.envs import TrainingEnv, preparation, prepare_env
+from mpsampler.train.envs.training_env import TrainingEnv, env_of_trainer
 from mpsampler.train.experience.callbacks import EpisodeInfo, EpisodeView
 from mpsampler.train.experience.collector import Collector, Workers
 from mpsampler.train.experience.history import History
-from mpsampler.train.experience.inputs import InputReader, IOContext
-from mpsampler.train.policies import NumpyPolicy, Policy, Weights
-from mpsampler.train.policy_set import ByPolicy, PolicySet
+from mpsampler.train.experience.inputs import InputReader, IOContext, open_input
+from mpsampler.train.policies import NumpyPolicy, Policy
+from mpsampler.train.policy_set import PolicySet
 from mpsampler.train.rllib import keys as rllib
+from mpsampler.train.rllib.policy_specs import users_keys
 from mpsampler.train.saving import checkpoints
 
 _log = logging.getLogger("mpsampler")
 
 
-class Trainer(Configurable):
+class Trainer(Configurable, Acting):
     """Learns policies for an env, one iteration at a time. Workers start with the first.
 
     A subclass defines ``training_step``, and may define ``setup``, ``get_state``, ``set_state``
@@ -69,11 +70,6 @@ class Trainer(Configurable):
     ) -> None:
         given = {} if config is None else config
         self._config = config = self._resolve(given)
-        if self._hides_preset(given):
-            _log.warning(
-                "The preset has no effect, because the config is a copy of the defaults and so has "
-                "a value for every key. Give only the keys that are to change."
-            )
         prepared = self._prepare_env(config["env"] if env is None else env)
         if prepared.layout:
             config.update(self._resolve(with_layout(given, prepared.layout)))
@@ -84,9 +80,13 @@ class Trainer(Configurable):
         config["env"] = prepared.given
         if config["log_level"]:
             _log.setLevel(config["log_level"])
-        self._policies = PolicySet(self.name, config, prepared, self._build_policy)
+        if prepared.atari and config.get("clip_rewards", False) is None:  # as in RLlib
+            config["clip_rewards"] = True
         self._history = History(config, self._call_back)
-        self._counters = self._history.counters
+        self._counters = counters = self._history.counters
+        self._policies = PolicySet(
+            self.name, config, prepared, self._build_policy, lambda: counters["timesteps_total"]
+        )
         self._collector = Collector(
             self._policies,
             config,
@@ -164,7 +164,11 @@ class Trainer(Configurable):
         return self._logdir
 
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
-        """Call ``function(env)`` on each training env, in its worker, and return the results."""
+        """Call ``function(env)`` on each training env, in its worker, and return the results.
+
+        Running episodes go on. The envs of evaluation are not reached, and a checkpoint does not
+        hold what the function changes.
+        """
         return self.workers.foreach_env(function)
 
     def train(self) -> dict[str, Any]:
@@ -178,7 +182,7 @@ class Trainer(Configurable):
         while not own.get("done") and history.continues():
             own = self.training_step()
         self._weights_changed()
-        self._collector.flush()
+        self._collector.end_iteration()
         history.end_iteration()
         interval = self.config["evaluation_interval"]
         evaluation = self._evaluate() if interval and self.iteration % interval == 0 else {}
@@ -201,69 +205,6 @@ class Trainer(Configurable):
         self._evaluations += 1
         return {**result["evaluation"], **result}
 
-    def compute_action(
-        self,
-        observation: Any,
-        explore: bool | None = None,
-        policy_id: str | None = None,
-        *,
-        state: list[Any] | None = None,
-        prev_action: Any = None,
-        prev_reward: float | None = None,
-        info: Any = None,
-        full_fetch: bool = False,
-    ) -> Any:
-        """The action for one observation, as the env gave it.
-
-        Args:
-            explore: Whether to act as in training. By default only if the config's is true.
-            state: A recurrent policy's, starting from its ``get_initial_state()``. As in RLlib,
-                it may also be the second argument.
-            info: Not used; RLlib's callers pass it.
-
-        Returns:
-            The action; or with ``state`` or ``full_fetch``, the action, the next state and a dict
-            of the policy's infos.
-        """
-        if isinstance(explore, list | tuple):
-            state, explore = explore, None
-        policy_id = self._policies.choose_network(policy_id)
-        result = self._policies.networks[policy_id].compute_single_action(
-            observation,
-            state,
-            prev_action=prev_action,
-            prev_reward=prev_reward,
-            explore=bool(self.config["explore"] if explore is None else explore),
-            observation_filter=(self._policies.filters or {}).get(policy_id),
-        )
-        if full_fetch or state is not None:
-            return result
-        if result[1]:
-            warn_caller(
-                "This policy has an LSTM, but got no state, so it acts as at an episode's start. "
-                "Pass state=policy.get_initial_state(), and then the state that each call returns."
-            )
-        return result[0]
-
-    compute_single_action = compute_action
-
-    def get_policy(self, policy_id: str | None = None) -> Any:
-        """The live policy, which any sampler takes. It expects filtered observations."""
-        return self._policies.policies[self._policies.choose(policy_id)]
-
-    def get_weights(self, policies: Iterable[str] | None = None) -> dict[str, Weights]:
-        """Copies of the weights of those policies, or of all, by policy id."""
-        weights = self._policies.weights()
-        wanted = (
-            weights if policies is None else [policies] if isinstance(policies, str) else policies
-        )
-        return ByPolicy({key: weights[self._policies.choose_network(key)] for key in wanted})
-
-    def set_weights(self, weights: Mapping[str, Weights]) -> None:
-        """Take weights by policy id, for some or all policies."""
-        self._policies.set_weights(weights)
-        self._weights_changed()
-
     def save(
         self, directory: PathLike | None = None, *, checkpoint_dir: PathLike | None = None
     ) -> str:
@@ -282,6 +223,7 @@ class Trainer(Configurable):
             "learner": self.get_state(),
             **self._policies.get_state(),
             **self._history.get_state(),
+            "env_statistics": self._collector.env_statistics,
         }
         self._collector.warn_of_unsaved_changes()
         folder = next((d for d in (directory, checkpoint_dir) if d is not None), None)
@@ -302,33 +244,22 @@ class Trainer(Configurable):
         folder, contents = checkpoints.read(path)
         pickled = checkpoints.pickled_names(contents["learner"])
         checkpoints.check_allowed(folder, pickled, allow_pickle)
-        policies, state = self._policies.get_state(warn=False), self.get_state()
+        policies, state = self._policies.get_state(), self.get_state()
         try:
             if contents["algorithm"] != self.name:
                 raise ValueError(f"it has algorithm {contents['algorithm']}, not {self.name}.")
+            self._collector.check_statistics(contents.get("env_statistics"))
             self._policies.set_state(contents)
             self.set_state(checkpoints.unpickled(contents["learner"]))
         except ValueError as error:
-            self._policies.set_state(policies, warn=False)
+            self._policies.set_state(policies)
             self.set_state(state)
             raise ValueError(f"The checkpoint {folder} does not fit: {error}") from None
         self.cleanup()
         self._history.set_state(contents)
         self._restored_from, self._evaluations = folder.absolute(), 0
-        self._collector.restart(self._seed_for("sampling"))
+        self._collector.restart(self._seed_for("sampling"), contents.get("env_statistics"))
         self._weights_changed()
-
-    def export_model(self, directory: PathLike, policy_id: str | None = None) -> str:
-        """Write the greedy policy and its filter for use without mpsampler; return the path.
-
-        Raises:
-            FileExistsError: If ``directory`` already holds a model.
-        """
-        policy_id = self._policies.choose_network(policy_id)
-        observation_filter = (self._policies.filters or {}).get(policy_id, MeanStdFilter())
-        return str(self._policies.networks[policy_id].export_model(directory, observation_filter))
-
-    export_policy_model = export_model
 
     def stop(self) -> None:
         """Stop the workers. The trainer can still act and save, but not train."""
@@ -349,31 +280,24 @@ class Trainer(Configurable):
         return derive(self.config["seed"], purpose, self.iteration, index=self._history.repeats)
 
     def _prepare_env(self, env: Any) -> TrainingEnv:
-        config = self.config
-        if env is not None:
-            prepared = prepare_env(env, config["env_config"], preparation(config))
-            if prepared.given is None:  # a running env, of which a checkpoint keeps the spaces
-                config.update(
-                    observation_space=env.observation_space, action_space=env.action_space
-                )
-            return prepared
-        if config["observation_space"] is None or config["action_space"] is None:
-            raise ConfigError(
-                "A trainer needs an env, as an argument or as the config key 'env'. With an "
-                "'input', the keys 'observation_space' and 'action_space' can stand in for it."
-            )
-        spec = EnvSpec(config["observation_space"], config["action_space"])
-        return TrainingEnv(None, None, None, {None: spec})
+        return env_of_trainer(env, self.config)
 
     def _build_policy(
-        self, run: str, spec: EnvSpec, overrides: Mapping[str, Any], key: str, seed: int
+        self, run: str, spec: EnvSpec, given: Mapping[str, Any], key: str, seed: int, is_open: bool
     ) -> Policy:
-        owner = type(self) if run == self.name else get_trainer_class(run)
+        owner = type(self) if run == self.name else registry.get_trainer_class(run)
         config = self.config if owner is type(self) else owner._resolve({})
         defaults = {name: config[name] for name in owner._policy_keys}
-        given = rllib.translate(checked(key, overrides, MAPPING), defaults, f"{key}.")
+        extra = users_keys(given, key, rllib.all_keys(config)) if is_open else {}
+        given = {name: x for name, x in checked(key, given, MAPPING).items() if name not in extra}
+        given = rllib.translate(given, defaults, f"{key}.")
         own = resolve(defaults, given, [f"{key}.model.custom_model_config"], prefix=f"{key}.")
-        return owner._policy_class(spec, owner._resolve(config | own), seed)
+        if callable(self.config["preprocessor"]) and own["model"]["custom_model"] is None:
+            own["model"]["custom_model_config"] = {}  # they are the preprocessor's options
+        policy = owner._policy_class(spec, owner._resolve(config | own), seed)
+        if extra:
+            vars(policy).setdefault("config", extra)
+        return policy
 
     def _learner_config(self, policy_id: str) -> Mapping[str, Any]:
         """The live config, under the policy's own discount if ``_policy_keys`` allows one."""
@@ -400,18 +324,7 @@ class Trainer(Configurable):
 
     def _open_input(self, ioctx: IOContext) -> InputReader | None:
         """The reader that takes the place of the training sampler, if there is one."""
-        given, external = self.config["input"], self._policies.env.external
-        if callable(given):
-            reader: InputReader = given(ioctx)
-            if not all(hasattr(reader, name) for name in ("next", "update", "close")):
-                raise ConfigError(f"The config key 'input' gave {reader!r}, not an InputReader.")
-            return reader
-        if given not in ("sampler", None):
-            raise ConfigError(
-                f"For {self.name}, the config key 'input' must be 'sampler' or a function that "
-                f"returns a reader, not {given!r}. BC learns from stored episodes."
-            )
-        return external.as_input(ioctx) if external is not None and given else None
+        return open_input(ioctx)
 
     def _weights_changed(self) -> None:
         if self._collector.reader is not None:
@@ -429,22 +342,3 @@ class Trainer(Configurable):
     def _check_running(self) -> None:
         if self._stopped:
             raise RuntimeError("This trainer has been stopped.")
-
-
-def register_trainer(name: str, trainer_class: type[Trainer]) -> None:
-    """Make ``get_trainer_class(name)`` return this subclass of ``Trainer``."""
-    if not isinstance(name, str):
-        raise TypeError(f"A trainer's name must be a string, not {name!r}.")
-    if not (isinstance(trainer_class, type) and hasattr(trainer_class, "training_step")):
-        raise TypeError(f"trainer_class must be a subclass of Trainer, not {trainer_class!r}.")
-    registry.add_trainer(name, trainer_class)
-
-
-def get_trainer_class(name: str) -> type[Trainer]:
-    """The built-in or registered trainer of that name.
-
-    Raises:
-        ValueError: If there is none. It lists the known names.
-        ImportError: If the trainer needs torch, and that is not installed.
-    """
-    return registry.find_trainer(name)

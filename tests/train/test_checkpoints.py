@@ -1,5 +1,6 @@
 """Saving, restoring and loading."""
 
+import collections
 import json
 import os
 import pickle
@@ -7,19 +8,23 @@ import shutil
 import signal
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation
 
 from mpsampler import train
 from mpsampler.envs import resolver
 from mpsampler.integrations.torch import record_activations
 from mpsampler.store.files import locked
+from mpsampler.train.registry import algorithms
 from mpsampler.train.saving import checkpoints
 from mpsampler.train.saving.saved import load_trainer
 from tests.train.doubles import Counter, Spaces, comparable, flat_weights
+from tests.train.test_guards import Dial
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -75,8 +80,8 @@ def test_own_parts_are_listed_and_come_back_in_a_process_that_lacks_them(make):
 
 def test_pickled_state_of_a_learner_is_listed(make):
     trainer = make("ES")
-    trainer.get_state = lambda: {"seen": [{1, 2}]}
-    assert train.describe_checkpoint(trainer.save("out"))["pickled"] == ["set"]
+    trainer.get_state = lambda: {"seen": [{1, 2}, range(2)]}
+    assert train.describe_checkpoint(trainer.save("out"))["pickled"] == ["range"]
 
 
 def test_saving_twice_replaces_nothing_and_the_latest_is_found(make):
@@ -202,3 +207,38 @@ def test_exported_sample_of_format_1_is_what_export_still_writes(make):
     trainer.restore(SAMPLES / "checkpoint_v1_ES")
     with np.load(trainer.export_model(".")) as new, np.load(SAMPLES / "model_v1.npz") as old:
         np.testing.assert_equal(dict(new), dict(old))
+
+
+class Settings(dict):
+    pass
+
+
+def test_env_config_comes_back_with_its_types(make):
+    plain = {"a": np.float32(0.1), "b": {1, 2}, "c": b"x", "d": [spaces.Discrete(3, start=1)]}
+    own = {"e": Settings(pay=7, cost=1), "f": collections.defaultdict(int), "g": Path("x")}
+    train.register_env("counter", lambda env_config: Counter())
+    for given, allow_pickle in (plain, False), (own, True):
+        path = make("ES", "counter", env_config=given).save("out")
+        found = train.load_agent(path, allow_pickle=allow_pickle).config["env_config"]
+        assert found == given and list(map(type, found.values())) == list(map(type, given.values()))
+    changes = {"env_config": {"e": {"cost": 2}}}
+    found = train.load_agent(path, config=changes, allow_pickle=True).config["env_config"]["e"]
+    assert type(found) is Settings and found == {"pay": 7, "cost": 2}
+
+
+@pytest.mark.parametrize("run", [name for name in algorithms() if name not in ("script", "BC")])
+def test_a_built_in_trainer_on_a_registered_env_pickles_nothing(make, run):
+    trainer = make(run, "Pendulum-v1" if run == "SAC" else "CartPole-v1")
+    summary = train.describe_checkpoint(trainer.save("out"))
+    assert summary["pickled"] == summary["imports"] == []
+
+
+def test_sample_of_format_4_opens(make):
+    """Its env had seen 0.5 and then ten ones, under NormalizeObservation."""
+    path = SAMPLES / "checkpoint_v4_ES"
+    summary = train.describe_checkpoint(path)
+    assert (summary["format_version"], summary["pickled"]) == (4, ["Fraction"])
+    train.register_env("sample", lambda env_config: NormalizeObservation(Dial()))
+    agent = train.load_agent(path, allow_pickle=True)
+    assert agent.config["env_config"] == {"a": np.float32(0.5), "b": {1}, "c": Fraction(1, 3)}
+    assert agent.env().obs_rms.mean == pytest.approx([10.5 / 11] * 2, abs=1e-3)

@@ -180,3 +180,38 @@ def test_an_evaluation_interval_of_zero_leaves_the_stop_to_the_training_reward()
     Path("a.yaml").write_text("reward_per_iteration: 2\nevaluation_interval: 0\n")
     train("--run MockParameter --out out --config a.yaml --stop-reward 3 --stop-timesteps 100")
     assert column("episode_reward_mean") == ["2.0", "4.0"]
+
+
+@pytest.mark.parametrize(("cost", "saved"), [(0, [1, 4, 7, 10]), (0.5, [1, 8])])
+def test_recent_checkpoints_are_kept_at_a_bounded_cost(without_extras, monkeypatch, cost, saved):
+    clock, saves, found = [0.0], [], []
+
+    class Slow(ParameterTrainer):
+        def training_step(self):
+            clock[0] += 4
+            found.append(sorted(int(path.name[-6:]) for path in Path("out").glob("checkpoint_*")))
+            return super().training_step()
+
+        def get_state(self):
+            clock[0] += cost
+            saves.append(self.iteration)
+            return {}
+
+    monkeypatch.setattr("mpsampler.train.runs.recent.monotonic", lambda: clock[0])
+    register_trainer("slow", Slow)
+    assert train("--run slow --out out --stop-timesteps 120").exit_code == 0
+    assert saves == [*saved, 12]
+    assert found == [[n for n in saved if n <= done][-2:] for done in range(12)]
+    assert sorted(os.listdir("out")) == ["checkpoint_000012", "progress.csv"]
+
+
+def test_a_config_file_can_name_the_algorithm_and_the_stop(without_extras):
+    Path("a.yaml").write_text("run: MockParameter\nstop: {timesteps_total: 3e1}\n")
+    assert (
+        describe_checkpoint(train("--config a.yaml --out a").output.split()[-1])["timesteps_total"]
+        == 30
+    )
+    train("--config a.yaml --restore a --stop-timesteps 50")
+    assert describe_checkpoint("a")["timesteps_total"] == 50
+    Path("a.yaml").write_text("run: MockParameter\nstop: {timesteps: 30}\n")
+    assert "a.yaml: Unknown config key 'stop.timesteps'" in train("--config a.yaml --out b").output

@@ -167,13 +167,19 @@ def test_a_later_change_takes_effect_or_warns(make):
     for key, value, message in [
         ("model", {"hidden_sizes": [1]}, r"\['model'\] was undone"),
         ("num_epochs", 0, "undone.*must be a whole number"),
-        ("lr", 0.5, "no effect while 'lr_schedule' is set"),
     ]:
         trainer.config[key] = value
         with pytest.warns(UserWarning, match=message):
             path = trainer.save("out")
-    config = train.load_agent(path, allow_pickle=True).config
+    config = train.load_agent(path).config
     assert (config["model"]["hidden_sizes"], config["num_epochs"]) == ([64, 64], 2)
+
+
+def test_a_later_value_is_not_hidden_by_its_schedule(make):
+    trainer = make("PPO", lr_schedule=[[0, 1e-3], [10, 1e-4]], clip_param_schedule=[[0, 0.3]])
+    trainer.config.update(lr=1e-5, clip_param=0.1)
+    learnt = trainer.train()["learner"]["default"]
+    assert (learnt["lr"], learnt["clip_param"]) == (pytest.approx(1e-5), 0.1)
 
 
 def test_a_preset_lies_between_the_defaults_and_the_config(make):

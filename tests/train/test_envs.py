@@ -1,6 +1,7 @@
 """The envs that a trainer takes, and what it says about their wrappers."""
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium import wrappers
 
@@ -65,13 +66,90 @@ def test_statistics_say_which_reward_they_sum(make, caplog, recorded, reward):
     assert mps.data.returns.episode_returns(mps.store.EpisodeStore("store")[0]) == [reward]
 
 
-def test_running_statistics_that_a_checkpoint_lacks_are_named(make, caplog):
-    make("ES").save("plain")
+def normalised(config):
+    """Each env's episodes have a length of their own, which it observes."""
+    return wrappers.NormalizeObservation(Counter([2 * config.worker_index + config.vector_index]))
+
+
+def moments(env):
+    own = env.get_wrapper_attr("obs_rms")
+    return own.mean.tolist(), own.var.tolist(), float(own.count)
+
+
+@pytest.mark.parametrize(
+    "backend", ["local", pytest.param("multiprocessing", marks=pytest.mark.slow)]
+)
+def test_a_checkpoint_holds_each_envs_statistics(make, caplog, backend):
+    train.register_env("normalised", normalised)
+    trainer = make("PPO", "normalised", num_workers=2, backend=backend)
+    trainer.train()
+    before = trainer._collector.sampler.call(moments)
+    trainer.stop()
+    restored = make("PPO", "normalised", num_workers=2, backend=backend)
+    restored.restore(trainer.save("out"))
     assert not caplog.messages
-    trainer = make("ES", lambda: wrappers.NormalizeObservation(Counter()))
-    trainer.save("out")
-    train.load_agent(trainer.save("out"), allow_pickle=True)
-    assert ["statistics of NormalizeObservation" in text for text in caplog.messages] == [True] * 2
+    assert restored.foreach_env(moments) == before
+    assert [round(mean[2]) for mean, _, _ in before] == [2, 3, 4, 5]
+    with pytest.raises(ValueError, match=r"NormalizeObservation\.obs_rms, which this env lacks"):
+        train.load_agent("out", env=Counter)
+
+
+class PaysWhatItShows(gymnasium.Wrapper):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(observation[2]), *rest
+
+
+def test_evaluations_and_rollouts_use_the_statistics_of_all_training_envs(make):
+    def env(config):
+        length = config.get("length") or 1 + 2 * config.vector_index
+        return PaysWhatItShows(wrappers.NormalizeObservation(Counter([length])))
+
+    train.register_env("shown", env)
+    longer = {"env_config": {"length": 5}}
+    trainer = make("PPO", "shown", rollout_fragment_length=12, evaluation_config=longer)
+    trainer.train()
+    counts = [count for *_, count in trainer.foreach_env(moments)]
+    seen = np.repeat([1, 3], np.round(counts).astype(int))
+    expected = pytest.approx(5 * (5 - seen.mean()) / seen.std(), rel=1e-3)
+    assert trainer.evaluate()["episode_reward_mean"] == expected
+    summary = run_rollout(trainer.save("out"), config=longer, episodes=3, backend="local")
+    assert summary.mean_return == expected
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_vector_envs_statistics_are_restored(make, outside):
+    def env():
+        inner = (
+            (lambda: Counter([3])) if outside else lambda: wrappers.NormalizeObservation(Counter())
+        )
+        vector = gymnasium.vector.SyncVectorEnv([inner] * 2)
+        return wrappers.vector.NormalizeObservation(vector) if outside else vector
+
+    trainer, restored = make("PPO", env), make("PPO", env)
+    trainer.train()
+    restored.restore(trainer.save("out"))
+    found = restored.sampler.call("read_statistics")
+    assert all(own["count"] > 10 for each in found for own in each.values()) and found[0]
+    np.testing.assert_equal(found, trainer.sampler.call("read_statistics"))
+    restored.evaluate()
+    np.testing.assert_allclose(
+        *(
+            next(iter(own[0].values()))["mean"]
+            for own in (found, restored._collector._samplers["evaluation"].call("read_statistics"))
+        )
+    )
+
+
+def test_statistics_that_a_checkpoint_cannot_hold_are_named(make, caplog):
+    class Own(gymnasium.Wrapper):
+        def __init__(self):
+            super().__init__(Counter())
+            self._obs_mean, self._obs_var = 0.0, 1.0
+
+    trainer = make("ES", Own)
+    trainer.save("out"), trainer.save("out")
+    assert ["statistics of Own" in text for text in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize(

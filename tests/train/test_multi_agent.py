@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from gymnasium import spaces
 
 import mpsampler as mps
 from mpsampler import train
@@ -79,11 +80,6 @@ def test_fixed_policy_plays_beside_a_trained_one(make):
         ({**BOTH, "policy_mapping_fn": {"a": "a"}}, {}, r"must map \['b'\]"),
         ({**BOTH, "policies_to_train": ["c"]}, {}, r"can train: \['a', 'b'\]"),
         ({"policies": {"a": {"config": {"lr": 1}}, "b": None}}, {}, r"policies\.a\.config\.lr"),
-        (
-            {"policies": {"a": {"run": "DQN"}, "b": None}},
-            {"observation_filter": "MeanStdFilter"},
-            r"also change what \['a'\] see",
-        ),
     ],
 )
 def test_mistakes_are_named(make, multiagent, config, message):
@@ -103,3 +99,90 @@ def test_example_runs():
     main = runpy.run_path(Path(__file__).parents[2] / "scripts/ppo_vs_dqn.py")["main"]
     result = CliRunner().invoke(main, ["--rounds", "2", "--steps", "64"], catch_exceptions=False)
     assert result.exit_code == 0 and result.output.count("DQN") == 2
+
+
+class Far(mps.MultiAgentEnv):
+    """Each agent sees 99 or 101, and is paid 1 for telling which."""
+
+    observation_space, action_space = spaces.Box(0, 200, (1,)), spaces.Discrete(2)
+    high = False
+
+    def reset(self, *, seed=None, options=None):
+        self.high = not self.high
+        return dict.fromkeys("ab", np.float32([99 + 2 * self.high])), {}
+
+    def step(self, actions):
+        rewards = {agent: float(action == self.high) for agent, action in actions.items()}
+        return dict.fromkeys("ab", np.float32([100])), rewards, {"__all__": True}, {}, {}
+
+
+def above(threshold):
+    return {"w0": np.float32([[0, 1]]), "b0": np.float32([0, -threshold])}
+
+
+class OtherES(train.ESTrainer):
+    name = "OtherES"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_trainers_swap_weights_while_only_one_has_a_filter(make, make_local, workers):
+    train.register_trainer("OtherES", OtherES)
+    linear = {"model": {"hidden_sizes": []}}
+    policies = {"a": {"run": "ES", "config": linear}, "b": {"run": "OtherES", "config": linear}}
+    config = {"multiagent": {"policies": policies}, "lr": 1e-9, "noise_stdev": 1e-9}
+    config |= {"population_size": 4, "metrics_smoothing_episodes": 1, "num_workers": workers}
+    filtering = make("ES", Far, observation_filter="MeanStdFilter", **config)
+    plain = make("OtherES", Far, **config)
+    filtering.train(), plain.train()
+    filtering.set_weights({"a": above(0)}), plain.set_weights({"b": above(100)})
+    plain.set_weights(filtering.get_weights(["a"])), filtering.set_weights(plain.get_weights(["b"]))
+    for trainer in filtering, plain:
+        for result in trainer.train(), trainer.train(), trainer.evaluate():
+            assert result["policy_reward_mean"] == {"a": 1, "b": 1}
+        assert [trainer.compute_action([x], policy_id=p) for p in "ab" for x in (99, 101)] == [
+            0,
+            1,
+        ] * 2
+        agent = train.load_agent(trainer.save(trainer.name), allow_pickle=True)
+        batch = make_local(agent.policy, agent.env).obtain_episodes(4)
+        assert agent.observation_filter is None and all(batch[p].rewards.all() for p in "ab")
+
+
+def test_a_filter_goes_along_with_its_weights_or_they_are_refused(make):
+    source, target = (make("ES", observation_filter="MeanStdFilter", seed=n) for n in (0, 1))
+    source.train(), target.train()
+    target.set_weights(source.get_weights())
+    np.testing.assert_equal(
+        *(own.sampler.observation_filter.state_dict() for own in (source, target))
+    )
+    for giver, taker in (source, make("ES")), (make("ES"), source):
+        with pytest.raises(ValueError, match="learnt with the 'observation_filter'"):
+            taker.set_weights(giver.get_weights())
+
+
+@pytest.mark.parametrize("run", ["DQN", "APEX", "ES"])
+def test_a_frozen_opponent_explores_no_more_than_the_schedule_says(make, run):
+    multiagent = {"policies": {"a": None, "b": {"run": "DQN"} if run == "ES" else None}}
+    config = {
+        "DQN": {"final_epsilon": 0, "epsilon_timesteps": 1},
+        "APEX": {"initial_epsilon": 0, "final_epsilon": 0, "backend": "local"},
+        "ES": {},
+    }[run]
+    trainer = make(run, Far, multiagent=multiagent | {"policies_to_train": ["a"]}, **config)
+    trainer.set_weights({"b": trainer.get_weights()["b"] | {"epsilon": np.float32(1)}})
+    if run == "ES":
+        trainer._counters["timesteps_total"] = 10_000
+        assert trainer._collector.update()["b"]["weights"]["epsilon"] == pytest.approx(0.02)
+        return
+    moves = set()
+
+    def note(info):
+        episode = info["episode"]
+        moves.add((episode.agent_rewards["b", "b"], int(episode.last_action_for("b"))))
+
+    trainer.config["timesteps_per_iteration"] = 100
+    trainer.train()
+    trainer.config["callbacks"]["on_episode_end"] = note
+    trainer.train()
+    best = [trainer.compute_action([x], policy_id="b") for x in (99, 101)]
+    assert moves == {(float(action == high), action) for high, action in enumerate(best)}

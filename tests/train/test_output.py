@@ -1,6 +1,11 @@
 """The config key ``output``."""
 
+from pathlib import Path
+
+import gymnasium
+import numpy as np
 import pytest
+from gymnasium.wrappers import ClipReward
 
 from mpsampler.data.returns import episode_returns
 from mpsampler.store import EpisodeStore
@@ -31,3 +36,36 @@ def test_fragments_of_several_agents_are_joined(make):
             trainer.train()
     found = [(own.env_steps, episode_returns(own)[0]) for own in EpisodeStore("store")]
     assert found == [(5, 23), (5, 23), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"env_config": {"lengths": [2]}}, {"env_config": {"lengths": [3]}}),
+        ({"env_config": {"lengths": np.array([2])}}, {"env_config": {"lengths": np.array([3])}}),
+        ({"horizon": 3}, {"horizon": 4}),
+        ({"env": lambda: Counter()}, {"env": lambda: ClipReward(Counter(), 0, 1)}),
+        (
+            {"env": lambda: gymnasium.make("Pendulum-v1")},
+            {"env": lambda: gymnasium.make("Pendulum-v1", g=1)},
+        ),
+    ],
+)
+def test_two_envs_never_share_a_store(make, first, second):
+    for lr in 0.1, 0.2:
+        with make("ES", **{"env": Counter, "output": "store", "lr": lr, **first}) as trainer:
+            trainer.train()
+    with pytest.raises(ValueError, match="another kind of run"):
+        make("ES", **{"env": Counter, "output": "store", **second}).train()
+    assert len(EpisodeStore("store")) == 8
+
+
+def test_a_store_with_a_missing_file_keeps_the_others(make, monkeypatch):
+    monkeypatch.setattr("mpsampler.store.writer._FILE_EPISODES", 1)
+    with make("ES", Counter, output="store") as trainer:
+        trainer.train()
+    sorted(Path("store").glob("episode-*"))[1].unlink()
+    before = {path: path.read_bytes() for path in Path("store").iterdir()}
+    with pytest.raises(ValueError, match="'output'"):
+        make("ES", Counter, output="store").train()
+    assert {path: path.read_bytes() for path in Path("store").iterdir()} == before

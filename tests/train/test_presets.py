@@ -7,6 +7,7 @@ import pytest
 
 from mpsampler import train
 from mpsampler.train.config import presets
+from mpsampler.train.envs.preparation import for_atari
 from mpsampler.train.saving.saved import load_trainer
 
 gymnasium.register_envs(ale_py)
@@ -45,7 +46,7 @@ def test_a_preset_that_does_not_apply_is_refused(make, run, preset, env, message
 def test_atari_is_preprocessed_as_gymnasium_recommends():
     plain = gymnasium.make("ALE/Pong-v5", frameskip=1)
     oracle = gymnasium.wrappers.AtariPreprocessing(plain)
-    ours = presets.wrap("atari", gymnasium.make("ALE/Pong-v5"))
+    ours = for_atari(gymnasium.make("ALE/Pong-v5"))
     ours.reset(seed=0), oracle.reset(seed=0)
     for _ in range(4):
         stack, *_, info = ours.step(2)
@@ -67,3 +68,12 @@ def test_atari_trains_and_logs_the_games_own_score(make):
 def test_mujoco_trains(make):
     trainer = make("PPO", "Hopper-v5", preset="mujoco", backend="local")
     assert trainer.train()["learner"]["default"]["lr"] == trainer.config["lr"]
+
+
+def test_rllibs_keys_for_atari_take_effect_there_alone(make):
+    keys = {"preprocessor_pref": "deepmind", "clip_rewards": None, "model": {"hidden_sizes": [2]}}
+    game, other = make("PPO", "ALE/Pong-v5", **keys), make("PPO", **keys)
+    assert [own.get_policy().encoder.shape for own in (game, other)] == [(4, 84, 84), (4,)]
+    assert game.config["clip_rewards"] is True and not other.config["clip_rewards"]
+    with pytest.raises(ValueError, match="'preprocessor_pref' is 'rllib'"):
+        make("PPO", "ALE/Pong-v5", preprocessor_pref="rllib")

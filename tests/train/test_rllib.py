@@ -67,6 +67,25 @@ from tests.train.doubles import Counter, flat_weights
             {"evaluation_config": {"exploration_fraction": 0, "exploration_final_eps": 0}},
             {"evaluation_config": {"explore": False}},
         ),
+        ("PPO", {"min_time_s_per_reporting": 2}, {"min_iter_time_s": 2}),
+        ("PPO", {"min_time_s_per_reporting": None, "preprocessor_pref": None}, {}),
+        ("PPO", {"kl_target": 0.02}, {"kl_target": 0.02, "kl_coeff": 0.2}),
+        (
+            "DQN",
+            {"prioritized_replay_alpha": 0.5},
+            {"prioritized_replay_alpha": 0.5, "prioritized_replay": True},
+        ),
+        (
+            "APEX",
+            {"train_batch_size": 512, "target_network_update_freq": 500_000},
+            {"minibatch_size": 512, "target_update_interval": 977},
+        ),
+        (
+            "APEX",
+            {"exploration_config": {"type": "PerWorkerEpsilonGreedy", "initial_epsilon": 1}},
+            {},
+        ),
+        ("A3C", {"train_batch_size": 4000}, {}),
         ("PPO", {"callbacks": {"on_sample_end": None}, "model": {"free_log_std": True}}, {}),
         (
             "DQN",
@@ -93,6 +112,15 @@ def test_train_batch_size_is_the_steps_in_an_iteration(size):
         ("PPO", {"lambda": 0.9, "gae_lambda": 0.95}, "'lambda' and 'gae_lambda' disagree"),
         ("DQN", {"train_batch_size": 8, "minibatch_size": 9}, "disagree"),
         ("PPO", {"num_gpus": 1, "device": "cpu"}, "'num_gpus' and 'device' disagree"),
+        ("DQN", {"exploration_config": {"type": "PerWorkerEpsilonGreedy"}}, "not offered"),
+        ("DQN", {"input_evaluation": ["wis"]}, "not offered"),
+        ("ES", {"num_gpus": 1}, "ES uses numpy alone"),
+        ("PPO", {"model": {"custom_preprocessor": "absent"}}, "No preprocessor is registered"),
+        (
+            "PPO",
+            {"model": {"custom_model": train.FullyConnectedNetwork, "free_log_std": True}},
+            "spreads",
+        ),
         ("PPO", {"framework": "tf"}, "'tf', which is not offered"),
         ("PPO", {"exploration_config": {"type": "Curiosity"}}, "not offered"),
         ("PPO", {"target_network_update_freq": 5}, "no meaning for this trainer"),
@@ -127,12 +155,15 @@ def test_a_shallow_copy_of_the_defaults_takes_rllibs_model_keys(monkeypatch):
         assert train.PPOTrainer(given, "CartPole-v1").config["model"]["hidden_sizes"] == sizes
 
 
-def test_a_copy_of_the_defaults_that_hides_a_preset_is_named(make, caplog):
-    train.load_agent(make("PPO", preset="classic").save("out"))
-    assert not caplog.messages
-    config = train.PPOTrainer.default_config | {"preset": "classic", "sgd_minibatch_size": 32}
-    assert train.PPOTrainer(config, "CartPole-v1").config["minibatch_size"] == 32
-    assert "The preset has no effect" in caplog.text
+def test_a_preset_applies_in_a_copy_of_the_defaults_and_only_once(make):
+    edits = {"preset": "classic", "sgd_minibatch_size": 32, "lr": 0.5, "seed": 0}
+    config = train.PPOTrainer(ppo.DEFAULT_CONFIG | edits, "CartPole-v1").config
+    assert config == train.PPOTrainer(edits, "CartPole-v1").config and config["gamma"] == 0.98
+    trainer = make("PPO", preset="classic", gamma=0.99)  # the default, against the preset
+    assert train.PPOTrainer(dict(trainer.config)).config == trainer.config
+    assert train.load_agent(trainer.save("out")).config["gamma"] == 0.99
+    with pytest.raises(ValueError, match="already has the values of the preset 'classic'"):
+        train.PPOTrainer(trainer.config | {"preset": "mujoco"})
 
 
 def test_zero_turns_things_off_and_linear_is_no_activation(make):
@@ -154,10 +185,7 @@ def test_adam_epsilon_reaches_the_optimiser(make):
 def test_keys_that_cannot_matter_get_one_notice(make, caplog):
     evaluation = {"input": "sampler", "input_evaluation": []}
     make("DQN", compress_observations=True, evaluation_config=evaluation, learning_starts=0).train()
-    assert caplog.messages == [
-        "These keys of RLlib's have no effect here: compress_observations, "
-        "evaluation_config.input_evaluation."
-    ]
+    assert caplog.messages == ["These keys of RLlib's have no effect here: compress_observations."]
 
 
 def test_log_level_and_the_least_length_of_an_iteration(make, caplog):
@@ -359,7 +387,7 @@ class NeedsStates(AlwaysTwo):
 
 
 @pytest.mark.parametrize(("manager", "pay"), [(CountsUp, 1 + 2 + 3), (NeedsStates, 3 * 3)])
-def test_agents_that_come_later_have_their_policys_spaces(make, caplog, manager, pay):
+def test_agents_that_come_later_have_their_policys_spaces(make, manager, pay):
     policies = {
         "high": (manager, spaces.Discrete(2), spaces.Discrete(4), {"action": 3}),
         "low": (None, spaces.Box(-1, 1, (2,)), spaces.Discrete(1, start=7), {}),
@@ -369,8 +397,10 @@ def test_agents_that_come_later_have_their_policys_spaces(make, caplog, manager,
         "PPO", Delegating, multiagent={"policies": policies, "policy_mapping_fn": mapping}
     )
     assert trainer.train()["policy_reward_mean"] == {"high": pay, "low": 7}
-    trainer.save("out")
-    assert "running statistics of NormalizeObservation" in caplog.text
+    trainer.foreach_env(lambda env: env.games[0].reset())
+    trainer.train()
+    trainer.restore(trainer.save("out"))
+    assert trainer.foreach_env(lambda env: round(env.games[0].obs_rms.count)) == [1, 1]
 
 
 class Corridor(gymnasium.Env):
@@ -461,8 +491,8 @@ def test_each_evaluation_on_demand_plays_other_episodes(make):
     assert first == second and len(set(first)) == 3
 
 
-def test_an_lstm_that_gets_no_state_says_so(make):
-    with pytest.warns(UserWarning, match="got no state"):
+def test_an_lstm_that_gets_no_state_is_refused(make):
+    with pytest.raises(ValueError, match="got no state"):
         make("PPO", model={"use_lstm": True}).compute_action(np.zeros(4))
 
 

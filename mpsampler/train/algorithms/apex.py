@@ -103,5 +103,8 @@ class ApexTrainer(DQNTrainer):
                     counts[policy_id] += len(batches[policy_id].rewards)
         return counts
 
+    def _sampler_options(self) -> dict[str, Any]:
+        return {"inference": "workers"}  # each has an epsilon of its own
+
     def _open_input(self, ioctx: IOContext) -> None:
         refuse_input(ioctx, instead="DQN")

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium.spaces import Text
 
 from mpsampler import EnvSpec, EpisodeBatch, MeanStdFilter
+from mpsampler.networks.spaces import leaf_spaces
 from mpsampler.train.algorithms.actor import ActorLearner, ActorPolicy
 from mpsampler.train.algorithms.learner import TorchTrainer
-from mpsampler.train.config.keys import ConfigError, Rule, whole
+from mpsampler.train.config.keys import ConfigError, Rule, unused, whole
 from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.experience.inputs import IOContext, filtered, fitted
 from mpsampler.train.experience.offline import Arrays, OfflineData
@@ -44,6 +46,7 @@ class BCTrainer(TorchTrainer[BCLearner]):
     _rules: ClassVar[dict[str, Rule]] = {
         **dict.fromkeys(("minibatch_size", "timesteps_per_iteration"), whole(1)),
         "shuffle_buffer_bytes": whole(1),
+        "output": unused("BC collects no experience"),
     }
     _live_keys = ("timesteps_per_iteration",)
     _policy_class = ActorPolicy
@@ -108,6 +111,12 @@ class BCTrainer(TorchTrainer[BCLearner]):
             for key in "observation_space", "action_space":
                 if env is None and config[key] is None:
                     config[key] = getattr(self._data.spec, key)
+            space = config["observation_space"]
+            if env is None and any(isinstance(own, Text) for _, own in leaf_spaces(space)):
+                raise ConfigError(
+                    f"The observations under the config key 'input' hold text, which BC cannot "
+                    f"read: {space}. Give an 'observation_space' with the other keys of that."
+                )
         return super()._prepare_env(env)
 
     def _open_input(self, ioctx: IOContext) -> None:

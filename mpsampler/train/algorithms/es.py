@@ -7,7 +7,15 @@ import numpy as np
 
 from mpsampler.data.nest import Array
 from mpsampler.train.algorithms.adam import Adam
-from mpsampler.train.config.keys import NOT_NEGATIVE, POSITIVE, Rule, one_of, unused, whole
+from mpsampler.train.config.keys import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Rule,
+    one_of,
+    optional,
+    unused,
+    whole,
+)
 from mpsampler.train.policies import Weights
 from mpsampler.train.trainer import Trainer
 
@@ -29,6 +37,8 @@ class ESTrainer(Trainer):
     _rules: ClassVar[dict[str, Rule]] = {
         "rollout_fragment_length": unused("ES collects whole episodes"),
         "batch_mode": one_of("complete_episodes"),
+        "device": Rule("'cpu', as ES uses numpy alone", lambda value: value == "cpu"),
+        "inference": optional(one_of("workers")),
         "population_size": whole(2),
         "noise_stdev": POSITIVE,
         "l2_coeff": NOT_NEGATIVE,
@@ -47,7 +57,7 @@ class ESTrainer(Trainer):
         # Perturbations come in mirrored pairs, and every call gives one to each worker.
         multiple = math.lcm(2, self._collector.n_workers)
         pairs = math.ceil(config["population_size"] / multiple) * multiple // 2
-        weights = self.get_weights()
+        weights = self._policies.weights()
         centres = {policy_id: _flatten(weights[policy_id]) for policy_id in self._optimisers}
         noise = {
             key: rng.standard_normal((pairs, x.size), np.float32) for key, x in centres.items()

@@ -1,11 +1,11 @@
 """Noticing that a trainer's config was edited after it was built."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
-from mpsampler.train.config.files import is_same, merge
-from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.config.files import differences, is_same, merge
+from mpsampler.train.config.keys import ConfigError, yielding_schedules
 
 Config = dict[str, Any]
 
@@ -34,7 +34,7 @@ class ConfigWatcher:
         config = self._config
         if is_same(config, self._in_force):
             return
-        edits = _differences(config, self._in_force)
+        edits = differences(config, self._in_force)
         try:
             problems = self._take(edits)
         except ConfigError as error:
@@ -52,28 +52,12 @@ class ConfigWatcher:
         envs = {"num_envs_per_worker": before["num_envs_per_worker"]}
         if "sample_batch_size" in edits and "updates_per_step" in before:
             envs["updates_per_step"] = before["updates_per_step"]  # as fragments cannot change
-        edits = _differences(self._translate(envs | edits, before), before)
+        edits = differences(self._translate(envs | edits, before), before)
         allowed = {key: value for key, value in edits.items() if key not in self._fixed}
-        self._in_force = self._check(merge(before, allowed))
+        self._in_force = self._check(merge(yielding_schedules(before, allowed), allowed))
         return [
             f"The change to trainer.config[{key!r}] was undone, as that key is read only when a "
             "trainer is built. Build another with the new config, and restore a checkpoint into it."
             for key in edits
             if key not in allowed
-        ] + [
-            f"The change to trainer.config[{key!r}] has no effect while '{key}_schedule' is set."
-            for key in allowed
-            if self._in_force.get(f"{key}_schedule")
         ]
-
-
-def _differences(new: Mapping[str, Any], old: Mapping[str, Any]) -> Config:
-    """The parts of ``new`` that merging it over ``old`` would change."""
-    found = {}
-    for key, value in new.items():
-        if isinstance(value, dict) and isinstance(old.get(key), dict):
-            if inner := _differences(value, old[key]):
-                found[key] = inner
-        elif key not in old or not is_same(value, old[key]):
-            found[key] = value
-    return found

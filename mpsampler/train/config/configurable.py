@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from mpsampler.train import registry
 from mpsampler.train.config import presets
-from mpsampler.train.config.files import check_size, is_same, merge
+from mpsampler.train.config.files import check_size, differences, merge
 from mpsampler.train.config.keys import (
     COMMON_DEFAULTS,
     COMMON_LIVE_KEYS,
@@ -50,21 +50,11 @@ class Configurable:
         return rllib.without_stray_keys(cls.default_config)
 
     @classmethod
-    def _hides_preset(cls, given: Mapping[str, Any]) -> bool:
-        """Whether it has every key, and the default for most of those that its preset changes."""
-        defaults = cls.default_config
-        if given.get("preset") is None or not defaults.keys() <= given.keys():
-            return False
-        preset = merge(defaults, presets.preset_config(given["preset"], cls.name, {}))
-        changed = [key for key in defaults if not is_same(preset[key], defaults[key])]
-        return 2 * sum(is_same(given[key], defaults[key]) for key in changed) > len(changed)
-
-    @classmethod
     def _translate(cls, given: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
         kept, ignored = rllib.without_ignored(given, base)
         if ignored:
             _log.warning("These keys of RLlib's have no effect here: %s.", ", ".join(ignored))
-        return rllib.translate(kept, base)
+        return rllib.translate(kept, base, algorithm=getattr(cls._built_in_base(), "name", None))
 
     @classmethod
     def _resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,13 +66,21 @@ class Configurable:
         except ValueError as error:
             raise ConfigError(f"The config is refused, as {error}") from None
         base = defaults = cls._defaults()
-        if (preset := given.get("preset", defaults["preset"])) is not None:
+        preset, applied = given.get("preset", defaults["preset"]), given.get("applied_preset")
+        if applied is not None and applied != preset:
+            raise ConfigError(
+                f"The config already has the values of the preset {applied!r}, so its 'preset' "
+                f"cannot become {preset!r}. Give only the keys that are to change."
+            )
+        if applies := preset is not None and applied is None:
             checked("preset", preset, one_of(*presets.PRESETS))
-            if not cls._hides_preset(given):
-                base = merge(defaults, presets.preset_config(preset, cls.name, {}))
+            if "applied_preset" in given:  # a copy of the defaults, whose edits alone are chosen
+                given = differences(given, defaults)
+            base = merge(defaults, presets.preset_config(preset, cls.name, {}))
         own = cls._translate(given, base)
-        if preset is not None:
+        if applies:
             own = merge(presets.preset_config(preset, cls.name, own), own)
+            own["applied_preset"] = preset
         others = rllib.known_keys(defaults)
         try:
             config = resolve(defaults, own, cls.open_keys, cls._rules, other_names=others)
@@ -92,9 +90,13 @@ class Configurable:
         return config
 
     @classmethod
+    def _built_in_base(cls) -> Any:
+        return next(filter(registry.is_built_in, cls.__mro__), None)
+
+    @classmethod
     def _fixed_keys(cls) -> set[str]:
         """Of a user's subclass, only the keys that our own code reads are known to be fixed."""
-        ours: Any = next(filter(registry.is_built_in, cls.__mro__), None)
+        ours = cls._built_in_base()
         keys = ours.default_config.keys() if ours else COMMON_DEFAULTS.keys() - {"lr", "gamma"}
         return set(keys) - set(cls._live_keys)
 

@@ -31,7 +31,7 @@ def merge(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> dict[Any, An
     for key, value in overrides.items():
         both = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
         both = both and not isinstance(value, Space)  # a Dict space is one value
-        result[key] = merge(result[key], value) if both else _copy(value)
+        result[key] = _like(result[key], merge(result[key], value)) if both else _copy(value)
     return result
 
 
@@ -43,6 +43,18 @@ def is_same(a: Any, b: Any) -> bool:
         return a is b or (len(a) == len(b) and all(map(is_same, a, b)))
     plain = isinstance(a, numbers.Real | str) and isinstance(b, numbers.Real | str)
     return a is b or (plain and bool(a == b))
+
+
+def differences(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts of ``new`` that merging it over ``old`` would change."""
+    found = {}
+    for key, value in new.items():
+        if isinstance(value, dict) and isinstance(old.get(key), dict):
+            if inner := differences(value, old[key]):
+                found[key] = inner
+        elif key not in old or not is_same(value, old[key]):
+            found[key] = value
+    return found
 
 
 def check_size(config: Any) -> None:
@@ -120,14 +132,19 @@ def source_name(text_or_path: str | os.PathLike[str]) -> str:
 
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
-        plain = merge(value, {})
-        if type(value) is not dict:  # an env may need its defaultdict, or other subclass
-            with ignoring(Exception):  # unless each env cannot be given a copy of that
-                copy.deepcopy(result := copy.copy(value))
-                dict.update(result, plain)
-                return result
-        return plain
-    return [_copy(item) for item in value] if isinstance(value, list) else value
+        return _like(value, merge(value, {}))
+    return [_copy(item) for item in value] if type(value) is list else value
+
+
+def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """An env may need its defaultdict, or other subclass of dict."""
+    if isinstance(original, dict) and type(original) is not dict:
+        with ignoring(Exception):  # unless each env cannot be given a copy of that
+            copy.deepcopy(result := copy.copy(original))
+            for key, item in items.items():
+                result[key] = item
+            return result
+    return items
 
 
 def _is_inline(text: str) -> bool:

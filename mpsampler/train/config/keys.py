@@ -91,7 +91,10 @@ COMMON_DEFAULTS: dict[str, Any] = {
     "observation_space": None,
     "action_space": None,
     "preset": None,
+    "applied_preset": None,
+    "preprocessor": None,
     "device": "cpu",
+    "inference": None,
     "output": None,
     "explore": None,
     "log_level": None,
@@ -146,6 +149,13 @@ COMMON_RULES = {
     "observation_space": optional(_SPACE),
     "action_space": optional(_SPACE),
     "device": Rule("'cpu', or a torch device such as 'cuda'", lambda value: isinstance(value, str)),
+    "inference": optional(one_of("workers", "parent")),
+    "preprocessor": optional(
+        Rule(
+            "'deepmind', 'rllib' or a Preprocessor's class",
+            lambda value: isinstance(value, type) or one_of("deepmind", "rllib").accepts(value),
+        )
+    ),
     "output": optional(
         Rule("a folder's path", lambda x: isinstance(x, str | os.PathLike), os.fspath)
     ),

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
-from gymnasium import wrappers
-
 from mpsampler.train.config.keys import ConfigError, yielding_schedules
 
 _ATARI_MODEL = {"hidden_sizes": [512], "activation": "relu"}
@@ -94,20 +91,3 @@ def preset_config(preset: str, algorithm: str, given: Mapping[str, Any]) -> dict
     if isinstance(model, Mapping) and model.get("custom_model") is not None:
         config.get("model", {}).pop("hidden_sizes", None)
     return config
-
-
-def wrap(preset: str | None, env: Any) -> Any:
-    """``env`` with the preset's preprocessing. Rewards and episode ends stay the env's own."""
-    if preset != "atari":
-        return env
-    game = getattr(env, "unwrapped", env)
-    if not (isinstance(env, gymnasium.Env) and hasattr(game, "ale")):
-        raise ConfigError(f"The preset 'atari' needs an ALE env such as ALE/Pong-v5, not {env}.")
-    if env.observation_space != game.observation_space or len(game.observation_space.shape) < 2:
-        raise ConfigError(
-            "The preset 'atari' does the preprocessing, so it needs the game's plain screen, not "
-            f"{env.observation_space}."
-        )
-    # The wrapper skips frames itself, to take the maximum of the last two. It reads this attribute.
-    game._frameskip = 1
-    return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env), 4)

@@ -8,20 +8,23 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 import mpsampler as mps
 from mpsampler.data.episode_log import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
 from mpsampler.envs.adapters.dict_envs import DictEnv
 from mpsampler.envs.adapters.old_gym import OldGymEnv
-from mpsampler.envs.resolver import name_of_env
 from mpsampler.seeding.generators import derive
 from mpsampler.train.config.keys import ConfigError, evaluation_settings
-from mpsampler.train.envs import TrainingEnv, preparation
+from mpsampler.train.envs import TrainingEnv, statistics
+from mpsampler.train.envs.statistics import Statistics
 from mpsampler.train.experience.history import History
 from mpsampler.train.experience.inputs import InputReader
-from mpsampler.train.experience.output import OutputWriter
-from mpsampler.train.policies import Weights
+from mpsampler.train.experience.output import OutputWriter, settings_of_run
+from mpsampler.train.policies import NumpyPolicy, Policy, Weights
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
+from mpsampler.train.rllib.preprocessors import PreprocessedEnv
 
 _log = logging.getLogger("mpsampler")
 
@@ -51,7 +54,9 @@ class Workers:
 
 def _on_own_env(function: Callable[[Any], Any], env: Any) -> Any:
     """An attribute that was set on our adapter would never reach the user's env."""
-    return function(env.env if isinstance(env, DictEnv | OldGymEnv) else env)
+    while isinstance(env, DictEnv | OldGymEnv | PreprocessedEnv | statistics.Reachable):
+        env = env.env
+    return function(env)
 
 
 class Collector:
@@ -66,6 +71,7 @@ class Collector:
         explore: Whether the policies explore while collecting for training.
         reader: Takes the place of the training sampler, if it is not None.
         was_lent: Whether the user has had the training sampler, and so may have changed its envs.
+        env_statistics: By worker, those of each training env's wrappers after the last iteration.
     """
 
     def __init__(
@@ -88,7 +94,9 @@ class Collector:
         self._samplers: dict[str, mps.Sampler] = {}
         self.n_workers = max(config["num_workers"], 1)
         self.reader: InputReader | None = None
-        self.was_lent = self._has_warned = False
+        self.env_statistics: list[list[Statistics]] = []
+        self.was_lent = False
+        self._said: set[str] = set()
 
     @property
     def sampler(self) -> mps.Sampler:
@@ -100,8 +108,12 @@ class Collector:
             options = {"worker_class": kind, **self._options()}
             settings = {**self._config, "explore": self.explore}
             self._start("training", self._policies.env, settings, options)
-            self._share_filters(self._samplers["training"])
-        return self._samplers["training"]
+            self._policies.filters_changed = True
+        sampler = self._samplers["training"]
+        if self._policies.filters_changed:
+            self._share_filters(sampler)
+            self._policies.filters_changed = False
+        return sampler
 
     def size(self) -> int:
         """The steps in a batch: ``rollout_fragment_length`` for each env."""
@@ -139,7 +151,7 @@ class Collector:
         started = perf_counter()
         batch = obtain()
         if self.reader is None:
-            self._policies.sampler_filter = self.sampler.observation_filter
+            self._policies.sampler_filter = self._samplers["training"].observation_filter
         episodes = self._log.update(batch)
         seconds = spent + perf_counter() - started
         if self._config["output"] is not None:
@@ -156,11 +168,15 @@ class Collector:
         if "evaluation" not in self._samplers:
             settings = evaluation_settings(config)
             if "env_config" in config["evaluation_config"]:
-                env = env.reconfigured(settings["env_config"], preparation(config))
+                env = env.reconfigured({**config, "env_config": settings["env_config"]})
             settings["num_workers"] = config["evaluation_num_workers"]
             self._start("evaluation", env, settings, {"worker_class": mps.VecWorker})
         sampler = self._samplers["evaluation"]
         self._share_filters(sampler)
+        if self.env_statistics and env.statistics:
+            statistics.freeze_all(
+                sampler, statistics.pooled(self.env_statistics), vector=env.vector
+            )
         count = config["evaluation_num_episodes"]
         if env.vector:  # whose episodes cannot be seeded one by one
             each = math.ceil(count / len(sampler.worker_pids))
@@ -169,26 +185,42 @@ class Collector:
             batch = sampler.obtain_episodes(count, self.update(), seed=seed)
         return EpisodeLog(DEFAULT_POLICY_ID, whole=True).update(batch)
 
-    def flush(self) -> None:
-        """Put the episodes so far into the ``output`` store, where a kill cannot lose them."""
+    def end_iteration(self) -> None:
+        """Keep what a kill or a stop would lose: episodes for ``output``, and envs' statistics."""
         if self._output is not None:
             self._output.flush()
+        env = self._policies.env
+        if env.statistics and (sampler := self._samplers.get("training")):
+            self.env_statistics = statistics.read_all(sampler, vector=env.vector)
 
     def warn_of_unsaved_changes(self) -> None:
-        if self.was_lent and not self._has_warned:
-            self._has_warned = True
-            _log.warning(
+        if self.was_lent:
+            self._say_once(
                 "A checkpoint does not hold what was changed through foreach_env or "
                 "trainer.sampler, such as a curriculum's level. Set it again after a restore."
             )
+        if unsaved := self._policies.env.unsaved:
+            self._say_once(
+                f"A checkpoint cannot hold the running statistics of {' and '.join(unsaved)}, "
+                "which start anew in each env. Keep them in gymnasium's RunningMeanStd, or use "
+                "the config's 'observation_filter'."
+            )
 
-    def restart(self, seed: int) -> None:
+    def check_statistics(self, saved: list[list[Statistics]] | None) -> None:
+        """Raise ``ValueError`` if the env lacks a normaliser that a checkpoint's env had."""
+        if saved and self._policies.env.source is not None:
+            statistics.check_fit(saved[0][0], self._policies.env.statistics)
+
+    def restart(self, seed: int, saved: list[list[Statistics]] | None) -> None:
         """Start anew after a restore. Another seed keeps the first episodes from being replayed."""
-        self._has_warned = False
+        self._said.clear()
         self.warn_of_unsaved_changes()
-        self.was_lent = self._has_warned = False
+        if saved is None and (names := list(self._policies.env.statistics)):
+            _log.warning("The checkpoint is too old to hold %s, which start anew.", names)
+        self.was_lent = False
+        self._said.clear()
         self._end_sampling()
-        self._seed, self._log = seed, self._new_log()
+        self._seed, self._log, self.env_statistics = seed, self._new_log(), saved or []
 
     def close(self) -> None:
         try:
@@ -209,13 +241,13 @@ class Collector:
         return EpisodeLog(DEFAULT_POLICY_ID, whole=whole, join_lives=env.episodic_life)
 
     def _open_output(self) -> OutputWriter:
-        env = self._policies.env
-        settings = {
-            "algorithm": self._algorithm,
-            "env": None if env.given is None else name_of_env(env.given),
-            "filtered": self._policies.filters is not None,
-        }
+        settings = settings_of_run(self._algorithm, self._policies.env, self._config)
         return OutputWriter(self._config["output"], self._config["seed"], settings)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            _log.warning(message)
 
     def _start(
         self, purpose: str, env: TrainingEnv, settings: Mapping[str, Any], options: dict[str, Any]
@@ -223,19 +255,43 @@ class Collector:
         config, policies, workers = self._config, self._policies, settings["num_workers"]
         if env.source is None:
             raise ConfigError(f"For {purpose} the trainer needs an env that it can step itself.")
+        n_workers = env.layout.get("num_workers", max(workers, 1))
+        seed = derive(self._seed, purpose)
+        inference = options.get("inference") or self._inference(options["worker_class"])
+
+        def prepare(policy_id: str, policy: Policy) -> None:
+            if inference == "parent":  # where the sampler neither seeds nor moves a policy
+                policy.rng = np.random.default_rng(derive(seed, policy_id))
+                if config["device"] != "cpu":
+                    policy.to(config["device"])
+
         arguments = {
-            "agents": policies.agent(explore=bool(settings["explore"])),
-            "envs": env.source,
-            "n_workers": env.layout.get("num_workers", max(workers, 1)),
+            "agents": policies.agent(explore=bool(settings["explore"]), prepare=prepare),
+            "envs": env.source_with(self.env_statistics, n_workers),
+            "inference": inference,
+            "n_workers": n_workers,
             "n_envs": settings["num_envs_per_worker"],
             "max_episode_length": settings["horizon"],
-            "seed": derive(self._seed, purpose),
+            "seed": seed,
             "observation_filter": None if policies.filters is None else mps.MeanStdFilter(),
             "check_finite": config["check_finite"],
             "progress": False,
         }
         backend = _BACKENDS[config["backend"] if workers else "local"]
         self._samplers[purpose] = backend(**arguments | options)
+
+    def _inference(self, worker_class: type) -> str:
+        """By default torch policies act on a device, unless workers need them for more."""
+        config, policies = self._config, self._policies
+        if config["inference"] is not None:
+            return str(config["inference"])
+        can_move = all(
+            key in policies.networks and not isinstance(own, NumpyPolicy)
+            for key, own in policies.policies.items()
+        )
+        only_act = worker_class in (mps.FragmentWorker, mps.VecWorker)
+        on_cpu = config["device"].partition(":")[0] == "cpu"
+        return "parent" if can_move and only_act and not on_cpu else "workers"
 
     def _share_filters(self, sampler: mps.Sampler) -> None:
         if self._policies.filters is not None:

@@ -1,8 +1,9 @@
 """Experience that comes from somewhere other than a trainer's own envs."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from gymnasium import Space
 
@@ -10,6 +11,7 @@ from mpsampler.data.batch import EpisodeBatch, assemble
 from mpsampler.data.fields import Fields
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space, merged
+from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.policy_set import PolicySet
 
 
@@ -23,7 +25,10 @@ class IOContext:
         explore: Whether the policy should explore when it acts for training.
         algorithm: The trainer's name.
         off_policy: Whether it can learn from actions that its policy did not choose.
-        worker_index: Always 0, since a trainer has one reader, in its own process.
+        worker_index: 0. If the function returns None for that, it is called for each worker from
+            1 to ``num_workers``, as RLlib's scripts expect. All readers run in this process.
+        first_reader: What the first of those calls returned. A later reader must pass its steps
+            to that one, and say so by having it as ``feeds``.
     """
 
     config: Mapping[str, Any]
@@ -35,6 +40,18 @@ class IOContext:
     algorithm: str
     off_policy: bool
     worker_index: int = 0
+    first_reader: "InputReader | None" = None
+
+    @property
+    def worker(self) -> "InputWorker":
+        """RLlib's way to ``num_workers``."""
+        return InputWorker(self.worker_index, self.config["num_workers"], self.policies.policies)
+
+
+class InputWorker(NamedTuple):
+    worker_index: int
+    num_workers: int
+    policy_map: Mapping[str, Any]
 
 
 class InputReader:
@@ -49,6 +66,56 @@ class InputReader:
 
     def close(self) -> None:
         """Called when the trainer stops."""
+
+
+def open_input(ioctx: IOContext) -> InputReader | None:
+    """The reader that the config key ``input``, or an env that runs on its own, asks for."""
+    given, external = ioctx.config["input"], ioctx.policies.env.external
+    if callable(given):
+        reader = given(ioctx)
+        return _ReadersOfWorkers(given, ioctx) if reader is None else _checked(reader)
+    if given not in ("sampler", None):
+        raise ConfigError(
+            f"For {ioctx.algorithm}, the config key 'input' must be 'sampler' or a function that "
+            f"returns a reader, not {given!r}. BC learns from stored episodes."
+        )
+    return external.as_input(ioctx) if external is not None and given else None
+
+
+def _checked(reader: Any) -> InputReader:
+    if not all(hasattr(reader, name) for name in ("next", "update", "close")):
+        raise ConfigError(f"The config key 'input' gave {reader!r}, not an InputReader.")
+    return cast(InputReader, reader)
+
+
+class _ReadersOfWorkers(InputReader):
+    """The readers of an ``input`` that listens only on workers. The first has all their steps."""
+
+    def __init__(self, make: Callable[[IOContext], Any], ioctx: IOContext) -> None:
+        first = None
+        with contextlib.ExitStack() as stack:
+            for index in range(1, ioctx.config["num_workers"] + 1):
+                reader = make(replace(ioctx, worker_index=index, first_reader=first))
+                if reader is None:
+                    continue
+                stack.callback(_checked(reader).close)
+                if first is None:
+                    first = reader
+                elif getattr(reader, "feeds", None) is not first:
+                    raise ConfigError(
+                        "The config key 'input' gives each worker a reader, but a trainer reads "
+                        "from one. Return one for worker_index 0."
+                    )
+            self._first, self._open = _checked(first), stack.pop_all()
+
+    def next(self, num_steps: int) -> AnyBatch:
+        return self._first.next(num_steps)
+
+    def update(self) -> None:
+        self._first.update()
+
+    def close(self) -> None:
+        self._open.close()
 
 
 def filtered(batch: EpisodeBatch, observation_filter: MeanStdFilter) -> EpisodeBatch:

@@ -1,5 +1,6 @@
 """Recorded episodes as a trainer's ``input``: stores and Minari datasets, a part at a time."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -13,7 +14,8 @@ import numpy as np
 from gymnasium import spaces
 
 from mpsampler import EnvSpec, EpisodeBatch
-from mpsampler.data.nest import Array, take
+from mpsampler.data.batch import assemble
+from mpsampler.data.nest import Array, leaves, take
 from mpsampler.networks.actions import ActionCoder
 from mpsampler.networks.encoding import Encoder
 from mpsampler.networks.spaces import item_at, leaf_spaces
@@ -27,10 +29,10 @@ _MINARI_ID = re.compile(r"[\w-][\w/-]*-v\d+")
 
 
 class Part(NamedTuple):
-    """One file of a store, or one episode of a dataset."""
+    """One file of a store, or one episode of a dataset. It is read in the spaces given."""
 
     source: str
-    read: Callable[[], Any]
+    read: Callable[[EnvSpec], EpisodeBatch | None]
 
 
 class OfflineData:
@@ -56,8 +58,16 @@ class OfflineData:
         self.spec = next(iter(self._specs.values()))
 
     def check_spaces(self, spec: EnvSpec) -> None:
-        """Raise ``ConfigError`` unless every source has spaces that a network reads alike."""
+        """Raise ``ConfigError`` unless every source has spaces that a network reads alike.
+
+        Of a Dict observation, only the keys that ``spec`` has are read from now on.
+        """
         for source, own in self._specs.items():
+            ours, theirs = spec.observation_space, own.observation_space
+            if isinstance(ours, spaces.Dict) and isinstance(theirs, spaces.Dict):
+                kept = spaces.Dict([(key, theirs[key]) for key in ours if key in theirs.spaces])
+                if kept.spaces:
+                    own = self._specs[source] = dataclasses.replace(own, observation_space=kept)
             for what, found, wanted in zip(
                 ("observations", "actions"), _describe(own), _describe(spec), strict=True
             ):
@@ -71,9 +81,9 @@ class OfflineData:
         n = len(self._parts)
         for index in range(n) if rng is None else rng.permutation(n):
             source, read = self._parts[index]
-            batch = read()
-            _check_values(source, batch)
-            yield batch
+            if (batch := read(self._specs[source])) is not None:
+                _check_values(source, batch)
+                yield batch
 
     def minibatches(
         self,
@@ -84,19 +94,15 @@ class OfflineData:
     ) -> Iterator[Arrays]:
         """Endless passes over the steps. Random parts fill a buffer, which is then shuffled."""
         while True:
-            buffer: list[Arrays] = []
-            held = 0
-            for count, batch in enumerate(self.batches(rng), 1):
-                buffer.append(encode(batch))
-                held += sum(array.nbytes for array in buffer[-1].values())
-                if held < buffer_bytes and count < len(self._parts):
-                    continue
-                steps = {name: np.concatenate([own[name] for own in buffer]) for name in buffer[0]}
-                holds_all, buffer, held = len(buffer) == len(self._parts), [], 0
+            count = 0
+            for steps, is_last in _buffers(map(encode, self.batches(rng)), buffer_bytes):
+                count += 1
                 yield from _shuffled(steps, size, rng)
-                while holds_all:
+                while is_last and count == 1:  # it all fits in the buffer
                     yield from _shuffled(steps, size, rng)
                 del steps
+            if not count:
+                raise ConfigError("The episodes under the config key 'input' have no steps.")
 
     def _open(self, source: Any) -> str | None:
         """Add a source's parts, and return its folder."""
@@ -125,15 +131,15 @@ class OfflineData:
             if not isinstance(store.batch(0), EpisodeBatch):
                 raise ConfigError(f"{path} holds several agents, but only one can be cloned.")
             self._specs[path] = store.env_spec
-            reads = (functools.partial(store.batch, index) for index in range(store.n_batches))
+            reads = (
+                functools.partial(_read_file, store, index) for index in range(store.n_batches)
+            )
             self._parts += [Part(path, read) for read in reads]
 
     def _open_minari(self, dataset: Any) -> None:
-        from mpsampler.integrations.minari import read_episode  # an extra
-
         name = f"the Minari dataset {dataset.id}"
         self._specs[name] = EnvSpec(dataset.observation_space, dataset.action_space)
-        reads = (functools.partial(read_episode, dataset, index) for index in range(len(dataset)))
+        reads = (functools.partial(_read_episode, dataset, index) for index in range(len(dataset)))
         self._parts += [Part(name, read) for read in reads]
 
 
@@ -152,6 +158,70 @@ def _find_minari(source: str | os.PathLike[str]) -> Any:
             f"The config key 'input' has {source!r}, which is neither a folder nor a Minari "
             "dataset on this machine."
         ) from None
+
+
+def _read_file(store: EpisodeStore, index: int, spec: EnvSpec) -> EpisodeBatch:
+    batch: Any = store.batch(index)
+    names = "observations", "last_observations"
+    kept = {name: _keys_of(spec, getattr(batch, name)) for name in names}
+    return assemble({**vars(batch), **kept, "env_spec": spec})
+
+
+def _read_episode(dataset: Any, index: int, spec: EnvSpec) -> EpisodeBatch | None:
+    """Each action, and the observation before it. None if there are no actions.
+
+    Cloning needs no more, and published datasets may lack the last observation, or flag ends and
+    give rewards in ways of their own.
+    """
+    episode = dataset[index]
+    observations, n = _keys_of(spec, episode.observations), len(next(leaves(episode.actions)))
+    if not n:
+        return None
+    damaged = f"Episode {episode.id} of {dataset.id} is damaged"
+    if counts := {len(leaf) for leaf in leaves(observations)} - {n, n + 1}:
+        raise ValueError(f"{damaged}: it has {min(counts)} observations for {n} actions.")
+    steps = np.arange(n)
+    path = {
+        "observations": take(observations, np.append(steps, n - 1)),
+        "actions": episode.actions,
+        "rewards": np.zeros(n),
+        "terminations": np.zeros(n, bool),
+        "truncations": steps == n - 1,
+        "episode_id": episode.id,
+    }
+    try:
+        return EpisodeBatch.from_list(spec, [path])
+    except ValueError as error:
+        raise ValueError(f"{damaged}: {error}") from None
+
+
+def _keys_of(spec: EnvSpec, observations: Any) -> Any:
+    space = spec.observation_space
+    return (
+        {key: observations[key] for key in space.spaces}
+        if isinstance(space, spaces.Dict)
+        else observations
+    )
+
+
+def _buffers(parts: Iterator[Arrays], nbytes: int) -> Iterator[tuple[Arrays, bool]]:
+    """Parts joined until they have ``nbytes``, and whether those are known to be the last."""
+    buffer: list[Arrays] = []
+    held = 0
+    for part in parts:
+        buffer.append(part)
+        held += sum(array.nbytes for array in part.values())
+        if held >= nbytes:
+            held = 0
+            yield _emptied(buffer), False
+    if buffer:
+        yield _emptied(buffer), True
+
+
+def _emptied(buffer: list[Arrays]) -> Arrays:
+    steps = {name: np.concatenate([own[name] for own in buffer]) for name in buffer[0]}
+    buffer.clear()
+    return steps
 
 
 def _shuffled(steps: Arrays, size: int, rng: np.random.Generator) -> Iterator[Arrays]:

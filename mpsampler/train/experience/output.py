@@ -1,16 +1,58 @@
 """Writing a trainer's experience to an episode store."""
 
+import enum
+import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+from gymnasium import Space
+
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, join_rounds, places_of
+from mpsampler.envs.resolver import name_of_env
 from mpsampler.store import StoreWriter
 from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.envs import TrainingEnv
 
 #: An episode that outgrows this is stored in pieces, since it may never end.
 _MAX_EPISODE_BYTES = 256 * 2**20
+#: Settings are compared to this depth, since objects may refer to each other.
+_DEEPEST = 8
+
+
+def settings_of_run(algorithm: str, env: TrainingEnv, config: Mapping[str, Any]) -> dict[str, Any]:
+    """What must be the same for two runs' episodes to be of one kind, as JSON values."""
+    return {
+        "algorithm": algorithm,
+        "env": None if env.given is None else name_of_env(env.given),
+        "filtered": config["observation_filter"] != "NoFilter",
+        **{key: _outline(config[key]) for key in ("env_config", "horizon", "preprocessor")},
+        "env_layers": _outline(env.layers),
+    }
+
+
+def _outline(value: Any, depth: int = 0) -> Any:
+    """It is the same in every process for equal settings, which a pickle or a repr is not."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, float | np.generic | os.PathLike | enum.Enum | bytes | Space):
+        return str(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"{value.dtype}{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
+    name = getattr(value, "__qualname__", None) if callable(value) else None
+    if name is not None or depth == _DEEPEST:
+        return name or type(value).__qualname__
+    if isinstance(value, Mapping):
+        return {str(key): _outline(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_outline(item, depth + 1) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    attributes = getattr(value, "__dict__", {})
+    public = {key: item for key, item in attributes.items() if not key.startswith("_")}
+    return {type(value).__qualname__: _outline(public, depth + 1)}
 
 
 class OutputWriter:
@@ -22,13 +64,11 @@ class OutputWriter:
 
     def __init__(self, path: str, seed: int, settings: Mapping[str, Any]) -> None:
         self._store = StoreWriter(path, resume=True)
-        if self._store.resumed and self._store.resumed["settings"] != settings:
+        try:
+            self._store.describe(seed=seed, settings=dict(settings), budget={})
+        except ValueError as error:
             self._store.close()
-            raise ConfigError(
-                f"The config key 'output' is {path}, a store from another kind of run "
-                f"({self._store.resumed['settings']}). Choose another folder."
-            )
-        self._store.describe(seed=seed, settings=dict(settings), budget={})
+            raise ConfigError(f"The config key 'output' cannot be {path}: {error}") from None
         self._running: dict[tuple[int, int], list[AnyBatch]] = defaultdict(list)
         self._nbytes: dict[tuple[int, int], int] = defaultdict(int)
 

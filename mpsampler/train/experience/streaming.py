@@ -67,6 +67,17 @@ class BatchStream:
 
 
 def refuse_input(ioctx: IOContext, instead: str) -> None:
+    """Raise ``ConfigError`` for what an algorithm that learns from a stream cannot do."""
+    if ioctx.config["inference"] == "parent":
+        raise ConfigError(
+            f"Each of {ioctx.algorithm}'s workers needs its own policy, so the config key "
+            f"'inference' cannot be 'parent'. Use {instead}."
+        )
+    if ioctx.policies.filters is not None and ioctx.policies.outsiders:
+        raise ConfigError(
+            f"In {ioctx.algorithm}, the config key 'observation_filter' would also change what "
+            f"{ioctx.policies.outsiders} see. Use {instead}."
+        )
     if ioctx.config["input"] not in ("sampler", None) or ioctx.policies.env.external is not None:
         raise ConfigError(
             f"{ioctx.algorithm} needs workers that step an env, so it takes neither an 'input' nor "

@@ -1,22 +1,19 @@
 """RLlib's config keys, translated into ours."""
 
-import math
+import logging
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mpsampler.train import registry
 from mpsampler.train.config.files import is_same, merge
 from mpsampler.train.config.keys import (
-    FRACTION,
-    NOT_NEGATIVE,
-    POSITIVE,
     ConfigError,
-    checked,
-    resolve,
-    whole,
 )
 from mpsampler.train.experience.callbacks import as_functions
+from mpsampler.train.rllib.derived import Config, derivations, looked_up, one_update_a_round
+
+_log = logging.getLogger("mpsampler")
 
 #: Keys that differ only in name. Each applies to the trainers that have the keys on the right.
 _RENAMED = {
@@ -25,6 +22,9 @@ _RENAMED = {
     "num_sgd_iter": "num_epochs",
     "lambda": "gae_lambda",
     "timesteps_per_iteration": "min_timesteps_per_iteration",
+    "min_time_s_per_reporting": "min_iter_time_s",
+    "min_time_s_per_iteration": "min_iter_time_s",
+    "metrics_num_episodes_for_smoothing": "metrics_smoothing_episodes",
     "exploration_final_eps": "final_epsilon",
     "exploration_config.initial_epsilon": "initial_epsilon",
     "exploration_config.final_epsilon": "final_epsilon",
@@ -61,22 +61,34 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "record_env": (False,),
     "remote_worker_envs": (False,),
     "num_gpus_per_worker": (0,),
+    "input_evaluation": ([], (), None),
     "model.free_log_std": (True,),
 }
+#: By the start of a key: the switch without which it does nothing, and RLlib's default for that.
+_SWITCHES = {"prioritized_replay_": ("prioritized_replay", True), "kl_target": ("kl_coeff", 0.2)}
+#: By algorithm: keys that RLlib does not read for it, though they would change something here.
+_UNREAD: dict[str | None, tuple[str, ...]] = {
+    "A3C": ("train_batch_size",),
+    "APEX": (
+        *("exploration_final_eps", "exploration_fraction", "schedule_max_timesteps"),
+        *(f"exploration_config.{key}" for key in ("initial_epsilon", "final_epsilon")),
+        "exploration_config.epsilon_timesteps",
+    ),
+}
+_EXPLORATION: dict[str | None, str] = {"DQN": "EpsilonGreedy", "APEX": "PerWorkerEpsilonGreedy"}
 #: Keys about Ray's resources, TensorFlow, or other machinery that does not exist here.
 _IGNORED = (
-    *("compress_observations", "input_evaluation", "output_compress_columns", "log_sys_usage"),
+    *("compress_observations", "output_compress_columns", "log_sys_usage"),
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
-    *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args", "kl_target"),
-    *("preprocessor_pref", "create_env_on_driver", "disable_env_checking"),
+    *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args"),
+    *("create_env_on_driver", "disable_env_checking"),
 )
-_BETA_KEYS = "prioritized_replay_beta_annealing_timesteps", "final_prioritized_replay_beta"
+_OFF_IF_NONE = (
+    *("exploration_config", "min_time_s_per_reporting", "min_time_s_per_iteration"),
+    *("preprocessor_pref", "model.custom_preprocessor"),
+)
 _SECTIONS = "model", "exploration_config"
-
-Config = Mapping[str, Any]
-#: What RLlib's key was called, our key, and the value for that.
-Setting = tuple[str, str, Any]
 
 
 def without_ignored(given: Config, defaults: Config) -> tuple[dict[str, Any], list[str]]:
@@ -86,6 +98,7 @@ def without_ignored(given: Config, defaults: Config) -> tuple[dict[str, Any], li
     if isinstance(evaluation := kept.get("evaluation_config"), Mapping):
         kept["evaluation_config"], more = without_ignored(evaluation, {})
         ignored += [f"evaluation_config.{key}" for key in more]
+        kept["evaluation_config"].pop("input_evaluation", None)
         if is_same(evaluation.get("input"), "sampler"):  # evaluation always steps an env
             del kept["evaluation_config"]["input"]
         if is_same(evaluation.get("exploration_final_eps"), 0):  # the older way to ask for greedy
@@ -97,7 +110,8 @@ def without_ignored(given: Config, defaults: Config) -> tuple[dict[str, Any], li
 
 def without_stray_keys(defaults: Config) -> dict[str, Any]:
     """RLlib's scripts edit a shallow copy of the defaults, which puts their keys in ``model``."""
-    model = {key: x for key, x in defaults["model"].items() if f"model.{key}" not in _RENAMED}
+    stray = {*_RENAMED, *_ONLY, "model.custom_preprocessor"}
+    model = {key: x for key, x in defaults["model"].items() if f"model.{key}" not in stray}
     return {**defaults, "model": model}
 
 
@@ -121,11 +135,22 @@ def known_keys(defaults: Config) -> list[str]:
     """RLlib's keys that a trainer with these defaults takes, for suggestions."""
     ours = _flat(defaults)
     renamed = [theirs for theirs in _RENAMED if _is_renamed(theirs, ours)]
-    return [*renamed, "framework", *(key for keys, _ in _DERIVED for key in keys)]
+    return [*renamed, "framework", *(key for keys, _ in derivations(None) for key in keys)]
 
 
-def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
+def all_keys(defaults: Config) -> list[str]:
+    """Every key that means something to RLlib or to a trainer with these defaults."""
+    names = [*_flat(defaults), *_RENAMED, *_ONLY, *_IGNORED, *known_keys(defaults), *_SECTIONS]
+    return [*names, *(name.rpartition(".")[2] for name in names)]
+
+
+def translate(
+    given: Config, base: Config, prefix: str = "", algorithm: str | None = None
+) -> dict[str, Any]:
     """``given`` in our keys. ``base`` has the values that hold where it says nothing.
+
+    Args:
+        algorithm: The built-in one that the trainer is, or is derived from.
 
     Raises:
         ConfigError: If a setting is not offered, or is given twice with different values.
@@ -147,13 +172,15 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
             )
         flat[key], spelling[key] = value, theirs
 
-    greedy = "EpsilonGreedy", "PerWorkerEpsilonGreedy"
-    exploration = greedy if "n_step" in ours else ("StochasticSampling",)
-    only = _ONLY | {"exploration_config.type": exploration}
+    if unread := [key for key in _UNREAD.get(algorithm, ()) if key in flat and key not in ours]:
+        _log.warning("As in RLlib, %s does not read %s.", algorithm, ", ".join(unread))
+        flat = {key: value for key, value in flat.items() if key not in unread}
+    free_log_std = flat.get("model.free_log_std")
+    only = _ONLY | {"exploration_config.type": (_EXPLORATION.get(algorithm, "StochasticSampling"),)}
     for key in [key for key in flat if key not in ours]:
         if key in only:
             _check_offered(prefix + key, flat.pop(key), only[key])
-        elif key == "exploration_config" and flat[key] is None:
+        elif flat[key] is None and key in _OFF_IF_NONE:
             del flat[key]
         elif _is_renamed(key, ours):
             value = flat.pop(key)
@@ -161,8 +188,8 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
                 put(key, own, value)
     paced = spelling.get("rollout_fragment_length") == "sample_batch_size"
     if paced and ours.get("overlap_sampling") is not None and "updates_per_step" not in spelling:
-        flat["updates_per_step"] = _one_update_a_round(ours | flat, spelling)
-    for keys, derive in _DERIVED:
+        flat["updates_per_step"] = one_update_a_round(ours | flat, spelling)
+    for keys, derive in derivations(algorithm):
         if found := {key: flat.pop(key) for key in keys if key in flat and key not in ours}:
             settings = list(derive(found, ours | flat, spelling))
             if not settings:
@@ -177,101 +204,41 @@ def translate(given: Config, base: Config, prefix: str = "") -> dict[str, Any]:
     for key in flat.keys() - ours.keys():
         if str(key).startswith("exploration_config.") and "exploration_config" not in base:
             raise ConfigError(f"The config key {prefix + key!r} is not offered for this trainer.")
-    if isinstance(name := flat.get("model.custom_model"), str):
-        try:
-            flat["model.custom_model"] = registry.find_model(name)
-        except ValueError as error:
-            raise ConfigError(f"The config key '{prefix}model.custom_model': {error}") from None
-    if "callbacks" in flat:
-        flat["callbacks"] = as_functions(flat["callbacks"])
+    _complete(flat, ours, prefix, free_log_std=bool(free_log_std))
     return _nested(flat)
 
 
-def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
-    """The steps in an update from replay or from a store, and otherwise those in an iteration."""
-    theirs = "train_batch_size"
-    size = checked(theirs, found[theirs], whole(1))
-    if "buffer_size" in config or "shuffle_buffer_bytes" in config:
-        yield theirs, "minibatch_size", size
-    elif config.get("rollout_fragment_length") is not None:
-        workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
-        envs = checked("num_envs_per_worker", config["num_envs_per_worker"], whole(1))
-        if "num_envs_per_worker" not in chosen and size % workers == 0:
-            envs = math.gcd(envs, size // workers)  # so that the batch has exactly that size
-            yield theirs, "num_envs_per_worker", envs
-        yield theirs, "rollout_fragment_length", math.ceil(size / (workers * envs))
+def _complete(flat: dict[str, Any], ours: Config, prefix: str, *, free_log_std: bool) -> None:
+    """Give the values of our own keys the forms, and the switches, that they need."""
+    for start, (switch, value) in _SWITCHES.items():
+        is_off = switch in ours and not ours[switch] and switch not in flat
+        if is_off and any(str(key).startswith(start) and x is not None for key, x in flat.items()):
+            flat[switch] = value
+    if isinstance(name := flat.get("model.custom_model"), str):
+        flat["model.custom_model"] = looked_up(
+            registry.find_model, f"{prefix}model.custom_model", name
+        )
+    if free_log_std and hasattr(flat.get("model.custom_model"), "value_function"):
+        raise ConfigError(
+            f"The config key '{prefix}model.free_log_std' is not offered for a TorchModelV2, which "
+            "gives the spreads itself. Leave it out."
+        )
+    if "callbacks" in flat:
+        flat["callbacks"] = as_functions(flat["callbacks"])
+    if isinstance(flat.get("multiagent"), Mapping):
+        flat["multiagent"] = _multiagent(flat["multiagent"])
 
 
-def _one_update_a_round(config: Config, chosen: Config) -> float:
-    """RLlib's DQN updates once for each ``sample_batch_size`` of every env: one in a worker."""
-    steps = checked("sample_batch_size", config["rollout_fragment_length"], whole(1))
-    envs = config["num_envs_per_worker"] if "num_envs_per_worker" in chosen else 1
-    workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
-    return float(1 / (steps * workers * checked("num_envs_per_worker", envs, whole(1))))
-
-
-def _training_intensity(found: Config, config: Config, _: Config) -> Iterator[Setting]:
-    """RLlib gives the steps drawn from replay for each step collected."""
-    if "updates_per_step" in config:
-        theirs, rate = "training_intensity", config["updates_per_step"]
-        if found[theirs] is not None:
-            size = checked("minibatch_size", config["minibatch_size"], whole(1))
-            rate = checked(theirs, found[theirs], POSITIVE) / size
-        yield theirs, "updates_per_step", rate
-
-
-def _target_updates(found: Config, config: Config, _: Config) -> Iterator[Setting]:
-    """RLlib counts env steps between copies to the target network, and we count updates."""
-    if "target_update_interval" in config and "updates_per_step" in config:
-        theirs = "target_network_update_freq"
-        steps = checked(theirs, found[theirs], whole(0))
-        rate = checked("updates_per_step", config["updates_per_step"], POSITIVE)
-        yield theirs, "target_update_interval", max(round(steps * rate), 1)
-
-
-def _epsilon_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting]:
-    """Epsilon falls during that fraction of that many steps. The defaults are RLlib's."""
-    if "epsilon_timesteps" in config:
-        defaults = {"exploration_fraction": 0.1, "schedule_max_timesteps": 100_000}
-        rules = {"exploration_fraction": FRACTION, "schedule_max_timesteps": whole(1)}
-        steps = math.prod(resolve(defaults, found, rules=rules).values())
-        yield next(iter(found)), "epsilon_timesteps", max(round(steps), 1)
-
-
-def _beta_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting]:
-    """Beta moves to its final value in that many steps. The defaults are RLlib's."""
-    if "prioritized_replay_beta_schedule" in config:
-        defaults = dict(zip(_BETA_KEYS, (20_000, 0.4), strict=True))
-        rules = dict(zip(_BETA_KEYS, (whole(1), FRACTION), strict=True))
-        given = dict(found)
-        if (fraction := given.pop("beta_annealing_fraction", None)) is not None:
-            steps = config.get("schedule_max_timesteps", 100_000)
-            steps = checked("schedule_max_timesteps", steps, whole(1))
-            steps *= checked("beta_annealing_fraction", fraction, FRACTION)
-            given.setdefault(_BETA_KEYS[0], max(round(steps), 1))
-        last = list(resolve(defaults, given, rules=rules).values())
-        first = [0, config["prioritized_replay_beta"]]
-        yield next(iter(found)), "prioritized_replay_beta_schedule", [first, last]
-
-
-def _device(found: Config, config: Config, chosen: Config) -> Iterator[Setting]:
-    count = checked("num_gpus", found["num_gpus"], NOT_NEGATIVE)
-    if count > 1:
-        raise ConfigError(f"The config key 'num_gpus' is {count:g}, but a learner uses only one.")
-    named = "device" in chosen and str(config["device"]).startswith("cuda")
-    yield "num_gpus", "device", "cpu" if not count else config["device"] if named else "cuda"
-
-
-#: Keys that need arithmetic. A function gets those that were given, the flat config, and the
-#: keys of that which the user chose. It yields nothing if they do not apply to the trainer.
-_DERIVED: list[tuple[tuple[str, ...], Callable[[Config, Config, Config], Iterator[Setting]]]] = [
-    (("train_batch_size",), _train_batch_size),
-    (("training_intensity",), _training_intensity),
-    (("target_network_update_freq",), _target_updates),
-    ((*_BETA_KEYS, "beta_annealing_fraction"), _beta_schedule),  # before the next takes its key
-    (("exploration_fraction", "schedule_max_timesteps"), _epsilon_schedule),
-    (("num_gpus",), _device),
-]
+def _multiagent(given: Config) -> dict[str, Any]:
+    """``policy_graphs`` is the older name of ``policies``, and later ones may be only ids."""
+    settings = dict(given)
+    if older := settings.pop("policy_graphs", None):
+        if settings.get("policies"):
+            raise ConfigError("Give only one of 'multiagent.policies' and 'policy_graphs'.")
+        settings["policies"] = older
+    if isinstance(ids := settings.get("policies"), set | frozenset):
+        settings["policies"] = dict.fromkeys(sorted(ids, key=str))
+    return settings
 
 
 def _is_renamed(key: str, ours: Config) -> bool:

@@ -17,14 +17,17 @@ from mpsampler.errors import one_line
 from mpsampler.ipc.signals import StopSignals
 from mpsampler.store.files import locked, remove_drafts
 from mpsampler.train import registry
-from mpsampler.train.config.files import read_config, source_name
+from mpsampler.train.config.files import source_name
 from mpsampler.train.config.keys import ConfigError
 from mpsampler.train.config.presets import PRESETS
 from mpsampler.train.experience.inputs import InputReader, IOContext
+from mpsampler.train.registry import get_trainer_class
+from mpsampler.train.runs.plan import Plan, read_plan
+from mpsampler.train.runs.recent import RecentCheckpoints
 from mpsampler.train.runs.reports import CURVE, RESULTS, Reports
 from mpsampler.train.saving import checkpoints
 from mpsampler.train.saving.saved import load_trainer
-from mpsampler.train.trainer import Trainer, get_trainer_class
+from mpsampler.train.trainer import Trainer
 
 __all__ = ["train"]
 
@@ -55,7 +58,7 @@ Examples:
     "--config",
     metavar="JSON|FILE",
     show_default="the algorithm's defaults",
-    help="Inline JSON, or a JSON or YAML file.",
+    help="Inline JSON, or a JSON or YAML file. Its keys run and stop stand for those options.",
 )
 @click.option(
     "--preset",
@@ -79,8 +82,8 @@ Examples:
     "--checkpoint-freq",
     type=click.IntRange(0),
     default=0,
-    show_default="only at the end",
-    help="Also save every this many iterations.",
+    show_default="only the last",
+    help="Also keep a checkpoint every this many iterations.",
 )
 @click.option(
     "--restore",
@@ -120,7 +123,8 @@ def train(
 ) -> None:
     """Train an agent until a --stop option is met, or until Ctrl-C.
 
-    It saves a checkpoint either way, and prints the path of that as its last line.
+    It saves a checkpoint either way, and prints the path of that as its last line. Until then it
+    keeps a recent one, for --restore after a kill.
     """
     if stop_reward is not None and math.isnan(stop_reward):
         raise click.BadParameter("it must be a number.", param_hint="--stop-reward")
@@ -129,7 +133,11 @@ def train(
     try:
         reader = None if listen is None else _listener(listen)
         overrides = {"seed": seed, "preset": preset, "input": reader}
-        with _build(run, env, config, restore, allow_pickle, overrides) as trainer:
+        plan = read_plan(config, run)
+        plan.settings.update({key: value for key, value in overrides.items() if value is not None})
+        stop_reward = plan.stop_reward if stop_reward is None else stop_reward
+        stop_timesteps = stop_timesteps or plan.stop_timesteps
+        with _build(plan, env, config, restore, allow_pickle) as trainer:
             evaluates = bool(trainer.config["evaluation_interval"])
 
             def is_done(result: Result) -> bool:
@@ -166,15 +174,9 @@ def _listener(port: int) -> Callable[[IOContext], InputReader]:
 
 
 def _build(
-    run: str | None,
-    env: str | None,
-    config: str | None,
-    restore: str | None,
-    allow_pickle: bool,
-    overrides: Result,
+    plan: Plan, env: str | None, config: str | None, restore: str | None, allow_pickle: bool
 ) -> Trainer:
-    settings = {} if config is None else read_config(config)
-    settings |= {key: value for key, value in overrides.items() if value is not None}
+    run, settings = plan.run, plan.settings
     try:
         if restore is not None:
             trainer = load_trainer(restore, env=env, config=settings, allow_pickle=allow_pickle)
@@ -234,7 +236,7 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
         click.echo(f"{title}, seed {config['seed']}. Ctrl-C saves and stops.")
         if url := getattr(trainer._collector.reader, "url", None):
             click.echo(f"Listening at {url}")
-        path, finished = None, False
+        path, finished, recent = None, False, RecentCheckpoints(trainer, out)
         try:
             while not (stop.received or is_done(result)):
                 path = None
@@ -245,6 +247,9 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
                 click.echo(_progress_line(result))
                 if frequency and trainer.iteration % frequency == 0:
                     path = trainer.save(out)
+                    recent.discard()
+                elif not (stop.received or is_done(result)) and (note := recent.renew()):
+                    click.echo(note, err=True)
             finished = True
         except KeyboardInterrupt:
             finished = True
@@ -252,6 +257,8 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
             stop.ignore()
             if finished or trainer.iteration > first:  # a failure must not cost the work before it
                 path = path or _save(trainer, out)
+                if finished:  # else the last may have the weights that failed
+                    recent.discard()
                 reports.draw(title)
                 for note in reports.notes:
                     click.echo(note, err=True)

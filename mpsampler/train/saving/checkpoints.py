@@ -16,19 +16,23 @@ import cloudpickle
 import numpy as np
 from gymnasium import Space
 
+from mpsampler.data.space_arguments import space_arguments
 from mpsampler.envs.modules import search_working_directory
 from mpsampler.errors import one_line
 from mpsampler.store import tagged_json
 from mpsampler.store.files import UNFINISHED, PathLike, locked, replacing
+from mpsampler.train.policy_set import ByPolicy
+from mpsampler.train.weights import TrainedWeights
 
 _log = logging.getLogger("mpsampler")
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 MANIFEST, ARRAYS = "checkpoint.json", "arrays.npz"
 #: In a run that has gone back to an older checkpoint: a file that names the one saved last.
 LATEST = "latest"
 _FOLDER = re.compile(r"checkpoint_(\d+)(?:_(\d+))?")
+_LITERALS = type(None), bool, int, float, str, bytes
 
 
 def write(
@@ -40,11 +44,7 @@ def write(
         origin: The checkpoint that the trainer was restored from.
     """
     arrays: dict[str, Any] = {}
-    # Spaces have a form of their own, so that loading them unpickles nothing.
-    spaces = {key: own for key, own in contents["config"].items() if isinstance(own, Space)}
-    others = {**contents, "config": contents["config"] | dict.fromkeys(spaces)}
-    tree = tagged_json.encode(others, arrays, dumps=_pickle)
-    tree["config"] |= tagged_json.encode(spaces, arrays)
+    tree = tagged_json.encode(_with_pickles(contents), arrays)
     parent = Path(directory).absolute()
     parent.mkdir(parents=True, exist_ok=True)
     remove_leftovers(parent)
@@ -66,6 +66,11 @@ def write(
         with replacing(parent / LATEST) as draft:
             draft.write_text(final.name + "\n", "utf-8")
     return final
+
+
+def remove(checkpoint: Path) -> None:
+    """It first loses its name, so that a kill leaves no damaged checkpoint."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{UNFINISHED}")))
 
 
 def remove_leftovers(directory: Path) -> None:
@@ -176,6 +181,37 @@ def _digest(tree: Any, arrays: Path) -> str:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(json.dumps(tree).encode())
     return digest.hexdigest()
+
+
+def _with_pickles(value: Any) -> Any:
+    """``value`` with a ``Pickled`` for each part that tagged JSON would give another type."""
+    kind = type(value)
+    if kind is np.str_:
+        return str(value)
+    if kind in (dict, ByPolicy, TrainedWeights):
+        return {_with_pickles(key): _with_pickles(item) for key, item in value.items()}
+    if kind in (list, tuple, set, frozenset):
+        items = [_with_pickles(item) for item in value]
+        if kind in (list, tuple) or not any(pickled_names(items)):
+            return kind(items)
+    elif kind in _LITERALS or _is_of_numbers(value) or _is_gymnasiums(value):
+        return value
+    return tagged_json.Pickled(
+        str(getattr(value, "__qualname__", kind.__qualname__)), _pickle(value)
+    )
+
+
+def _is_of_numbers(value: Any) -> bool:
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biuf" and value.itemsize <= 8
+    return type(value) is np.ndarray and not value.dtype.hasobject
+
+
+def _is_gymnasiums(value: Any) -> bool:
+    """Whether it is a space that its arguments build again."""
+    if not (isinstance(value, Space) and type(value).__module__.startswith("gymnasium.spaces.")):
+        return False
+    return not any(pickled_names(_with_pickles(space_arguments(value)[1])))
 
 
 def _pickle(value: Any) -> bytes:

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from mpsampler import PolicyMap
 from mpsampler.envs.resolver import NamedEnv, registered_creator
 from mpsampler.errors import as_value_error
 from mpsampler.store.files import PathLike
 from mpsampler.store.tagged_json import Pickled
 from mpsampler.train.config.files import merge
 from mpsampler.train.config.keys import yielding_schedules
+from mpsampler.train.registry import get_trainer_class
 from mpsampler.train.saving import checkpoints
-from mpsampler.train.trainer import Trainer, get_trainer_class
+from mpsampler.train.trainer import Trainer
+from mpsampler.train.weights import SelfFiltering
 
 __all__ = ["SavedAgent", "describe_checkpoint", "is_checkpoint", "load_agent"]
 
@@ -65,7 +68,7 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
         "format_version": contents["format_version"],
         "algorithm": contents["algorithm"],
         "env": config["env"],
-        **contents["counters"],
+        **_plain(contents["counters"]),
         "episode_reward_mean": _plain(float(np.mean(rewards))) if rewards else None,
         "policies": _plain(contents["policies"]),
         "config": config,
@@ -112,10 +115,15 @@ def load_agent(
         policies = trainer._policies
         if trainer.name == "script" and policies.env.source is None:
             raise ValueError(f"{path} is from a script with no env, so it holds no agent.")
+        agent = policies.agent(explore=explore, reports_value=True)
+        observation_filter = policies.sampler_filter
+        if observation_filter is not None and policies.outsiders:  # whom a sampler's would reach
+            own = {key: SelfFiltering(agent.policies[key]) for key in observation_filter}
+            agent, observation_filter = PolicyMap(agent.policies | own, agent.mapping_fn), None
         return SavedAgent(
-            policy=policies.agent(explore=explore, reports_value=True),
-            env=policies.env.flat_source,
-            observation_filter=policies.sampler_filter,
+            policy=agent,
+            env=policies.env.source_for_playing(trainer._collector.env_statistics),
+            observation_filter=observation_filter,
             config=trainer.config,
             algorithm=trainer.name,
             horizon=trainer.config["horizon"],
@@ -154,7 +162,7 @@ def load_trainer(
             f"{cannot} with another preset, as its config already has a value for every key. "
             "Give the keys that are to change."
         )
-    saved = merge(trainer_class._defaults(), contents["config"])
+    saved = merge(trainer_class._defaults(), contents["config"]) | {"applied_preset": preset}
     changes = trainer_class._translate(config or {}, saved)
     saved = yielding_schedules(saved, changes)
     changes |= overrides | ({} if env is None else {"env": env})
@@ -219,7 +227,7 @@ def _imports(config: Mapping[str, Any]) -> list[str]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Pickled):
         return f"<{value.name}>"
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
         return {str(_plain(key)): _plain(item) for key, item in value.items()}

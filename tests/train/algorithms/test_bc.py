@@ -165,3 +165,30 @@ def test_an_input_that_cannot_serve_is_named(clone, tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match=cause):
             clone(given, Untouchable)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+def test_it_takes_the_liberties_of_published_datasets(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = []
+    for number, seen in enumerate(np.split(POINTS, 4)):
+        n = len(seen) - number % 2  # every other one lacks its last observation
+        episodes.append(
+            minari.data_collector.EpisodeBuffer(
+                id=number,
+                observations={"place": seen, "mission": ["go"] * len(seen)},
+                actions=3 + (seen[:n, 0] > 0),
+                rewards=[np.nan] * n,
+                terminations=[number > 1] * n,
+                truncations=[False] * n,
+            )
+        )
+    space = spaces.Dict(place=PLANE, mission=spaces.Text(5))
+    minari.create_dataset_from_buffers(
+        "signs-v0", episodes, observation_space=space, action_space=CHOICES
+    )
+    with pytest.raises(ValueError, match="Give an 'observation_space' with the other keys"):
+        clone("signs-v0")
+    trainer = clone("signs-v0", observation_space=spaces.Dict(place=PLANE))
+    trainer.train()
+    assert choices(trainer, {"place": [-0.3, 0]}, {"place": [0.3, 0]}) == [3, 4]

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,18 +12,18 @@ from gymnasium import wrappers
 
 from mpsampler import EnvSpec
 from mpsampler.envs import resolver, updates
-from mpsampler.envs.adapters.dict_envs import DictEnv, as_pettingzoo
-from mpsampler.envs.adapters.old_gym import adapt_old_gym_env
+from mpsampler.envs.adapters.dict_envs import DictEnv
 from mpsampler.envs.adapters.pettingzoo import is_game, is_turn_based
 from mpsampler.envs.adapters.vector import VectorGroup, is_vector
 from mpsampler.envs.copying import running_statistics
 from mpsampler.errors import one_line
-from mpsampler.train.config import presets
 from mpsampler.train.config.keys import ConfigError
+from mpsampler.train.envs import statistics
+from mpsampler.train.envs.preparation import NO_PREPROCESSOR, Wrapper, is_atari, preparation
+from mpsampler.train.envs.statistics import Statistics
+from mpsampler.train.rllib.preprocessors import PreprocessedEnv
 
 _log = logging.getLogger("mpsampler")
-
-Wrapper = Callable[[Any], Any]
 
 _RECORDERS = wrappers.RecordEpisodeStatistics, wrappers.vector.RecordEpisodeStatistics
 _REWARD_WRAPPERS = (
@@ -49,7 +48,11 @@ class TrainingEnv:
         layout: The config keys that a list of envs or a vector env decides.
         episodic_life: Whether a wrapper ends episodes at lost lives, above one that records games.
         spaces_from_policies: Whether each agent has its policy's, whenever it first appears.
-        running_statistics: The names of the wrappers that adapt to the data they see.
+        statistics: Those that its normalising wrappers start with.
+        unsaved: The wrappers that adapt to what they see, in a form that a checkpoint cannot hold.
+        layers: The class and any arguments of each wrapper and of the env, to tell envs apart.
+        atari: Whether it is an ALE game.
+        preprocess: What a custom preprocessor does to the env's own observations.
     """
 
     given: Any
@@ -62,61 +65,65 @@ class TrainingEnv:
     layout: dict[str, int] = field(default_factory=dict)
     episodic_life: bool = False
     spaces_from_policies: bool = False
-    running_statistics: tuple[str, ...] = ()
+    statistics: Statistics = field(default_factory=dict)
+    unsaved: tuple[str, ...] = ()
+    layers: list[tuple[str, Any]] = field(default_factory=list)
+    atari: bool = False
+    preprocess: Callable[[Any], Any] | None = None
 
     @property
     def multi_agent(self) -> bool:
         return None not in self.specs
 
-    @property
-    def flat_source(self) -> Any:
-        """``source``, with each env of a list of lists on a worker of its own."""
-        if not isinstance(self.source, list):
-            return self.source
-        return [env for own in self.source for env in (own if isinstance(own, list) else [own])]
-
-    def reconfigured(self, env_config: Mapping[str, Any], prepare: Wrapper) -> "TrainingEnv":
+    def reconfigured(self, config: Mapping[str, Any]) -> "TrainingEnv":
         named = self.given if self.creator is None else resolver.NamedEnv(self.given, self.creator)
-        return prepare_env(named, env_config, prepare)
+        return prepare_env(named, config)
+
+    def source_with(self, saved: list[list[Statistics]], n_workers: int) -> Any:
+        """``source``, whose envs start from the statistics that were ``saved`` for each worker."""
+        if not self.statistics or not (saved or self.vector):
+            return self.source
+        own, common = saved if len(saved) == n_workers else [], statistics.pooled(saved)
+        return _each(lambda item: resolver.resolve(_Resuming(item, own, common), {}), self.source)
+
+    def source_for_playing(self, saved: list[list[Statistics]]) -> Any:
+        """``source`` with a worker for each env of a list, and with fixed statistics."""
+        source = self.source
+        if isinstance(source, list):
+            source = [env for own in source for env in (own if isinstance(own, list) else [own])]
+        if not saved or not self.statistics:
+            return source
+        wrapper = functools.partial(statistics.frozen_with, statistics.pooled(saved))
+        return _each(lambda item: wrapped(item, wrapper), source)
 
 
-def preparation(config: Mapping[str, Any]) -> Wrapper:
-    """What a config does to each env that is built. It returns None if there is nothing to do."""
-    settings = config["multiagent"]
-    specs = {
-        policy_id: EnvSpec(entry[1], entry[2])
-        for policy_id, entry in settings["policies"].items()
-        if isinstance(entry, tuple) and len(entry) == 4 and None not in entry[1:3]
-    }
-    return functools.partial(_prepared, config["preset"], specs, settings["policy_mapping_fn"])
-
-
-def _prepared(preset: str | None, specs: dict[str, EnvSpec], mapping: Any, env: Any) -> Any:
-    if (modern := adapt_old_gym_env(env)) is not None:
-        return presets.wrap(preset, modern)
-    if not (specs and isinstance(adapted := as_pettingzoo(env), DictEnv)):
-        return None if (result := presets.wrap(preset, env)) is env else result
-    # In RLlib the policies' tuples say what the spaces are, and an env needs none of its own.
-    first, *others = specs.values()
-    if any(spec != first for spec in others):
-        if adapted.has_spaces_by_agent:
-            return None
-        policy_of = as_mapping_function(mapping, list(specs), adapted.possible_agents)
-        adapted.spec_of = lambda agent: specs.get(policy_of(agent))
-    elif adapted.has_spaces_by_agent or getattr(adapted.env, "action_space", None) is not None:
-        return None
-    else:
-        vars(adapted.env).update(
-            observation_space=first.observation_space, action_space=first.action_space
+def env_of_trainer(env: Any, config: dict[str, Any]) -> TrainingEnv:
+    """``env``, or else the config's spaces. The config gets the spaces of a running env."""
+    if env is not None:
+        prepared = prepare_env(env, config)
+        if prepared.given is None:  # so that a checkpoint keeps them
+            config.update(observation_space=env.observation_space, action_space=env.action_space)
+    elif config["observation_space"] is None or config["action_space"] is None:
+        raise ConfigError(
+            "A trainer needs an env, as an argument or as the config key 'env'. With an "
+            "'input', the keys 'observation_space' and 'action_space' can stand in for it."
         )
-    return adapted
+    else:
+        spec = EnvSpec(config["observation_space"], config["action_space"])
+        prepared = TrainingEnv(None, None, None, {None: spec})
+    if callable(config["preprocessor"]) and prepared.source is None:
+        raise ConfigError(NO_PREPROCESSOR)
+    return prepared
 
 
-def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> TrainingEnv:
+def prepare_env(env: Any, config: Mapping[str, Any]) -> TrainingEnv:
     """Build the env once, to learn its spaces and to report a mistake before workers start."""
     if _is_external(env):
         return TrainingEnv(None, None, None, _specs(env), external=env)
-    given = env.name if isinstance(env, resolver.NamedEnv) else env
+    given, env_config = (
+        env.name if isinstance(env, resolver.NamedEnv) else env,
+        config["env_config"],
+    )
     try:
         source = _each(lambda item: resolver.resolve(item, env_config), env)
         built = _build(_first(source))
@@ -128,10 +135,14 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
     if _is_external(built):
         return TrainingEnv(given, creator, None, _specs(built), external=built)
     try:
+        prepare = preparation(config, built)
         if (prepared := prepare(built)) is not None:
             built, source = prepared, _each(lambda item: wrapped(item, prepare), source)
-        layers = _all_layers(built)
+        layers, found = _all_layers(built), statistics.read(built)
+        if is_vector(built) and not isinstance(built, gymnasium.vector.VectorEnv):
+            found = {}  # no wrapper could reach them
         say_which_reward(built)
+        saved_wrappers = {name.partition(".")[0] for name in found}
         return TrainingEnv(
             given,
             creator,
@@ -143,10 +154,21 @@ def prepare_env(env: Any, env_config: Mapping[str, Any], prepare: Wrapper) -> Tr
             episodic_life=any(map(_is_recorder, layers))
             and any(type(layer).__name__.startswith("EpisodicLife") for layer in layers),
             spaces_from_policies=isinstance(built, DictEnv) and built.spec_of is not None,
-            running_statistics=running_statistics([built]),
+            statistics=found,
+            unsaved=tuple(own for own in running_statistics([built]) if own not in saved_wrappers),
+            layers=[_described(layer) for layer in layers],
+            atari=is_atari(built),
+            preprocess=built.observation if isinstance(built, PreprocessedEnv) else None,
         )
     finally:
         updates.close_env(built)
+
+
+def _described(layer: Any) -> tuple[str, Any]:
+    layer = layer.env if isinstance(layer, DictEnv) else layer
+    spec: Any = getattr(layer, "__dict__", {}).get("spec")
+    arguments = {**spec.kwargs, "render_mode": None} if hasattr(spec, "kwargs") else None
+    return type(layer).__qualname__, arguments
 
 
 def _create(build: Callable[..., Any], env_config: dict[str, Any], whole: bool) -> Any:
@@ -192,11 +214,33 @@ class _WrappingCreator:
     wrapper: Wrapper
 
     def __call__(self, config: updates.EnvContext, seed: int = 0) -> Any:
-        mode = config.get("render_mode")
-        source = resolver.with_render_mode(self.source, mode) if mode else self.source
-        own = copy.deepcopy(source) if updates.is_env(source) else source
-        place = config.worker_index, config.vector_index
-        return self.wrapper(updates.apply_update(resolver.as_update(own), None, seed, place))
+        return self.wrapper(_made(self.source, config, seed))
+
+
+@dataclass(frozen=True)
+class _Resuming:
+    """Gives an env the statistics of the one that had its place, or else the ``common`` ones."""
+
+    source: Any
+    by_worker: list[list[Statistics]]
+    common: Statistics
+
+    def __call__(self, config: updates.EnvContext, seed: int = 0) -> Any:
+        env = _made(self.source, config, seed)
+        try:
+            own = self.by_worker[config.worker_index - 1][config.vector_index]
+        except IndexError:
+            own = self.common
+        statistics.write(own, env)
+        return statistics.Reachable(env) if isinstance(env, gymnasium.vector.VectorEnv) else env
+
+
+def _made(source: Any, config: updates.EnvContext, seed: int) -> Any:
+    mode = config.get("render_mode")
+    source = resolver.with_render_mode(source, mode) if mode else source
+    own = copy.deepcopy(source) if updates.is_env(source) else source
+    place = config.worker_index, config.vector_index
+    return updates.apply_update(resolver.as_update(own), None, seed, place)
 
 
 def _specs(env: Any) -> dict[Any, EnvSpec]:
@@ -243,25 +287,3 @@ def say_which_reward(env: Any) -> None:
 
 def _is_recorder(layer: Any) -> bool:
     return isinstance(layer, _RECORDERS) or type(layer).__name__ == "Monitor"  # SB3's
-
-
-def _call_with_agent(function: Callable[..., Any], unused: int, agent: Any) -> Any:
-    return function(agent, *[None] * unused)
-
-
-def as_mapping_function(given: Any, policy_ids: list[str], agents: list[Any]) -> Any:
-    """The config's ``policy_mapping_fn`` as a function from an agent to its policy id."""
-    if inspect.isfunction(given):
-        # Later versions of RLlib also pass the episode and the worker.
-        unused = given.__code__.co_argcount - len(given.__defaults__ or ()) - 1
-        return functools.partial(_call_with_agent, given, unused) if unused > 0 else given
-    if callable(given):
-        return given
-    if given is None and len(policy_ids) == 1:
-        return lambda agent: policy_ids[0]
-    table = {policy_id: policy_id for policy_id in policy_ids} if given is None else given
-    if lost := [agent for agent in agents if table.get(agent) not in policy_ids]:
-        raise ConfigError(
-            f"The config key 'multiagent.policy_mapping_fn' must map {lost} to one of {policy_ids}."
-        )
-    return table.get
