@@ -1,5 +1,7 @@
 """The command line."""
 
+import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from mpsampler.bench.harness import machine, storage
 from mpsampler.bench.harness.compare import changes, counterpart
 from mpsampler.bench.harness.process import shared_launchers
 from mpsampler.bench.harness.results import Report, Result
+from mpsampler.bench.harness.rounds import WINDOW_SECONDS
 from mpsampler.bench.harness.text import describe_change, describe_result
 from mpsampler.bench.peers import PEERS
 from mpsampler.bench.tune import tune
@@ -66,41 +69,47 @@ class _Outputs:
             plot(self.report, self._plot_path)
 
 
-def _counterparts(baseline: Report, path: Path, workloads: Sequence[Workload]) -> dict[str, Result]:
-    found = {w.name: result for w in workloads if (result := counterpart(baseline, w.name, w.task))}
-    if not found:
+def _check_comparable(baseline: Report, path: Path, workloads: Sequence[Workload]) -> None:
+    if not any(counterpart(baseline, each.name, each.task) for each in workloads):
         held = [f"{r.name} ({r.workers} x {r.envs_per_worker} envs)" for r in baseline.results]
         raise BenchError(
             f"{path} has no ratio in common with this run: it holds {', '.join(held) or 'nothing'}"
             "; choose the same --workload or --env, --workers and --envs-per-worker"
         )
-    return found
 
 
 @shared_launchers()
-def _measure(workloads: Sequence[Workload], rounds: int, peers: bool, outputs: _Outputs) -> int:
+def _measure(
+    workloads: Sequence[Workload], rounds: int, seconds: float, peers: bool, outputs: _Outputs
+) -> int:
     status = 0
     for workload in workloads:
+        start = time.monotonic()
         try:
-            result = workload.run(rounds, peers=peers, earlier=outputs.report.results)
+            result = workload.run(
+                rounds, peers=peers, seconds=seconds, earlier=outputs.report.results
+            )
         except BenchError as error:
             click.echo(f"Error: workload {workload.name}: {error}", err=True)
             status = _FAILED
         else:
             outputs.add(result)
+            click.echo(f"  (measured in {time.monotonic() - start:.0f} s)")
     return status
 
 
-def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> int:
+def _compare(baseline: Report, workloads: Sequence[Workload], report: Report) -> int:
     click.echo("\nAgainst the baseline:")
     if baseline.hardware != report.hardware:
         click.echo(f"  (it is from other hardware: {', '.join(baseline.hardware.values())})")
     status = 0
     for result in report.results:
-        found = changes(earlier[result.name], result) if result.name in earlier else []
+        task = next(each.task for each in workloads if result.is_of(each.name, each.task))
+        earlier = counterpart(baseline, result.name, task)
+        found = changes(earlier, result) if earlier else []
         if not found:
             click.echo(f"  {result.name}: nothing to compare with")
-            if result.name in earlier:
+            if earlier:
                 status = _FAILED
         for change in found:
             click.echo(describe_change(change))
@@ -115,7 +124,7 @@ def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> in
     multiple=True,
     metavar="NAME",
     help="A workload from the list below, a pattern with *, or 'all'. May be repeated.  "
-    "[default: 'default', unless --env or --compare is given]",
+    "[default: 'default', unless --env, --device or --compare is given]",
 )
 @click.option(
     "--env",
@@ -127,7 +136,7 @@ def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> in
     "--workers",
     type=_COUNT,
     metavar="N",
-    help="Worker processes.  [default: 2 in most workloads; for --env, one for each usable CPU]",
+    help="Worker processes.  [default: in most workloads, one for each usable core]",
 )
 @click.option(
     "--envs-per-worker",
@@ -142,6 +151,25 @@ def _compare(baseline: Report, earlier: dict[str, Result], report: Report) -> in
     show_default=True,
     metavar="N",
     help="How many times each contender is timed.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 60, min_open=True),
+    default=WINDOW_SECONDS,
+    show_default=True,
+    help="The length of a contender's turn in a round.",
+)
+@click.option(
+    "--sweep",
+    is_flag=True,
+    help="Measure with 1, 2, 4... up to --workers workers, each time on as many cores. "
+    "--plot then draws steps a second against workers.",
+)
+@click.option(
+    "--device",
+    type=click.Choice(["cpu", "cuda"]),
+    help="Run the workloads 'device-*', with the policy on this device in the caller. "
+    "'all' includes them only with this option.",
 )
 @click.option("--peers", is_flag=True, help="Also measure the other libraries that are installed.")
 @click.option("--tune", "tuning", is_flag=True, help="Print the fastest layout for --env.")
@@ -161,6 +189,9 @@ def main(
     workers: int | None,
     envs_per_worker: int | None,
     rounds: int,
+    seconds: float,
+    sweep: bool,
+    device: str | None,
     peers: bool,
     tuning: bool,
     json_path: Path | None,
@@ -170,30 +201,37 @@ def main(
     """Measure how fast mpsampler collects steps.
 
     The limit is the same number of processes, each running a bare loop of batched policy and
-    env.step that stores and sends nothing. Contenders take turns in half-second windows, and a
-    ratio is the median over the rounds.
+    env.step that stores and sends nothing. Contenders take turns, and a ratio is the median over
+    the rounds.
     """
     if tuning and env_id is None:
         raise click.UsageError("--tune needs --env ID.")
-    if tuning and (names or peers or baseline_path):
-        raise click.UsageError("--tune does not go with --workload, --peers or --compare.")
+    if tuning and (names or peers or baseline_path or sweep or device):
+        raise click.UsageError(
+            "--tune does not go with --workload, --peers, --compare, --sweep or --device."
+        )
+    if math.isnan(seconds):
+        raise click.UsageError("--seconds must be a number.")
     status = 0
     try:
         baseline = storage.load(baseline_path) if baseline_path else None
         outputs = _Outputs(json_path, plot_path)
         if tuning and env_id is not None:
-            result, call = tune(env_id, workers, envs_per_worker, rounds, click.echo)
+            result, call = tune(env_id, workers, envs_per_worker, rounds, click.echo, seconds)
             outputs.add(result)
             click.echo(f"\nFastest:\n  {call}")
             return
-        workloads = select(names, env_id, workers, envs_per_worker, baseline)
-        earlier = {}
+        workloads = select(
+            names, env_id, workers, envs_per_worker, baseline, device=device, sweep=sweep
+        )
         if baseline and baseline_path:
-            earlier = _counterparts(baseline, baseline_path, workloads)
+            _check_comparable(baseline, baseline_path, workloads)
+        if any(workload.task.device == "cuda" for workload in workloads):
+            outputs.report.hardware["gpu"] = machine.gpu()
         outputs.announce()
-        status = _measure(workloads, rounds, peers, outputs)
+        status = _measure(workloads, rounds, seconds, peers, outputs)
         if baseline:
-            status = max(status, _compare(baseline, earlier, outputs.report))
+            status = max(status, _compare(baseline, workloads, outputs.report))
     except BenchError as error:
         click.echo(f"Error: {error}", err=True)
         status = _FAILED

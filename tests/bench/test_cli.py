@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import mpsampler as mps
 from mpsampler.bench.cli import main
 from mpsampler.bench.harness import storage
+from mpsampler.bench.harness.results import Report
 from mpsampler.bench.harness.rounds import measure
 from mpsampler.bench.tune import tune
 from mpsampler.bench.workloads.custom import custom_workload, probe
@@ -20,7 +21,7 @@ from mpsampler.bench.workloads.selection import select
 
 from .doubles import SAMPLE, report
 
-TINY = ["--workers", "1", "--envs-per-worker", "2", "--rounds", "1"]
+TINY = ["--workers", "1", "--envs-per-worker", "2", "--rounds", "1", "--seconds", "0.01"]
 OPTIONAL = ["torch", "envpool", "stable_baselines3", "torchrl", "tianshou", "matplotlib", "mujoco"]
 
 
@@ -50,6 +51,8 @@ def test_default_run_needs_no_optional_package_and_fails_on_a_fallen_ratio(tmp_p
         "mpsampler.bench",
         "--rounds",
         "1",
+        "--seconds",
+        "0.01",
         "--compare",
         "old.json",
         "--json",
@@ -64,6 +67,7 @@ def test_default_run_needs_no_optional_package_and_fails_on_a_fallen_ratio(tmp_p
     assert [row.name for row in result.rows] == ["limit", "fragments", "whole episodes"]
 
 
+@pytest.mark.slow
 def test_named_env_passes_a_lower_baseline_and_leaves_only_what_was_asked_for(tmp_path):
     storage.save(report(1e-6, name="HalfCheetah-v5"), tmp_path / "old.json")
     outcome = bench("--env", "HalfCheetah-v5", *TINY, "--compare", "old.json", "--plot", "p.svg")
@@ -72,6 +76,7 @@ def test_named_env_passes_a_lower_baseline_and_leaves_only_what_was_asked_for(tm
     assert sorted(path.name for path in tmp_path.iterdir()) == ["old.json", "p.svg"]
 
 
+@pytest.mark.slow
 def test_plain_atari_id_is_found():
     found = probe("ALE/Pong-v5")
     assert found.step_bytes > 210 * 160 * 3
@@ -88,6 +93,7 @@ def test_env_from_the_users_folder_can_read_its_files(tmp_path, monkeypatch):
     assert not probe("mine:Mine-v0").random_actions
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Missions", "OnlyLegalMoves", "Switches", "make_tictactoe", "make_vector_cartpole"]
 )
@@ -114,6 +120,7 @@ def test_pattern_selects_each_workload_once():
     assert [each.name for each in chosen] == ["stream-cartpole", "stream-cheetah", "stream-pixels"]
 
 
+@pytest.mark.slow
 def test_tune_prints_a_call_that_works():
     lines = []
     result, call = tune("CartPole-v1", 1, 64, 1, lines.append, seconds=0.01)
@@ -122,6 +129,59 @@ def test_tune_prints_a_call_that_works():
     policy = mps.MLPPolicy(env.observation_space, env.action_space)
     with eval(call, {"mps": mps, "gymnasium": gymnasium, "policy": policy}) as sampler:
         assert len(sampler.obtain_samples(0, 128, None).rewards) == 128
+
+
+def test_layout_follows_the_cores():
+    script = (
+        "from mpsampler.ipc.process import resources; resources.usable_cpus = lambda: 48\n"
+        "from mpsampler.bench.workloads.selection import select\n"
+        "for w in select(['pixels', 'uneven', 'start-up', 'workers'], None, None, None, None):\n"
+        "    print(w.task.workers, w.task.steps // w.task.total_envs, end=', ')"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert run.stdout == "48 42, 48 256, 16 1, 1 256, 2 256, 4 256, 8 256, 16 128, 32 64, 48 42, "
+
+
+@pytest.mark.slow
+def test_sweep_is_saved_drawn_and_compared_at_each_number_of_workers(tmp_path):
+    old = [report(1e-6, name="default by workers", workers=n).results[0] for n in (1, 2)]
+    storage.save(Report({}, {}, old), tmp_path / "old.json")
+    outputs = "--json", "new.json", "--plot", "p.svg", "--compare", "old.json"
+    outcome = bench("--workload", "default", "--sweep", *TINY, "--workers", "2", *outputs)
+    assert outcome.exit_code == 0, outcome.output
+    assert len(re.findall(r"default by workers, fragments: .* ok", outcome.output)) == 2
+    assert [result.workers for result in storage.load(tmp_path / "new.json").results] == [1, 2]
+    assert "workers and cores" in (tmp_path / "p.svg").read_text()
+
+
+def test_device_chooses_the_workloads_that_have_one():
+    def devices(names, device, baseline=None):
+        chosen = select(names, None, None, None, baseline, device=device)
+        return {each.name: each.task.device for each in chosen if each.task.device}
+
+    on_gpu = {f"device-{env}": "cuda" for env in ("cartpole", "cheetah", "pixels", "pong")}
+    assert devices([], "cuda") == devices(["all"], "cuda") == on_gpu
+    assert devices(["all"], None) == {}
+    assert devices(["device-pong"], None) == {"device-pong": "cpu"}
+    baseline = Report({}, {}, [replace(report(1, name="device-pong").results[0], device="cuda")])
+    assert devices([], None, baseline) == {"device-pong": "cuda"}
+
+
+def test_device_with_no_workload_that_uses_it_is_one_line():
+    assert "none of them is chosen" in refusal("--workload", "cartpole", "--device", "cuda")
+
+
+@pytest.mark.slow
+def test_cuda_without_a_gpu_is_one_line(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "finds no CUDA device" in refusal("--device", "cuda")
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "soon"])
+def test_turn_of_no_usable_length_is_refused(seconds):
+    outcome = bench("--seconds", seconds)
+    assert outcome.exit_code == 2
+    assert "--seconds" in outcome.output
 
 
 def test_tune_needs_an_env():

@@ -20,6 +20,7 @@ from mpsampler.bench.peers.base import PeerRunner
 from mpsampler.bench.peers.trial import fastest
 from mpsampler.bench.workloads.limit import BareLoop
 from mpsampler.bench.workloads.selection import WORKLOADS
+from mpsampler.bench.workloads.workload import limit
 
 from .doubles import LoggingEnv, VersionPolicy
 
@@ -70,7 +71,8 @@ def logged_calls(name, log):
     return outcomes
 
 
-@pytest.mark.parametrize("name", [name for name in PEERS if name != "EnvPool"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PEERS if name not in ("EnvPool", "PufferLib")])
 def test_peer_counts_real_steps_and_uses_new_parameters_in_each_call(remotely, tmp_path, name):
     for settings, calls in remotely(logged_calls, name, tmp_path / "log"):
         first_version = calls[0][1][0]
@@ -87,6 +89,7 @@ def envpool_counts(groups):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2])
 def test_envpool_does_not_count_its_reset_steps(remotely, groups):
     # CartPole pays 1 for each real step, and EnvPool 0 for a reset.
@@ -94,6 +97,7 @@ def test_envpool_does_not_count_its_reset_steps(remotely, groups):
         assert 300 < claimed == rewards < 400
 
 
+@pytest.mark.slow
 def test_envpool_says_why_it_cannot_run_a_python_env(remotely):
     with pytest.raises(BenchError, match="only its own C"):
         remotely(PEERS["EnvPool"].build, tiny("pixels"))
@@ -105,11 +109,28 @@ def test_missing_peer_names_its_install_command():
         absent.build(tiny("default"))
 
 
+@pytest.mark.parametrize("importable", [False, True])
+def test_peer_outside_the_extra_takes_part_only_where_it_is_found(monkeypatch, importable):
+    package = "gymnasium" if importable else "a_package_that_is_absent"
+    peer = replace(PEERS["PufferLib"], package=package, runner="with_gymnasium:Sync")
+    monkeypatch.setitem(PEERS, peer.name, peer)
+    workload = replace(
+        WORKLOADS["default"],
+        task=tiny("default"),
+        contenders=lambda task: [limit(task)],
+        peers=(peer.name,),
+    )
+    rows = workload.run(1, peers=True, seconds=0.01).rows
+    assert [row.name for row in rows if row.rates] == ["limit", peer.name][: 1 + importable]
+    assert len(rows) == 1 + importable
+
+
 def one_call_each(name):
     task = tiny(name)
     return BareLoop(task, 0).collect(), runner_class("SB3 DummyVecEnv")(task).collect()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cartpole", "cheetah", "pixels", "pong"])
 def test_torch_policy_drives_the_workloads_env(remotely, name):
     assert remotely(one_call_each, name) == (2, 8)
@@ -125,6 +146,7 @@ def copied_policy_actions():
     return sampled, set(policy.get_actions(observations)[0].tolist())
 
 
+@pytest.mark.slow
 def test_pickled_torch_policy_samples_and_follows_its_parameters(remotely):
     assert remotely(copied_policy_actions) == ({0, 1}, {1})
 
@@ -158,7 +180,9 @@ def test_trial_keeps_the_fastest_setting(fixed, chosen):
 @pytest.mark.parametrize(("workers", "chosen"), [(2, "a=2, b=4"), (3, "a=3, b=5")])
 def test_earlier_trial_is_reused_only_for_the_same_layout(workers, chosen):
     peer = Contender("P", [partial(fastest, Tunable, tiny("default"), {})], peer=True)
-    workload = replace(WORKLOADS["vector-env-cartpole"], contenders=lambda _: [peer], needs=())
+    workload = replace(
+        WORKLOADS["vector-env-cartpole"].laid_out(2, 16), contenders=lambda _: [peer], needs=()
+    )
     earlier = Result("cartpole", "", workers, 16, 1, [Row("P", True, configuration="a=2, b=4")])
     (row,) = workload.run(1, seconds=0.01, earlier=[earlier]).rows
     assert row.configuration == chosen

@@ -2,6 +2,7 @@
 
 import errno
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness import storage
 from mpsampler.bench.harness.compare import Change
 from mpsampler.bench.harness.plot import plot
-from mpsampler.bench.harness.results import Figure
+from mpsampler.bench.harness.results import Figure, Report, Result, Row
 from mpsampler.bench.harness.text import describe_result
 
 from .doubles import SAMPLE
@@ -75,10 +76,31 @@ def test_only_a_change_for_the_worse_beyond_the_noise_counts(median, spread, bet
     assert Change("w", figure(0.80), figure(median)).worse is worse
 
 
+def test_plot_draws_a_curve_for_each_contender_of_a_sweep(tmp_path, monkeypatch):
+    def at(workers):
+        rows = [
+            Row("ours", rates=[90.0 * workers, 100.0 * workers, 500.0 * workers]),
+            Row("theirs", peer=True, rates=[70.0]),
+            Row("absent", peer=True, not_run="no such env"),
+        ]
+        return Result("workers", "", workers, 16, 1, rows)
+
+    pictures = []
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.suptitle", lambda self, *_, **__: pictures.append(self)
+    )
+    plot(Report({}, {}, [at(1), at(2), at(4)]), tmp_path / "plot.png")
+    (axes,) = pictures[0].axes
+    assert {c.get_label(): c.lines[0].get_xydata().tolist() for c in axes.containers} == {
+        "ours": [[1, 100], [2, 200], [4, 400]],
+        "theirs": [[1, 70], [2, 70], [4, 70]],
+    }
+
+
 @pytest.mark.parametrize("copies", [1, 5])
 def test_plot_draws_bars(tmp_path, copies):
     report = storage.load(SAMPLE)
-    report.results[:] = report.results[:1] * copies
+    report.results[:] = [replace(report.results[0], name=str(n)) for n in range(copies)]
     plot(report, tmp_path / "plot.png")
     red, _, blue, _ = imread(tmp_path / "plot.png").T
     assert (blue > red + 0.3).mean() > 0.02

@@ -1,7 +1,9 @@
 """The method: order of windows, failures, idle contenders, and the limit's loop."""
 
 import contextlib
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -12,10 +14,10 @@ import pytest
 
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness.process import BenchProcess, shared_launchers
-from mpsampler.bench.harness.rounds import Contender, measure
+from mpsampler.bench.harness.rounds import Contender, busy_cores, measure
 from mpsampler.bench.harness.task import Task
 from mpsampler.bench.harness.text import describe_result
-from mpsampler.bench.harness.usage import memory_bytes
+from mpsampler.bench.harness.usage import cpu_seconds, memory_bytes
 from mpsampler.bench.workloads.limit import BareLoop
 from mpsampler.ipc.memory.segments import Segment
 
@@ -42,6 +44,7 @@ def test_contenders_stay_alive_and_alternate_around_the_reference(tmp_path):
     assert (first.ratio.better, second.ratio.better) == ("higher", None)
 
 
+@pytest.mark.slow
 def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp_path):
     rows = measure(
         [
@@ -61,6 +64,7 @@ def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp
     assert "WARNING" in after
 
 
+@pytest.mark.slow
 def test_next_window_waits_for_work_that_outlasts_a_call(tmp_path, monkeypatch):
     # Long enough that a busy machine gives the straggler some CPU in every wait.
     monkeypatch.setattr("mpsampler.bench.harness.rounds._QUIET_SECONDS", 0.4)
@@ -91,6 +95,35 @@ def test_memory_counts_a_reserved_segment_once():
     segment = Segment.create(size)
     with open(os.dup(segment.fd), "wb"):
         assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
+
+
+def test_memory_counts_once_what_forked_processes_share():
+    size = 64 * 2**20
+
+    def fork_three_times(_):
+        for _ in range(3):
+            multiprocessing.get_context("fork").Process(target=signal.pause).start()
+
+    with BenchProcess(lambda: b"x" * size) as process:
+        process.receive()
+        alone = memory_bytes(process.processes())
+        process.send(fork_three_times)
+        process.receive()
+        assert len(process.processes()) == 4
+        assert size < alone < memory_bytes(process.processes()) < alone + size
+
+
+def test_busy_cores_are_computing_processes_that_end_with_the_block():
+    before = set(psutil.Process().children(recursive=True))
+    with busy_cores(2):
+        started = set(psutil.Process().children(recursive=True)) - before
+        spinning = [each for each in started if each.ppid() != os.getpid()]
+        assert len(spinning) == 2
+        for each in spinning:
+            used = cpu_seconds([each])
+            while cpu_seconds([each]) < used + 0.05:
+                time.sleep(0.01)
+    assert not any(each.is_running() for each in started)
 
 
 def test_process_of_a_killed_benchmark_ends_and_leaves_no_files(tmp_path):

@@ -37,11 +37,7 @@ class Change:
 
 def counterpart(baseline: Report, name: str, task: Task) -> Result | None:
     """The baseline's result for this workload in this layout, if it has a figure to compare."""
-    wanted = name, task.workers, task.envs_per_worker
-    for result in baseline.results:
-        if (result.name, result.workers, result.envs_per_worker) == wanted and result.guarded():
-            return result
-    return None
+    return next((old for old in baseline.results if old.is_of(name, task) and old.guarded()), None)
 
 
 def changes(before: Result, after: Result) -> list[Change]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import psutil
 
-import mpsampler as mps
+from mpsampler.bench.errors import BenchError, require
+from mpsampler.bench.harness.process import BenchProcess
+from mpsampler.ipc.process.resources import usable_cpus
 
-__all__ = ["hardware", "versions"]
+__all__ = ["gpu", "hardware", "versions"]
 
 
 def _processor() -> str:
@@ -21,10 +23,32 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def _name_of_gpu() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def gpu() -> str:
+    """The name of the CUDA device. Raises if torch can use none."""
+    require(["torch"])
+    # In another process, because CUDA would take GPU memory in this one for the whole run.
+    with BenchProcess(_name_of_gpu) as process:
+        process.receive()
+        process.send(str)
+        name: str = process.receive()
+    if not name:
+        raise BenchError(
+            f"--device cuda: torch {metadata.version('torch')} finds no CUDA device; it needs an "
+            "NVIDIA GPU, its driver and a CUDA build of torch. --device cpu runs without them"
+        )
+    return name
+
+
 def hardware() -> dict[str, str]:
     return {
         "processor": _processor(),
-        "cores": f"{mps.WorkerFactory().n_workers} usable cores",
+        "cores": f"{usable_cpus()} usable cores",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "system": f"{platform.system()} {platform.machine()}",
     }

@@ -21,6 +21,7 @@ import cloudpickle
 import psutil
 
 from mpsampler.bench.errors import BenchError
+from mpsampler.ipc.process.resources import allowed_cpus
 
 __all__ = ["BenchProcess", "shared_launchers"]
 
@@ -112,10 +113,13 @@ def _alive(process: psutil.Process) -> bool:
 class BenchProcess:
     """Starts a process that calls ``build()``. The first ``receive`` waits for that to finish.
 
-    ``imports`` names slow modules that it will need, and only saves time.
+    ``imports`` names slow modules that it will need, and only saves time. With ``cores``, it and
+    all that it starts may use only that many, where the system can confine a process.
     """
 
-    def __init__(self, build: Callable[[], Any], imports: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, build: Callable[[], Any], imports: tuple[str, ...] = (), cores: int | None = None
+    ) -> None:
         with contextlib.ExitStack() as stack:
             stack.enter_context(shared_launchers())
             if imports not in _launchers:
@@ -129,6 +133,8 @@ class BenchProcess:
             with theirs:
                 self._process = psutil.Process(self._launcher.fork(theirs.fileno(), self._scratch))
             self._resources = stack.pop_all()
+        if cores and (allowed := sorted(allowed_cpus())):
+            self._process.cpu_affinity(allowed[:cores])
         self.send(build)
 
     def send(self, request: Callable[..., Any]) -> None:

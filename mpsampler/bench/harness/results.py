@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from mpsampler.bench.harness.task import Task
+
 __all__ = ["Figure", "Report", "Result", "Row"]
 
 
@@ -51,6 +53,8 @@ class Row:
     details: dict[str, float] = field(default_factory=dict)
     not_run: str | None = None
     """The reason, for a peer that cannot run the workload."""
+    series: dict[str, list[float]] = field(default_factory=dict)
+    """Measurements other than the rate, in each round."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,14 @@ class Result:
     steps: int
     rows: list[Row]
     figures: list[Figure] = field(default_factory=list)
+    device: str | None = None
+    """Where the policy ran, in the workloads that follow ``--device``."""
+    turn_seconds: float = 0.5
+
+    def is_of(self, name: str | None, task: Task) -> bool:
+        """Whether it is of that workload, in the task's layout and on its device."""
+        ours = self.name, self.workers, self.envs_per_worker, self.device
+        return ours == (name, task.workers, task.envs_per_worker, task.device)
 
     def guarded(self) -> dict[str, Figure]:
         figures = [*(row.ratio for row in self.rows), *self.figures]

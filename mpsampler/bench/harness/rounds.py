@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from mpsampler.bench.harness.results import Figure, Row
 from mpsampler.bench.harness.runner import Runner, Window
 from mpsampler.bench.harness.usage import cpu_seconds, memory_bytes
 
-__all__ = ["WINDOW_SECONDS", "Contender", "measure"]
+__all__ = ["WINDOW_SECONDS", "Contender", "busy_cores", "measure"]
 
 WINDOW_SECONDS = 0.5
 _QUIET_SECONDS = 0.03
@@ -39,6 +40,8 @@ class Contender:
     watch_memory: bool = False
     imports: tuple[str, ...] = ()
     """Slow modules that it needs, to be imported once for the whole run."""
+    cores: int | None = None
+    """If set, all its processes share this many cores."""
 
 
 class _Running:
@@ -114,7 +117,9 @@ class _Running:
     def start(self, seconds: float) -> None:
         with self._noting_failure():
             contender = self.contender
-            self._drivers.extend(BenchProcess(each, contender.imports) for each in contender.builds)
+            self._drivers.extend(
+                BenchProcess(each, contender.imports, contender.cores) for each in contender.builds
+            )
             if contender.watch_memory:
                 self._start_watching_memory()
             else:
@@ -168,13 +173,42 @@ class _Running:
             **last.details,
             **self._details,
         }
+        series = {key: [w.details[key] for w in windows] for key in last.details}
+        series["parent_cpu_per_step"] = [w.cpu_seconds / max(w.steps, 1) for w in windows]
         return Row(
-            contender.name, contender.peer, self.rates, ratio, self._configuration, split, details
+            contender.name,
+            contender.peer,
+            self.rates,
+            ratio,
+            self._configuration,
+            split,
+            details,
+            series=series,
         )
 
     def close(self) -> None:
         while self._drivers:
             self._drivers.pop().close()
+
+
+def _start_spinning() -> threading.Thread:
+    def spin() -> None:
+        while True:
+            pass
+
+    # On a thread, so that the process still notices if the benchmark dies.
+    thread = threading.Thread(target=spin, daemon=True)
+    thread.start()
+    return thread
+
+
+@contextlib.contextmanager
+def busy_cores(count: int) -> Iterator[None]:
+    """Stand in for other programs, with ``count`` processes that compute without a pause."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(BenchProcess(_start_spinning)).receive()
+        yield
 
 
 def measure(

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import os
 import pickle
+import resource
 import shutil
 import signal
 import sys
@@ -71,6 +72,10 @@ def _fork(requests: Connection, scratch: Path) -> int:
 
 
 def _main(requests: Connection, modules: list[str]) -> None:
+    # On many cores, a peer with a process for each env needs thousands of descriptors.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     for module in modules:
         # A contender that needs a broken module imports it again, and reports the error.
         with contextlib.suppress(Exception):

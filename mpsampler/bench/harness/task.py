@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import gymnasium as gym
 from numpy.typing import NDArray
 
+from mpsampler.ipc.process.resources import usable_cpus
+
 __all__ = ["Array", "Env", "EnvFactory", "Policy", "PolicyFactory", "Space", "Task"]
 
 Array = NDArray[Any]
@@ -24,7 +26,8 @@ class Policy(Protocol):
     def set_param_values(self, params: Any, /) -> None: ...
 
 
-PolicyFactory = Callable[[Space, Space], Policy]
+PolicyFactory = Callable[..., Policy]
+"""Called with the observation space and the action space."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Task:
 
     env: EnvFactory
     policy: PolicyFactory
-    workers: int = 2
+    workers: int = field(default_factory=usable_cpus)
     envs_per_worker: int = 16
     steps: int = 8192
     """Steps that one call asks for."""
@@ -44,6 +47,8 @@ class Task:
     envpool_id: str | None = None
     """EnvPool's own implementation of ``env``, if it has one."""
     envpool_options: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    """If set, the policy runs in the caller, and ``policy`` takes this as its ``device``."""
 
     @property
     def total_envs(self) -> int:
@@ -66,4 +71,5 @@ class Task:
             return observations, actions
 
     def make_policy(self) -> Policy:
-        return self.policy(*self.spaces())
+        options = {"device": self.device} if self.device else {}
+        return self.policy(*self.spaces(), **options)

@@ -42,7 +42,8 @@ def _row_lines(row: Row, width: int) -> list[str]:
 
 
 def describe_layout(result: Result) -> str:
-    return f"{result.workers} x {result.envs_per_worker} envs, {result.steps:,} steps a call"
+    layout = f"{result.workers} x {result.envs_per_worker} envs, {result.steps:,} steps a call"
+    return f"{layout}, policy on {result.device}" if result.device else layout
 
 
 def describe_result(result: Result) -> str:

@@ -22,20 +22,22 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
 
 
 def memory_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Private resident memory, plus every page of every shared segment, counted once.
+    """Private memory, plus every page of every shared segment, counted once.
 
-    RSS counts a shared page once for each process, and PSS misses pages that are reserved but not
-    yet touched. A segment is an open file with no name, and its size on disk has neither fault.
+    A private page that forked processes still share is split between them. A segment is an open
+    file with no name. It counts by its size on disk, since PSS misses pages that are reserved but
+    not yet touched.
     """
-    if not Path("/proc/self/status").exists():
-        raise BenchError("measuring memory needs Linux's /proc")
+    own = Path("/proc/self/smaps_rollup")
+    if not own.exists() or "Pss_Anon:" not in own.read_text():
+        raise BenchError("measuring memory needs the /proc of Linux 5.3 or later")
     private = 0
     segments = {}
     for process in processes:
         folder = Path("/proc", str(process.pid))
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for line in (folder / "status").read_text().splitlines():
-                if line.startswith("RssAnon:"):
+            for line in (folder / "smaps_rollup").read_text().splitlines():
+                if line.startswith("Pss_Anon:"):
                     private += 1024 * int(line.split()[1])
             for descriptor in (folder / "fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):

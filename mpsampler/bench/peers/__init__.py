@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,6 +20,12 @@ class Peer:
     name: str
     package: str
     runner: str
+    in_extra: bool = True
+    """Whether the ``bench`` extra installs it. If not, it takes part only where it is found."""
+
+    @property
+    def takes_part(self) -> bool:
+        return self.in_extra or find_spec(self.package) is not None
 
     def build(self, task: Task, configuration: str = "", **fixed: Any) -> Runner:
         require([self.package])
@@ -41,5 +48,6 @@ PEERS = {
         Peer("SB3 SubprocVecEnv", "stable_baselines3", "with_sb3:Subproc"),
         Peer("TorchRL MultiSyncCollector", "torchrl", "with_torchrl:TorchRL"),
         Peer("Tianshou Collector", "tianshou", "with_tianshou:Tianshou"),
+        Peer("PufferLib", "pufferlib", "with_pufferlib:PufferLib", in_extra=False),
     ]
 }

@@ -14,6 +14,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.collectors import MultiSyncCollector
 from torchrl.envs import GymWrapper, SerialEnv
 
+from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness.task import EnvFactory, Policy, Task
 from mpsampler.bench.peers.base import PeerRunner
 
@@ -71,6 +72,8 @@ class TorchRL(PeerRunner):
         return {"batched_by": ["SyncVectorEnv", "SerialEnv"], "use_buffers": [True, False]}
 
     def __init__(self, task: Task, batched_by: str, use_buffers: bool) -> None:
+        if task.device:
+            raise BenchError("runs the policy in its workers, not in the caller")
         # TorchRL follows the global start method. Spawning would import it again for each trial.
         multiprocessing.set_start_method("fork", force=True)
         policy = task.make_policy()

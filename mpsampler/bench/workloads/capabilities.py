@@ -70,7 +70,18 @@ def _large_update_figures(rows: _Rows) -> list[Figure]:
 def _overlap(task: Task) -> list[Contender]:
     return [
         sampler("sequential", task, versus=None, runner=Learning, overlap=False),
-        sampler("submit", task, versus="sequential", target=1.8, runner=Learning, overlap=True),
+        sampler("submit", task, versus=None, runner=Learning, overlap=True),
+    ]
+
+
+def _overlap_figures(rows: _Rows) -> list[Figure]:
+    unit = "x sampling and learning in turn"
+    return [
+        Figure.of(
+            "submit", rows["submit"].series["gain"], unit=unit, at_least=1.8, better="higher"
+        ),
+        # Below 1 by as much as sampling is slower after a pause.
+        Figure.of("sequential", rows["sequential"].series["gain"], unit=unit),
     ]
 
 
@@ -191,7 +202,7 @@ def capability_workloads() -> list[Workload]:
         Workload(
             "large-update",
             "CartPole-v1, numpy MLP beside 100 MB of parameters",
-            replace(CARTPOLE, policy=LargePolicy),
+            replace(CARTPOLE, policy=LargePolicy, workers=2),
             _large_update,
             _large_update_figures,
             steps_per_env=2,
@@ -201,7 +212,9 @@ def capability_workloads() -> list[Workload]:
             "CartPole-v1, torch MLP, a learner that waits as long as sampling takes",
             CARTPOLE,
             _overlap,
+            _overlap_figures,
             needs=("torch",),
+            steps_per_env=256,
         ),
         Workload(
             "uneven",
@@ -234,7 +247,7 @@ def capability_workloads() -> list[Workload]:
         Workload(
             "memory",
             "the pixels workload, each batch held until the next arrives",
-            PIXELS,
+            replace(PIXELS, workers=2),
             _memory,
             _memory_figures,
             needs=("torch",),
@@ -246,5 +259,6 @@ def capability_workloads() -> list[Workload]:
             _scaling,
             _scaling_figures,
             needs=("torch",),
+            steps_per_env=256,
         ),
     ]

@@ -14,6 +14,7 @@ from mpsampler.bench.errors import BenchError, require
 from mpsampler.bench.harness.process import BenchProcess
 from mpsampler.bench.harness.rounds import Contender
 from mpsampler.bench.harness.task import Space, Task
+from mpsampler.bench.peers import PEERS
 from mpsampler.bench.workloads import envs
 from mpsampler.bench.workloads.standard import numpy_task
 from mpsampler.bench.workloads.workload import Workload, limit, sampler
@@ -152,7 +153,7 @@ def custom_workload(name: str, workers: int | None, envs_per_worker: int | None)
         found.policy_name,
         found.task(),
         _beside_one_process if found.random_actions else _beside_the_limit,
-        has_peers=not found.random_actions,
+        peers=() if found.random_actions else tuple(PEERS),
     ).laid_out(workers, found.num_envs or envs_per_worker)
     steps_per_env = found.steps_per_env(workload.task.workers, workload.task.envs_per_worker)
     return replace(workload, steps_per_env=steps_per_env).laid_out(None, None)

@@ -64,13 +64,14 @@ class PixelsEnv(_ConstantEnv):
 class SleepingEnv(_ConstantEnv):
     """Sleeps in each step, so that a few cores can stand in for many."""
 
-    def __init__(self, seconds: float = 0.001) -> None:
+    def __init__(self, seconds: float = 0.001, info: dict[str, float] | None = None) -> None:
         super().__init__(gym.spaces.Box(-1.0, 1.0, (4,), np.float32))
-        self._seconds = seconds
+        self._seconds, self._info = seconds, info or {}
 
     def step(self, action: Any) -> _Step:
         time.sleep(self._seconds)
-        return super().step(action)
+        observation, reward, terminated, truncated, _ = super().step(action)
+        return observation, reward, terminated, truncated, dict(self._info)
 
 
 class SlowCartPole(gym.Wrapper[Array, Any, Array, Any]):

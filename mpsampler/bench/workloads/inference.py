@@ -12,14 +12,14 @@ from mpsampler.bench.harness.task import Task
 from mpsampler.bench.harness.usage import memory_bytes
 from mpsampler.bench.workloads.envs import SlowCartPole
 from mpsampler.bench.workloads.policies import WaitingPolicy, torch_policy
-from mpsampler.bench.workloads.sampling import Sampling
+from mpsampler.bench.workloads.sampling import ParentInference, Sampling
 from mpsampler.bench.workloads.standard import CARTPOLE
-from mpsampler.bench.workloads.workload import Workload, limit, sampler
+from mpsampler.bench.workloads.workload import PARENT, Workload, limit, sampler
 
 __all__ = ["inference_workloads"]
 
 _STEP_SECONDS = 500e-6
-_PARENT, _WORKERS = 'inference="parent"', 'inference="workers"'
+_WORKERS = 'inference="workers"'
 
 
 class _StateDictSampling(Sampling):
@@ -27,16 +27,6 @@ class _StateDictSampling(Sampling):
 
     def collect(self) -> int:
         return self._obtain(self._policy.state_dict())
-
-
-class _OwnPolicySampling(Sampling):
-    """Lets the caller's own policy act, which needs no update."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(task, inference="parent")
-
-    def collect(self) -> int:
-        return self._obtain(None)
 
 
 class _LargeModelSampling(Sampling):
@@ -65,7 +55,7 @@ def _overlap(task: Task) -> list[Contender]:
     sequential = replace(limit(bare), name="sequential")
     return [
         sequential,
-        sampler(_PARENT, ours, versus=sequential.name, target=1.7, runner=_OwnPolicySampling),
+        sampler(PARENT, ours, versus=sequential.name, target=1.7, runner=ParentInference),
     ]
 
 
@@ -73,7 +63,7 @@ def _memory(task: Task) -> list[Contender]:
     ours = partial(sampler, task=task, versus=None, runner=_LargeModelSampling)
     return [
         replace(ours(name, inference=inference), watch_memory=True)
-        for name, inference in ((_PARENT, "parent"), (_WORKERS, "workers"))
+        for name, inference in ((PARENT, "parent"), (_WORKERS, "workers"))
     ]
 
 
@@ -86,7 +76,7 @@ def _memory_figures(rows: Mapping[str, Row]) -> list[Figure]:
                 f"{name}: all processes grow by",
                 [growth / row.details["model_bytes"]],
                 unit="x the model",
-                at_most=1.3 if name == _PARENT else None,
+                at_most=1.3 if name == PARENT else None,
                 better="lower",
             )
         )
@@ -117,11 +107,12 @@ def inference_workloads() -> list[Workload]:
             "CartPole-v1 at 500 us a step, a policy that waits as long as the envs take",
             Task(partial(SlowCartPole, _STEP_SECONDS), partial(WaitingPolicy, _STEP_SECONDS)),
             _overlap,
+            steps_per_env=256,
         ),
         Workload(
             "parent-memory",
             "CartPole-v1, a torch MLP of 400 MB",
-            replace(CARTPOLE, policy=partial(torch_policy, "LargeModel")),
+            replace(CARTPOLE, policy=partial(torch_policy, "LargeModel"), workers=2),
             _memory,
             _memory_figures,
             needs=("torch",),
@@ -133,5 +124,6 @@ def inference_workloads() -> list[Workload]:
             CARTPOLE,
             _actor_critic,
             needs=("torch",),
+            steps_per_env=256,
         ),
     ]

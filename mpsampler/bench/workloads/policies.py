@@ -5,11 +5,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
 import mpsampler as mps
 from mpsampler.bench.harness.task import Array, Policy, Space
 
-__all__ = ["LargePolicy", "WaitingPolicy", "numpy_mlp", "torch_policy"]
+__all__ = ["FixedActions", "LargePolicy", "WaitingPolicy", "numpy_mlp", "torch_policy"]
 
 
 def numpy_mlp(observation_space: Space, action_space: Space) -> Policy:
@@ -20,6 +21,32 @@ def torch_policy(name: str, observation_space: Space, action_space: Space, **opt
     """Build the policy of that name in the module ``torch_policy``."""
     build = resolve_name(f"mpsampler.bench.workloads.torch_policy:{name}")
     return build(observation_space, action_space, **options)
+
+
+class FixedActions:
+    """Goes round a few batches of random actions, so that choosing them costs next to nothing."""
+
+    _BATCHES = 61
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self._action_space = action_space
+        self._batches: dict[int, list[Array]] = {}
+        self._calls = 0
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Array]]:
+        size = len(observations)
+        if size not in self._batches:
+            space = batch_space(self._action_space, size)
+            space.seed(0)
+            self._batches[size] = [space.sample() for _ in range(self._BATCHES)]
+        self._calls += 1
+        return self._batches[size][self._calls % self._BATCHES], {}
+
+    def get_param_values(self) -> None:
+        return None
+
+    def set_param_values(self, params: None) -> None:
+        pass
 
 
 class WaitingPolicy(mps.MLPPolicy):

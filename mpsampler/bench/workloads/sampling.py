@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mpsampler as mps
@@ -10,7 +11,14 @@ from mpsampler.bench.harness.runner import Runner, Window
 from mpsampler.bench.harness.task import Task
 from mpsampler.data.multi_agent import env_steps_of
 
-__all__ = ["CountedSampling", "Learning", "Sampling", "SamplingWithoutUpdates", "Streaming"]
+__all__ = [
+    "CountedSampling",
+    "Learning",
+    "ParentInference",
+    "Sampling",
+    "SamplingWithoutUpdates",
+    "Streaming",
+]
 
 _PHASES = ("env", "policy", "update", "transport", "idle")
 
@@ -60,6 +68,16 @@ class Sampling(Runner):
             "queue_bytes": stats.queue_bytes,
             "segments_allocated": stats.segments_allocated,
         }
+
+
+class ParentInference(Sampling):
+    """Lets the caller's own policy act, which needs no update."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task, inference="parent")
+
+    def collect(self) -> int:
+        return self._obtain(None)
 
 
 class SamplingWithoutUpdates(Sampling):
@@ -132,6 +150,17 @@ class Learning(Sampling):
             super().collect()
             times.append(time.monotonic() - start)
         self._wait = statistics.median(times)
+
+    def window(self, start: float, seconds: float) -> Window:
+        """Also notes the gain over a loop that would sample and then learn, each for the wait.
+
+        Every call lasts at least the wait, so the gain is at most 2. A ratio to another runner
+        has no such bound: that one has a wait of its own, and its workers start each call from
+        cores that have been idle.
+        """
+        window = super().window(start, seconds)
+        gain = 2 * self._wait * window.calls / window.seconds
+        return replace(window, details={**window.details, "gain": gain})
 
     def collect(self) -> int:
         if not self._overlap:

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from mpsampler.bench.errors import BenchError, require
 from mpsampler.bench.harness.results import Report
+from mpsampler.bench.workloads.caller import caller_workloads
 from mpsampler.bench.workloads.capabilities import capability_workloads
 from mpsampler.bench.workloads.custom import custom_workload
 from mpsampler.bench.workloads.inference import inference_workloads
+from mpsampler.bench.workloads.many_cores import many_core_workloads
 from mpsampler.bench.workloads.standard import standard_workloads
 from mpsampler.bench.workloads.vector_env import vector_env_workloads
 from mpsampler.bench.workloads.workload import Workload
@@ -20,15 +22,19 @@ WORKLOADS = {
     for group in (
         standard_workloads,
         vector_env_workloads,
+        caller_workloads,
         inference_workloads,
+        many_core_workloads,
         capability_workloads,
     )
     for workload in group()
 }
 
 
-def _matching(pattern: str) -> list[str]:
-    names = fnmatch.filter(WORKLOADS, "*" if pattern == "all" else pattern)
+def _matching(pattern: str, device: str | None) -> list[str]:
+    if pattern == "all":
+        return [name for name, each in WORKLOADS.items() if device or not each.task.device]
+    names = fnmatch.filter(WORKLOADS, pattern)
     if not names:
         raise BenchError(f"there is no workload {pattern!r}; choose from {', '.join(WORKLOADS)}")
     return names
@@ -40,6 +46,9 @@ def select(
     workers: int | None,
     envs_per_worker: int | None,
     baseline: Report | None,
+    *,
+    device: str | None = None,
+    sweep: bool = False,
 ) -> list[Workload]:
     """What is not given comes from the baseline, and failing that from the defaults.
 
@@ -53,12 +62,23 @@ def select(
         old = earlier[name]
         return workers or max(1, old.workers), envs_per_worker or max(1, old.envs_per_worker)
 
-    names = [name for pattern in names for name in _matching(pattern)]
+    def placed(workload: Workload) -> Workload:
+        if not workload.task.device:
+            return workload
+        old = earlier[workload.name].device if workload.name in earlier else None
+        return replace(workload, task=replace(workload.task, device=device or old or "cpu"))
+
+    names = [name for pattern in names for name in _matching(pattern, device)]
     if not names and env_id is None:
-        names = [name for name in earlier if name in WORKLOADS] if baseline else ["default"]
-    workloads = [WORKLOADS[name].laid_out(*layout(name)) for name in dict.fromkeys(names)]
+        if baseline:
+            names = [name for name in earlier if name in WORKLOADS]
+        else:
+            names = _matching("device-*" if device else "default", device)
+    workloads = [placed(WORKLOADS[name].laid_out(*layout(name))) for name in dict.fromkeys(names)]
+    if device and not any(workload.task.device for workload in workloads):
+        raise BenchError("--device applies to the workloads 'device-*', and none of them is chosen")
     if {"default", "cartpole"} <= set(names):  # the peers need not run CartPole twice
-        workloads = [replace(w, has_peers=False) if w.name == "default" else w for w in workloads]
+        workloads = [replace(w, peers=()) if w.name == "default" else w for w in workloads]
     for workload in workloads:
         try:
             require(workload.needs)
@@ -66,4 +86,9 @@ def select(
             raise BenchError(f"workload {workload.name} {error}") from None
     if env_id is not None:
         workloads.append(custom_workload(env_id, *layout(env_id)))
-    return workloads
+    if sweep:
+        workloads = [
+            w if w.sweeps else replace(w, name=f"{w.name} by workers", sweeps=True)
+            for w in workloads
+        ]
+    return [run for workload in workloads for run in workload.runs()]

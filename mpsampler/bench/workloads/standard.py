@@ -1,19 +1,29 @@
 """The workloads that set plain sampling against the limit, and against the peers."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import mpsampler as mps
 from mpsampler.bench.harness.results import Figure, Row
 from mpsampler.bench.harness.rounds import Contender
 from mpsampler.bench.harness.task import PolicyFactory, Task
+from mpsampler.bench.peers import PEERS
 from mpsampler.bench.workloads import envs
 from mpsampler.bench.workloads.policies import numpy_mlp, torch_policy
 from mpsampler.bench.workloads.sampling import Streaming
 from mpsampler.bench.workloads.workload import Workload, limit, sampler
 
-__all__ = ["CARTPOLE", "CHEETAH", "PIXELS", "PONG", "numpy_task", "standard_workloads"]
+__all__ = [
+    "CARTPOLE",
+    "CHEETAH",
+    "ENVS",
+    "PIXELS",
+    "PONG",
+    "numpy_task",
+    "on_env",
+    "standard_workloads",
+]
 
 
 def _torch(network: str) -> PolicyFactory:
@@ -30,15 +40,45 @@ PIXELS = Task(envs.PixelsEnv, _torch("corner"))
 PONG = Task(
     envs.make_pong,
     _torch("cnn"),
-    steps=1024,
     envpool_id="Pong-v5",
     envpool_options={"repeat_action_probability": 0.25, "use_fire_reset": False},
 )
 
 
+@dataclass(frozen=True)
+class StandardEnv:
+    task: Task
+    needs: tuple[str, ...] = ()
+    steps_per_env: int = 256
+
+
+ENVS = {
+    "cartpole": StandardEnv(CARTPOLE),
+    "cheetah": StandardEnv(CHEETAH, ("mujoco",)),
+    "pixels": StandardEnv(PIXELS),
+    "pong": StandardEnv(PONG, ("ale_py", "cv2"), steps_per_env=32),
+}
+# On many cores, larger calls would fill the memory with frames, and take the slowest peers minutes.
+_MOST_STEPS = 32_768
+
+
+def on_env(
+    env: str, name: str, summary: str, contenders: Callable[[Task], list[Contender]], **fields: Any
+) -> Workload:
+    """A workload on one of ``ENVS``, by default with its torch policy and its size of call."""
+    standard = ENVS[env]
+    defaults: dict[str, Any] = {
+        "task": standard.task,
+        "needs": ("torch", *standard.needs),
+        "steps_per_env": standard.steps_per_env,
+        "most_steps": _MOST_STEPS,
+    }
+    return Workload(name, summary, contenders=contenders, **defaults | fields)
+
+
 def numpy_task(env_id: str) -> Task:
-    """The numpy policy on every core, as a new user would run it."""
-    return replace(_gymnasium_task(env_id), policy=numpy_mlp, workers=mps.WorkerFactory().n_workers)
+    """The numpy policy, as a new user would run it."""
+    return replace(_gymnasium_task(env_id), policy=numpy_mlp)
 
 
 def _both_kinds(
@@ -79,10 +119,11 @@ def _idle_figures(rows: Mapping[str, Row]) -> list[Figure]:
 
 
 def _ways_of_calling(
-    name: str, task: Task, *, one_worker: float, small_calls: float, stream: float
+    name: str, *, one_worker: float, small_calls: float, stream: float
 ) -> list[Workload]:
     """The workload called ``name`` in three more forms, each with its target."""
-    workload = partial(Workload, needs=("torch", "mujoco") if task is CHEETAH else ("torch",))
+    task = ENVS[name].task
+    workload = partial(Workload, needs=("torch", *ENVS[name].needs))
     return [
         workload(
             f"one-worker-{name}",
@@ -98,7 +139,7 @@ def _ways_of_calling(
             task,
             partial(_fragments, small_calls),
             _idle_figures,
-            has_peers=task is CARTPOLE,
+            peers=tuple(PEERS) if task is CARTPOLE else (),
             steps_per_env=1,
         ),
         workload(
@@ -111,44 +152,36 @@ def _ways_of_calling(
 
 
 def standard_workloads() -> list[Workload]:
-    with_peers = partial(Workload, has_peers=True)
+    with_peers = partial(on_env, peers=tuple(PEERS))
     return [
         with_peers(
+            "cartpole",
             "default",
             "CartPole-v1, numpy MLP",
-            numpy_task("CartPole-v1"),
             _both_kinds,
-            steps_per_env=256,
+            task=numpy_task("CartPole-v1"),
+            needs=(),
         ),
         with_peers(
             "cartpole",
+            "cartpole",
             "CartPole-v1, torch MLP",
-            CARTPOLE,
             partial(_both_kinds, fragments=0.85, episodes=0.70),
-            needs=("torch",),
         ),
         with_peers(
             "cheetah",
+            "cheetah",
             "HalfCheetah-v5, torch MLP; whole episodes at 1,000 steps an env",
-            CHEETAH,
             partial(_both_kinds, fragments=0.93, episodes=0.90, episode_length=1000),
-            needs=("torch", "mujoco"),
         ),
         with_peers(
             "pixels",
+            "pixels",
             "(4, 84, 84) frames at almost no cost, torch MLP on 64 pixels",
-            PIXELS,
             partial(_both_kinds, fragments=0.75, episodes=0.55),
-            needs=("torch",),
         ),
-        with_peers(
-            "pong",
-            "ALE/Pong-v5 with the usual preprocessing, torch CNN",
-            PONG,
-            _pong,
-            needs=("torch", "ale_py", "cv2"),
-        ),
-        *_ways_of_calling("cartpole", CARTPOLE, one_worker=0.88, small_calls=0.40, stream=0.85),
-        *_ways_of_calling("cheetah", CHEETAH, one_worker=0.95, small_calls=0.65, stream=0.93),
-        *_ways_of_calling("pixels", PIXELS, one_worker=0.80, small_calls=0.25, stream=0.75),
+        with_peers("pong", "pong", "ALE/Pong-v5 with the usual preprocessing, torch CNN", _pong),
+        *_ways_of_calling("cartpole", one_worker=0.88, small_calls=0.40, stream=0.85),
+        *_ways_of_calling("cheetah", one_worker=0.95, small_calls=0.65, stream=0.93),
+        *_ways_of_calling("pixels", one_worker=0.80, small_calls=0.25, stream=0.75),
     ]

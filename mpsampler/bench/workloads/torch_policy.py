@@ -10,7 +10,14 @@ from torch import nn
 
 from mpsampler.bench.harness.task import Array, Space
 
-__all__ = ["LargeModel", "TorchPolicy", "TorchPolicyWithCritic", "actor_critic_policy"]
+__all__ = [
+    "Actor",
+    "ActorOnDevice",
+    "LargeModel",
+    "TorchPolicy",
+    "TorchPolicyWithCritic",
+    "actor_critic_policy",
+]
 
 _ACTION_STD = 0.5
 
@@ -36,6 +43,14 @@ def _layers(network: str, shape: tuple[int, ...], outputs: int) -> list[nn.Modul
         return _mlp(math.prod(shape), outputs)
     if network == "corner":
         return [_Corner(), *_mlp(64, outputs)]
+    if network == "nature":
+        return [
+            _Scale(),
+            *(nn.Conv2d(shape[0], 32, 8, stride=4), nn.ReLU()),
+            *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
+            *(nn.Conv2d(64, 64, 3), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, outputs)),
+        ]
     return [
         _Scale(),
         *(nn.Conv2d(shape[0], 16, 8, stride=4), nn.ReLU()),
@@ -102,6 +117,42 @@ class TorchPolicyWithCritic(TorchPolicy):
             inputs = torch.from_numpy(observations)
             actions = torch.multinomial(self._net(inputs).softmax(1), 1)
             return actions.numpy()[:, 0], {"value": self._critic(inputs).numpy()}
+
+
+class Actor(nn.Module):
+    """Samples actions on ``device``, from the Nature CNN for frames and from the MLP otherwise."""
+
+    def __init__(self, observation_space: Space, action_space: Space, device: str) -> None:
+        super().__init__()
+        network = "nature" if len(observation_space.shape or ()) == 3 else "mlp"
+        self.net = _network(network, observation_space, gym.spaces.flatdim(action_space))
+        self._discrete = isinstance(action_space, gym.spaces.Discrete)
+        self.to(device).eval()
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = self.net(observations.float())
+        if self._discrete:
+            # Gumbel-max, since multinomial checks its input, which waits for the device.
+            return (outputs - torch.empty_like(outputs).exponential_().log()).argmax(1)
+        return (outputs + _ACTION_STD * torch.randn_like(outputs)).clamp(-1, 1)
+
+
+class ActorOnDevice:
+    """``Actor`` for a loop that has arrays. It is the learner's own, and so needs no updates."""
+
+    def __init__(self, observation_space: Space, action_space: Space, device: str) -> None:
+        self._actor, self._device = Actor(observation_space, action_space, device), device
+
+    def get_actions(self, observations: Array) -> tuple[Array, dict[str, Any]]:
+        with torch.inference_mode():
+            actions = self._actor(torch.from_numpy(observations).to(self._device))
+            return actions.cpu().numpy(), {}
+
+    def get_param_values(self) -> None:
+        return None
+
+    def set_param_values(self, params: None) -> None:
+        pass
 
 
 def actor_critic_policy(observation_space: Space, action_space: Space, *, critic: bool) -> Any:
