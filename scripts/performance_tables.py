@@ -1,11 +1,12 @@
-"""Write the benchmark's results into docs/performance.rst, its plot, and README.rst.
+"""Write the benchmark's results into docs/performance.rst, its plot, README.rst and the baseline.
 
 \b
-    python -m mpsampler.bench --workload all --peers --rounds 3 --json results.json
+    python -m mpsampler.bench --workload all --peers --json results.json
     python scripts/performance_tables.py results.json
 
-Only the text between ".. begin NAME" and ".. end NAME" is replaced. If several files hold a
-figure, the last one wins. So a short run with the peers can be followed by a longer one without.
+Only the text between ".. begin NAME" and ".. end NAME" is replaced, and what was not measured
+becomes "n/a". If several files hold a figure, the last one wins. So a short run with the peers can
+be followed by a longer one without.
 """
 
 import re
@@ -13,6 +14,7 @@ import statistics
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -20,14 +22,25 @@ import click
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness import storage
 from mpsampler.bench.harness.plot import plot
-from mpsampler.bench.harness.results import Report, Row
+from mpsampler.bench.harness.results import Report, Result, Row
 from mpsampler.bench.peers import PEERS
+from mpsampler.bench.workloads.caller import BARE_ENVS
 from mpsampler.bench.workloads.selection import WORKLOADS
+from mpsampler.bench.workloads.workload import PARENT, VECTOR_ENV
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVS = ["cartpole", "cheetah", "pixels", "pong"]
 SYNC, ASYNC = "gymnasium SyncVectorEnv", "gymnasium AsyncVectorEnv"
-VECTOR_ENV = "MultiprocessingVectorEnv"
+BASELINE = [
+    "default",
+    "cartpole",
+    "cheetah",
+    "pixels",
+    "small-calls",
+    "uneven",
+    "fixed-cartpole",
+    "caller-cpu",
+]
 ABSENT = "n/a"
 
 
@@ -37,9 +50,12 @@ class Results:
     def __init__(self, reports: Sequence[Report]) -> None:
         self.all = [result for report in reports for result in report.results]
         self.by_name = {result.name: result for result in self.all}
+        self.quoted: set[str] = set()
+        """The workloads that have been asked for."""
 
     def row(self, workload: str, name: str, beside: str | None = None) -> Row | None:
         """From the latest run of the workload that has it, and has the row ``beside`` too."""
+        self.quoted.add(workload)
         for result in reversed(self.all):
             rows = {row.name: row for row in result.rows if row.rates}
             if result.name == workload and {name, beside or name} <= rows.keys():
@@ -67,8 +83,30 @@ class Results:
         return f"{1000 * row.details['call_seconds']:.0f}" if row else ABSENT
 
     def figure(self, workload: str, start: str, digits: int = 2) -> str:
+        self.quoted.add(workload)
         figures = self.by_name[workload].figures if workload in self.by_name else []
-        return next((f"{f.median:.{digits}f}" for f in figures if f.name.startswith(start)), ABSENT)
+        found = (f"{f.median:,.{digits}f}" for f in figures if f.name.startswith(start))
+        return next(found, ABSENT)
+
+    def size(self, workload: str, field: str) -> str:
+        result = self.by_name.get(workload)
+        return f"{getattr(result, field):,}" if result else ABSENT
+
+    def envs(self, workload: str) -> str:
+        result = self.by_name.get(workload)
+        return f"{result.workers} x {result.envs_per_worker}" if result else ABSENT
+
+    def sweep(self) -> list[Result]:
+        """The latest run at each number of workers."""
+        self.quoted.add("workers")
+        latest = {result.workers: result for result in self.all if result.name == "workers"}
+        return [latest[workers] for workers in sorted(latest)]
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text, 100, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
 
 
 def table(*rows: Sequence[str]) -> str:
@@ -84,23 +122,30 @@ def across(label: str, cell: Callable[..., str], workload: str, *rows: str) -> l
     return [label, *(cell(name, *rows) for name in names)]
 
 
-def machine(report: Report, results: Results) -> str:
-    counts = {len(row.rates) for result in results.all for row in result.rows} - {0}
-    rounds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+def span(values: set[float]) -> str:
+    return " to ".join(f"{value:g}" for value in sorted({min(values), max(values)}))
+
+
+def machine(report: Report, r: Results) -> str:
+    rounds = span({len(row.rates) for result in r.all for row in result.rows} - {0})
+    seconds = span({result.turn_seconds for result in r.all})
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    hardware = ", ".join(report.hardware.values())
-    text = f"The figures are medians of {rounds} rounds on an idle machine ({hardware}), "
-    return textwrap.fill(f"{text}with {versions}.", 100, break_on_hyphens=False)
+    return paragraph(
+        f"The figures are medians of {rounds} rounds, with turns of {seconds} s, on an idle "
+        f"machine ({', '.join(report.hardware.values())}), with {versions}."
+    )
 
 
 def sampler_table(r: Results) -> str:
     return table(
         ["Share of the limit", *ENVS],
+        across("Workers x envs in each", r.envs, "{}"),
+        across("Steps a call", r.size, "{}", "steps"),
         across("The limit, in steps/s", r.rate, "{}", "limit"),
         across("Fragments", r.ratio, "{}", "fragments"),
         across("Fragments, on ALE's vector env", r.ratio, "{}", "fragments, ALE's vector env"),
         across("Whole episodes", r.ratio, "{}", "whole episodes"),
-        across("``stream``, 2,048 steps a batch", r.ratio, "stream-{}", "stream"),
+        across("``stream``", r.ratio, "stream-{}", "stream"),
         across("One step of each env a call", r.ratio, "small-calls-{}", "fragments"),
         across("One worker, beside one bare loop", r.ratio, "one-worker-{}", "fragments"),
     )
@@ -108,6 +153,7 @@ def sampler_table(r: Results) -> str:
 
 def peers_table(r: Results) -> str:
     rows = [[*across(p, r.ratio, "{}", p), r.ratio("small-calls", p)] for p in PEERS]
+    rows = [row for row in rows if set(row[1:]) != {ABSENT}] or [[ABSENT] * len(rows[0])]
     header = ["Share of the limit", *ENVS, "cartpole, one step a call"]
     width = len(header) - all(row[-1] == ABSENT for row in rows)
     return table(*(row[:width] for row in [header, *rows]))
@@ -122,6 +168,59 @@ def vector_env_table(r: Results) -> str:
     )
 
 
+def fixed_table(r: Results) -> str:
+    rows = [
+        ["Fixed actions", *ENVS],
+        across("Bare env loops, in steps/s", r.rate, "fixed-{}", BARE_ENVS),
+        across("``step``, as a share of those", r.ratio, "fixed-{}", VECTOR_ENV),
+        across(f"``{PARENT}``, as a share of those", r.ratio, "fixed-{}", PARENT),
+        across(
+            "``recv`` of half the envs, as a multiple of ``step``",
+            r.ratio,
+            "fixed-{}",
+            "recv and send",
+        ),
+    ]
+    return table(*(row[:-1] for row in rows))  # there is none for Pong
+
+
+def device_table(r: Results) -> str:
+    devices = {result.device for result in r.by_name.values() if result.device}
+    rows = [
+        across(label, r.ratio, "device-{}", label.strip("`"))
+        for label in (f"``{PARENT}``", f"``{VECTOR_ENV}``", *PEERS)
+    ]
+    if not devices:
+        return "Nothing has been measured on a GPU."
+    return table(
+        [f"Share of bare env loops, policy on {' or '.join(sorted(devices))}", *ENVS],
+        *(row for row in rows if set(row[1:]) != {ABSENT}),
+    )
+
+
+def many_workers(r: Results) -> str:
+    cpu, start = partial(r.figure, "caller-cpu", digits=1), partial(r.figure, "start-up", digits=1)
+    sentences = {
+        "caller-cpu": f"With {r.size('caller-cpu', 'workers')} workers whose envs sleep, a step of "
+        f"the vector env takes {cpu(VECTOR_ENV)} times the caller's CPU of a bare exchange, which "
+        f"is one byte to each process and one back. With ``{PARENT}`` it takes {cpu(PARENT)} "
+        "times. This work is not shared out, so it bounds what more cores can give.",
+        "many-workers": "With envs that sleep 1 ms a step, a sampler's "
+        f"{r.size('many-workers', 'workers')} workers each reach "
+        f"{r.ratio('many-workers', 'all workers')} of the rate of one alone. The caller uses "
+        f"{r.figure('many-workers', 'parent', 1)}% of a core.",
+        "start-up": f"{r.size('start-up', 'workers')} workers with a torch policy give their first "
+        f"batch after {start('all workers take')} s, which is {start('time')} times as long as one "
+        "takes. The processes that the sampler starts hold "
+        f"{start('all workers hold', digits=0)} MB, {start('memory')} times as much as for one.",
+        "busy-*": "While other programs keep every core busy, the vector env has "
+        f"{r.figure('busy-cartpole', VECTOR_ENV)} times the speed of the faster of gymnasium's two "
+        f"on cartpole, and {r.figure('busy-cheetah', VECTOR_ENV)} times on cheetah. The actions "
+        "are fixed.",
+    }
+    return definitions(sentences)
+
+
 def envpool_table(r: Results) -> str:
     workloads = ["vector-32", "vector-512", "vector-cheetah"]
     rows = {
@@ -130,20 +229,35 @@ def envpool_table(r: Results) -> str:
         "EnvPool, synchronous": "EnvPool (synchronous)",
     }
     return table(
-        ["Multiple of EnvPool with two threads", *workloads],
+        ["Multiple of EnvPool", *workloads],
+        ["Workers x envs in each", *map(r.envs, workloads)],
         *([label, *(r.ratio(each, row) for each in workloads)] for label, row in rows.items()),
     )
 
 
+def definitions(sentences: dict[str, str]) -> str:
+    return "\n\n".join(f"``{name}``\n{paragraph(text, '    ')}" for name, text in sentences.items())
+
+
+def in_general(result: Result) -> str:
+    """The ratios and figures of a workload that has no table or sentence of its own."""
+    ratios = [row.ratio for row in result.rows if row.ratio]
+    parts = [f"{each.name}: {each.median:.2f} times {each.unit}" for each in ratios]
+    parts += [f"{each.name}: {each.median:.2f} {each.unit}" for each in result.figures]
+    return f"{result.summary}. {'; '.join(parts)}."
+
+
 def other_workloads(r: Results) -> str:
-    parent, workers = 'inference="parent"', 'inference="workers"'
+    """Call it last: it takes the workloads that nothing else has quoted."""
+    parent, workers = PARENT, 'inference="workers"'
     sentences = {
         "first-ready": "Eight envs sleep 1 ms a step, except one that sleeps 4 ms. Taking the "
         f"first four that are ready gives {r.ratio('first-ready', 'recv and send')} times the "
         "steps of waiting for all, and taking the first two gives "
         f"{r.ratio('first-ready', 'in batches of a quarter')} times.",
         "overlap": "A learner waits as long as sampling takes. With ``submit`` the loop is "
-        f"{r.ratio('overlap', 'submit')} times as fast as with ``obtain_samples``.",
+        f"{r.figure('overlap', 'submit')} times as fast as doing the two in turn, "
+        "where 2 is the most.",
         "parent-overlap": f"A policy waits as long as the envs take. ``{parent}`` is "
         f"{r.ratio('parent-overlap', parent)} times as fast as bare loops that wait and step in "
         "turn.",
@@ -158,9 +272,6 @@ def other_workloads(r: Results) -> str:
         f"{r.ratio('uneven', 'balanced, fragments')} of the limit with fragments and "
         f"{r.ratio('uneven', 'balanced, whole episodes')} with whole episodes. Fixed quotas reach "
         f"{r.ratio('uneven', 'fixed, whole episodes')} with whole episodes.",
-        "many-workers": "With envs that sleep 1 ms a step, 32 workers reach "
-        f"{r.ratio('many-workers', 'all workers')} of 32 times the rate of one. The parent uses "
-        f"{r.figure('many-workers', 'parent', 1)}% of a core.",
         "multi-agent": "On MPE's simple_spread, fragments reach "
         f"{r.ratio('multi-agent', 'fragments')} of the limit, and whole episodes "
         f"{r.ratio('multi-agent', 'whole episodes')}.",
@@ -173,14 +284,20 @@ def other_workloads(r: Results) -> str:
         f"idle with fragments, and at {r.figure('memory', 'whole')} with whole episodes. That "
         "includes the previous batch, which the caller still holds.",
     }
-    wrap = textwrap.TextWrapper(100, "    ", "    ", break_on_hyphens=False).fill
-    measured = [name for name in sentences if name in r.by_name]
-    return "\n\n".join(f"``{name}``\n{wrap(sentences[name])}" for name in measured)
+    rest = [name for name in WORKLOADS if name in r.by_name and name not in {"default", *r.quoted}]
+    return definitions(sentences | {name: in_general(r.by_name[name]) for name in rest})
 
 
-def headline_table(r: Results) -> str:
+def headline(report: Report, r: Results) -> str:
     others = [peer for peer in PEERS if peer not in (SYNC, "EnvPool")]
-    return table(
+    ran = [peer.split()[0] for peer in others if any(r.row(env, peer) for env in ENVS)]
+    introduction = paragraph(
+        "This table compares steps per second with gymnasium's ``SyncVectorEnv``, on "
+        f"{report.hardware.get('cores', ABSENT)}, with {r.size('cartpole', 'envs_per_worker')} "
+        "envs for each worker and a small torch policy. "
+        f"The other Python samplers are those of {', '.join(dict.fromkeys(ran)) or ABSENT}."
+    )
+    return f"{introduction}\n\n" + table(
         ["Multiple of ``SyncVectorEnv``", "CartPole", "HalfCheetah", "Cheap frames", "Pong"],
         across("``MultiprocessingSampler``", r.best_over_sync, "{}", "fragments"),
         across(f"``{VECTOR_ENV}``", r.best_over_sync, "vector-env-{}", VECTOR_ENV),
@@ -189,14 +306,14 @@ def headline_table(r: Results) -> str:
     )
 
 
-def fill(page: Path, blocks: dict[str, str]) -> None:
+def filled(page: Path, blocks: dict[str, str]) -> str:
     text = page.read_text()
     for name, block in blocks.items():
         found = re.search(rf"^\.\. begin {name}\n(.*)^\.\. end {name}$", text, re.M | re.S)
         if not found:
             raise click.ClickException(f'{page} lacks ".. begin {name}" or ".. end {name}".')
         text = f"{text[: found.start(1)]}\n{block}\n\n{text[found.end(1) :]}"
-    page.write_text(text)
+    return text
 
 
 def draw(report: Report, results: Results, path: Path) -> None:
@@ -206,8 +323,23 @@ def draw(report: Report, results: Results, path: Path) -> None:
     runs = [[run for run in reversed(results.all) if run.name == name] for name in ENVS]
     shown = [max(own, key=lambda run: len(run.rows)) for own in runs if own]  # the one with peers
     shown = [replace(result, rows=list(map(without_target, result.rows))) for result in shown]
-    if shown:
-        plot(replace(report, results=shown), path)
+    if len(sweep := results.sweep()) > 1:
+        shown += sweep
+    if not shown:
+        raise click.ClickException("These results lack the main workloads: run --workload all.")
+    plot(replace(report, results=shown), path)
+
+
+def baseline(report: Report, results: Results) -> Report:
+    """The workloads that ``pytest -m bench`` runs, which it does without the peers."""
+    kept = [results.by_name[name] for name in BASELINE if name in results.by_name]
+    return replace(
+        report,
+        results=[
+            replace(result, rows=[replace(row, series={}) for row in result.rows if not row.peer])
+            for result in kept
+        ],
+    )
 
 
 @click.command(help=__doc__)
@@ -218,22 +350,32 @@ def main(paths: tuple[Path, ...], root: Path) -> None:
         reports = [storage.load(path) for path in paths]
     except BenchError as error:
         raise click.ClickException(str(error)) from None
-    if any(report.hardware != reports[0].hardware for report in reports):
+    # Only a run that uses the GPU names it.
+    hardware = {key: value for report in reports for key, value in report.hardware.items()}
+    if not all(report.hardware.items() <= hardware.items() for report in reports):
         raise click.ClickException("These results come from different machines.")
-    results = Results(reports)
+    versions = {key: value for report in reports for key, value in report.versions.items()}
+    report, results = Report(hardware, versions, []), Results(reports)
+    draw(report, results, root / "docs/performance.png")
     blocks = {
-        "machine": machine(reports[-1], results),
+        "machine": machine(report, results),
         "sampler": sampler_table(results),
         "peers": peers_table(results),
         "vector-env": vector_env_table(results),
+        "fixed": fixed_table(results),
+        "device": device_table(results),
+        "many": many_workers(results),
         "envpool": envpool_table(results),
         "others": other_workloads(results),
     }
-    fill(root / "docs/performance.rst", blocks)
-    fill(root / "README.rst", {"headline": headline_table(results)})
-    draw(reports[-1], results, root / "docs/performance.png")
-    # The page shows nothing of the default workload.
-    if missing := [name for name in WORKLOADS if name not in {"default", *results.by_name}]:
+    pages = {"docs/performance.rst": blocks, "README.rst": {"headline": headline(report, results)}}
+    texts = {root / name: filled(root / name, own) for name, own in pages.items()}
+    for page, text in texts.items():
+        page.write_text(text)
+    if (renewed := baseline(report, results)).results:
+        storage.save(renewed, root / "tests/bench/baseline.json")
+    wanted = [name for name, workload in WORKLOADS.items() if not workload.task.device]
+    if missing := [name for name in wanted if name not in results.by_name]:
         click.echo(f"Not measured: {', '.join(missing)}", err=True)
 
 

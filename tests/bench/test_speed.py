@@ -1,6 +1,6 @@
 """Measured speed against the committed baseline: ``pytest -m bench``, on an idle machine.
 
-To renew the baseline, with the workloads that it already holds::
+scripts/performance_tables.py renews the baseline from a run of everything. To renew it alone::
 
     python -m mpsampler.bench --compare tests/bench/baseline.json --json tests/bench/baseline.json
 """

@@ -68,7 +68,9 @@ def test_stream_counts_no_step_from_outside_its_window(tmp_path):
 @pytest.mark.parametrize(
     ("name", "ours", "reference"),
     [
-        ("vector-env-cartpole", "MultiprocessingVectorEnv", "gymnasium SyncVectorEnv"),
+        pytest.param(
+            "vector-env-cartpole", VECTOR_ENV, "gymnasium SyncVectorEnv", marks=pytest.mark.slow
+        ),
         ("first-ready", "recv and send", "step"),
         ("parent-overlap", 'inference="parent"', "sequential"),
     ],
@@ -101,6 +103,7 @@ def test_actor_critic_policy_has_the_weights_of_the_limit():
     assert np.array_equal(weights, task.make_policy().get_param_values())
 
 
+@pytest.mark.slow
 def test_large_update_stays_off_the_queues():
     rows, figures = run("large-update")
     assert list(rows) == ["100 MB to 1 worker", "100 MB to 2 workers", "None", "None after 100 MB"]
@@ -255,12 +258,14 @@ def test_actor_for_frames_is_the_nature_cnn_and_samples_from_its_logits():
     assert (counts / 20_000).tolist() == pytest.approx(odds.tolist(), abs=0.02)
 
 
+@pytest.mark.slow
 def test_uneven_envs_lose_no_step():
     rows, figures = run("uneven", workers=2)
     assert all("steps_dropped" in row.details for name, row in rows.items() if name != "limit")
     assert figures["taken but not returned"] == 0
 
 
+@pytest.mark.slow
 def test_many_workers_are_set_against_as_many_times_one():
     rows, figures = run("many-workers", workers=3, steps=12)
     one, many, _ = rows.values()
@@ -268,12 +273,14 @@ def test_many_workers_are_set_against_as_many_times_one():
     assert {"parent's CPU", "CPU of all processes", "start-up of all workers"} < set(figures)
 
 
+@pytest.mark.slow
 def test_memory_sees_the_two_batches_that_a_loop_holds():
     _, figures = run("memory", steps=512)
     assert len(figures) == 2
     assert all(batches >= 1.9 for batches in figures.values())
 
 
+@pytest.mark.slow
 def test_scaling_asks_for_ten_times_the_batch():
     rows, figures = run("scaling", steps=200)
     small, large = rows["fragments"], rows["fragments, 10x batch"]
@@ -281,6 +288,7 @@ def test_scaling_asks_for_ten_times_the_batch():
     assert figures["fragments: 10x the steps take"] == pytest.approx(10 / large.ratio.median)
 
 
+@pytest.mark.slow
 def test_multi_agent_counts_env_steps_against_a_bare_loop():
     rows, _ = run("multi-agent", steps=8)
     assert rows["fragments"].ratio.unit == rows["whole episodes"].ratio.unit == "limit"

@@ -15,7 +15,7 @@ from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness.process import BenchProcess
 from mpsampler.bench.harness.results import Figure, Row
 from mpsampler.bench.harness.runner import Runner, Window
-from mpsampler.bench.harness.usage import cpu_seconds, memory_bytes
+from mpsampler.bench.harness.usage import cpu_seconds, memory_bytes, resident_bytes
 
 __all__ = ["WINDOW_SECONDS", "Contender", "busy_cores", "measure"]
 
@@ -42,6 +42,8 @@ class Contender:
     """Slow modules that it needs, to be imported once for the whole run."""
     cores: int | None = None
     """If set, all its processes share this many cores."""
+    warm_ups: int = 2
+    """Short windows before the rounds. A learner's loop needs two, as it has two batches alive."""
 
 
 class _Running:
@@ -100,19 +102,21 @@ class _Running:
         (driver,) = self._drivers
         peak = 0
         while not driver.ready(0.002):
-            peak = max(peak, memory_bytes(self._processes or driver.processes()))
+            peak = max(peak, resident_bytes(self._processes or driver.processes()))
         driver.receive()
         self._processes = driver.processes()
-        return max(peak, memory_bytes(self._processes))
+        return max(peak, resident_bytes(self._processes))
 
     def _start_watching_memory(self) -> None:
         """Note the peak of start-up and the first calls, and how far the calls rise above idle."""
         start_up = self._receive_watching_memory()
-        peak = idle = memory_bytes(self._processes)
+        peak = idle = resident_bytes(self._processes)
         for _ in range(_MEMORY_CALLS):
             self._drivers[0].send(methodcaller("collect"))
             peak = max(peak, self._receive_watching_memory())
-        self._details.update(peak_bytes=peak - idle, total_peak_bytes=max(peak, start_up))
+        counted_twice = resident_bytes(self._processes) - memory_bytes(self._processes)
+        total = max(peak, start_up) - counted_twice
+        self._details.update(peak_bytes=peak - idle, total_peak_bytes=total)
 
     def start(self, seconds: float) -> None:
         with self._noting_failure():
@@ -127,9 +131,8 @@ class _Running:
                     driver.receive()
                     self._processes += driver.processes()
             self._configuration = self._ask(attrgetter("configuration"))[0]
-            # Two calls at least, because a learner's loop has two batches alive.
-            self._window(seconds / 4)
-            self._window(seconds / 4)
+            for _ in range(contender.warm_ups):
+                self._window(seconds / 4)
             self._pause(seconds)
 
     def run(self, seconds: float) -> None:

@@ -9,7 +9,7 @@ import psutil
 
 from mpsampler.bench.errors import BenchError
 
-__all__ = ["cpu_seconds", "memory_bytes"]
+__all__ = ["cpu_seconds", "memory_bytes", "resident_bytes"]
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
@@ -28,16 +28,25 @@ def memory_bytes(processes: Iterable[psutil.Process]) -> int:
     file with no name. It counts by its size on disk, since PSS misses pages that are reserved but
     not yet touched.
     """
-    own = Path("/proc/self/smaps_rollup")
-    if not own.exists() or "Pss_Anon:" not in own.read_text():
+    return _memory(processes, "smaps_rollup", "Pss_Anon:")
+
+
+def resident_bytes(processes: Iterable[psutil.Process]) -> int:
+    """The same, but with what forks share counted for each. It is quick enough to catch a peak."""
+    return _memory(processes, "status", "RssAnon:")
+
+
+def _memory(processes: Iterable[psutil.Process], name: str, field: str) -> int:
+    own = Path("/proc/self", name)
+    if not own.exists() or field not in own.read_text():
         raise BenchError("measuring memory needs the /proc of Linux 5.3 or later")
     private = 0
     segments = {}
     for process in processes:
         folder = Path("/proc", str(process.pid))
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for line in (folder / "smaps_rollup").read_text().splitlines():
-                if line.startswith("Pss_Anon:"):
+            for line in (folder / name).read_text().splitlines():
+                if line.startswith(field):
                     private += 1024 * int(line.split()[1])
             for descriptor in (folder / "fd").iterdir():
                 with contextlib.suppress(FileNotFoundError):

@@ -35,7 +35,10 @@ class Peer:
         """The peer in its fastest configuration among those that agree with ``fixed``."""
         build = partial(self.build, task, **fixed)
         imports = (f"{__name__}.{self.runner.partition(':')[0]}",)
-        return Contender(self.name, [build], versus, peer=True, optional=True, imports=imports)
+        # Its trial has warmed up all but the buffer of a whole call.
+        return Contender(
+            self.name, [build], versus, peer=True, optional=True, imports=imports, warm_ups=1
+        )
 
 
 PEERS = {

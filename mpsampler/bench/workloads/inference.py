@@ -107,7 +107,7 @@ def inference_workloads() -> list[Workload]:
             "CartPole-v1 at 500 us a step, a policy that waits as long as the envs take",
             Task(partial(SlowCartPole, _STEP_SECONDS), partial(WaitingPolicy, _STEP_SECONDS)),
             _overlap,
-            steps_per_env=256,
+            steps_per_env=64,
         ),
         Workload(
             "parent-memory",

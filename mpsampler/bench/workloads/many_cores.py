@@ -117,9 +117,10 @@ def _caller_cpu_figures(rows: _Rows) -> list[Figure]:
 
 
 def _start_up(task: Task) -> list[Contender]:
+    # One start puts the modules' files in the page cache, and nothing else carries over.
     return [
-        Contender(_ONE, [partial(_Starting, replace(task, workers=1))]),
-        Contender(_ALL, [partial(_Starting, task)]),
+        Contender(_ONE, [partial(_Starting, replace(task, workers=1))], warm_ups=1),
+        Contender(_ALL, [partial(_Starting, task)], warm_ups=0),
     ]
 
 
