@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pufferlib.emulation import GymnasiumPufferEnv
-from pufferlib.vector import Multiprocessing
+from pufferlib.emulation import GymnasiumPufferEnv  # type: ignore[import-not-found]
+from pufferlib.vector import Multiprocessing  # type: ignore[import-not-found]
 
 from mpsampler.bench.harness.runner import Window
 from mpsampler.bench.harness.task import EnvFactory, Task

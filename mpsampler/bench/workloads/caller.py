@@ -42,12 +42,12 @@ def _on_device(task: Task, *, target_on_gpu: float | None) -> list[Contender]:
 
 
 def caller_workloads() -> list[Workload]:
-    def fixed(env: str, **targets: float) -> Workload:
+    def fixed(env: str, *, vector_env: float, parent: float) -> Workload:
         return on_env(
             env,
             f"fixed-{env}",
             f"{env} with fixed actions from the caller, beside bare env loops",
-            partial(_fixed, **targets),
+            partial(_fixed, vector_env=vector_env, parent=parent),
             task=replace(ENVS[env].task, policy=FixedActions),
             needs=ENVS[env].needs,
             steps_per_env=64,
