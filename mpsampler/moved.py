@@ -12,6 +12,7 @@ MOVED: dict[str, str | dict[str, str]] = {
     "mpsampler.envs.dict_envs": "mpsampler.envs.adapters.dict_envs",
     "mpsampler.envs.old_gym": "mpsampler.envs.adapters.old_gym",
     "mpsampler.envs.pettingzoo": "mpsampler.envs.adapters.pettingzoo",
+    "mpsampler.envs.registries": "mpsampler.caller.registries",
     "mpsampler.integrations.garage.hosting": {
         "Envelope": "mpsampler.integrations.garage.custom_workers:PlaceholderEnv",
         "HostedWorker": "mpsampler.integrations.garage.custom_workers:CustomWorker",

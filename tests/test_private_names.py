@@ -4,6 +4,7 @@ import pickle
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
 
 from mpsampler.ipc import pickling
 from tests.games import tictactoe
@@ -35,3 +36,8 @@ def test_pettingzoo_keeps_the_rewards_of_last_under_cumulative_rewards():
     for move in 0, 3, 1, 4, 2:
         env.step(move)
     assert env._cumulative_rewards[env.agent_selection] == env.last()[1] != 0
+
+
+def test_numpy_asks_randbits_for_entropy_and_keeps_it_in_the_bit_generator(monkeypatch):
+    monkeypatch.setattr(np.random.bit_generator, "randbits", lambda bits: 1234)
+    assert np.random.RandomState()._bit_generator.seed_seq.entropy == 1234

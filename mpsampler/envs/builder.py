@@ -1,19 +1,21 @@
 """Building, updating and closing the envs of one worker."""
 
-import copy
 from typing import Any
 
 from mpsampler.envs import updates
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.adapters.vector import VectorGroup, check_flavour, is_envpool, is_vector
+from mpsampler.envs.copies import copy_of
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.resolver import as_update, with_rendering
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.signals import raised_by_signal_handler
-from mpsampler.seeding.generators import derive, find_generators, generators_of_env, seed_generators
+from mpsampler.seeding.entropy import watching_entropy
+from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.search import find_generators, generators_of_env
 
 
 class EnvBuilder:
@@ -35,7 +37,6 @@ class EnvBuilder:
         self.group: Envs | None = None
         self._n_envs = n_envs
         self._max_episode_length = max_episode_length
-        self._copied: dict[int, list[Any]] = {}
         self._generators: dict[int, list[Any]] = {}
 
     def update(self, source: Any, seed: int, cells: Any) -> Envs:
@@ -89,16 +90,14 @@ class EnvBuilder:
             update = with_rendering(update)
         if updates.replaces(update):
             self.envs[row] = None  # the update closes it, even if it then fails
-            self._copied.pop(row, None)
-        env = self.envs[row] = updates.apply_update(
-            update, old, seed, (self._worker_index + 1, row)
-        )
+            self._generators.pop(row, None)
+        copies = self._generators.get(row, []) + find_generators(update)
+        with watching_entropy() as unseeded:
+            env = updates.apply_update(update, old, seed, (self._worker_index + 1, row))
+            self.envs[row] = env
         check_flavour(env)
-        if isinstance(update, updates.ExistingEnvUpdate):
-            self._copied[row] = find_generators(env, thorough=False)
         # Searched at every update, because a class that is sent again brings new globals.
-        found = [*self._copied.get(row, ()), *generators_of_env(env, seed)]
-        self._generators[row] = list({id(generator): generator for generator in found}.values())
+        self._generators[row] = generators_of_env(env, copies, unseeded)
         if is_envpool(env) and env is not old and not updates.takes_seed(update):
             raise ValueError(
                 "EnvPool ignores reset(seed=), so all workers would share its random streams. "
@@ -142,7 +141,6 @@ class EnvBuilder:
 
     def _close_from(self, first: int) -> None:
         while len(self.envs) > first:
-            self._copied.pop(len(self.envs) - 1, None)
             self._generators.pop(len(self.envs) - 1, None)
             updates.close_or_warn(self.envs.pop())
 
@@ -155,7 +153,7 @@ def _shares_state(update: updates.EnvUpdate, other: updates.EnvUpdate | None) ->
 
 def _copy(update: updates.EnvUpdate) -> updates.EnvUpdate:
     try:
-        return copy.deepcopy(update)
+        return copy_of(update)
     except Exception as error:
         if raised_by_signal_handler(error):
             raise

@@ -1,26 +1,13 @@
-"""The state that an env loses when it is copied, or built again."""
+"""The state that an env loses when it is built again."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import Env
-from gymnasium.utils import EzPickle
 
 from mpsampler.envs.updates import layers_of, sub_envs_of
-from mpsampler.ipc.pickling import find_instances
 
 _BESIDE_A_MEAN = "count", "n", "std", "var"
-
-
-def copy_warning(obj: Any) -> str | None:
-    """What to tell the user if ``obj`` holds an env, anywhere, that copying builds anew."""
-    for env in find_instances(obj, (EzPickle,)):
-        return (
-            f"{type(env).__name__} uses EzPickle, so each worker rebuilds it from its "
-            "constructor's arguments, and attributes changed since then are lost. Pass a "
-            "factory that builds it and makes those changes."
-        )
-    return None
 
 
 def running_statistics(envs: Iterable[Any]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """What the stepping loop needs from a worker's envs."""
 
 import abc
-import copy
 import functools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from mpsampler.data.fields import DataError, StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.copies import copy_of
 from mpsampler.envs.updates import attribute_of, sub_envs_of
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.seeding.generators import derive
@@ -92,7 +92,7 @@ class Envs:
     def take_options(self, row: int) -> dict[str, Any]:
         """The keywords that pass a reset its options: none, or a copy that the env may change."""
         options = self._options.pop(row, self.reset_options)
-        return {} if options is None else {"options": copy.deepcopy(options)}
+        return {} if options is None else {"options": copy_of(options)}
 
     def each_env(self) -> list[Any]:
         """The envs as objects: those inside a vector env, if they are in this process."""
@@ -108,7 +108,7 @@ class Envs:
             self.cells[ITEM] = row
             attribute = functools.partial(name, env) if callable(name) else attribute_of(env, name)
             if callable(attribute):
-                own_args, own_kwargs = copy.deepcopy((args, kwargs))
+                own_args, own_kwargs = copy_of((args, kwargs))
                 attribute = attribute(*own_args, **own_kwargs)
             elif args or kwargs:
                 raise TypeError(f"The env's {name!r} is not a method, so it takes no arguments.")

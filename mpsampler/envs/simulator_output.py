@@ -4,14 +4,12 @@ A command asks for that through the environment, which its workers inherit. A pr
 uses the library keeps its simulators as they are.
 """
 
-import importlib.abc
-import importlib.machinery
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
+
+from mpsampler.caller.imports import when_imported
 
 __all__ = ["quiet_if_asked", "quiet_simulators"]
 
@@ -31,10 +29,10 @@ def quiet_simulators() -> None:
 
 def quiet_if_asked() -> None:
     """Call it before building an env. It imports no simulator."""
-    if os.environ.get(_ASKED) == "1" and _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
-        for name in _QUIETERS.keys() & sys.modules.keys():
-            _QUIETERS[name](sys.modules[name])
+    if os.environ.get(_ASKED) == "1":
+        # An env's constructor both imports its simulator and makes it speak, so these act between.
+        when_imported("mujoco", "quiet", _quiet_mujoco)
+        when_imported("ale_py", "quiet", _quiet_ale)
 
 
 def _quiet_mujoco(mujoco: Any) -> None:
@@ -51,28 +49,3 @@ def _quiet_mujoco(mujoco: Any) -> None:
 
 def _quiet_ale(ale: Any) -> None:
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-
-
-_QUIETERS = {"mujoco": _quiet_mujoco, "ale_py": _quiet_ale}
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    """An env's constructor both imports its simulator and makes it speak, so this acts between."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name) if name in _QUIETERS else None
-        if spec is None or spec.origin is None or not spec.origin.endswith(".py"):
-            return None
-        spec.loader = _Loader(name, spec.origin)
-        return spec
-
-
-class _Loader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _QUIETERS[self.name](module)
-
-
-_FINDER = _Finder()

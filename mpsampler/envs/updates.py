@@ -1,6 +1,5 @@
 """The updates that a worker applies to its envs."""
 
-import copy
 import functools
 import logging
 import reprlib
@@ -11,8 +10,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs import registration
 
+from mpsampler.caller.registries import portable
 from mpsampler.data.arguments import parameters_of
-from mpsampler.envs.registries import portable
+from mpsampler.envs.copies import copy_of
 from mpsampler.envs.simulator_output import quiet_if_asked
 from mpsampler.ipc.signals import raised_by_signal_handler
 
@@ -132,7 +132,7 @@ class SetAttrUpdate(EnvUpdate):
                 # PettingZoo's wrappers forward what is read from them, but not what is set.
                 owners = [layer for layer in layers if name in dir(layer)]
                 if owners:
-                    setattr(owners[0], name, copy.deepcopy(value))
+                    setattr(owners[0], name, copy_of(value))
                 elif isinstance(layers[-1], gymnasium.vector.AsyncVectorEnv):
                     layers[-1].set_attr(name, [value] * env.num_envs)
                 else:
@@ -185,7 +185,7 @@ class MakeFromCreator:
     whole: bool
 
     def __call__(self, seed: int | None = None, place: tuple[int, int] = (0, 0)) -> Any:
-        config = EnvContext(copy.deepcopy(self.config))  # creators often pop from it
+        config = EnvContext(copy_of(self.config))  # creators often pop from it
         config.worker_index, config.vector_index = place
         seeded = seed is not None and "seed" not in config and _has_seed_parameter(self.creator)
         own = {"seed": seed} if seeded else {}

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from mpsampler.ipc import torch_modules
 from mpsampler.ipc.memory import flat_arrays
 from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
@@ -56,6 +57,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # torch's own way runs torch.save on each tensor, which is ten times slower.
             array = flat_arrays.view_of_tensor(obj)
             return obj.__reduce_ex__(5) if array is None else (tensor_from_array, (array,))
+        elif _is_instance(obj, "gymnasium.utils.ezpickle", "EzPickle"):
+            # Its own pickle holds only its constructor's arguments, and loses every later change.
+            state = obj.__getstate__(), vars(obj)
+            return object.__new__, (type(obj),), state, None, None, build_and_restore
+        elif "torch" in sys.modules and (reduced := torch_modules.reduce(obj)) is not None:
+            return reduced
         return super().reducer_override(obj)
 
 
@@ -77,13 +84,20 @@ class _Unpickler(pickle.Unpickler):
         return fill_unless_own
 
 
+def _is_instance(obj: Any, module: str, name: str) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get(module), name, ()))
+
+
+def build_and_restore(env: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    """Pickled samplers refer to this function by its name and module."""
+    arguments, attributes = state
+    env.__setstate__(arguments)  # for what the constructor does outside the object
+    vars(env).update(attributes)
+
+
 def _is_tensor(obj: Any) -> bool:
     """Of torch's own class. A subclass's state holds such a tensor in turn."""
-    return type(obj) is _tensor_class()
-
-
-def _tensor_class() -> Any:
-    return getattr(sys.modules.get("torch"), "Tensor", None)
+    return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 
 def tensor_from_array(array: Any) -> Any:
@@ -142,43 +156,6 @@ def load(frames: Sequence[Any]) -> Any:
     if b"_class_setstate" not in stream:
         return pickle.loads(stream, buffers=buffers)
     return _Unpickler(io.BytesIO(stream), buffers=buffers).load()
-
-
-def find_instances(obj: Any, kinds: tuple[type, ...], *, in_own_classes: bool = False) -> list[Any]:
-    """The instances of ``kinds`` that a pickled copy of ``obj`` would hold, in a fixed order.
-
-    Classes defined in this process are not copied within it, so by default they are not searched.
-    """
-    found: dict[int, Any] = {}
-    refused: dict[int, Any] = {}
-    bulky = (np.ndarray, _tensor_class() or np.ndarray)
-
-    class Finder(cloudpickle.Pickler):  # type: ignore[misc]
-        latest: Any = None
-
-        def reducer_override(self, item: Any) -> Any:
-            if item is tuple:
-                return NotImplemented
-            if isinstance(item, kinds) and id(item) not in GLOBAL_GENERATORS:
-                found[id(item)] = item
-            own_class = isinstance(item, type) and item in _own_classes and not in_own_classes
-            if own_class or isinstance(item, bulky + kinds) or id(item) in refused:
-                return tuple, ()
-            self.latest = item
-            return super().reducer_override(item)
-
-    while True:
-        finder = Finder(io.BytesIO(), 5)
-        try:
-            finder.dump(obj)
-            break
-        except Exception as error:
-            if raised_by_signal_handler(error):
-                raise
-            if id(finder.latest) in refused or len(refused) > 100:
-                break
-            refused[id(finder.latest)] = finder.latest
-    return list(found.values())
 
 
 def _path_to(target: Any, root: Any) -> str:

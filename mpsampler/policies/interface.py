@@ -1,5 +1,6 @@
 """What counts as a policy or as parameters, and calling any policy in the same way."""
 
+import copy
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
@@ -11,10 +12,11 @@ import numpy as np
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
-from mpsampler.ipc.pickling import find_instances
 from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.policies import modules
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.seeding.generators import find_generators
+from mpsampler.seeding.jax_keys import JaxKeys
+from mpsampler.seeding.search import find_generators
 
 
 def is_parameters(update: Any) -> bool:
@@ -47,31 +49,24 @@ def generators_of(agent: Any) -> list[Any]:
     listed = isinstance(agent, PolicyMap | list)
     methods = [getattr(policy, "seed", None) for policy in (policies if listed else [agent])]
     own = [method for method in methods if callable(method) and parameters_of(method) != {}]
-    return find_generators(agent) + [SimpleNamespace(seed=method) for method in own]
+    found = find_generators(agent)
+    if own:  # it may well renew a key that the search cannot tell from data
+        found = [each for each in found if not isinstance(each, JaxKeys) or each.typed]
+    return found + [SimpleNamespace(seed=method) for method in own]
 
 
-def training_mode_warning(agent: Any) -> str | None:
-    """What to tell the user if the agent holds a torch layer that acts otherwise in training."""
-    torch = sys.modules.get("torch")
-    for module in find_instances(agent, (torch.nn.Module,)) if torch else ():
-        for name, layer in module.named_modules():
-            if layer.training and _depends_on_mode(layer):
-                return (
-                    f"The agent's {type(layer).__name__}{f' {name!r}' if name else ''} is in "
-                    "training mode, where dropout is on and batch statistics make each env's "
-                    "action depend on the other envs. Call eval() on the module before you "
-                    "pass it, unless you mean that."
-                )
-    return None
-
-
-def _depends_on_mode(layer: Any) -> bool:
-    nn = sys.modules["torch"].nn
-    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
-        return bool(layer.dropout and getattr(layer, "num_layers", 2) > 1)
-    if any("Dropout" in cls.__name__ for cls in type(layer).__mro__):  # no public base class
-        return bool(getattr(layer, "p", True))
-    return getattr(layer, "running_mean", None) is not None or isinstance(layer, nn.RReLU)
+def unwrapped(agent: Any, *, keep_compiled: bool = False) -> Any:
+    """The agent without the wrappers that torch puts around a module to train it."""
+    if not isinstance(agent, PolicyMap):
+        return modules.unwrapped(agent, keep_compiled=keep_compiled)
+    inner = {
+        policy_id: modules.unwrapped(policy, keep_compiled=keep_compiled)
+        for policy_id, policy in agent.policies.items()
+    }
+    if any(inner[policy_id] is not policy for policy_id, policy in agent.policies.items()):
+        agent = copy.copy(agent)
+        agent.policies = inner
+    return agent
 
 
 def takes_parameters(policy: Any) -> bool:
@@ -79,6 +74,8 @@ def takes_parameters(policy: Any) -> bool:
 
 
 def set_parameters(policy: Any, params: Any) -> None:
+    if _is_module(policy) and isinstance(params, Mapping):
+        params = modules.with_keys_of(policy, params)
     if isinstance(policy, PolicyMap):
         for policy_id, own in parameters_by_policy(policy, params).items():
             set_parameters(policy.policies[policy_id], own)
@@ -111,10 +108,14 @@ def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None
 
     ``nested`` says whether the actions themselves may be a tuple.
     """
+    if hasattr(policy, "get_action") and not hasattr(policy, "get_actions"):
+        return None
+    return modules.with_rows_apart(policy, _batched(policy, nested))
+
+
+def _batched(policy: Any, nested: bool) -> Callable[[Nest], Any]:
     if hasattr(policy, "get_actions"):
         return policy.get_actions  # type: ignore[no-any-return]
-    if hasattr(policy, "get_action"):
-        return None
     if not _is_module(policy):
         return lambda observations: (_only_actions(policy(observations), nested), {})
 

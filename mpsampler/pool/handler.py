@@ -35,6 +35,7 @@ from mpsampler.pool.protocol import (
     Updates,
 )
 from mpsampler.seeding import generators as seeding
+from mpsampler.seeding import search
 
 _log = logging.getLogger("mpsampler")
 
@@ -72,7 +73,7 @@ class CommandHandler:
         context, heartbeat = self._context, self.heartbeat
         job, context.version, target, params, settings, updates = command
         context.inference = parent if self._setup.parent_acts else None
-        seeding.lending.search = self._setup.reseed_generators
+        search.lending.search = self._setup.reseed_generators
         context.env_seconds = context.policy_seconds = 0.0
         heartbeat.sequence, heartbeat.cells[ITEM] = sequence, -1
         result = failure = None
@@ -117,6 +118,8 @@ class CommandHandler:
         if settings != self._settings:
             self._update_settings(settings)
         if self._driver is None:
+            if setup.reseed_generators:
+                search.seed_modules_and_ids(context.seed)
             factory = self._load(setup.factory, "while building the worker")
             self._seed_globals(factory)
             self._driver = setup.make_driver(factory, setup.seed, context)
@@ -170,7 +173,7 @@ class CommandHandler:
         self.heartbeat.enter(LOADING)
         obj = payload.load()
         if type(payload) is Inherited:
-            seeding.borrow_generators(obj)
+            search.borrow_generators(obj)
         self.heartbeat.enter(RUNNING)
         return obj
 
@@ -179,7 +182,7 @@ class CommandHandler:
         self._times_seeded += 1
         seed, count = self._context.seed, self._times_seeded
         seeding.seed_generators(
-            seeding.find_generators(arrival), seeding.derive(seed, "sent", count)
+            search.find_generators(arrival), seeding.derive(seed, "sent", count)
         )
         seeding.seed_globals(seeding.derive(seed, "globals", count))
         self._torch_generators = len(seeding.torch_generators())

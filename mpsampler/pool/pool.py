@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
+from mpsampler.caller.context import CallerContext
 from mpsampler.data.layout import Target
-from mpsampler.envs.registries import Registry
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
@@ -33,7 +33,6 @@ from mpsampler.pool.protocol import (
 )
 from mpsampler.pool.watchdog import Watchdog
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.process_settings import ProcessSettings
 
 _log = logging.getLogger("mpsampler")
 
@@ -61,7 +60,7 @@ class WorkerRecord:
     unanswered: int = 0  # of its requests for inference
     #: The outline of its envs, and the serial number of the env update that gave them.
     outline: tuple[str, int] = ("", 0)
-    registry: Registry | None = None
+    registry: CallerContext | None = None
     incarnations: int = 0
     failures: int = 0  # in a row
     retired: bool = False
@@ -98,7 +97,7 @@ class WorkerPool:
         #: The observation filters and the reset options.
         self.settings: tuple[Payload | None, Payload | None] = None, None
         #: The caller's env ids, if it has looked at them since the pool was made.
-        self.registry: Registry | None = None
+        self.registry: CallerContext | None = None
         self.records = [WorkerRecord(worker) for worker in range(len(state.workers))]
         #: The workers that are not retired, and those of them that have a job.
         self.available = list(range(len(self.records)))
@@ -112,7 +111,7 @@ class WorkerPool:
         self.failed_update = 0
         self.counters = backend.open(len(self.records))
         self._make_driver = make_driver
-        self._process_settings = ProcessSettings.capture() if backend.parallel else None
+        self.context = CallerContext.capture() if backend.parallel else None
         self._watchdog = Watchdog(self.counters)
         self._timeout = options.step_timeout
         self._in_use = self._may_retire = False
@@ -299,7 +298,7 @@ class WorkerPool:
             derive(self.seed, "restart", count) if count else self.seed,
             record.next_episode_id,
             self.backend.counters_segment,
-            self._process_settings,
+            self.context,
             self.max_batch_bytes,
             options.check_finite,
             options.threads_per_worker,

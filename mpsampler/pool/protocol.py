@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpsampler.caller.context import CallerContext
 from mpsampler.data.layout import Target
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.registries import Registry
 from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.driver import Driver
-from mpsampler.workers.process_settings import ProcessSettings
 from mpsampler.workers.quota import Quota
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
@@ -113,7 +112,7 @@ class Setup(NamedTuple):
     seed: int
     first_episode_id: int
     counters: Segment | None
-    settings: ProcessSettings | None
+    settings: CallerContext | None
     max_batch_bytes: int
     check_finite: bool
     threads: int
@@ -126,7 +125,7 @@ class Updates(NamedTuple):
 
     Attributes:
         rebuild: Whether it closes its envs before it applies ``envs``.
-        registry: The env ids that the caller has registered by now.
+        registry: The caller's context, with the ids and modules that it has added by now.
         outline: The spaces and number that its envs must have afterwards, if that is known.
     """
 
@@ -134,7 +133,7 @@ class Updates(NamedTuple):
     envs: tuple[Payload, ...]
     rebuild: bool
     setup: Setup | None = None
-    registry: Registry | None = None
+    registry: CallerContext | None = None
     outline: str | None = None
 
     def has_inherited(self) -> bool:

@@ -10,7 +10,6 @@ from typing import Any, Generic, Literal, Self
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.registries import capture_registry
 from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.keeper import GRACE_SECONDS
@@ -298,8 +297,8 @@ class Sampler(Generic[BatchT]):
             changes = self._freezer.changes(agent_update, env_update)
         else:
             changes = self._freeze_for_parent(agent_update, env_update, background)
-        if env_update is not None and pool.backend.parallel:
-            pool.registry = capture_registry()
+        if env_update is not None and pool.context is not None:
+            pool.registry = (pool.registry or pool.context).extended()
         meter.serialising = perf_counter() - meter.started
         return Request(changes, meter)
 

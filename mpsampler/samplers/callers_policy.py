@@ -6,11 +6,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from mpsampler.envs.reachable import find_instances
 from mpsampler.errors import warn_caller
-from mpsampler.ipc import pickling
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.seeding.generators import GlobalRandomState, seed_generators, without
+from mpsampler.seeding.generators import GlobalRandomState, seed_generators
+from mpsampler.seeding.search import without
 
 
 def check_policy(agent: Any, n_workers: int) -> None:
@@ -77,5 +78,5 @@ def private_copy(agent: Any, seed: int) -> Any:
 def _detached_tensors(agent: Any) -> dict[int, Any]:
     """By id, copies of those that are in a graph, which ``deepcopy`` would refuse."""
     torch = sys.modules.get("torch")
-    tensors = pickling.find_instances(agent, (torch.Tensor,)) if torch else []
+    tensors = find_instances(agent, (torch.Tensor,)) if torch else []
     return {id(x): x.detach().clone() for x in tensors if not x.is_leaf}

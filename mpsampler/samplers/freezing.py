@@ -6,10 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpsampler.envs import updates
-from mpsampler.envs.copying import copy_warning
 from mpsampler.envs.resolver import as_update
-from mpsampler.errors import warn_caller
-from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
+from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
@@ -62,6 +60,7 @@ class Freezer:
         """Like ``changes``, for the first agents and envs."""
         policy = None
         if self._in_parent and agents is not None:
+            agents = interface.unwrapped(agents, keep_compiled=True)
             policy, agents = ParentPolicy(agents, agents), self._stand_in(agents)
         changes = self._changes(agents, envs, self._inherits, self._in_process)
         if changes.envs is None or None in changes.envs:
@@ -84,6 +83,7 @@ class Freezer:
         Args:
             copy_seed: If not None, a copy of the policy acts, and this seeds its noise.
         """
+        update = interface.unwrapped(update, keep_compiled=True)
         replaces = update is not None and not interface.is_parameters(update)
         changes = self.changes(self._stand_in(update) if replaces else None, envs)
         if not replaces and policy is None:
@@ -99,7 +99,6 @@ class Freezer:
 
     def _stand_in(self, agent: Any) -> object:
         callers_policy.check_policy(agent, self._factory.n_workers)
-        warn_caller(interface.training_mode_warning(agent))
         return stand_in_for(agent)
 
     def reset_options(self, options: Any, *, inline: bool = False) -> Payload | None:
@@ -157,10 +156,10 @@ class Freezer:
             paths = frozenset(_paths(update))
             keys = frozenset(path[0] for path in paths) if isinstance(update, Mapping) else None
             return AgentChange(payload, True, False, keys, paths)
+        update = interface.unwrapped(update)
         if self.knows_agents:
             interface.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
-        warn_caller(interface.training_mode_warning(update))
         if isinstance(update, PolicyMap):
             return AgentChange(payload, False, True, frozenset(update.policies))
         return AgentChange(payload, False, interface.takes_parameters(update), None)
@@ -180,8 +179,6 @@ class Freezer:
             "the env",
             inherit=inherit and not (shared and instances),
         )
-        if type(payload) is not Inherited:
-            warn_caller(copy_warning(items))
         rows = frozenset(row for row, item in enumerate(items) if item is not None)
         effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
         effect = effects.pop() if len(effects) == 1 else "other"

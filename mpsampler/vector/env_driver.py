@@ -26,6 +26,7 @@ from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.driver import Driver
 from mpsampler.pool.protocol import Call, Importable
 from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.search import seed_modules_and_ids
 from mpsampler.vector.infos import InfosByEnv
 from mpsampler.vector.shared_arrays import BUFFER, RESET, SharedArrays, shared_layout
 from mpsampler.vector.usual_steps import StepServer
@@ -101,6 +102,8 @@ class EnvDriver(Driver):
 
     def update_envs(self, update: EnvFunctions) -> None:
         cells, self._first = self._context.heartbeat.cells, update.first
+        if self._context.n_workers > 1:  # a single worker's copies repeat nobody
+            seed_modules_and_ids(self._context.seed)
         seed_generators(update.shared_generators, derive(self._context.seed, "shared"))
         cores: set[int] = set()
         for cells[ITEM], function in enumerate(update.functions, update.first):

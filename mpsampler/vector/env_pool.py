@@ -7,15 +7,13 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from mpsampler.envs.copying import copy_warning
-from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.payload import freeze
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.pool.backends.process import ProcessBackend
 from mpsampler.pool.desired_state import DesiredState, EnvChange, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.pool import WorkerPool
-from mpsampler.seeding.generators import shared_generators
+from mpsampler.seeding.search import shared_generators
 from mpsampler.vector.env_driver import EnvDriver, EnvFunctions
 
 
@@ -33,8 +31,6 @@ def make_pool(
         update = EnvFunctions(own, envs.start, shared)
         payload = freeze(update, "env_fns", segments, inherit=backend.inherits)
         states.append(WorkerState(envs=(EnvChange(payload, "replace", True),)))
-    if not backend.inherits:
-        warn_caller(copy_warning(functions))
     same_step = freeze(mode is AutoresetMode.SAME_STEP, "the mode")
     state, seed = DesiredState(tuple(states)), secrets.randbits(31)
     return WorkerPool(backend, options, segments, EnvDriver, same_step, state, seed)

@@ -18,7 +18,8 @@ from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.context import WorkerContext
-from mpsampler.seeding.generators import derive, find_generators, seed_generators
+from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.search import find_generators
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import Quota, QuotaTracker, Reset

@@ -24,8 +24,8 @@ from mpsampler.policies.interface import generators_of, is_parameters
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.driver import Driver
 from mpsampler.pool.protocol import COPYING, Call, Collect, Collected, Description
-from mpsampler.seeding import generators as seeding
-from mpsampler.seeding.generators import derive, find_generators, seed_generators
+from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.search import find_generators, generators_in_globals
 from mpsampler.workers.builtin import SteppingWorker
 from mpsampler.workers.factory import WorkerFactory, reseeded
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
@@ -83,7 +83,7 @@ class RolloutDriver(Driver):
             # generator that the caller passes on purpose, as in a saved state, is left alone.
             self._calls += 1
             seed = derive(context.seed, "call", self._calls)
-            seed_generators(seeding.generators_in_globals(request), seed)
+            seed_generators(generators_in_globals(request), seed)
             return self.envs.call(*request)
         return self._describe() if target is None else self._place(target)
 

@@ -1,8 +1,10 @@
-"""An env's live state is kept, or its loss gets a warning."""
+"""An env object arrives as it was given, or is refused."""
 
 import pickle
+import threading
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium.utils import EzPickle
 from gymnasium.vector import SyncVectorEnv
@@ -23,18 +25,45 @@ class RebuiltWrapper(gym.Wrapper, EzPickle):
         EzPickle.__init__(self, env)
 
 
+def changed():
+    env = Rebuilt()
+    env.task = 7
+    return env
+
+
 @pytest.mark.parametrize(
     "source",
     [
-        gym.Wrapper(RebuiltWrapper(CodedEnv())),
-        SyncVectorEnv([Rebuilt]),
-        lambda env=Rebuilt(): env,  # noqa: B008
+        gym.Wrapper(RebuiltWrapper(changed())),
+        SyncVectorEnv([changed] * 2),
+        lambda env=changed(): env,  # noqa: B008
     ],
     ids=["middle-layer", "vector", "in-a-factory"],
 )
-def test_ezpickle_warns_wherever_it_is(make_local, source):
-    with pytest.warns(UserWarning, match=r"Rebuilt\w* uses EzPickle"):
-        make_local(zero_policy, source)
+def test_an_ezpickle_env_keeps_its_changes_wherever_it_is(make_local, source):
+    sampler = make_local(zero_policy, source)
+    assert set(sampler.call(lambda env: env.unwrapped.task)) == {7}
+
+
+def test_copies_of_a_mujoco_env_step_as_it_does(make_any):
+    env = gym.make("InvertedPendulum-v5")
+    env.unwrapped.model.opt.gravity[2] = -1.6
+    sampler = make_any(lambda obs: np.zeros((len(obs), 1)), env, n_workers=1, n_envs=2)
+
+    def play(env):
+        env.reset(seed=3)
+        return [env.step(np.float32([0.1]))[0].tolist() for _ in range(5)]
+
+    expected = play(env)
+    assert sampler.call(play) == [expected] * 2
+    assert play(gym.make("InvertedPendulum-v5")) != expected
+
+
+def test_an_ezpickle_env_whose_state_cannot_be_copied_is_refused(make_local):
+    env = Rebuilt()
+    env.simulator = threading.Lock()
+    with pytest.raises(TypeError, match=r"simulator, a lock, cannot be pickled.*Pass a factory"):
+        make_local(zero_policy, env)
 
 
 @pytest.mark.filterwarnings("error")

@@ -54,8 +54,7 @@ class Signals:
 
 
 @pytest.mark.parametrize("kind", [TimeoutError, TypeError, ValueError])
-@pytest.mark.parametrize("use", [pickling.dump, lambda obj: pickling.find_instances(obj, (set,))])
-def test_a_signal_handlers_exception_is_not_taken_for_pickles(kind, use):
+def test_a_signal_handlers_exception_is_not_taken_for_pickles(kind):
     error = kind("mine")
 
     def handler(*_):
@@ -64,7 +63,7 @@ def test_a_signal_handlers_exception_is_not_taken_for_pickles(kind, use):
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(kind) as caught:
-            use([Signals()])
+            pickling.dump([Signals()])
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert caught.value is error

@@ -285,12 +285,6 @@ def test_unpicklable_part_is_named(make_processes, make_local):
     check_coded(make_local(policy, env, n_workers=1).obtain_samples(0, 9))
 
 
-def test_ezpickle_instance_warns(make_local):
-    with pytest.warns(UserWarning, match="HalfCheetahEnv uses EzPickle.*are lost") as caught:
-        make_local(None, gym.make("HalfCheetah-v5"), n_workers=1)
-    assert next(w.filename for w in caught if "EzPickle" in str(w.message)).endswith("conftest.py")
-
-
 def test_set_task_knows_a_scripts_class_in_a_later_run():
     script = """
 import pathlib, pickle, mpsampler as mps

@@ -166,16 +166,15 @@ def test_two_functions_that_give_one_env_are_refused():
         mps.MultiprocessingVectorEnv([lambda: gym.Wrapper(env)] * 2, n_workers=1)
 
 
-def test_an_env_that_copying_would_build_anew_gets_a_warning(closing):
+def test_an_env_that_copying_would_build_anew_keeps_its_changes(closing):
     class Rebuilt(CodedEnv, gym.utils.EzPickle):
         def __init__(self):
             CodedEnv.__init__(self)
             gym.utils.EzPickle.__init__(self)
 
     env = Rebuilt()
-    with pytest.warns(UserWarning, match="Rebuilt uses EzPickle") as caught:
-        closing(mps.MultiprocessingVectorEnv([lambda: env]))
-    assert caught[0].filename == __file__
+    env.task = 7
+    assert closing(mps.MultiprocessingVectorEnv([lambda: env])).get_attr("task") == (7,)
 
 
 def test_keys_that_the_space_lacks_are_dropped_as_by_gymnasium(closing):

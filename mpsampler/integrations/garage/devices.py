@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from mpsampler.ipc.pickling import find_instances
+from mpsampler.envs.reachable import find_instances
 
 
 class DeviceFollower:

@@ -12,7 +12,8 @@ from stable_baselines3.common.monitor import Monitor
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.monitor import InnerRewardMonitor, monitor_for_factory
 from mpsampler.integrations.sb3.packed_infos import pack
-from mpsampler.seeding.generators import lending, seed_globals
+from mpsampler.seeding.generators import seed_globals
+from mpsampler.seeding.search import lending
 from mpsampler.workers.builtin import FragmentWorker
 
 #: The key of the env's own info, on a step that has one and does not end an episode.

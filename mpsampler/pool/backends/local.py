@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from mpsampler.caller.modes import FRESH_THREAD, current_modes, torch_modes
 from mpsampler.ipc.signals import ignoring
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.handler import CommandHandler, limit_torch_threads
 from mpsampler.pool.protocol import Call, Command
-from mpsampler.seeding.generators import GlobalRandomState, lending
+from mpsampler.seeding.generators import GlobalRandomState
+from mpsampler.seeding.search import lending
 
 
 class LocalBackend(Backend):
@@ -40,8 +42,9 @@ class LocalBackend(Backend):
         worker = next(worker for worker in self._commands if worker in workers)
         handler, (sequence, command) = self._handlers[worker], self._commands.pop(worker)
         handler.heartbeat.listener = self.on_progress
+        inference = _DirectInference(self, worker)
         with self._as_worker(worker):
-            reply = handler.handle(sequence, command, _DirectInference(self, worker))
+            reply = handler.handle(sequence, command, inference)
         if isinstance(command.job, Call) and reply.failure is None:
             reply = reply._replace(result=list(map(_detached, reply.result)))
         return [(worker, reply)]
@@ -62,7 +65,7 @@ class LocalBackend(Backend):
 
     @contextlib.contextmanager
     def _as_worker(self, worker: int) -> Iterator[None]:
-        """Give a worker the global generators and thread count that its own process would have."""
+        """Give a worker the global generators, thread count and modes of a process of its own."""
         callers = GlobalRandomState(self._borrowed.values())
         threads, outer = None, (lending.borrow, lending.search)
 
@@ -75,7 +78,8 @@ class LocalBackend(Backend):
             threads = limit_torch_threads(self._threads)
             if worker in self._random_states:
                 self._random_states[worker].restore()
-            yield
+            with torch_modes(FRESH_THREAD):
+                yield
         finally:
             try:
                 lending.borrow, lending.search = outer
@@ -89,13 +93,15 @@ class _DirectInference:
     def __init__(self, backend: Backend, worker: int) -> None:
         self._backend, self._worker = backend, worker
         self._requests: deque[InferenceRequest] = deque()
+        self._callers_modes = current_modes()
 
     def ask(self, request: InferenceRequest) -> None:
         self._requests.append(request)
 
     def answer(self) -> InferenceAnswer:
         assert self._backend.on_request is not None
-        return self._backend.on_request(self._worker, self._requests.popleft())
+        with torch_modes(self._callers_modes):
+            return self._backend.on_request(self._worker, self._requests.popleft())
 
 
 def _detached(result: Any) -> Any:

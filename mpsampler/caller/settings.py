@@ -1,4 +1,4 @@
-"""The caller's process-wide settings that change results, taken along to each worker."""
+"""The global defaults of Python and the numeric libraries, where they change results."""
 
 import ctypes
 import enum
@@ -12,39 +12,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.envs.registries import Registry, capture_registry
+from mpsampler.caller import imports
 from mpsampler.ipc import pickling
-from mpsampler.ipc.process import imports
 from mpsampler.ipc.signals import ignoring
 
-__all__ = ["ProcessSettings", "Registry", "capture_registry"]
+#: By module. They stay pickled until the worker imports it, which loading them would do.
+Settings = dict[str, dict[str, bytes]]
 
 
-class ProcessSettings(NamedTuple):
-    """Registered env ids, and the global defaults of Python and the numeric libraries."""
+def capture() -> Settings:
+    values: Settings = {}
+    for name, settings_of in _SETTINGS.items():
+        if (module := sys.modules.get(name)) is not None:
+            values[name] = {}
+            for key, setting in settings_of(module).items():
+                # Another version may lack a setting, and torch refuses to report an old
+                # precision flag once its successor has been used.
+                with ignoring(AttributeError, RuntimeError, pickling.NotPicklableError):
+                    values[name][key] = bytes(pickling.dump(setting.get())[0])
+    return values
 
-    registry: Registry
-    #: By module. They stay pickled until the worker imports it, which loading them would do.
-    values: dict[str, dict[str, bytes]]
 
-    @classmethod
-    def capture(cls) -> "ProcessSettings":
-        values: dict[str, dict[str, bytes]] = {}
-        for name, settings_of in _SETTINGS.items():
-            if (module := sys.modules.get(name)) is not None:
-                values[name] = {}
-                for key, setting in settings_of(module).items():
-                    # Another version may lack a setting, and torch refuses to report an old
-                    # precision flag once its successor has been used.
-                    with ignoring(AttributeError, RuntimeError, pickling.NotPicklableError):
-                        values[name][key] = bytes(pickling.dump(setting.get())[0])
-        return cls(capture_registry(), values)
-
-    def apply(self) -> None:
-        """In a worker, on the thread that will step the envs. It imports no library."""
-        self.registry.apply()
-        for name, values in self.values.items():
-            imports.when_imported(name, "settings", functools.partial(_apply, values))
+def apply(settings: Settings) -> None:
+    for name, values in settings.items():
+        imports.when_imported(name, "settings", functools.partial(_apply, values))
 
 
 class _Setting(NamedTuple):

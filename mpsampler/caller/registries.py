@@ -8,12 +8,12 @@ import pickle
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+from mpsampler.caller import imports
 from mpsampler.ipc import pickling
-from mpsampler.ipc.process import imports
 from mpsampler.ipc.signals import raised_by_signal_handler
 
 # The module that defines a library's ``register``, and the names of its dicts of specs there.
@@ -45,26 +45,31 @@ class _Table(NamedTuple):
         return specs
 
 
-class Registry(NamedTuple):
-    """The ids that a process has registered at one moment. Equal ones need not be sent twice."""
-
-    imports: imports.Imports
-    tables: dict[str, dict[str, _Table]]
-
-    def apply(self) -> None:
-        """In a worker. It imports no env's package until that env is made."""
-        self.imports.apply()
-        for library, tables in self.tables.items():
-            imports.when_imported(library, "ids", functools.partial(_install, tables))
+#: By library, and then by the name of its dict.
+Ids = dict[str, dict[str, _Table]]
 
 
-def capture_registry() -> Registry:
-    tables = {
+def capture() -> Ids:
+    return {
         library: {name: _capture(getattr(sys.modules[module], name)) for name in names}
         for library, (module, names) in _LIBRARIES.items()
         if module in sys.modules
     }
-    return Registry(imports.Imports.capture(), tables)
+
+
+def apply(ids: Ids) -> None:
+    """In a worker. It imports no env's package until that env is made."""
+    for library, tables in ids.items():
+        imports.when_imported(library, "ids", functools.partial(_install, tables))
+
+
+def specs_with_objects() -> Iterator[tuple[str, Any]]:
+    """The ids whose specs hold more than names and numbers, except those not yet loaded."""
+    for module, names in _LIBRARIES.values():
+        for name in names if module in sys.modules else ():
+            for env_id, spec in list(getattr(sys.modules[module], name).items()):
+                if type(spec).__module__ != __name__ and not _is_plain_spec(spec):
+                    yield env_id, portable(spec)
 
 
 def portable(spec: Any) -> Any:
@@ -112,14 +117,17 @@ def _is_plain(values: Collection[Any]) -> bool:
     )
 
 
+def _is_plain_spec(spec: Any) -> bool:
+    points = _entry_points(spec)
+    given = [*points, *getattr(spec, "additional_wrappers", ()), *spec.kwargs.values()]
+    return _is_plain(given) and not any(map(_in_script, points))
+
+
 def _capture(specs: dict[str, Any]) -> _Table:
     plain = {}
     others: dict[str, tuple[bytes, ...] | _Unpicklable] = {}
     for env_id, spec in list(specs.items()):
-        points = _entry_points(spec)
-        wrappers = getattr(spec, "additional_wrappers", ())
-        given = [*points, *wrappers, *spec.kwargs.values()]
-        if _is_plain(given) and not any(map(_in_script, points)):
+        if _is_plain_spec(spec):
             plain[env_id] = spec
             continue
         try:
@@ -127,7 +135,7 @@ def _capture(specs: dict[str, Any]) -> _Table:
         except pickling.NotPicklableError as error:
             if error.__cause__ is not None and raised_by_signal_handler(error.__cause__):
                 raise error.__cause__ from None
-            point = spec.entry_point or points[1]
+            point = spec.entry_point or spec.vector_entry_point
             module = getattr(point, "__module__", None) or str(point).split(":")[0]
             others[env_id] = _Unpicklable(id(spec), module, str(error))
     return _Table(zlib.compress(pickle.dumps(plain), 1), others)
@@ -159,7 +167,9 @@ def _load(
     packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, Any], env_id: str, spec_type: type
 ) -> Any:
     if not isinstance(packed, _Unpicklable):
-        return pickling.load(packed)
+        spec = pickling.load(packed)
+        imports.announce(env_id, portable(spec))
+        return spec
     deferred = specs.get(env_id)
     with contextlib.suppress(ImportError):
         importlib.import_module(packed.module)  # which may register it here too

@@ -1,0 +1,53 @@
+"""Pickling the torch modules whose plain copies would differ from them, or from each other.
+
+Pickled samplers refer to the class and the functions here by their names and module.
+"""
+
+import sys
+from typing import Any
+
+
+def reduce(obj: Any) -> tuple[Any, ...] | None:
+    """How to pickle ``obj``, or None for the usual way."""
+    nn = getattr(sys.modules["torch"], "nn", None)
+    if nn is None or not issubclass(type(obj), nn.Module):
+        return None
+    if type(obj) in (nn.DataParallel, nn.parallel.DistributedDataParallel):
+        return undistributed, (obj.module, obj.training)
+    if isinstance(obj, nn.modules.lazy.LazyModuleMixin):
+        fix_lazy_weights(obj)
+    return None
+
+
+def undistributed(module: Any, training: bool) -> Any:
+    """A wrapper with the same ``state_dict`` that needs no process group and no other device."""
+    from torch import nn
+
+    wrapper = nn.DataParallel.__new__(nn.DataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module, wrapper.device_ids, wrapper.training = module, [], training
+    return wrapper
+
+
+def fix_lazy_weights(layer: Any) -> None:
+    """Have a lazy layer and all its copies draw the same weights, whenever each first runs."""
+    if layer.has_uninitialized_params() and "initialize_parameters" not in vars(layer):
+        seed = int(sys.modules["torch"].randint(2**62, (), device="cpu"))
+        layer.initialize_parameters = SeededInitialiser(layer, seed)
+
+
+class SeededInitialiser:
+    """Stands in once for a lazy layer's ``initialize_parameters``."""
+
+    def __init__(self, layer: Any, seed: int) -> None:
+        self._layer, self._seed = layer, seed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        torch, layer = sys.modules["torch"], self._layer
+        gpus = {weight.device.index for weight in layer.parameters() if weight.is_cuda}
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(self._seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(self._seed)
+            type(layer).initialize_parameters(layer, *args, **kwargs)
+        del layer.initialize_parameters

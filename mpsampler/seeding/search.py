@@ -1,0 +1,200 @@
+"""Finding the generators that a worker seeds.
+
+A generator that exists once for the caller, and in a copy for each worker, gets a stream of its
+own in each. So does one that a factory makes without a seed. One that a factory seeds is left
+alone, as it would be in a single process.
+"""
+
+import functools
+import pickle
+import sys
+import threading
+import types
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from mpsampler.caller import imports, registries, variables
+from mpsampler.envs import reachable
+from mpsampler.envs.updates import layers_of, sub_envs_of
+from mpsampler.ipc.pickling import GLOBAL_GENERATORS
+from mpsampler.seeding.entropy import Unseeded
+from mpsampler.seeding.generators import (
+    bits_of,
+    derive,
+    generator_types,
+    seed_generators,
+    state_of,
+    torch_generators,
+)
+from mpsampler.seeding.jax_keys import JaxKeys, keys_in, may_be_key
+
+#: An env or a module may hold a whole data set, which nobody has had to pickle.
+_MOST_OBJECTS = 100_000
+
+
+class _Lending(threading.local):
+    #: Set while a worker runs on the caller's thread, where it uses the caller's own classes
+    #: and modules. It is told of each generator that those refer to, before that is seeded.
+    borrow: Callable[[Any], None] | None = None
+    #: False while a worker of a sampler with ``reseed_generators=False`` runs.
+    search = True
+
+
+lending = _Lending()
+
+
+def find_generators(obj: Any) -> list[Any]:
+    """The generators and spaces that ``obj`` holds or its code uses, which its copies share."""
+    if not lending.search or _only_arrays(obj):  # as most parameters are
+        return []
+    held, in_code = _search([obj], reachable.own_code([obj]))
+    return _distinct(held + in_code)
+
+
+def generators_in_globals(obj: Any) -> list[Any]:
+    """Those that came along with a script's classes and functions in ``obj``."""
+    return _search([obj], _travels_by_value)[1] if lending.search else []
+
+
+def generators_of_env(env: Any, copies: list[Any], unseeded: Unseeded) -> list[Any]:
+    """Those to seed in an env that has just been built or updated, beside gymnasium's own.
+
+    Args:
+        copies: The generators that were there before, which other envs may have too.
+    """
+    if not lending.search:
+        return []
+    layers = [layer for each in (env, *sub_envs_of(env)) for layer in layers_of(each)]
+    held, in_code = _search(layers, reachable.own_code(layers), _MOST_OBJECTS)
+    others = [generator for generator in held if generator not in unseeded]
+    own = without(others, copies + in_code)
+    states = set(map(_fingerprint, copies if own else ())) - {None}
+    on_purpose = [generator for generator in own if _fingerprint(generator) not in states]
+    gymnasiums = [reachable.attributes_of(layer).get("_np_random") for layer in layers]
+    return without(_distinct(held + in_code), on_purpose + gymnasiums)
+
+
+def shared_generators(groups: Sequence[Any]) -> list[list[Any]]:
+    """For each group of objects, its generators that another group's copy would hold too."""
+    every = [reachable.find_instances(own, generator_types(), in_code=True) for own in groups]
+    holders = Counter(id(generator) for found in every for generator in without_globals(found))
+    return [[generator for generator in found if holders[id(generator)] > 1] for found in every]
+
+
+def seed_modules_and_ids(seed: int) -> None:
+    """Seed the generators in the user's modules and in registered specs, before an env is built.
+
+    Those that a worker loads later are seeded as they arrive. Each seed follows from the name of
+    the generator's place, so it does not matter which others have been loaded.
+    """
+    listener = functools.partial(_seed_arrival, seed, {})
+    for name, arrival in (*imports.users_modules().items(), *registries.specs_with_objects()):
+        listener(name, arrival)
+    if lending.borrow is None:
+        imports.listeners["seeds"] = listener
+
+
+def _seed_arrival(seed: int, seeded: dict[int, Any], name: str, arrival: Any) -> None:
+    kinds = generator_types()
+    is_module = type(arrival) is types.ModuleType
+    for path, value in variables.places(arrival) if is_module else [((), arrival)]:
+        if type(value) in reachable.PLAIN or reachable.is_definition(value):
+            continue
+        objects = reachable.held_by([value], kinds, _MOST_OBJECTS)
+        if not is_module:
+            objects += reachable.used_by(objects, kinds, _travels_by_value, _MOST_OBJECTS)
+        found = without_globals(each for each in objects if issubclass(type(each), kinds))
+        for index, generator in enumerate(found):
+            if id(generator) not in seeded:  # another module may have imported it by name
+                seeded[id(generator)] = generator
+                if lending.borrow is not None:
+                    lending.borrow(generator)
+                seed_generators([generator], derive(seed, name, *path, index=index))
+
+
+def borrow_generators(obj: Any) -> None:
+    """On the caller's thread, keep the caller's states of the generators in its own ``obj``."""
+    if lending.borrow is not None:
+        for generator in find_generators(obj):
+            lending.borrow(generator)
+
+
+def without(generators: list[Any], others: list[Any]) -> list[Any]:
+    """Those of ``generators`` that are not among ``others``."""
+    taken = set(map(_identity, others))
+    return [generator for generator in generators if _identity(generator) not in taken]
+
+
+def _search(
+    roots: list[Any], follows: Callable[[Any], bool], most: int | None = None
+) -> tuple[list[Any], list[Any]]:
+    """The generators that ``roots`` hold, and those that their code uses."""
+    kinds = (*generator_types(), Space)
+    arrays = (sys.modules["jax"].Array,) if "jax" in sys.modules else ()  # a key wraps another
+    held = reachable.held_by(roots, kinds + arrays, most)
+    # A class may keep a list of its instances, whose generators are still each one's own.
+    peers = (type(root) for root in roots if hasattr(type(root), "step"))
+    stop_at = (*kinds, *arrays, *peers)
+    in_code = reachable.used_by(held, stop_at, follows, _MOST_OBJECTS)
+    found = _generators_among(in_code, kinds)
+    if found and lending.borrow is not None:
+        callers = filter(_is_callers, filter(reachable.is_definition, held + in_code))
+        shared = reachable.used_by(callers, stop_at, follows, _MOST_OBJECTS)
+        for generator in _generators_among(shared, kinds):
+            lending.borrow(generator)
+    return _generators_among(held, kinds), found
+
+
+def _generators_among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
+    found, with_jax = [], "jax" in sys.modules
+    for obj in objects:
+        if issubclass(type(obj), kinds):
+            found.append(obj)
+        elif with_jax:
+            found += keys_in(obj)
+    return _distinct(without_globals(found))
+
+
+def without_globals(generators: Iterable[Any]) -> list[Any]:
+    seeded_anyway = {*GLOBAL_GENERATORS, *map(id, torch_generators())}
+    return [generator for generator in generators if id(generator) not in seeded_anyway]
+
+
+def _travels_by_value(definition: Any) -> bool:
+    return definition.__module__ == "__main__" or (
+        "<" in definition.__qualname__ and imports.is_users(str(definition.__module__))
+    )
+
+
+def _is_callers(definition: Any) -> bool:
+    """Within one process no class is copied, but a script's functions are, with their globals."""
+    module = sys.modules.get(definition.__module__)
+    return isinstance(definition, type) or definition.__globals__ is getattr(module, "__dict__", {})
+
+
+def _only_arrays(obj: Any) -> bool:
+    if isinstance(obj, dict | tuple):
+        return all(map(_only_arrays, obj.values() if isinstance(obj, dict) else obj))
+    if type(obj) is np.ndarray or obj is None or isinstance(obj, int | float | str):
+        return True
+    return hasattr(type(obj), "__array__") and not may_be_key(obj, "key")
+
+
+def _distinct(generators: list[Any]) -> list[Any]:
+    return list({_identity(generator): generator for generator in generators}.values())
+
+
+def _identity(generator: Any) -> object:
+    return generator.place if isinstance(generator, JaxKeys) else id(generator)
+
+
+def _fingerprint(generator: Any) -> bytes | None:
+    """Equal for a generator and a copy that a factory has made of it."""
+    if isinstance(generator, Space | JaxKeys) or bits_of(generator):  # those bear a mark
+        return None
+    state = state_of(generator)
+    return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)
