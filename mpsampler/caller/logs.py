@@ -69,10 +69,10 @@ def _capture_logger(logger: logging.Logger) -> _Logger:
     package = logger.name.partition(".")[0]
     is_library = package in sys.modules and package != "mpsampler" and not imports.is_users(package)
     real = [handler for handler in logger.handlers if type(handler) is not logging.NullHandler]
-    handlers = [known for handler in real if (known := _capture_handler(handler))]
     if is_library:
-        handlers = [handler for handler in handlers if handler.file]
-    elif real and not handlers:  # sockets and queues stay behind, but their records are not lost
+        real = [handler for handler in real if isinstance(handler, logging.FileHandler)]
+    handlers = [known for handler in real if (known := _capture_handler(handler))]
+    if real and not handlers:  # sockets and queues stay behind, but their records are not lost
         handlers = [_Handler("stderr", None, None, real[0].level, _pickled(real[0].formatter, []))]
     return _Logger(
         logger.level,

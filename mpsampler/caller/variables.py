@@ -5,6 +5,8 @@ What is equal stays the worker's own object, so sentinels and shared references 
 """
 
 import dis
+import functools
+import importlib
 import pickle
 import sys
 import types
@@ -86,16 +88,66 @@ def capture(module: types.ModuleType) -> Variables:
     found: Variables = {}
     unsent = set()
     for path, value in places(module):
-        unsent.add(path)
-        if (fingerprint := _fingerprint(value)) is not None:
-            with ignoring(pickling.NotPicklableError):
-                fits = fingerprint[0] <= MOST_BYTES
-                frames = tuple(map(bytes, pickling.dump(value))) if fits else None
-                found[path] = _Value(id(value), fingerprint, frames)
-                unsent.remove(path)
+        if (captured := _capture(value)) is None:
+            unsent.add(path)
+        else:
+            found[path] = captured
     for name in _set_together_with({path[0] for path in unsent if len(path) == 1}, module):
         found.pop((name,), None)
     return found
+
+
+def _capture(value: object) -> _Value | None:
+    if type(value) is types.ModuleType or _is_importable(value):
+        return _capture_import(value)
+    return _capture_now(value)
+
+
+def _is_importable(value: Any) -> bool:
+    if type(value) not in (type, types.FunctionType) or value.__module__ == "__main__":
+        return False
+    found: object = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is value
+
+
+def _capture_now(value: object) -> _Value | None:
+    if (fingerprint := _fingerprint(value)) is not None:
+        with ignoring(pickling.NotPicklableError):
+            fits = fingerprint[0] <= MOST_BYTES
+            frames = (
+                tuple(map(bytes, pickling.dump(value, reducer=_in_its_module))) if fits else None
+            )
+            return _Value(id(value), fingerprint, frames)
+    return None
+
+
+# Most of a module's variables are what it has imported, and those go by their names.
+_capture_import = functools.lru_cache(4096)(_capture_now)
+
+
+def _in_its_module(obj: Any) -> tuple[Any, ...] | None:
+    """A module's lambda or closure must go on using that module's globals, not a copy of them."""
+    if not _is_function(obj) or _is_importable(obj):
+        return None
+    name = obj.__globals__.get("__name__")
+    if (
+        name == "__main__"
+        or getattr(sys.modules.get(name), "__dict__", None) is not obj.__globals__
+    ):
+        return None
+    state = (
+        vars(obj),
+        {key: getattr(obj, key) for key in ("__name__", "__defaults__", "__kwdefaults__")},
+    )
+    return _function_in, (name, obj.__code__, obj.__closure__), state
+
+
+def _function_in(
+    module: str, code: types.CodeType, closure: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
 
 
 def _set_together_with(names: set[str], module: types.ModuleType) -> Iterator[str]:

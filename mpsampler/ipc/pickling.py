@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
@@ -39,6 +39,7 @@ class NotPicklableError(TypeError):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    first: Callable[[Any], tuple[Any, ...] | None] | None = None
     fast_tensors = False
     latest: Any = None
 
@@ -46,6 +47,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.latest = obj
         if id(obj) in GLOBAL_GENERATORS:
             return pkgutil.resolve_name, (f"{GLOBAL_GENERATORS[id(obj)]}.__self__",)
+        if self.first is not None and (reduced := self.first(obj)) is not None:
+            return reduced
         if isinstance(obj, type):
             if obj not in _received_classes:
                 _own_classes.add(obj)
@@ -112,10 +115,17 @@ def disown_classes() -> None:
     _own_classes.clear()
 
 
-def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[Any]:
+def dump(
+    obj: Any,
+    *,
+    plain: bool = False,
+    fast_tensors: bool = False,
+    reducer: Callable[[Any], tuple[Any, ...] | None] | None = None,
+) -> list[Any]:
     """Pickle into frames: the stream, then views of the large buffers in ``obj``.
 
     ``plain`` promises that everything in ``obj`` can be imported, which is faster.
+    ``reducer`` is asked first how to pickle each object, and may decline with None.
     """
     if not plain and (flat := flat_arrays.dump(obj, tensors=fast_tensors)):
         return flat
@@ -133,7 +143,7 @@ def dump(obj: Any, *, plain: bool = False, fast_tensors: bool = False) -> list[A
         return frames
     stream = io.BytesIO()
     pickler = _Pickler(stream, 5, keep_in_stream)
-    pickler.fast_tensors = fast_tensors
+    pickler.fast_tensors, pickler.first = fast_tensors, reducer
     try:
         pickler.dump(obj)
     except Exception as error:

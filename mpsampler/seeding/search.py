@@ -34,6 +34,9 @@ from mpsampler.seeding.jax_keys import JaxKeys, keys_in, may_be_key
 
 #: An env or a module may hold a whole data set, which nobody has had to pickle.
 _MOST_OBJECTS = 100_000
+_Places = list[tuple[tuple[str, ...], list[Any]]]
+#: By module, the ids of its variables and the generators in them: each local worker asks again.
+_searched: dict[str, tuple[list[int], _Places]] = {}
 
 
 class _Lending(threading.local):
@@ -99,21 +102,37 @@ def seed_modules_and_ids(seed: int) -> None:
 
 
 def _seed_arrival(seed: int, seeded: dict[int, Any], name: str, arrival: Any) -> None:
-    kinds = generator_types()
-    is_module = type(arrival) is types.ModuleType
-    for path, value in variables.places(arrival) if is_module else [((), arrival)]:
-        if type(value) in reachable.PLAIN or reachable.is_definition(value):
-            continue
-        objects = reachable.held_by([value], kinds, _MOST_OBJECTS)
-        if not is_module:
-            objects += reachable.used_by(objects, kinds, _travels_by_value, _MOST_OBJECTS)
-        found = without_globals(each for each in objects if issubclass(type(each), kinds))
+    for path, found in _generators_by_place(name, arrival):
         for index, generator in enumerate(found):
             if id(generator) not in seeded:  # another module may have imported it by name
                 seeded[id(generator)] = generator
                 if lending.borrow is not None:
                     lending.borrow(generator)
                 seed_generators([generator], derive(seed, name, *path, index=index))
+
+
+def _generators_by_place(name: str, arrival: Any) -> _Places:
+    """Of a module, or of a spec, which is a single place."""
+    kinds = generator_types()
+
+    def among(objects: list[Any]) -> list[Any]:
+        return without_globals(each for each in objects if issubclass(type(each), kinds))
+
+    if type(arrival) is not types.ModuleType:
+        held = reachable.held_by([arrival], kinds, _MOST_OBJECTS)
+        return [((), among(held + reachable.used_by(held, kinds, _travels_by_value)))]
+    values = list(map(id, vars(arrival).values()))
+    if name not in _searched or _searched[name][0] != values:
+        _searched[name] = (
+            values,
+            [
+                (path, found)
+                for path, value in variables.places(arrival)
+                if not (type(value) in reachable.PLAIN or type(value) in (type, types.ModuleType))
+                if (found := among(reachable.held_by([value], kinds, _MOST_OBJECTS)))
+            ],
+        )
+    return _searched[name][1]
 
 
 def borrow_generators(obj: Any) -> None:

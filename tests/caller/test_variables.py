@@ -25,6 +25,7 @@ from rules import CONFIG, PAY as FIRST_PAY
 MISSING, LOCK, TABLE = object(), threading.Lock(), np.zeros(3)
 LEVELS = {"easy": {"size": 1}, "hard": {"size": 9}}
 LEVEL = LEVELS["easy"]
+HOOKS = {"level": lambda key="size": LEVEL[key]}
 connection, connected = None, False
 
 class Colour(enum.Enum):
@@ -53,6 +54,7 @@ def look(absent=MISSING, config=CONFIG):
         rules.PAY, FIRST_PAY, CONFIG, config, CONFIG is rules.CONFIG, absent is MISSING,
         TABLE.tolist(), LEVEL, LEVELS, Maze.walls, Maze.Door.open, Maze().reward(), bonus(),
         rules.NEW, rules.MAZE, environ is os.environ, Colour(1) is Colour.RED,
+        HOOKS["level"](), HOOKS["level"].__globals__ is globals(), len(HOOKS),
     ]
 """
 
@@ -85,6 +87,7 @@ def test_what_the_script_assigned_or_changed(make_any, write_module):
     game.LEVEL, game.Maze.walls, game.Maze.Door.open = game.LEVELS["hard"], 4, True
     game.bonus, game.Maze.reward = lambda: 8, lambda self: self.size
     rules.MAZE = game.Maze(6)  # of a class that does not exist yet when rules has been imported
+    game.HOOKS["more"] = None
     game.connect()
     sampler = make_any(zero_policy, CodedEnv, n_workers=1)
     assert in_worker(sampler, "game", "look()") == game.look()

@@ -274,7 +274,7 @@ RNG, closed_over = np.random.default_rng(0), np.random.default_rng(0)
 class Env(CodedEnv):
     def __init__(self, given=None):
         super().__init__()
-        self.given, self.own = given or np.random.default_rng(0), np.random.RandomState(0)
+        self.given, self.own = given or np.random.default_rng(), np.random.RandomState()
 
     def reset(self, **kwargs):
         draws = [RNG.random(), uniform(0, 1), self.given.random(), self.own.rand()]
