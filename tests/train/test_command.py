@@ -215,3 +215,23 @@ def test_a_config_file_can_name_the_algorithm_and_the_stop(without_extras):
     assert describe_checkpoint("a")["timesteps_total"] == 50
     Path("a.yaml").write_text("run: MockParameter\nstop: {timesteps: 30}\n")
     assert "a.yaml: Unknown config key 'stop.timesteps'" in train("--config a.yaml --out b").output
+
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*is out of date")
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_each_published_config_builds_its_trainer(path, without_extras, monkeypatch):
+    def first_and_last(trainer):
+        trainer._counters["timesteps_total"] = 10**9
+        return dict(trainer._counters)
+
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setattr(Trainer, "train", first_and_last)
+    for line in path.read_text().splitlines():
+        if recording := line.partition("mpsampler rollout")[2].replace(" 50 ", " 1 "):
+            CliRunner().invoke(main, ["rollout", *recording.split(), "--backend", "local"])
+    result = train("--out out --config", str(path))
+    assert result.exit_code == 0, result.output
+    assert describe_checkpoint("out")["algorithm"] == path.stem.partition("-")[0].upper()

@@ -1,0 +1,4 @@
+run: DQN
+env: CartPole-v1
+stop: {timesteps_total: 100_000}
+preset: classic

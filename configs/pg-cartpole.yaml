@@ -1,0 +1,3 @@
+run: PG
+env: CartPole-v1
+stop: {timesteps_total: 50_000}

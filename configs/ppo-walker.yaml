@@ -1,0 +1,4 @@
+run: PPO
+env: Walker2d-v4
+stop: {timesteps_total: 1_000_000}
+preset: mujoco
