@@ -31,6 +31,7 @@ from mpsampler.train.policy_set import PolicySet
 from mpsampler.train.rllib import keys as rllib
 from mpsampler.train.rllib.policy_specs import users_keys
 from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.values import pickled_names
 
 _log = logging.getLogger("mpsampler")
 
@@ -220,6 +221,7 @@ class Trainer(Configurable, Acting):
             "trainer_class": None if registry.is_built_in(type(self)) else type(self),
             "env_creator": self._policies.env.creator,
             "config": {key: value for key, value in self.config.items() if key not in own},
+            "had_reader": "input" in own,
             "learner": self.get_state(),
             **self._policies.get_state(),
             **self._history.get_state(),
@@ -242,7 +244,7 @@ class Trainer(Configurable, Acting):
                 spaces. The trainer is then as it was.
         """
         folder, contents = checkpoints.read(path)
-        pickled = checkpoints.pickled_names(contents["learner"])
+        pickled = pickled_names(contents["learner"])
         checkpoints.check_allowed(folder, pickled, allow_pickle)
         policies, state = self._policies.get_state(), self.get_state()
         try:

@@ -213,6 +213,23 @@ class Settings(dict):
     pass
 
 
+def test_a_subclass_of_dict_needs_no_permission_where_it_is_defined(make, monkeypatch):
+    train.register_env("counter", lambda env_config: Counter())
+    path = make("ES", "counter", env_config={"a": Settings(b=Settings(c=1))}).save("out")
+    found = train.load_agent(path).config["env_config"]["a"]
+    assert (type(found), type(found["b"]), found) == (Settings, Settings, {"b": {"c": 1}})
+    monkeypatch.setitem(globals(), "Settings", collections.defaultdict)
+    with pytest.raises(ValueError, match=r"'Settings'.*allow_pickle"):
+        train.load_agent(path)
+
+
+def test_a_run_on_a_reader_does_not_go_on_with_its_env(make):
+    path = make("PPO", input=lambda ioctx: train.InputReader()).save("out")
+    with pytest.raises(ValueError, match="without its 'input'"):
+        load_trainer(path)
+    assert train.load_agent(path).algorithm == "PPO"
+
+
 def test_env_config_comes_back_with_its_types(make):
     plain = {"a": np.float32(0.1), "b": {1, 2}, "c": b"x", "d": [spaces.Discrete(3, start=1)]}
     own = {"e": Settings(pay=7, cost=1), "f": collections.defaultdict(int), "g": Path("x")}

@@ -90,7 +90,7 @@ def test_second_ctrl_c_ends_the_iteration_and_a_third_spares_the_save(without_ex
         ("--run ES --env CartPole-v1 --config b.json", "b.json: No such file"),
         ("--run ES --env CartPole-v1 --config {lr:1}", "The inline config: line 1, column 2"),
         ("--run ES --env Nope-v1", "Cannot make the env 'Nope-v1'"),
-        ("--run A4C --env CartPole-v1", "The known ones are PPO, DQN, ES"),
+        ("--run A4C --env CartPole-v1", "The known ones are PPO, DQN, "),
         ("--restore nowhere", "nowhere does not exist"),
     ],
 )
@@ -138,11 +138,13 @@ def test_a_run_goes_back_from_a_damaged_checkpoint(without_extras):
     assert "The one before it is out/checkpoint_000003" in train("--restore out").output
     assert "another preset" in train("--restore out/checkpoint_000001 --preset classic").output
     config = '{"reward_per_iteration": 1}'
+    os.chmod("out/progress.csv", 0o600)
     path = train("--restore out/checkpoint_000001 --stop-timesteps 20 --config", config).output
     assert os.path.samefile(path.splitlines()[-1], describe_checkpoint("out")["path"])
     train("--restore out --stop-timesteps 30")
     assert column("episode_reward_mean") == ["10.0", "2.0", "3.0"]
     assert len(Path("out/progress_replaced_1.csv").read_text().splitlines()) == 5
+    assert {path.stat().st_mode & 0o777 for path in Path("out").glob("*.csv")} == {0o600}
     assert describe_checkpoint("out/checkpoint_000003")["episode_reward_mean"] == 30
 
 

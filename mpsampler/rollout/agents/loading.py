@@ -30,6 +30,7 @@ from mpsampler.store.files import PathLike
 from mpsampler.train.config.files import merge
 from mpsampler.train.saving import checkpoints
 from mpsampler.train.saving.saved import is_checkpoint, load_agent
+from mpsampler.train.saving.values import pickled_names
 
 __all__ = ["LoadedAgent", "import_object", "is_import_path", "open_agent", "other_model_kind"]
 
@@ -153,7 +154,7 @@ def _open_checkpoint(path: Path, request: _Request) -> LoadedAgent:
     if env is not None and wrapper and is_checkpoint(path):  # the wrapper may make the env fit
         own = checkpoints.read(path)[1]["config"].get("env_config") or {}
         env_config = merge(own, config.get("env_config") or {})
-        checkpoints.check_allowed(path, checkpoints.pickled_names(env_config), allow_pickle)
+        checkpoints.check_allowed(path, pickled_names(env_config), allow_pickle)
         env = wrapped(checked_env(env, checkpoints.unpickled(env_config)), wrapper).creator
     saved = load_agent(path, env=env, config=config, explore=explore, allow_pickle=allow_pickle)
     if run is not None and run.lower() != saved.algorithm.lower():

@@ -41,7 +41,7 @@ class Reports:
         kept = [row for row in rows if int(row[_ITERATION]) <= iteration]
         if keep_dropped and len(kept) < len(rows):
             names = (folder / f"progress_replaced_{n}.csv" for n in itertools.count(1))
-            shutil.copyfile(self._path, next(name for name in names if not name.exists()))
+            shutil.copy(self._path, next(name for name in names if not name.exists()))
         self._rewrite(kept)
         self._events: _Events | None = None
         try:

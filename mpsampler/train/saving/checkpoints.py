@@ -3,28 +3,19 @@
 import contextlib
 import hashlib
 import json
-import logging
 import os
 import re
-import reprlib
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
-from gymnasium import Space
 
-from mpsampler.data.space_arguments import space_arguments
 from mpsampler.envs.modules import search_working_directory
-from mpsampler.errors import one_line
 from mpsampler.store import tagged_json
 from mpsampler.store.files import UNFINISHED, PathLike, locked, replacing
-from mpsampler.train.policy_set import ByPolicy
-from mpsampler.train.weights import TrainedWeights
-
-_log = logging.getLogger("mpsampler")
+from mpsampler.train.saving import values
 
 FORMAT_VERSION = 4
 
@@ -32,7 +23,6 @@ MANIFEST, ARRAYS = "checkpoint.json", "arrays.npz"
 #: In a run that has gone back to an older checkpoint: a file that names the one saved last.
 LATEST = "latest"
 _FOLDER = re.compile(r"checkpoint_(\d+)(?:_(\d+))?")
-_LITERALS = type(None), bool, int, float, str, bytes
 
 
 def write(
@@ -44,7 +34,7 @@ def write(
         origin: The checkpoint that the trainer was restored from.
     """
     arrays: dict[str, Any] = {}
-    tree = tagged_json.encode(_with_pickles(contents), arrays)
+    tree = tagged_json.encode(values.stored(contents), arrays)
     parent = Path(directory).absolute()
     parent.mkdir(parents=True, exist_ok=True)
     remove_leftovers(parent)
@@ -118,7 +108,7 @@ def _read(folder: Path) -> dict[str, Any]:
             if manifest["sha256"] != _digest(manifest["contents"], folder / ARRAYS):
                 raise ValueError("its files do not match their checksum")
             with np.load(folder / ARRAYS, allow_pickle=False) as arrays:
-                contents = tagged_json.decode(manifest["contents"], arrays)
+                contents = values.restored(tagged_json.decode(manifest["contents"], arrays))
             return {"format_version": version, **contents}
     except OSError as error:
         cause = f"{Path(error.filename or '').name}: {error.strerror}"
@@ -131,15 +121,6 @@ def _read(folder: Path) -> dict[str, Any]:
         f"The checkpoint {folder} has format version {version}, but this mpsampler reads up to "
         f"{FORMAT_VERSION}. Upgrade mpsampler."
     )
-
-
-def pickled_names(value: Any) -> Iterator[str]:
-    """The names of the objects in ``value`` that only unpickling can give back."""
-    if isinstance(value, tagged_json.Pickled):
-        yield value.name
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from pickled_names(item)
 
 
 def check_allowed(folder: Path, code: Iterable[str], allow_pickle: bool) -> None:
@@ -181,47 +162,3 @@ def _digest(tree: Any, arrays: Path) -> str:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(json.dumps(tree).encode())
     return digest.hexdigest()
-
-
-def _with_pickles(value: Any) -> Any:
-    """``value`` with a ``Pickled`` for each part that tagged JSON would give another type."""
-    kind = type(value)
-    if kind is np.str_:
-        return str(value)
-    if kind in (dict, ByPolicy, TrainedWeights):
-        return {_with_pickles(key): _with_pickles(item) for key, item in value.items()}
-    if kind in (list, tuple, set, frozenset):
-        items = [_with_pickles(item) for item in value]
-        if kind in (list, tuple) or not any(pickled_names(items)):
-            return kind(items)
-    elif kind in _LITERALS or _is_of_numbers(value) or _is_gymnasiums(value):
-        return value
-    return tagged_json.Pickled(
-        str(getattr(value, "__qualname__", kind.__qualname__)), _pickle(value)
-    )
-
-
-def _is_of_numbers(value: Any) -> bool:
-    if isinstance(value, np.generic):
-        return value.dtype.kind in "biuf" and value.itemsize <= 8
-    return type(value) is np.ndarray and not value.dtype.hasobject
-
-
-def _is_gymnasiums(value: Any) -> bool:
-    """Whether it is a space that its arguments build again."""
-    if not (isinstance(value, Space) and type(value).__module__.startswith("gymnasium.spaces.")):
-        return False
-    return not any(pickled_names(_with_pickles(space_arguments(value)[1])))
-
-
-def _pickle(value: Any) -> bytes:
-    try:
-        data: bytes = cloudpickle.dumps(value)
-    except Exception as error:  # the weights are worth saving all the same
-        _log.warning(
-            "The checkpoint cannot hold %s (%s). Pass it again when you load the checkpoint.",
-            reprlib.repr(value),
-            one_line(error),
-        )
-        return b""
-    return data

@@ -17,6 +17,7 @@ from mpsampler.train.config.files import merge
 from mpsampler.train.config.keys import yielding_schedules
 from mpsampler.train.registry import get_trainer_class
 from mpsampler.train.saving import checkpoints
+from mpsampler.train.saving.values import pickled_names
 from mpsampler.train.trainer import Trainer
 from mpsampler.train.weights import SelfFiltering
 
@@ -72,7 +73,7 @@ def describe_checkpoint(path: PathLike) -> dict[str, Any]:
         "episode_reward_mean": _plain(float(np.mean(rewards))) if rewards else None,
         "policies": _plain(contents["policies"]),
         "config": config,
-        "pickled": list(checkpoints.pickled_names(contents)),
+        "pickled": list(pickled_names(contents)),
         "imports": _imports(contents["config"]),
     }
 
@@ -152,7 +153,7 @@ def load_trainer(
         raise ValueError(f"config must be a dict, not {config!r}.")
     cannot = f"The checkpoint {folder} cannot be loaded"
     own_parts = [contents["trainer_class"], contents["learner"]]
-    checkpoints.check_allowed(folder, checkpoints.pickled_names(own_parts), allow_pickle)
+    checkpoints.check_allowed(folder, pickled_names(own_parts), allow_pickle)
     with as_value_error(cannot):
         own_class = checkpoints.unpickled(contents["trainer_class"])
     trainer_class: type[Trainer] = own_class or get_trainer_class(contents["algorithm"])
@@ -166,9 +167,14 @@ def load_trainer(
     changes = trainer_class._translate(config or {}, saved)
     saved = yielding_schedules(saved, changes)
     changes |= overrides | ({} if env is None else {"env": env})
+    if contents.get("had_reader") and "input" not in changes:
+        raise ValueError(
+            f"{cannot} without its 'input', a function, which is not saved. Give --listen again, "
+            "or the 'input' 'sampler' to learn from the env."
+        )
     trainer = trainer_class(_loaded(folder, contents["env_creator"], saved, changes, allow_pickle))
     try:
-        if any(checkpoints.pickled_names(contents["learner"])):
+        if any(pickled_names(contents["learner"])):
             trainer.restore(folder, allow_pickle=allow_pickle)
         else:  # a subclass's restore may take only the path
             trainer.restore(folder)
@@ -190,7 +196,7 @@ def _loaded(
     given = changes.get("env", name)
     is_unknown = isinstance(given, str) and given == name and not registered_creator(name)
     creator = creator if is_unknown else None
-    code = [*checkpoints.pickled_names([kept, creator]), *_imports(kept)]
+    code = [*pickled_names([kept, creator]), *_imports(kept)]
     checkpoints.check_allowed(folder, code, allow_pickle)
     with as_value_error(f"The checkpoint {folder} cannot be loaded"):
         config = merge(checkpoints.unpickled(kept), changes)
@@ -206,7 +212,7 @@ def _not_replaced(saved: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         if key not in changes:
             kept[key] = value
         elif isinstance(value, dict) and isinstance(changes[key], Mapping):
-            kept[key] = _not_replaced(value, changes[key])
+            kept[key] = _not_replaced(value, changes[key]) if type(value) is dict else value
         elif isinstance(value, Pickled) and value.data and type(changes[key]) is dict:
             kept[key] = value
     return kept
