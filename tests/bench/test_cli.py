@@ -139,7 +139,7 @@ def test_layout_follows_the_cores():
         "    print(w.task.workers, w.task.steps // w.task.total_envs, end=', ')"
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert run.stdout == "48 42, 48 256, 16 1, 1 256, 2 256, 4 256, 8 256, 16 128, 32 64, 48 42, "
+    assert run.stdout == "48 42, 48 256, 16 1, 1 64, 2 64, 4 64, 8 64, 16 64, 32 64, 48 42, "
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from mpsampler.bench.harness.task import Task
 from mpsampler.bench.workloads.envs import SleepingEnv
 from mpsampler.bench.workloads.policies import FixedActions, numpy_mlp, torch_policy
 from mpsampler.bench.workloads.sampling import Learning, Streaming
-from mpsampler.bench.workloads.selection import WORKLOADS
+from mpsampler.bench.workloads.selection import WORKLOADS, select
 from mpsampler.bench.workloads.vector_env import Receiving, Stepping
 from mpsampler.bench.workloads.workload import PARENT, VECTOR_ENV
 
@@ -234,11 +234,15 @@ def test_each_point_of_a_sweep_has_as_many_cores_as_workers():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["device-cheetah", "device-pong"])
 def test_policy_on_a_device_drives_both_ways_in_and_the_peers(name):
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    (workload,) = select([name], None, None, None, None, device=device)
     peers = "gymnasium SyncVectorEnv", "TorchRL MultiSyncCollector"
-    workload = replace(WORKLOADS[name], steps_per_env=2, peers=peers).laid_out(1, 2)
+    workload = replace(workload, steps_per_env=2, peers=peers).laid_out(1, 2)
     result = workload.run(1, peers=True, seconds=0.01)
     _, *others, torchrl = result.rows
-    assert result.device == "cpu"
+    assert result.device == device
     assert [row.name for row in others if row.ratio.median > 0] == [PARENT, VECTOR_ENV, peers[0]]
     assert "not in the caller" in torchrl.not_run
 

@@ -49,7 +49,7 @@ def _curves(axes: Axes, sweep: list[Result]) -> None:
     axes.set_ylabel("steps/s", fontsize=8)
     axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter("{x:,.0f}")
-    axes.legend(fontsize=7, frameon=False, loc="upper left")
+    axes.legend(fontsize=7, frameon=False, handlelength=4)
     axes.set_title(f"{last.name}: {last.summary}", loc="left", fontsize=10)
 
 

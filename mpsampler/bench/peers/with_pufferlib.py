@@ -9,9 +9,11 @@ import numpy as np
 from pufferlib.emulation import GymnasiumPufferEnv  # type: ignore[import-not-found]
 from pufferlib.vector import Multiprocessing  # type: ignore[import-not-found]
 
+from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness.runner import Window
 from mpsampler.bench.harness.task import EnvFactory, Task
 from mpsampler.bench.peers.base import StepLoop
+from mpsampler.ipc.process.resources import usable_cpus
 
 __all__ = ["PufferLib"]
 
@@ -40,6 +42,8 @@ class PufferLib(StepLoop):
         return {"groups_x_processes": layouts}
 
     def __init__(self, task: Task, groups_x_processes: str) -> None:
+        if usable_cpus() < 2:
+            raise BenchError("spins without yielding, and so needs two cores")
         groups, in_group = map(int, groups_x_processes.split("x"))
         processes = groups * in_group
         count = task.total_envs // processes * processes

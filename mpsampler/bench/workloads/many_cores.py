@@ -152,6 +152,7 @@ def many_core_workloads() -> list[Workload]:
                 "PufferLib",
             ),
             same_task_as="cheetah",
+            steps_per_env=64,
             sweeps=True,
         ),
         Workload(
