@@ -35,29 +35,15 @@ class EpsilonGreedy(nn.Module):
         return torch.where(explores, torch.randint(n_actions, [n]), values.argmax(1))
 
 
-class ReplayBuffer:
-    def __init__(self, n_inputs):
-        self.observations, self.next_observations = torch.empty(2, BUFFER_SIZE, n_inputs)
-        self.rewards, self.terminations = torch.empty(2, BUFFER_SIZE)
-        self.actions = torch.empty(BUFFER_SIZE, dtype=torch.int64)
-        self.steps = 0
-
-    def add(self, batch):
-        rows = (self.steps + torch.arange(len(batch.rewards))) % BUFFER_SIZE
-        for name in "observations", "next_observations", "rewards", "terminations", "actions":
-            column = getattr(self, name)
-            column[rows] = torch.tensor(getattr(batch, name), dtype=column.dtype)
-        self.steps += len(rows)
-
-
-def update(q, target_q, optimiser, buffer):
-    rows = torch.randint(min(buffer.steps, BUFFER_SIZE), [MINIBATCH_SIZE])
+def update(q, target_q, optimiser, replay):
+    steps = replay.sample(MINIBATCH_SIZE, discount=DISCOUNT)
     with torch.no_grad():
-        following = buffer.next_observations[rows]
+        following = torch.tensor(steps.next_observations).float()
         best = target_q(following).gather(1, q(following).argmax(1, keepdim=True))[:, 0]
-        # A time limit is not a termination, so the value that it cut off still counts.
-        targets = buffer.rewards[rows] + DISCOUNT * (1 - buffer.terminations[rows]) * best
-    taken = q(buffer.observations[rows]).gather(1, buffer.actions[rows, None])[:, 0]
+        # The discount is 0 after a termination. After a time limit, the next value still counts.
+        targets = (torch.tensor(steps.rewards) + torch.tensor(steps.discounts) * best).float()
+    values = q(torch.tensor(steps.observations).float())
+    taken = values.gather(1, torch.tensor(steps.actions)[:, None])[:, 0]
     optimiser.zero_grad()
     nn.functional.mse_loss(taken, targets).backward()
     optimiser.step()
@@ -67,7 +53,7 @@ def train(env_id, total_steps, seed=0):
     torch.manual_seed(seed)
     with gymnasium.make(env_id) as env:
         (n_inputs,), n_actions = env.observation_space.shape, int(env.action_space.n)
-    policy, buffer = EpsilonGreedy(n_inputs, n_actions), ReplayBuffer(n_inputs)
+    policy, replay = EpsilonGreedy(n_inputs, n_actions), mpsampler.ReplayBuffer(BUFFER_SIZE, seed)
     target_q = copy.deepcopy(policy.q)
     optimiser = torch.optim.Adam(policy.parameters(), LEARNING_RATE)
     tracker, returns = mpsampler.EpisodeTracker(), deque(maxlen=32)
@@ -83,18 +69,19 @@ def train(env_id, total_steps, seed=0):
     # A worker pauses when two of its batches are unread, so it never gets far ahead of learning.
     with sampler, sampler.stream(STEPS_PER_BATCH, max_pending=2) as stream:
         for count, batch in enumerate(stream, 1):
-            buffer.add(batch)
+            replay.add(batch)
+            steps = count * STEPS_PER_BATCH
             for _ in range(UPDATES_PER_BATCH):
-                update(policy.q, target_q, optimiser, buffer)
+                update(policy.q, target_q, optimiser, replay)
             if count % BATCHES_PER_TARGET == 0:
                 target_q.load_state_dict(policy.q.state_dict())
-            policy.epsilon.fill_(max(FINAL_EPSILON, 1 - buffer.steps / EXPLORATION_STEPS))
+            policy.epsilon.fill_(max(FINAL_EPSILON, 1 - steps / EXPLORATION_STEPS))
             stream.update(policy.state_dict())
 
             returns.extend(tracker.update(batch)[0])
             if count % 8 == 0 and returns:
-                print(f"steps {buffer.steps}, mean return {np.mean(returns):.1f}")
-            if buffer.steps >= total_steps:
+                print(f"steps {steps}, mean return {np.mean(returns):.1f}")
+            if steps >= total_steps:
                 break
 
 

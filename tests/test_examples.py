@@ -9,19 +9,32 @@ import pytest
 from tests.failures.helpers import ROOT
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-STEPS = {"dqn_stream": 14_000, "jax_policy": 40_000}
+ON_CARTPOLE = [path for path in EXAMPLES if path.stem != "sac"]
+STEPS = {"dqn_stream": 14_000, "jax_policy": 40_000, "recurrent_ppo": 20_000, "sac": 4800}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_example_learns_cartpole(example):
+def mean_returns(example):
     command = [sys.executable, example, "--steps", str(STEPS.get(example.stem, 13_000))]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    returns = [float(found) for found in re.findall(r"mean return (\S+)", result.stdout)]
+    return [float(found) for found in re.findall(r"mean return (\S+)", result.stdout)]
+
+
+@pytest.mark.slow
+def test_sac_learns_pendulum():
+    returns = mean_returns(ROOT / "examples/sac.py")
+    assert returns[0] < -900 and max(returns) > -400  # random actions give -1200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ON_CARTPOLE, ids=lambda path: path.stem)
+def test_example_learns_cartpole(example):
+    returns = mean_returns(example)
     # Random actions give 22, and a mean of 32 such episodes is within 8 of that.
+    # Without the velocities, a policy needs memory to get far beyond 50.
     assert returns[0] < 35 and max(returns) > 60
 
 
 def test_the_manual_lists_every_example():
-    page = (ROOT / "docs/choosing.rst").read_text()
-    assert EXAMPLES and [path.name for path in EXAMPLES if path.name not in page] == []
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.rst"))
+    assert EXAMPLES and [path.name for path in EXAMPLES if path.name not in manual] == []

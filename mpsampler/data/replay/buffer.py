@@ -124,31 +124,34 @@ class ReplayBuffer:
         if total > capacity:
             batch = latest_steps(batch, capacity)
         first, rows = added - len(batch.rewards), batch.lengths.cumsum() - 1
-        slots = np.arange(first, added) % capacity
+        ring = np.arange(first, added + 1) % capacity
+        slots = ring[:-1]
         ended = batch.terminations | batch.truncations
         before = self._streams.follow(batch, first + rows, ended[rows], source)
         if added // capacity > self._added // capacity:
             self._streams.forget_before(added - capacity)
         self._added, self._size = added, min(self._size + total, capacity)
 
-        self._observations.release(self._next_places[slots])
+        # A slice is much faster to write to, and will do unless the steps wrap around.
+        span = slots if slots[-1] < slots[0] else slice(slots[0], slots[-1] + 1)
+        self._observations.release(self._next_places[span])
         places, lasts = self._observations.new_ends(len(rows)), slots[rows]
-        self._following[slots] = self._next_places[slots] = (slots + 1) % capacity
+        self._following[span] = self._next_places[span] = ring[1:]
         self._following[lasts], self._next_places[lasts] = -1, places
-        map_nest(lambda own, values: own.__setitem__(slots, values), self._actions, batch.actions)
-        self._rewards[slots], self._continuations[slots] = batch.rewards, ~batch.terminations
-        self._ended[slots], self._is_first[slots] = ended, False
+        map_nest(lambda own, values: own.__setitem__(span, values), self._actions, batch.actions)
+        self._rewards[span], self._continuations[span] = batch.rewards, ~batch.terminations
+        self._ended[span], self._is_first[span] = ended, False
         firsts = slots[rows + 1 - batch.lengths]
         self._is_first[firsts] = starts = batch.start_steps == 0
         if self._priorities is not None:
             self._priorities.set(slots, np.full(len(slots), self._priorities.highest))
 
         linked, before = before >= added - self._size, before % capacity
-        earlier = np.where(linked & ~starts, self._next_places[before], 0)
-        self._observations.write(batch, slots, places, earlier)
-        self._following[before[linked & starts]] = firsts[linked & starts]
-        if earlier.any():
-            self._join(before[earlier < 0], firsts[earlier < 0])
+        goes_on = linked & ~starts
+        self._observations.write(batch, slots, places, self._next_places[before] * goes_on)
+        self._following[before[linked]] = firsts[linked]
+        if len(cuts := before[goes_on]):
+            self._join(cuts, firsts[goes_on])
 
     def sample(
         self, size: int, n_step: int = 1, discount: float = 0.99, beta: float = 0.4
@@ -303,13 +306,15 @@ class ReplayBuffer:
             ) from None
 
     def _join(self, cuts: Array, firsts: Array) -> None:
-        """Link the steps at which episodes were cut to the steps that go on with them."""
+        """Let the steps at which episodes were cut share the observation of their next steps."""
         places = self._next_places[cuts]
-        # They differ if a filter's statistics have moved on in between. Both are then kept.
+        # They differ if a filter's statistics have moved on in between, and then both are kept;
+        # or if the labels of two samplers have matched by chance, and then there is a gap.
         same = self._observations.are_equal(firsts, places)
         self._observations.release(places[same])
         self._next_places[cuts] = np.where(same, firsts, places)
-        self._following[cuts] = np.where(same, firsts, -1) if self._streams.mixed else firsts
+        if self._streams.mixed:
+            self._following[cuts[~same]] = -1
 
     def _transitions(
         self, indices: Array, n_step: int, discount: float, weights: Array

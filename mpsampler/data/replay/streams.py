@@ -1,21 +1,15 @@
 """Finding, for each entry of a batch, the stored step that came just before it in its env."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.nest import Array
 
-
-class _Tail(NamedTuple):
-    """An env's latest step: its index in the buffer, and where its episode then stood."""
-
-    step: int
-    episode_id: int
-    next_step: int
-    ended: bool
+#: An env's latest step: its index, its episode's id and steps so far, and whether that has ended.
+_Tail = tuple[int, int, int, bool]
 
 
 class Streams:
@@ -44,23 +38,19 @@ class Streams:
             *(column.tolist() for column in columns), strict=True
         ):
             key = source, worker, env, agent
-            tail = self._tails.get(key)
-            self._tails[key] = _Tail(last, episode, start + length, ends)
-            if tail is None:
-                found.append(-1)
-                continue
-            reached = tail.episode_id, tail.next_step
-            self.mixed |= (episode, start) < reached
-            follows = start == 0 if tail.ended else (episode, start) == reached
-            found.append(tail.step if follows else -1)
+            step, was_in, reached, had_ended = self._tails.get(key, (-1, episode, start, False))
+            self._tails[key] = last, episode, start + length, ends
+            self.mixed |= (episode, start) < (was_in, reached)
+            follows = start == 0 if had_ended else (episode, start) == (was_in, reached)
+            found.append(step if follows else -1)
         return np.array(found)
 
     def forget_before(self, oldest: int) -> None:
-        self._tails = {key: tail for key, tail in self._tails.items() if tail.step >= oldest}
+        self._tails = {key: tail for key, tail in self._tails.items() if tail[0] >= oldest}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tails": [(key, tuple(x)) for key, x in self._tails.items()], "mixed": self.mixed}
+        return {"tails": list(self._tails.items()), "mixed": self.mixed}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._tails = {key: _Tail(*tail) for key, tail in state["tails"]}
+        self._tails = dict(state["tails"])
         self.mixed = state["mixed"]

@@ -31,6 +31,7 @@ from mpsampler.train.config.keys import (
     Rule,
     number,
     optional,
+    whole,
 )
 from mpsampler.train.policies import Inputs
 from mpsampler.train.torch_policy import TorchPolicy
@@ -40,27 +41,28 @@ _PARTS = "actor", "critic", "entropy"
 _SAVED = "critics", "targets", "temperature"
 
 
-def _mlp(
-    width: int, n_outputs: int, gain: float, model: Mapping[str, Any], key: str
-) -> nn.Sequential:
-    """The hidden layers of ``model``, or those that its ``key`` has instead, and a linear one."""
+def _hidden(width: int, model: Mapping[str, Any], key: str) -> tuple[nn.Sequential, int]:
+    """The hidden layers of ``model``, or those that its ``key`` has instead, and their width."""
     sizes, activation = model[key]["fcnet_hiddens"], model[key]["fcnet_activation"]
     sizes = model["hidden_sizes"] if sizes is None else sizes
-    hidden = layers.hidden_layers(width, sizes, activation or model["activation"])
-    return nn.Sequential(*hidden, layers.linear([width, *sizes][-1], n_outputs, gain))
+    hidden = nn.Sequential(*layers.hidden_layers(width, sizes, activation or model["activation"]))
+    for layer in hidden:
+        if isinstance(layer, nn.ReLU):
+            layer.inplace = True  # which halves the memory that an update goes through
+    return hidden, [width, *sizes][-1]
 
 
 class SquashedActor(nn.Module):
-    """``body`` is the convolutions or the custom model, if any. ``head`` has the hidden layers."""
+    """``body`` has the convolutions or the custom model, if any, and then the hidden layers."""
 
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
-        model = policy.model_config
+        model, size = policy.model_config, policy.n_outputs
         without_hidden = model | {"hidden_sizes": []}
-        self.body, self.width = bodies.make_body(policy.encoder, without_hidden, policy.version)
-        self.head = _mlp(self.width, 2 * policy.n_outputs, 0.01, model, "policy_model")
-        with torch.no_grad():
-            self.head[-1].bias[policy.n_outputs :] = model["initial_log_std"]  # type: ignore[operator]
+        trunk, self.trunk_width = bodies.make_body(policy.encoder, without_hidden, policy.version)
+        hidden, width = _hidden(self.trunk_width, model, "policy_model")
+        self.body, self.head = nn.Sequential(trunk, hidden), layers.linear(width, 2 * size, 0.01)
+        nn.init.constant_(self.head.bias[size:], model["initial_log_std"])
 
     def forward(self, features: Tensor) -> Tensor:
         """The greedy actions, from -1 to 1."""
@@ -74,13 +76,15 @@ class SquashedActor(nn.Module):
 
 
 class Critics(nn.Module):
-    """One or two Q functions, on a body like the actor's."""
+    """One or two Q functions, on their own copy of the convolutions or the custom model."""
 
     def __init__(self, policy: TorchPolicy, count: int) -> None:
         super().__init__()
-        self.body = copy.deepcopy(policy.network.body)
-        width, model = policy.network.width + policy.n_outputs, policy.model_config
-        self.heads = nn.ModuleList(_mlp(width, 1, 1.0, model, "Q_model") for _ in range(count))
+        self.body, self.heads = copy.deepcopy(policy.network.body[0]), nn.ModuleList()
+        n_inputs = policy.network.trunk_width + policy.n_outputs
+        for _ in range(count):
+            hidden, width = _hidden(n_inputs, policy.model_config, "Q_model")
+            self.heads.append(hidden.append(layers.linear(width, 1, 1.0)))
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
         """Values with shape ``(critic, row)``."""
@@ -113,9 +117,11 @@ class SACPolicy(TorchPolicy):
         return SquashedActor(self)
 
     def _choose(self, inputs: Inputs) -> tuple[Choices, dict[str, Array]]:
-        with torch.no_grad():
-            outputs = self.network.head(self.network.body(self._tensor(inputs.features)))
-        means, log_std = np.hsplit(outputs.cpu().numpy(), 2)
+        if (outputs := self._in_numpy(inputs.features)) is None:
+            with torch.no_grad():
+                hidden = self.network.body(self._tensor(inputs.features))
+                outputs = self.network.head(hidden).cpu().numpy()
+        means, log_std = np.hsplit(outputs, 2)
         rng, std = self.rng if self.explore else None, np.exp(log_std.clip(*_LOG_STD_RANGE))
         indices, numbers = self.actions.choose(means, None, rng, std)
         return Choices(indices, np.tanh(numbers)), {}
@@ -124,7 +130,8 @@ class SACPolicy(TorchPolicy):
 class SACLearner(ReplayLearner[SACPolicy]):
     """The base's ``network`` and ``optimiser`` are the actor's."""
 
-    terms = "critic_loss", "actor_loss", "mean_q", "entropy", "alpha"
+    terms = "critic_loss", "mean_q", "actor_loss", "entropy", "alpha"
+    _actor_terms = math.nan, math.nan, math.nan  # from the actor's latest update
 
     def __init__(self, policy: SACPolicy, config: Mapping[str, Any]) -> None:
         super().__init__(policy, config)
@@ -134,6 +141,7 @@ class SACLearner(ReplayLearner[SACPolicy]):
                 {"log_alpha": nn.Parameter(torch.tensor([math.log(config["initial_alpha"])]))}
             ).to(self.device)
         self.targets = layers.copy_to(self.critics, self.device).requires_grad_(False)
+        self._pairs = list(zip(self.targets.parameters(), self.critics.parameters(), strict=True))
         self._optimisers = {
             name: Optimiser(network, config["adam_epsilon"])
             for name, network in [("critic", self.critics), ("entropy", self.temperature)]
@@ -145,30 +153,18 @@ class SACLearner(ReplayLearner[SACPolicy]):
         features, _ = self.inputs(transitions.observations)
         taken = self.tensor(self.policy.actions.encode(transitions.actions).numbers)
         noise, next_noise = self.tensor(rng.standard_normal((2, *taken.shape), np.float32))
-        log_alpha = self.temperature["log_alpha"]
-        alpha = log_alpha.detach().exp()
 
         q = self.critics(features, taken)
-        critic_loss = self.mean_square(q - self.q_targets(transitions, next_noise), transitions)
-        self._minimise("critic", critic_loss)  # equation 5
-
-        actions, log_probs = self.network.sample(features, noise)
-        actor_loss = (alpha * log_probs - self.critics(features, actions).amin(0)).mean()
-        self._minimise("actor", actor_loss)  # equation 9
-
-        entropy, wanted = -log_probs.detach().mean(), config["target_entropy"]
-        wanted = -taken.shape[1] if wanted in (None, "auto") else wanted
-        self._minimise("entropy", (log_alpha * (entropy - wanted)).sum())  # equation 18
-
+        loss = self.mean_square(q - self.q_targets(transitions, next_noise), transitions)
+        self._minimise("critic", loss)  # equation 5
+        if self.updates % config["actor_update_interval"] == 0:
+            self._update_actor(features, noise)
         self.updates += 1
         if self.updates % config["target_update_interval"] == 0:
             with torch.no_grad():
-                for old, new in zip(
-                    self.targets.parameters(), self.critics.parameters(), strict=True
-                ):
+                for old, new in self._pairs:
                     old.lerp_(new, config["tau"])
-        terms = critic_loss, actor_loss, q.mean(), entropy, alpha[0]
-        return tuple(torch.stack(terms).tolist())
+        return loss.item(), q.mean().item(), *self._actor_terms
 
     @torch.no_grad()
     def q_targets(self, transitions: Transitions, noise: Tensor) -> Tensor:
@@ -196,6 +192,18 @@ class SACLearner(ReplayLearner[SACPolicy]):
         self.updates = own["updates"]
         super().set_state(state)
 
+    def _update_actor(self, features: Tensor, noise: Tensor) -> None:
+        log_alpha = self.temperature["log_alpha"]
+        alpha = log_alpha.detach().exp()
+        actions, log_probs = self.network.sample(features, noise)
+        loss = (alpha * log_probs - self.critics(features, actions).amin(0)).mean()
+        self._minimise("actor", loss)  # equation 9
+
+        entropy, wanted = -log_probs.detach().mean(), self.config["target_entropy"]
+        wanted = -actions.shape[1] if wanted in (None, "auto") else wanted
+        self._minimise("entropy", (log_alpha * (entropy - wanted)).sum())  # equation 18
+        self._actor_terms = loss.item(), entropy.item(), alpha.item()
+
     def _minimise(self, part: str, loss: Tensor) -> None:
         rate = self.config["optimization"][f"{part}_learning_rate"]
         optimiser = self.optimiser if part == "actor" else self._optimisers[part]
@@ -205,7 +213,11 @@ class SACLearner(ReplayLearner[SACPolicy]):
 
 
 class SACTrainer(ReplayTrainer[SACLearner]):
-    """Learns continuous actions from replay, with the paper's settings for MuJoCo by default."""
+    """Learns continuous actions from replay.
+
+    The defaults are the paper's for MuJoCo, except that the actor learns at every second update,
+    as in TD3 (Fujimoto et al., 2018). That saves a fifth of the arithmetic.
+    """
 
     name = "SAC"
     default_config: ClassVar[dict[str, Any]] = {
@@ -218,6 +230,7 @@ class SACTrainer(ReplayTrainer[SACLearner]):
         "minibatch_size": 256,
         "updates_per_step": 1.0,
         "target_update_interval": 1,
+        "actor_update_interval": 2,
         "n_step": 1,
         "tau": 0.005,
         "twin_q": True,
@@ -235,6 +248,7 @@ class SACTrainer(ReplayTrainer[SACLearner]):
         },
         **{f"optimization.{part}_learning_rate": optional(NOT_NEGATIVE) for part in _PARTS},
         "tau": number("a number above 0, and at most 1", lambda x: 0 < x <= 1),
+        "actor_update_interval": whole(1),
         "twin_q": FLAG,
         "initial_alpha": POSITIVE,
         "target_entropy": optional(
@@ -244,7 +258,7 @@ class SACTrainer(ReplayTrainer[SACLearner]):
             )
         ),
     }
-    _live_keys = ("optimization", "tau", "target_entropy")
+    _live_keys = ("actor_update_interval", "optimization", "tau", "target_entropy")
     _policy_class = SACPolicy
     _policy_keys = ("model", "policy_model", "Q_model", "gamma")
     _learner_class = SACLearner

@@ -51,6 +51,7 @@ def test_it_finds_the_best_action_in_the_envs_units_at_the_entropy_asked_for(mak
     found = [trainer.compute_action(np.float32([goal]))[0] for goal in (-0.8, 0, 0.8)]
     assert found == pytest.approx([24, 20, 16], abs=1)
     assert result["entropy"] == pytest.approx(-0.5, abs=0.2) and result["updates"] == 392
+    assert trainer.get_state()["optimisers"]["default"]["steps"] == 392 / 2  # the actor's
 
 
 def test_rllibs_keys_take_effect(make):
@@ -61,6 +62,7 @@ def test_rllibs_keys_take_effect(make):
         **{"twin_q": False, "tau": 1, "initial_alpha": 0.25, "optimization": rates},
         **{"train_batch_size": 4, "target_network_update_freq": 0, "normalize_actions": True},
         **{"learning_starts": 8, "timesteps_per_iteration": 16, "prioritized_replay": True},
+        "exploration_config": {"type": "StochasticSampling"},
     }
     trainer = make("SAC", Aim, **config)
     learner, before = trainer._learners["default"], flat_weights(trainer)
@@ -68,7 +70,7 @@ def test_rllibs_keys_take_effect(make):
     first = critic[0].weight.clone()
     assert trainer.train()["learner"]["default"]["alpha"] == pytest.approx(0.25)
     assert (first.shape, type(critic[1])) == ((5, 2), torch.nn.Tanh)
-    assert [layer.out_features for layer in learner.network.head[::2]] == [7, 6, 2]
+    assert [layer.out_features for layer in learner.network.body[1][::2]] == [7, 6]
     assert (flat_weights(trainer) == before).all() and not torch.equal(critic[0].weight, first)
     torch.testing.assert_close(learner.targets.state_dict(), learner.critics.state_dict())
     assert len(set(learner.replay.state_dict()["priorities"][0])) > 4
