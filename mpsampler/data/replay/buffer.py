@@ -44,7 +44,11 @@ class Transitions(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Arrays of shape ``(sequence, time, ...)``. ``is_first`` marks an episode's first step."""
+    """Arrays of shape ``(sequence, time, ...)``, under the names that a batch has for them.
+
+    They are ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations``,
+    ``truncations``, and ``is_first``, which marks an episode's first step.
+    """
 
     observations: Nest
     actions: Nest
