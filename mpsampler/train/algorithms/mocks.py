@@ -34,7 +34,8 @@ class FailingTrainer(_MockTrainer):
     """Raises ``RuntimeError`` in iteration ``fail_at``. Its reward is the iteration's number.
 
     It fails once: a second try succeeds, and so does a trainer that has been restored. With
-    ``persistent_error`` it fails every time that it gets there.
+    ``persistent_error`` it fails every time that it gets there. Its names are "MockFailing" and
+    "__fake".
     """
 
     name = "MockFailing"
@@ -58,7 +59,10 @@ class FailingTrainer(_MockTrainer):
 
 
 class SaturatingTrainer(_MockTrainer):
-    """Its reward is ``height * tanh(iteration / width)``."""
+    """Its reward is ``height * tanh(iteration / width)``.
+
+    Its names are "MockSaturating" and "__sigmoid_fake_data".
+    """
 
     name = "MockSaturating"
     default_config: ClassVar[dict[str, Any]] = {"height": 100.0, "width": 10.0}
@@ -69,7 +73,10 @@ class SaturatingTrainer(_MockTrainer):
 
 
 class ParameterTrainer(_MockTrainer):
-    """Its reward is ``reward_per_iteration * iteration``, so a search has a known best config."""
+    """Its reward is ``reward_per_iteration * iteration``, so a search has a known best config.
+
+    Its names are "MockParameter" and "__parameter_tuning".
+    """
 
     name = "MockParameter"
     default_config: ClassVar[dict[str, Any]] = {"reward_per_iteration": 10.0}

@@ -57,8 +57,12 @@ class ScriptTrainer(Trainer):
     """Runs ``config["function"](config, reporter)``; each ``reporter(**result)`` is an iteration.
 
     The function runs in a thread, and only during ``train``, which raises its exceptions. When
-    it returns, ``train`` repeats its last result with ``done`` set. The config may have any
-    other keys, and needs no env.
+    it returns, ``train`` repeats its last result with ``done`` set, and the command stops. ``stop``
+    ends it by raising from ``reporter``, so its ``finally`` blocks run.
+
+    The config may have any other keys, and needs no env. In a file, write the function as
+    ``"module:name"``. With an env, ``reporter.trainer`` has a small numpy policy for it, which is
+    what is evaluated and rolled out.
     """
 
     name = "script"

@@ -91,7 +91,7 @@ def _check_expansion(root: Any, parts: Callable[[Any], tuple[int, Iterable[Any]]
 
 
 def read_data_file(path: str | os.PathLike[str]) -> Any:
-    """The contents of a JSON or YAML file.
+    """The contents of a JSON or YAML file, in UTF-8 or in UTF-16 with a byte order mark.
 
     Raises:
         ValueError: With one line that names the file and the mistake.

@@ -78,6 +78,9 @@ class EpisodeInfo(dict[str, Any]):
 class EpisodeView(dict[str, Any]):
     """An episode as callbacks see it: a dict of ``reward``, ``length`` and ``policy_rewards``.
 
+    A batch does not say when each of several agents acted. So their steps are shown side by side
+    from the start of a fragment, which is their true timing only if all act at every step.
+
     Attributes:
         infos: The env's info from each step so far. With several agents, each is a dict of infos
             by agent.
