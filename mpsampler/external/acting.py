@@ -20,6 +20,8 @@ from mpsampler.train.experience.inputs import IOContext
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.registry import get_trainer_class
 
+#: The learner squares a draw, and its optimiser squares that again, in float32.
+_LARGEST_DRAW = 1e6
 _STEP_FIELDS = ("observation", "action", "reward", "policy_version", "agent_infos", "state", "info")
 
 
@@ -152,6 +154,8 @@ class ActingPolicy:
         reports = (
             self._usual_reports().read(reports) if training else {"agent_infos": {}, "state": {}}
         )
+        if np.abs(reports["agent_infos"].get("unclipped_action", 0)).max() > _LARGEST_DRAW:
+            raise RequestError(f"unclipped_action must be within ±{_LARGEST_DRAW:g}.")
         return Step(
             self.observations.read(fields["observation"]),
             self.actions.read(fields["action"]),

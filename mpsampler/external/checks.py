@@ -93,19 +93,17 @@ def read_reward(value: Any, so_far: float, name: str = "reward") -> float:
 
 
 def read_info(info: Any) -> dict[Any, Any]:
+    """A checked copy. "_a" becomes "info/_a", or it could clash with the mask of another's "a"."""
     if not isinstance(info, Mapping):
         raise RequestError(f"info must be a dict, not {reprlib.repr(info)}.")
-    for key in info:
-        if str(key).startswith("_"):
-            raise RequestError(
-                f"info has the key {reprlib.repr(key)}, but batches keep the keys that start with "
-                "an underscore for their masks."
-            )
     if _size(info, _DEEPEST_INFO) > _LARGEST_INFO:
         raise RequestError(f"info holds more than the limit of {_LARGEST_INFO} values or letters.")
     if isinstance(record := info.get(RECORD), Mapping) and {"r", "l"} <= record.keys():
         read_reward(record["r"], 0.0, f'info["{RECORD}"]["r"]')  # the trainer reports this return
-    return {key: snapshot(value) for key, value in info.items()}
+    return {
+        f"info/{key}" if str(key).startswith("_") else key: snapshot(value)
+        for key, value in info.items()
+    }
 
 
 def check_fields(name: str, fields: Any, required: Collection[str], known: Collection[str]) -> None:

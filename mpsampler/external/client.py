@@ -133,10 +133,12 @@ class PolicyClient:
     def log_returns(
         self, episode_id: str, reward: float, info: Mapping[Any, Any] | None = None
     ) -> None:
-        """Add to the reward of the last action. An ``info`` replaces that action's earlier one.
+        """Add to the reward of the last action, or of the first if there has been none.
 
-        The info travels as JSON and arrays. So keys become text, an enum its value, a dataclass a
-        dict, other collections lists, and any other object its ``str``.
+        An ``info`` replaces that action's earlier one.
+        It travels as JSON and arrays. So keys become text, an enum its value, a dataclass a
+        dict, other collections lists, and any other object its ``str``. A batch has a key such as
+        "_a" under "info/_a", since it keeps those names for its masks.
         """
         info = protocol.as_plain(info)
         with self._once("log_returns", episode_id, reward, info) as request_id:

@@ -33,7 +33,8 @@ class PolicyServerInput(InputReader):
         max_open_episodes: Past this, ``start_episode`` is refused.
         max_queued_steps: Clients are held up while this many steps wait for the trainer. If the
             trainer's batch is larger, that is the limit.
-        episode_timeout: The seconds without a call after which an episode is abandoned.
+        episode_timeout: The seconds without a call after which an episode is abandoned. Time
+            during which the queue is full does not count.
 
     Attributes:
         url: What to give ``PolicyClient``.
@@ -56,7 +57,7 @@ class PolicyServerInput(InputReader):
         max_queued_steps: int = 2048,
         episode_timeout: float = 300.0,
     ) -> None:
-        first = getattr(ioctx, "first_reader", None)
+        first = ioctx.first_reader
         self.feeds = first if isinstance(first, PolicyServerInput) else None
         self._reader: ExternalReader = (
             self.feeds._reader

@@ -16,7 +16,6 @@ import numpy as np
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.infos import InfoLog, Infos, concatenate_infos, mask_key
 from mpsampler.data.nest import Array, map_nest
-from mpsampler.data.spec import EnvSpec
 
 try:
     import minari
@@ -126,17 +125,6 @@ def _code_to_run(metadata: Mapping[str, Any]) -> list[str]:
     wrappers = [getattr(gymnasium.wrappers, name, None) for name in dir(gymnasium.wrappers)]
     known += [f"{own.__module__}:{own.__name__}" for own in wrappers if isinstance(own, type)]
     return [str(name) for name in named if name not in known]
-
-
-def read_episode(dataset: Any, index: int) -> EpisodeBatch:
-    """One episode of a dataset, without its infos."""
-    episode, spec = dataset[index], EnvSpec(dataset.observation_space, dataset.action_space)
-    names = "observations", "actions", "rewards", "terminations", "truncations"
-    path = {name: getattr(episode, name) for name in names} | {"episode_id": episode.id}
-    try:
-        return EpisodeBatch.from_list(spec, [path])
-    except ValueError as error:
-        raise ValueError(f"Episode {episode.id} of {dataset.id} is damaged: {error}") from None
 
 
 def _entries(batch: EpisodeBatch) -> list[EpisodeBatch]:

@@ -110,7 +110,7 @@ def rollout(
     """Run an agent for many episodes, and keep or film them.
 
     CHECKPOINT is a checkpoint of mpsampler train, a Stable-Baselines3 zip, module:callable, or
-    the word random.
+    the word random. Ctrl-C, SIGTERM and SIGHUP end the command with status 130.
 
     \b
     Examples:

@@ -40,36 +40,27 @@ class Pickled:
             raise ValueError(f"{self.name} cannot be unpickled: {error!r}") from error
 
 
-def encode(
-    value: Any,
-    arrays: dict[str, NDArray[Any]],
-    path: str = "",
-    *,
-    dumps: Callable[[Any], bytes] | None = None,
-) -> Any:
+def encode(value: Any, arrays: dict[str, NDArray[Any]], path: str = "") -> Any:
     """What ``json.dumps`` can write of ``value``. Its arrays are added to ``arrays``.
+
+    A subclass comes back as its base class.
 
     Args:
         path: What errors call ``value``.
-        dumps: Pickles everything but literals, lists, tuples, dicts and arrays of numbers; numpy's
-            scalars then become Python's. Without it, bytes, sets, numpy's scalars, arrays of
-            objects and spaces get tags too, and a subclass comes back as its base class.
 
     Raises:
-        ValueError: If some part needs pickle, and there is no ``dumps``.
+        ValueError: If some part needs pickle, and is not a ``Pickled``.
     """
 
     def each(items: Any) -> list[Any]:
-        return [encode(item, arrays, f"{path}/{i}", dumps=dumps) for i, item in enumerate(items)]
+        return [encode(item, arrays, f"{path}/{i}") for i, item in enumerate(items)]
 
     def keep(array: NDArray[Any]) -> str:
-        readable = not dumps and path not in arrays and _SAFE_PATH.fullmatch(path)
+        readable = path not in arrays and _SAFE_PATH.fullmatch(path)
         name = path if readable else f"array-{len(arrays)}"
         arrays[name] = array
         return name
 
-    if dumps and isinstance(value, np.integer | np.floating | np.bool_ | np.str_):
-        value = value.item()
     if type(value) is float and not math.isfinite(value):
         return _tag("float", repr(value))
     if value is None or type(value) in (bool, int, float, str):
@@ -80,7 +71,7 @@ def encode(
         return _tag("tuple", each(value))
     if isinstance(value, dict):
         items = [
-            encode(item, arrays, f"{path}/{key}" if path else str(key), dumps=dumps)
+            encode(item, arrays, f"{path}/{key}" if path else str(key))
             for key, item in value.items()
         ]
         if all(type(key) is str and key != "$" for key in value):
@@ -88,9 +79,6 @@ def encode(
         return _tag("dict", [list(pair) for pair in zip(each(value), items, strict=True)])
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return _tag("array", keep(value))
-    if dumps:
-        name = str(getattr(value, "__qualname__", type(value).__qualname__))
-        return {**_tag("pickle", keep(np.frombuffer(dumps(value), np.uint8))), "name": name}
     kind, plain = _as_plain(value, path)
     node = encode(plain, arrays, path)
     return _tag(kind, node) if kind else node
@@ -153,7 +141,7 @@ def decode(node: Any, arrays: Mapping[str, NDArray[Any]]) -> Any:
     kind, value = node["$"], decode(node["value"], arrays)
     if kind == "array":
         return arrays[value]
-    if kind == "pickle":
+    if kind == "pickle":  # in checkpoints of formats 1 to 3
         return Pickled(node["name"], arrays[value].tobytes())
     if kind not in _BUILDERS:
         raise ValueError(f"unknown kind of value {str(kind)[:40]!r}")

@@ -240,6 +240,7 @@ def test_any_ordinary_info_arrives(serve, connect, mode):
         "side": side.LONG,
         np.int64(3): {side.SHORT: place(np.float32(0.5)), (1, 2): {7}},
         "file": Path("a"),
+        "_file": False,
         "names": np.array(["a", "b"]),
         "array": np.arange(2),
     }
@@ -253,6 +254,7 @@ def test_any_ordinary_info_arrives(serve, connect, mode):
         "side": 2,
         "3": {"1": {"x": 0.5}, "(1, 2)": [7]},
         "file": "a",
+        "info/_file": False,
         "names": ["a", "b"],
         "array": [0, 1],
     }

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from mpsampler.external import PolicyClient, RequestError
 from mpsampler.train import DQNTrainer, PGTrainer, PPOTrainer, load_agent, register_model
-from tests.external.doubles import CARTPOLE, count
+from tests.external.doubles import CARTPOLE, count, post
 from tests.failures.helpers import ROOT
 
 LSTM = {"use_lstm": True, "lstm_use_prev_action": True, "lstm_use_prev_reward": True}
@@ -75,6 +75,15 @@ def test_on_policy_trainers_refuse_logged_actions(serve, connect, mode, trainer_
     assert trainer.train()["timesteps_total"] == 3
 
 
+def test_a_draw_that_would_overflow_the_gradient_is_refused(serve, connect):
+    trainer = serve({"action_space": spaces.Box(-1, 1, (1,))}, PPOTrainer)
+    episode = connect(trainer).start_episode()
+    step = {"observation": [0, 0], "action": [1], "reward": 0, "policy_version": 0}
+    for draw, status in (30, 200), (1e10, 400):
+        steps = [step | {"agent_infos": {"log_prob": 0, "unclipped_action": [draw]}}]
+        assert post(trainer.server, "log_steps", episode_id=episode, steps=steps)[0] == status
+
+
 def test_a_recurrent_policy_takes_no_action_without_its_state(serve, connect):
     client = connect(serve({"model": LSTM}, PPOTrainer))
     with pytest.raises(RequestError, match="recurrent"):
@@ -106,6 +115,7 @@ def test_a_restore_keeps_the_server_and_a_loaded_agent_opens_none(serve, connect
     assert load_agent(path).policy.action_space == spaces.Discrete(3)
 
 
+@pytest.mark.slow
 def test_the_command_listens_until_it_has_its_steps():
     command = "train --run PG --env CartPole-v1 --listen 0 --out run --stop-timesteps 2 --config"
     config = '{"rollout_fragment_length": 1}'

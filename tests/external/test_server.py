@@ -17,7 +17,7 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from mpsampler.external import PolicyServerInput, RequestError, protocol
+from mpsampler.external import PolicyClient, PolicyServerInput, RequestError, protocol
 from mpsampler.external.connection import Connection
 from tests.external.doubles import CARTPOLE, SPACES, Keeper, count, post, token_file
 from tests.failures.helpers import ROOT
@@ -48,7 +48,6 @@ BAD_FIELDS = [
     ("log_returns", {"reward": 10**400}, "reward must be one number"),
     ("log_returns", {"reward": float("inf")}, "reward holds inf"),
     ("log_returns", {"reward": 1, "info": []}, "info must be a dict"),
-    ("log_returns", {"reward": 1, "info": {"_a": 1}}, "underscore"),
     ("log_returns", {"reward": 1, "info": {"a": "b" * 20_000}}, "limit of 16384"),
     ("log_returns", {"reward": 1, "info": {"a": json.loads("[" * 30 + "]" * 30)}}, "nested"),
     ("log_returns", {"reward": 1, "info": {"a": binary(b"1", "int8", (1,) * 64)}}, "nested"),
@@ -209,6 +208,31 @@ def test_a_token_is_checked(serve, connect, monkeypatch):
     monkeypatch.setenv("MPSAMPLER_TOKEN", "sesame")
     count(connect(trainer), 0, 2)
     assert len(trainer.take().rewards) == 2
+
+
+def test_a_port_for_each_worker_feeds_one_queue():
+    servers = []
+
+    def listen(ioctx):
+        if ioctx.worker_index:
+            servers.append(PolicyServerInput(ioctx, "127.0.0.1", 0, max_queued_steps=2))
+            return servers[-1]
+        return None
+
+    def play(name):
+        with PolicyClient(servers[name].url) as client:
+            count(client, name, 3)
+
+    config = SPACES | {"input": listen, "num_workers": 2}
+    with Keeper(config) as trainer, ThreadPoolExecutor() as pool:
+        pool.map(play, range(2))
+        seen = []
+        while len(seen) < 6:
+            seen += trainer.take().observations.tolist()
+    assert sorted(seen) == [[name, t] for name in range(2) for t in range(3)]
+    for server in servers:
+        with pytest.raises(ConnectionRefusedError):
+            post(server, "describe")
 
 
 def test_a_port_in_use_is_an_error(serve):

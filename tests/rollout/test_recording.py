@@ -105,6 +105,7 @@ def test_simulators_print_nothing(monkeypatch, env):
     assert not Path("MUJOCO_LOG.TXT").exists()
 
 
+@pytest.mark.slow
 def test_sb3_contrib_model_is_refused_by_name(roll):
     from sb3_contrib import ARS
 

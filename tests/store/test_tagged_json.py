@@ -11,9 +11,9 @@ from mpsampler.store.tagged_json import Pickled, decode, encode, from_tagged_lis
 VALUE = {"$": (1, [None, -np.inf]), 2: {b"\xff"}, "n": np.float32(0.5), "s": spaces.Discrete(3)}
 
 
-def through_json(value, **options):
+def through_json(value):
     arrays = {}
-    text = json.dumps(encode(value, arrays, **options), allow_nan=False)
+    text = json.dumps(encode(value, arrays), allow_nan=False)
     return decode(json.loads(text), arrays)
 
 
@@ -40,7 +40,7 @@ def test_objects_are_refused_by_name_or_pickled():
     value = {"a": [Path("p")]}
     with pytest.raises(ValueError, match="a/0 is a PosixPath"):
         through_json(value)
-    back = through_json(value, dumps=pickle.dumps)
+    back = through_json({"a": [Pickled("Path", pickle.dumps(Path("p")))]})
     assert isinstance(back["a"][0], Pickled)
     assert unpickled(back) == value
 

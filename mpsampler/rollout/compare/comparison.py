@@ -71,9 +71,13 @@ def compare_agents(
         backend: "multiprocessing", "ray", or "local" for one worker in this process.
         explore: Whether agents sample actions as in training, instead of taking the best.
         max_episode_length: Episodes are truncated here, unless the agent or env does so sooner.
-        length: Episodes are cut or padded to this many steps for their fingerprints.
-        padding: What fills up a shorter episode.
-        normalize: How each dimension of each episode is scaled before its FFT.
+        length: Episodes are cut or padded to this many steps for their fingerprints. In those, a
+            sine that fills the length peaks at its amplitude, a discrete value counts as a number,
+            an array of over 1,024 values is averaged over blocks, and text is left out.
+        padding: What fills up a shorter episode. "mean" adds no motion, and scales the result to
+            the power at full length. The others go on with zeros, the last value, or the start.
+        normalize: How each dimension of each episode is scaled before its FFT: to standard
+            scores, to the range 0 to 1, or not at all.
         activations: Whether to store the outputs of each policy's layers with its episodes.
         video: Whether to film each agent's first episode.
         force_rewrite: Whether to run every agent again.

@@ -81,7 +81,8 @@ def test_broken_agents_are_named_and_the_others_are_kept():
     assert len(list(Path("out/agents").iterdir())) == 2
 
 
-def test_episodes_are_reused_until_something_that_shapes_them_changes():
+def test_episodes_are_reused_until_something_that_shapes_them_changes(monkeypatch):
+    monkeypatch.setitem(QUICK, "backend", "local")
     agents = [entry("fast")]
     first = compare(agents)["fast"]
     assert compare(agents)["fast"] == first | {"reused": True}
@@ -137,6 +138,7 @@ def test_multi_agent_episode_is_summed_and_cut_at_the_limit():
         assert {"left: action[0]", "right: action[0]"} < set(saved["dimensions_1"])
 
 
+@pytest.mark.slow
 def test_activations_are_the_layers_outputs_and_change_no_episode():
     import torch
 

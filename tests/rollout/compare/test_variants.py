@@ -107,6 +107,7 @@ def test_units_are_ablated():
     assert "needs torch layers" in rows["up"]["error"]
 
 
+@pytest.mark.slow
 def test_sb3_zip_gets_its_vec_normalize():
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
