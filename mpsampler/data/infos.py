@@ -28,6 +28,24 @@ def mask_key(key: Any) -> str:
     return f"_{key}"
 
 
+def mask_of(infos: Mapping[Any, Any], key: Any) -> Array | None:
+    """Which rows have ``key``; None if all do.
+
+    A mask has no mask. So flags under ``"_" + key`` that do have one are an env's own info.
+    """
+    return None if _mask(infos, mask_key(key)) is not None else _mask(infos, key)
+
+
+def with_own_flags_marked(infos: Infos, own_keys: Iterable[Any]) -> Infos:
+    """Add a mask to those of the env's ``own_keys`` that would hide rows if taken for one."""
+    own_keys = set(own_keys)
+    for key in own_keys:
+        flags = mask_of(infos, key) if mask_key(key) in own_keys else None
+        if flags is not None and not flags.all():
+            infos[mask_key(mask_key(key))] = np.ones(len(flags), bool)
+    return infos
+
+
 class InfoLog:
     """Collects infos by position, copying each at once, and turns them into arrays."""
 
@@ -110,7 +128,7 @@ class InfoLog:
         if not self:
             return {}
         if (complete := self._complete_arrays(n, places)) is not None:
-            return complete
+            return with_own_flags_marked(complete, complete)
         self.pack()
         found = {}
         for key, pieces in self._pieces.items():
@@ -122,6 +140,9 @@ class InfoLog:
                     where, values = where[kept], values[kept]
             if len(where):
                 found[key] = where, values
+        for key in [key for key, (where, _) in found.items() if len(where) < n]:
+            if key in found and _is_own_mask(key, found):
+                del found[mask_key(key)]
         result = {}
         for key, (where, values) in found.items():
             result[key] = _blank(n, values)
@@ -133,7 +154,7 @@ class InfoLog:
                 mask[where] = True
             elif not np.array_equal(where, found[mask_key(key)][0]):
                 raise _mask_is_taken(key)
-        return result
+        return with_own_flags_marked(result, found)
 
     def _complete_arrays(self, n: int, places: Array | None) -> Infos | None:
         """The short way to ``arrays``, for steps that have all had the same keys."""
@@ -153,6 +174,16 @@ class InfoLog:
             return result
         order = places.argsort()
         return {key: values.take(order, 0) for key, values in result.items()}
+
+
+def _is_own_mask(key: Any, found: Mapping[Any, tuple[Array, Array]]) -> bool:
+    """Whether the env has reported just the mask that ``key`` needs, as vector wrappers do."""
+    where, flags = found.get(mask_key(key), (None, None))
+    if where is None or flags is None or flags.dtype != bool or flags.ndim != 1:
+        return False
+    if not (flags.all() and np.array_equal(where, found[key][0])):
+        raise _mask_is_taken(key)
+    return True
 
 
 def size_of(values: Sequence[Any]) -> int:
@@ -270,8 +301,13 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
         result[key] = _blank(len(covered), values)
         result[key][covered] = values
         if mask_key(key) in keys and mask_key(key) not in masks:
-            if not covered.all() and any((key in p) != (mask_key(key) in p) for p in parts):
+            own_flags = any(_mask(part, key) is not None for part in parts)
+            apart = own_flags or any((key in p) != (mask_key(key) in p) for p in parts)
+            gaps = any(m is not None and not m.all() for m in (mask_of(p, key) for p in parts))
+            if gaps or (apart and not covered.all()):
                 raise _mask_is_taken(key)
+        elif any(mask_key(key) in part and key not in part for part in parts):
+            raise _mask_is_taken(key)
         elif mask_key(key) in masks or not covered.all():
             own = [(_mask(part, key), len(part[key])) for part in parts if key in part]
             result[mask_key(key)] = mask = covered.copy()
@@ -287,7 +323,7 @@ def _mask(infos: Mapping[Any, Any], key: Any) -> Array | None:
 def _mask_is_taken(key: Any) -> DataError:
     return DataError(
         f"the info key {key!r} is missing at some steps, so it needs a mask under "
-        f"{mask_key(key)!r}, which is an info key at other steps. Rename one of them."
+        f"{mask_key(key)!r}, which is an info key too. Rename one of them."
     )
 
 
@@ -300,6 +336,8 @@ def _numeric(value: Any) -> Array | None:
     if type(value) in _NUMBERS or type(value) is np.ndarray:
         array = np.asarray(value)
     elif type(value) in (list, tuple):
+        if _holds_text(value):  # numpy would first make every item as wide as the longest
+            return None
         try:
             array = np.array(value)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -311,6 +349,13 @@ def _numeric(value: Any) -> Array | None:
     else:
         return None
     return array if array.dtype.kind in _NUMERIC_KINDS else None
+
+
+def _holds_text(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    if not kinds & {list, tuple}:
+        return bool(kinds & {str, bytes})
+    return any(_holds_text(item if type(item) in (list, tuple) else [item]) for item in items)
 
 
 def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
@@ -351,7 +396,7 @@ def unbatch(name: str, infos: Mapping[Any, Any], n: int) -> dict[Any, tuple[Arra
     result = {}
     mask_keys = set()
     for key, values in infos.items():
-        mask = _mask(infos, key)
+        mask = mask_of(infos, key)
         if mask is not None:
             mask_keys.add(mask_key(key))
         result[key] = block(name, key, values, n), mask if mask is None else mask.copy()

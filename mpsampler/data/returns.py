@@ -13,7 +13,7 @@ import numpy as np
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.infos import Infos, mask_key
+from mpsampler.data.infos import Infos, mask_of
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Array
 
@@ -80,4 +80,5 @@ def prefer_records(sums: Array, records: Array) -> Array:
 
 
 def present(infos: Infos, key: str) -> Array:
-    return infos.get(mask_key(key), np.ones(len(infos[key]), bool))
+    mask = mask_of(infos, key)
+    return np.ones(len(infos[key]), bool) if mask is None else mask

@@ -14,8 +14,9 @@ import gymnasium
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.infos import InfoLog, Infos, concatenate_infos, mask_key
+from mpsampler.data.infos import InfoLog, Infos, concatenate_infos
 from mpsampler.data.nest import Array, map_nest
+from mpsampler.data.returns import present
 
 try:
     import minari
@@ -157,7 +158,7 @@ def _as_groups(infos: Infos, name: str) -> dict[str, Any]:
     for key, values in infos.items():
         groups[key] = values
         if values.dtype.hasobject:
-            rows = np.flatnonzero(infos.get(mask_key(key), np.ones(len(values), bool))).tolist()
+            rows = np.flatnonzero(present(infos, key)).tolist()
             if all(isinstance(values[row], str) for row in rows):
                 groups[key] = np.array([text or "" for text in values], object)
             elif all(isinstance(values[row], Mapping) for row in rows):

@@ -88,13 +88,20 @@ class MeanStdFilter:
 
     def _apply(self, value: Nest, path: Path) -> Nest:
         if moments := self._statistics.get(path):
-            array = np.asarray(to_numpy(value))
+            array, shape = np.asarray(to_numpy(value)), moments.mean.shape
+            if array.shape[max(0, array.ndim - len(shape)) :] != shape:
+                raise ValueError(f"{_name(path)} has shape {array.shape}, not {shape}.")
             return self._normalise(array, moments.mean, _std(moments), _output_dtype(array.dtype))
-        if isinstance(value, Mapping):
-            return {key: self._apply(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, tuple):
-            return tuple(self._apply(item, (*path, index)) for index, item in enumerate(value))
-        return value
+        wanted = {known[len(path)] for known in self._statistics if known[: len(path)] == path}
+        if not wanted:
+            return value
+        # A Tuple space also contains lists and arrays.
+        is_sequence = isinstance(value, tuple | list | np.ndarray)
+        items = dict(enumerate(value)) if is_sequence else value
+        if not isinstance(items, Mapping) or not wanted <= items.keys():
+            raise ValueError(f"{_name(path)} must have the parts {sorted(wanted, key=str)}.")
+        result = {key: self._apply(item, (*path, key)) for key, item in items.items()}
+        return tuple(result.values()) if is_sequence else result
 
     def _normalise(self, array: Array, mean: Array, std: Array, dtype: np.dtype[Any]) -> Array:
         with np.errstate(all="ignore"):  # idle rows hold anything
@@ -238,12 +245,15 @@ def _add(statistics: Statistics, more: Statistics) -> None:
         with np.errstate(all="ignore"):
             total = statistics[path].plus(moments) if path in statistics else moments
         if not (np.isfinite(total.mean).all() and np.isfinite(total.squares).all()):
-            name = "observation" + "".join(f"[{key!r}]" for key in path)
             raise DataError(
-                f"{name} would make the filter's statistics NaN or infinite, so they were left as "
-                "they were. check_finite=True finds the step."
+                f"{_name(path)} would make the filter's statistics NaN or infinite, so they were "
+                "left as they were. check_finite=True finds the step."
             )
         statistics[path] = total
+
+
+def _name(path: Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
 def _chosen(observation_filter: MeanStdFilter, space: Space[Any]) -> list[tuple[Path, int]]:

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from mpsampler.data.nest import Array
+from mpsampler.networks.actions import refuse_nan
 
 Activation = Callable[[Array], Array]
 
@@ -95,6 +96,7 @@ class MLPPolicy:
 
     def get_actions(self, observations: Array) -> tuple[Array, dict[str, Array]]:
         outputs = self._forward(np.asarray(observations))
+        refuse_nan(outputs.sum())
         space = self._action_space
         if isinstance(space, spaces.Discrete):
             choices = (outputs + self._rng.gumbel(size=outputs.shape)).argmax(axis=1)

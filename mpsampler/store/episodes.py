@@ -12,7 +12,7 @@ import numpy as np
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
-from mpsampler.data.infos import Infos, column, mask_key
+from mpsampler.data.infos import Infos, column, mask_key, mask_of, with_own_flags_marked
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array, map_nest, take
 from mpsampler.data.returns import RECORD, episode_returns
@@ -98,13 +98,12 @@ def _tidy(infos: Infos) -> Infos:
             result[key] = column(values.tolist()) if values.dtype.hasobject else values
         elif mask.any():
             result[key], result[mask_key(key)] = values, mask
-    return result
+    return with_own_flags_marked(result, (key for key, _, _ in _columns(infos) if key in result))
 
 
 def _columns(infos: Infos) -> Iterator[tuple[Any, Array, Array | None]]:
     """Each info's key, values and mask."""
-    masks = {key: infos.get(mask_key(key)) for key in infos}
-    masks = {k: m for k, m in masks.items() if m is not None and m.dtype == bool and m.ndim == 1}
+    masks = {key: mask for key in infos if (mask := mask_of(infos, key)) is not None}
     taken = set(map(mask_key, masks))
     return ((key, values, masks.get(key)) for key, values in infos.items() if key not in taken)
 

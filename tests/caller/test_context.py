@@ -130,6 +130,7 @@ def test_numpys_defaults_give_the_same_bytes(make_any, make_local):
         assert contents(batch) == contents(expected)
 
 
+@pytest.mark.slow
 def test_torchs_jaxs_and_pythons_defaults_apply_once_they_are_imported():
     script = """
 import decimal, os, signal, sys

@@ -1,5 +1,6 @@
 """The size of infos, and keys that look like masks."""
 
+import itertools
 import types
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.data.fields import DataError
-from mpsampler.data.infos import InfoLog, block, concatenate_infos
+from mpsampler.data.infos import InfoLog, block, concatenate_infos, mask_of
+from mpsampler.store.episodes import info_rows
 from tests.doubles import CodedEnv, zero_policy
 
 SIZE = 50_000
@@ -40,16 +42,35 @@ def arrays(*infos):
     return log.arrays(len(infos))
 
 
-@pytest.mark.parametrize("value", [False, 7])
-def test_an_underscored_key_beside_its_namesake_is_kept(value):
-    both = {"x": 5, "_x": value}
+def test_an_underscored_key_beside_its_namesake_is_kept():
+    both = {"x": 5, "_x": 7}
     parts = [arrays(both, {}), arrays({}), arrays(both)]
     for infos in arrays(both, {}, {}, both), concatenate_infos(parts, [2, 1, 1]):
         assert {key: values.tolist() for key, values in infos.items()} == {
             "x": [5, 0, 0, 5],
-            "_x": [value, 0, 0, value],
+            "_x": [7, 0, 0, 7],
             "__x": [True, False, False, True],
         }
+
+
+def test_flags_with_an_underscore_hide_nothing_however_the_steps_are_divided():
+    kinds = [{}, {"x": 5}, {"x": 5, "_x": False}, {"x": 5, "_x": True}, {"_x": False}]
+    for steps, cut in itertools.product(itertools.product(kinds, repeat=3), (0, 1, 2)):
+        try:
+            parts = [arrays(*steps[:cut]), arrays(*steps[cut:])]
+            infos = concatenate_infos(parts, [cut, 3 - cut]) if cut else parts[1]
+        except DataError:
+            assert not all("x" in step for step in steps) and any("_x" in step for step in steps)
+            continue
+        rows = info_rows(infos, 3)
+        assert [row.get("x") for row in rows] == [step.get("x") for step in steps], (steps, cut)
+        if any(step.get("_x") is False for step in steps):
+            assert rows == list(steps), (steps, cut)
+
+
+def test_an_env_may_report_the_mask_itself():
+    infos = arrays({"x": 5, "_x": True}, {})
+    assert mask_of(infos, "x").tolist() == [True, False] and len(infos) == 2
 
 
 def test_a_key_that_needs_a_mask_of_its_own_cannot_have_such_a_neighbour():

@@ -30,3 +30,10 @@ def test_gaussian_log_probabilities():
     np.testing.assert_allclose(
         infos["log_prob"], normal.log_prob(torch.tensor(actions)).sum(1), atol=1e-5
     )
+
+
+@pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(-1, 1, (2,))])
+def test_nan_is_an_error(action_space):
+    policy = MLPPolicy(spaces.Box(-1, 1, (2,)), action_space)
+    with pytest.raises(ValueError, match="NaN"):
+        policy.get_actions(np.float32([[0, 0], [0.5, np.nan]]))

@@ -14,7 +14,9 @@ from mpsampler.integrations.garage.batches import from_garage
 from mpsampler.integrations.garage.devices import DeviceFollower
 from mpsampler.integrations.garage.seeding import find_seedables
 from mpsampler.integrations.garage.worker_fixes import fix_observations
+from mpsampler.seeding.entropy import watching_entropy
 from mpsampler.seeding.generators import seed_generators
+from mpsampler.seeding.search import find_generators, generators_of_env
 
 
 class PlaceholderEnv:
@@ -60,15 +62,19 @@ class CustomWorker(mps.Worker):
             deterministic.seed_ = experiment_seed
         fix_observations(self._worker)
         self._device = DeviceFollower()
+        self._generators: list[Any] = []
 
     def update_agent(self, agent_update: Any) -> None:
         self._worker.update_agent(agent_update)
 
     def update_env(self, env_update: PlaceholderEnv) -> None:
-        self._worker.update_env(env_update.update)
+        copies = self._generators + find_generators(env_update.update)
+        with watching_entropy() as unseeded:
+            self._worker.update_env(env_update.update)
         # A worker may keep its envs under any name. What is callable is a method or a network.
         held = [value for value in vars(self._worker).values() if not callable(value)]
-        seed_generators(find_seedables(held), env_update.seed)
+        self._generators = generators_of_env(held, copies, unseeded)
+        seed_generators(self._generators + find_seedables(held), env_update.seed)
 
     def rollout(self) -> mps.EpisodeBatch:
         self._device.follow(getattr(self._worker, "agent", None))

@@ -8,8 +8,10 @@ import functools
 import reprlib
 from typing import Any
 
+from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.nest import Array
 from mpsampler.integrations.garage.devices import DeviceFollower
+from mpsampler.policies.interface import is_parameters
 
 
 class _Adapter:
@@ -59,3 +61,25 @@ class BatchedPolicy(_Adapter):
     def reset(self, do_resets: Array) -> None:
         self._device.follow(self._policy)
         self._policy.reset(do_resets.tolist())
+
+
+class ExplorationSchedules:
+    """Counts the workers' steps in the caller's exploration policies, whose copies took them.
+
+    In garage's ``LocalSampler`` the policy itself acts, and TD3 relies on that to decay its noise.
+    An algorithm that calls ``update`` afterwards does not count them twice: that sets the total.
+    """
+
+    def __init__(self, n_workers: int) -> None:
+        self._policies: list[Any] = [None] * n_workers
+
+    def follow(self, update: Any) -> None:
+        items = update if isinstance(update, list) else [update] * len(self._policies)
+        for worker, item in enumerate(items):
+            if item is not None and not is_parameters(item):
+                self._policies[worker] = item if hasattr(item, "_total_env_steps") else None
+
+    def advance(self, batch: EpisodeBatch) -> None:
+        for worker, policy in enumerate(self._policies):
+            if policy is not None:
+                policy._total_env_steps += int(batch.lengths[batch.worker_ids == worker].sum())

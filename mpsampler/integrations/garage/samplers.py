@@ -8,7 +8,7 @@ from garage.sampler import Sampler
 import mpsampler as mps
 from mpsampler.integrations.garage import factories, updates
 from mpsampler.integrations.garage.batches import to_garage
-from mpsampler.integrations.garage.policies import BatchedPolicy, SinglePolicy
+from mpsampler.integrations.garage.policies import BatchedPolicy, ExplorationSchedules, SinglePolicy
 from mpsampler.policies.interface import is_parameters
 
 FORMAT_VERSION = 1
@@ -61,6 +61,7 @@ class _Sampler(Sampler):  # type: ignore[misc]
         )
         adapted = self._adapt(agents, envs)
         self._keep(self._core_class()(*adapted, worker_factory=factory, **options))
+        self._schedules().follow(agents)
 
     @staticmethod
     def _core_class() -> type[mps.Sampler]:
@@ -70,6 +71,8 @@ class _Sampler(Sampler):  # type: ignore[misc]
         # garage's Trainer writes all that it can reach through __dict__ to experiment.json, which
         # would include the shared memory. It cannot see into a closure.
         self._core: Callable[[], mps.Sampler] = lambda: core
+        schedules = ExplorationSchedules(len(core.worker_pids))
+        self._schedules: Callable[[], ExplorationSchedules] = lambda: schedules
 
     @classmethod
     def from_worker_factory(cls, worker_factory: Any, agents: Any, envs: Any) -> Self:
@@ -89,14 +92,20 @@ class _Sampler(Sampler):  # type: ignore[misc]
             env_update: Anything that ``envs`` can be, with None for no change.
         """
         adapted = self._adapt(agent_update, env_update)
-        return to_garage(self._core().obtain_samples(itr, num_samples, *adapted))
+        return self._finish(self._core().obtain_samples(itr, num_samples, *adapted), agent_update)
 
     def obtain_exact_episodes(
         self, n_eps_per_worker: int, agent_update: Any, env_update: Any = None
     ) -> Any:
         """Collect exactly that many whole episodes from each worker, in worker order."""
         adapted = self._adapt(agent_update, env_update)
-        return to_garage(self._core().obtain_exact_episodes(n_eps_per_worker, *adapted))
+        batch = self._core().obtain_exact_episodes(n_eps_per_worker, *adapted)
+        return self._finish(batch, agent_update)
+
+    def _finish(self, batch: mps.EpisodeBatch, agent_update: Any) -> Any:
+        self._schedules().follow(agent_update)
+        self._schedules().advance(batch)
+        return to_garage(batch)
 
     def shutdown_worker(self) -> None:
         """Stop the workers for good. It may be repeated, and the sampler can still be pickled."""

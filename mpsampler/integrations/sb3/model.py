@@ -11,18 +11,15 @@ import gymnasium
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.nest import Array
 from mpsampler.envs.updates import is_env
-from mpsampler.errors import warn_caller
 from mpsampler.integrations.sb3.networks import acting_weights
 from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout
 from mpsampler.integrations.sb3.rollout_policies import RolloutParameters, RolloutPolicy
 from mpsampler.integrations.sb3.sampler_vec_env import SamplerVecEnv, sampler_vec_env
-from mpsampler.ipc import pickling
 from mpsampler.ipc.process.resources import usable_cpus
 
 
@@ -31,10 +28,10 @@ class WorkerModel(BaseAlgorithm):
 
     Args:
         policy: As in SB3, like every argument that is not listed here.
-        env: An env id, a factory or an env to copy; a list with one for each worker; or
-            another model's ``get_env()``, to share its workers. Any other ``VecEnv`` is used
-            as it is, with SB3's own collection.
-        n_workers: The number of processes. By default, one for each usable CPU.
+        env: An env id, a factory or an env; a list with one for each worker; or another model's
+            ``get_env()``, to share its workers. An env is copied only if ``n_workers`` or
+            ``n_envs`` is given. Otherwise SB3's own loop steps it, as it does any other ``VecEnv``.
+        n_workers: The number of processes; 1 by default, since more envs change how a model learns.
         n_envs: Envs in each worker; 1 by default. The attribute ``n_envs`` is SB3's: the total.
     """
 
@@ -51,13 +48,8 @@ class WorkerModel(BaseAlgorithm):
         if _stays_in_process(env, n_workers, n_envs):
             super().__init__(policy, env, *args, **kwargs)
             return
-        chosen, train_freq = n_workers is not None, given.get("train_freq")
-        if not chosen and isinstance(train_freq, tuple) and train_freq[1:] == ("episode",):
-            n_workers = 1  # SB3 counts episodes only for a single env
         with _in_workers(env, n_workers, n_envs, given.get("seed")) as envs:
             super().__init__(policy, envs, *args, **kwargs)
-            if not chosen:
-                self._warn_of_default_workers(envs.n_workers, env)
 
     @classmethod
     def load(
@@ -69,26 +61,13 @@ class WorkerModel(BaseAlgorithm):
         n_envs: int | None = None,
         **kwargs: Any,
     ) -> Self:
-        """SB3's ``load``, with the constructor's ``env``, ``n_workers`` and ``n_envs``.
-
-        A model that was saved with one env gets one worker by default.
-        """
+        """SB3's ``load``, with the constructor's ``env``, ``n_workers`` and ``n_envs``."""
         call = inspect.signature(super().load).bind(path, env, *args, **kwargs)
-        continues = not call.arguments.get("force_reset", True)
-        if _stays_in_process(env, n_workers, n_envs, continues=continues):
+        if _stays_in_process(env, n_workers, n_envs):
             return super().load(*call.args, **call.kwargs)
-        chosen = n_workers is not None
-        if not chosen and n_envs is None:
-            # Its replay buffer, or a train_freq in episodes, would not work with more.
-            replaced = call.arguments.get("custom_objects")
-            saved, _, _ = load_from_zip_file(path, custom_objects=replaced, device="cpu")
-            n_workers = 1 if saved and saved.get("n_envs") == 1 else None
         with _in_workers(env, n_workers, n_envs, kwargs.get("seed")) as envs:
             call.arguments.update(env=envs, force_reset=True)  # new envs have no episodes yet
-            model = super().load(*call.args, **call.kwargs)
-            if not chosen:
-                model._warn_of_default_workers(envs.n_workers, env)
-            return model
+            return super().load(*call.args, **call.kwargs)
 
     def set_env(
         self,
@@ -102,7 +81,8 @@ class WorkerModel(BaseAlgorithm):
         if env is None:
             raise TypeError("set_env needs an env. To stop the workers, call close().")
         old_workers = getattr(sampler_vec_env(self.env), "n_workers", None)
-        if _stays_in_process(env, n_workers, n_envs, continues=not force_reset):
+        needs_copies = self.n_envs > 1 and isinstance(env, gymnasium.Env)
+        if not needs_copies and _stays_in_process(env, n_workers, n_envs):
             super().set_env(env, force_reset)
         else:
             if n_workers is None and n_envs is None:
@@ -122,24 +102,6 @@ class WorkerModel(BaseAlgorithm):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
-        """How learning changes with ``factor`` times the envs, and the argument that undoes it."""
-        raise NotImplementedError
-
-    def _warn_of_default_workers(self, n: int, env: Any) -> None:
-        if n > 1 and (effect := self._effect_of_more_envs(n)):
-            warn_caller(
-                f"{type(self).__name__} started {n} workers, one for each CPU, so {effect[0]}. "
-                f"To learn as SB3 does, pass n_workers=1, or n_workers={n} with {effect[1]}. "
-                "Code that expects a single env needs n_workers=1."
-            )
-        if is_env(env):
-            warn_caller(
-                "The workers have copies of the env, so your own object is not stepped, and "
-                "changes to it have no effect. Reach the copies through model.get_env(), or pass "
-                "DummyVecEnv([lambda: env]) to train on the object itself."
-            )
 
     def _workers_for(self, env: VecEnv, obstacle: str | None = None) -> SamplerVecEnv | None:
         """The workers that can act with the policy in ``env``; None if SB3 must step it itself."""
@@ -203,29 +165,14 @@ def _in_workers(
         raise
 
 
-def _stays_in_process(
-    env: Any, n_workers: int | None, n_envs: int | None, *, continues: bool = False
-) -> bool:
-    """Whether ``env`` goes to SB3 as it is. ``continues`` says that its episode must go on."""
+def _stays_in_process(env: Any, n_workers: int | None, n_envs: int | None) -> bool:
+    """Whether ``env`` goes to SB3 as it is."""
     asked_for_workers = n_workers is not None or n_envs is not None
     if env is None or isinstance(env, VecEnv):
         if asked_for_workers:
             raise TypeError("n_workers and n_envs need an env id or a factory to build envs from.")
         return True
-    if asked_for_workers or not is_env(env) or isinstance(env, gymnasium.vector.VectorEnv):
-        return False
-    if continues or not isinstance(env, gymnasium.Env):  # SB3 converts the envs of OpenAI's gym
-        return True
-    try:
-        pickling.dump(env)
-    except pickling.NotPicklableError as error:
-        warnings.warn(
-            f"The env runs in this process, as in plain SB3, because {error}. To collect in "
-            "workers, pass a function that builds the env.",
-            stacklevel=2,
-        )
-        return True
-    return False
+    return is_env(env) and not (asked_for_workers or isinstance(env, gymnasium.vector.VectorEnv))
 
 
 def _divide(total: int, n_workers: int | None, n_envs: int | None) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
@@ -14,6 +15,7 @@ from stable_baselines3.td3.policies import TD3Policy
 from torch.overrides import TorchFunctionMode
 
 from mpsampler.data.fields import to_numpy
+from mpsampler.integrations.sb3.digests import digest
 
 #: The one network that each of these acts with. Its critics and targets need not travel.
 _ACTS_WITH: dict[Any, str] = {
@@ -22,6 +24,8 @@ _ACTS_WITH: dict[Any, str] = {
     DQNPolicy._predict: "q_net",
 }
 _SETTINGS = (int, float, str, np.generic, types.FunctionType, types.MethodType)
+# These change at every update or action, and a worker's copy has no use for the model's.
+_WORKING_STATE = (torch.optim.Optimizer, Distribution)
 # What every module has is either described on its own, or has no effect on a worker's copy.
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 
@@ -67,8 +71,8 @@ def acting_weights(policy: BasePolicy) -> dict[str, Any]:
 def structure(policy: BasePolicy) -> list[Any]:
     """A value that changes when new weights alone would leave a copy of the policy behind.
 
-    Pruning, compiling or replacing a layer changes it, as does assigning a number or an array to
-    an attribute of the policy or of a layer.
+    Pruning, compiling or replacing a layer changes it, as does any change to an attribute of the
+    policy or of a layer.
     """
     modules = (uncompiled(policy), *acting_module(policy).modules())
     return [item for module in modules for item in _describe(module)]
@@ -88,3 +92,5 @@ def _describe(module: torch.nn.Module) -> Iterator[Any]:
             yield name, value
         elif isinstance(value, np.ndarray | torch.Tensor):
             yield name, to_numpy(value).tobytes()
+        elif value is not None and not isinstance(value, _WORKING_STATE):
+            yield name, digest(value)

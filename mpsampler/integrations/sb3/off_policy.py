@@ -120,14 +120,6 @@ class OffPolicyModel(WorkerModel, OffPolicyAlgorithm):
             return f"{type(noise).__name__} draws the noise for all envs at once"
         return None
 
-    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
-        if self.gradient_steps <= 0:  # -1 takes one for each env step, however many envs there are
-            return None
-        effect = f"it takes 1/{factor} of the gradient steps for each env step that SB3's does"
-        frequency = self.train_freq[0] if isinstance(self.train_freq, tuple) else self.train_freq
-        fix = f"gradient_steps={self.gradient_steps * factor}"
-        return effect, "gradient_steps=-1" if self.gradient_steps == frequency else fix
-
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_collection"]
 

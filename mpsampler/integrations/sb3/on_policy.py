@@ -115,10 +115,6 @@ class OnPolicyModel(WorkerModel, OnPolicyAlgorithm):
             values = self._values(map_nest(lambda *rows: np.stack(rows), *finals))
             rewards[cut] += self.gamma * values.cpu().numpy().reshape(-1)
 
-    def _effect_of_more_envs(self, factor: int) -> tuple[str, str] | None:
-        effect = f"its rollouts are {factor} times as large as SB3's, and 1/{factor} as many"
-        return effect, f"n_steps={max(1, self.n_steps // factor)}"
-
     def _values(self, observations: Nest) -> torch.Tensor:
         with torch.no_grad():
             return self.policy.predict_values(obs_as_tensor(observations, self.device))

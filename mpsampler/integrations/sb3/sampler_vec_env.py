@@ -13,7 +13,8 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from mpsampler.data.nest import Array, Nest
 from mpsampler.envs.resolver import resolve, with_render_mode
-from mpsampler.envs.updates import EnvUpdate
+from mpsampler.envs.updates import EnvUpdate, is_env
+from mpsampler.integrations.sb3.digests import digest
 from mpsampler.integrations.sb3.networks import acting_copy, structure
 from mpsampler.integrations.sb3.packed_infos import unpack
 from mpsampler.integrations.sb3.recorded_rollout import RecordedRollout, Step
@@ -31,6 +32,9 @@ class SamplerVecEnv(RemoteVecEnv):
     what they recorded. Any other ``step``, such as an evaluation's, really steps the envs.
     """
 
+    #: The env objects that the workers copied, each with its digest at that time.
+    _originals: Sequence[tuple[Any, bytes]] = ()
+
     def __init__(self, env: Any, n_workers: int | None, n_envs: int | None, seed: int | None):
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise TypeError(
@@ -43,12 +47,13 @@ class SamplerVecEnv(RemoteVecEnv):
             None,
             _able_to_render(env),
             seed=seed,
-            n_workers=n_workers,
+            n_workers=len(sources) if n_workers is None else n_workers,
             n_envs=self.envs_per_worker,
             worker_class=SB3Worker,
             worker_args={"from_factory": any(map(callable, sources))},
             progress=False,
         )
+        self._originals = [(source, digest(source)) for source in sources if is_env(source)]
         self.n_workers = len(self.sampler.worker_pids)
         #: The ``structure`` of the policy that was last copied, and the copy until it is sent.
         self._structure: list[Any] | None = None
@@ -61,7 +66,8 @@ class SamplerVecEnv(RemoteVecEnv):
         self.metadata = self.get_attr("metadata", 0)[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_structure": None, "_unsent": None}  # they hold the model's policy
+        # These hold the model's policy and the caller's envs.
+        return {**vars(self), "_structure": None, "_unsent": None, "_originals": []}
 
     def use_policy(self, policy: BasePolicy) -> None:
         """Have the next ``record`` send a copy of ``policy``, unless its weights are enough.
@@ -76,6 +82,12 @@ class SamplerVecEnv(RemoteVecEnv):
 
     def record(self, kind: type[RolloutPolicy], params: RolloutParameters) -> RecordedRollout:
         """Have the workers collect a rollout with the policy that ``use_policy`` was given."""
+        if any(digest(env) != before for env, before in self._originals):
+            raise ValueError(
+                "Your env object has been changed or stepped, but the workers have copies of it "
+                "as it was. Change those with model.get_env().set_attr, or copy it anew with "
+                "model.set_env(env). Evaluate on another env."
+            )
         update: Any = params
         if self._unsent is not None:
             n = self.envs_per_worker

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import Field
-from mpsampler.data.infos import mask_key
 from mpsampler.data.multi_agent import JOINED_AT
 from mpsampler.data.nest import Array, Nest
+from mpsampler.data.returns import present
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -118,10 +118,10 @@ def _filled(batch: EpisodeBatch, key: str, blank: Array) -> Array:
     dtype = blank.dtype if blank.dtype.kind in "biuf" else np.dtype(object)
     values = np.full((len(batch.rewards), *blank.shape), blank, dtype)
     if key in batch.env_infos:
-        present = batch.env_infos.get(mask_key(key), slice(None))
-        given = batch.env_infos[key][present]
+        rows = present(batch.env_infos, key)
+        given = batch.env_infos[key][rows]
         field = Field(f"env_infos[{key!r}]", blank.shape, dtype)
-        values[present] = field.many(given, len(given))
+        values[rows] = field.many(given, len(given))
     return values
 
 

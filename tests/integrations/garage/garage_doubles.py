@@ -14,7 +14,7 @@ class CountingEnv(Environment):
 
     def __init__(self, length=5, task=0, limit=None):
         self._length, self._task, self._limit = length, task, limit
-        self._random = np.random.RandomState(0)
+        self._random = np.random.RandomState()
 
     @property
     def spec(self):

@@ -132,6 +132,7 @@ def test_point_env_gives_what_garages_own_sampler_gives(make_garage_sampler):
         np.testing.assert_equal(mine, other)
 
 
+@pytest.mark.slow
 def test_processes_give_the_local_samplers_steps_and_a_plain_loop_repeats_them(make_garage_sampler):
     env = PointEnv(goal=(0.1, 0.1), max_episode_length=20)
     policy = GaussianMLPPolicy(env.spec)
@@ -309,6 +310,7 @@ def test_images_stay_bytes_although_a_copied_gym_env_forgets_that(make_garage_sa
     assert isinstance(batch.env_spec.observation_space, akro.Image)
 
 
+@pytest.mark.slow
 def test_large_batches_are_shared_memory_that_later_calls_leave_alone(make_garage_sampler):
     class Wide(CountingEnv):
         observation_space = akro.Box(-np.inf, np.inf, (30_000,))

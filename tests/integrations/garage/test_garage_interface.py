@@ -17,7 +17,7 @@ from garage.envs import PointEnv
 from garage.experiment.deterministic import get_seed, set_seed
 from garage.np.exploration_policies import AddGaussianNoise
 from garage.np.policies import FixedPolicy, UniformRandomPolicy
-from garage.torch.policies import GaussianMLPPolicy
+from garage.torch.policies import DeterministicMLPPolicy, GaussianMLPPolicy
 from garage_doubles import CountingEnv, OffsetPolicy, check_episodes
 
 import mpsampler as mps
@@ -331,3 +331,48 @@ def test_local_policy_follows_the_device_that_is_set_later(
         monkeypatch.setattr("garage.torch._functions._DEVICE", torch.device("cpu", index))
         assert set(sampler.obtain_samples(0, 6, update).agent_infos["device"]) == {index}
     assert policy.index == 0
+
+
+@pytest.mark.parametrize("updates", [False, True], ids=["as-td3", "as-ddpg"])
+@pytest.mark.parametrize("whole", [False, True], ids=["parameters", "policy"])
+def test_exploration_noise_decays_as_in_garage(whole, updates):
+    def sigmas(library):
+        env = PointEnv(max_episode_length=10, never_done=True)
+        policy = DeterministicMLPPolicy(env.spec, hidden_sizes=[4], output_w_init=torch.zero_)
+        noisy = AddGaussianNoise(env.spec, policy, 100, max_sigma=0.05, min_sigma=0.0)
+        sampler, found = library.LocalSampler(noisy, env, max_episode_length=10, n_workers=2), []
+        for _ in range(6):
+            batch = sampler.obtain_exact_episodes(1, noisy if whole else noisy.get_param_values())
+            if updates:
+                noisy.update(batch)
+            found.append((noisy._sigma(), bool(batch.actions.any())))
+        return found
+
+    with torch.no_grad():
+        assert sigmas(ours) == sigmas(garage.sampler)
+
+
+class Custom(DefaultWorker):
+    pass
+
+
+@pytest.mark.parametrize("worker", [DefaultWorker, Custom])
+@pytest.mark.parametrize("seed", [None, 42])
+def test_a_generator_is_left_alone_if_its_env_seeds_it(make_garage_sampler, worker, seed):
+    class Levels(PointEnv):
+        def __init__(self):
+            super().__init__(max_episode_length=1)
+            self.levels = np.random.default_rng(seed)
+
+        def reset(self):
+            return np.float32([self.levels.random(), 0, 0]), super().reset()[1]
+
+    def first_levels():
+        policy = UniformRandomPolicy(Levels().spec)
+        options = {"worker_class": worker, "max_episode_length": 1}
+        sampler = make_garage_sampler(policy, NewEnvUpdate(Levels), **options)
+        return sampler.obtain_exact_episodes(1, None).observations[:, 0].tolist()
+
+    levels = first_levels()
+    assert levels == first_levels() and len(set(levels)) == (2 if seed is None else 1)
+    assert seed is None or levels[0] == np.float32(np.random.default_rng(seed).random())

@@ -2,7 +2,6 @@
 
 import copy
 import threading
-import warnings
 from collections import OrderedDict
 
 import gymnasium
@@ -14,14 +13,15 @@ from gymnasium import wrappers
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor, load_results
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch.nn.utils import parametrizations, prune
 
 from mpsampler.integrations import sb3 as ours
 from mpsampler.integrations.sb3.monitor import monitor_for_factory
+from mpsampler.integrations.sb3.networks import structure
 from mpsampler.integrations.sb3.packed_infos import pack, unpack
 from mpsampler.integrations.sb3.worker import EPISODE_END, AutoresetEnv
-from mpsampler.ipc.process.resources import usable_cpus
 from tests.integrations.sb3.sb3_doubles import SMALL, Walk, Watcher, assert_same_run, plain_env
 
 # A forked worker need not import torch again.
@@ -67,15 +67,48 @@ def test_the_workers_envs_can_be_wrapped_and_given_back(walks):
 
 def test_env_that_cannot_be_copied_stays_in_this_process(tmp_path):
     env = Monitor(Walk(), str(tmp_path))
-    with pytest.warns(UserWarning, match="runs in this process"):
-        model = build(ours, "A2C", env).learn(30)
+    model = build(ours, "A2C", env).learn(30)
     logged = [episode["r"] for episode in model.ep_info_buffer]
     assert logged and load_results(str(tmp_path))["r"].tolist() == logged
 
 
-def test_an_env_object_that_is_copied_unasked_gets_a_warning():
-    with pytest.warns(UserWarning, match="your own object is not stepped"):
-        build(ours, "A2C", Walk()).close()
+def test_an_env_object_is_the_one_that_trains():
+    def train(library):
+        env, watcher = wrappers.TransformReward(Walk(), float), Watcher()
+        model = build(library, "A2C", env).learn(10, watcher)
+        env.func = lambda reward: 9.0
+        return model.learn(10, watcher), watcher
+
+    (model, watcher), (plain, plain_watcher) = train(ours), train(sb3)
+    assert_same_run(model, plain, watcher, plain_watcher)
+    assert watcher.column("rewards")[-1] == 9
+
+
+def test_a_change_to_an_env_object_that_workers_have_copied_is_refused():
+    env = gymnasium.make("CartPole-v1")
+    with build(ours, "A2C", env, n_workers=2) as model:
+        assert env.spec and env.action_space.sample() in (0, 1)  # reading changes nothing
+        model.learn(10)
+        env.unwrapped.gravity = 1.6
+        with pytest.raises(ValueError, match=r"has been changed.*set_attr"):
+            model.learn(10)
+        model.set_env(env)
+        assert model.learn(10).get_env().get_attr("gravity") == [1.6, 1.6]
+
+
+def test_a_change_inside_an_attribute_of_the_policy_reaches_the_workers():
+    class Fixed(ActorCriticPolicy):
+        def forward(self, observations):
+            actions, values, log_probs = super().forward(observations)
+            return torch.full_like(actions, self.settings["action"]), values, log_probs
+
+    with ours.A2C(Fixed, "CartPole-v1") as model:
+        model.policy.settings = {}
+        for action in 0, 1:
+            model.policy.settings["action"] = action
+            assert (model.learn(5).rollout_buffer.actions == action).all()
+        unchanged = structure(model.policy)
+        assert structure(model.learn(10).policy) == unchanged
 
 
 def test_force_reset_false_continues_an_env_and_restarts_new_ones():
@@ -98,29 +131,13 @@ def test_what_needs_one_env_gets_one_by_default():
         assert model.learn(1).n_envs == 1
 
 
-@pytest.mark.skipif(usable_cpus() < 2, reason="One CPU gives one worker, which changes nothing.")
-@pytest.mark.parametrize(
-    ("name", "fix"),
-    [
-        ("SAC", "gradient_steps=-1"),
-        ("DQN", f"gradient_steps={usable_cpus()}"),
-        ("PPO", f"n_steps={max(1, 8 // usable_cpus())}"),
-    ],
-)
-def test_default_number_of_workers_warns_with_a_fix_that_works(name, fix):
-    env = "CartPole-v1" if name == "DQN" else Walk
-    with pytest.warns(UserWarning, match=f"n_workers=1, or n_workers={usable_cpus()} with {fix}"):
-        build(ours, name, env).close()
-    key, value = fix.split("=")
-    start = {} if name == "PPO" else {"learning_starts": 0}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*one for each CPU")
-        model = build(ours, name, env, n_workers=usable_cpus(), **start, **{key: int(value)})
-    steps = 8 * usable_cpus()
-    with model:
-        plain = build(sb3, name, make_vec_env(env), **start)
-        if name != "PPO" or 8 % usable_cpus() == 0:
-            assert model.learn(steps)._n_updates == plain.learn(steps)._n_updates
+@pytest.mark.parametrize("name", ["SAC", "DQN", "PPO"])
+def test_the_default_takes_as_many_gradient_steps_as_sb3(name):
+    env = "CartPole-v1" if name == "DQN" else "Pendulum-v1"
+    plain = build(sb3, name, env).learn(40)
+    with build(ours, name, env) as model:
+        model.learn(40)
+    assert (model._n_updates, model.num_timesteps) == (plain._n_updates, plain.num_timesteps)
 
 
 def test_env_made_from_an_id_renders():
@@ -146,7 +163,7 @@ def test_observations_are_broadcast_and_cast_as_by_a_dummy_vec_env():
 
 def test_envs_with_their_own_generators_do_not_share_noise():
     def make():
-        generator = np.random.default_rng(0)
+        generator = np.random.default_rng()
         return wrappers.TransformReward(Walk(), lambda _: generator.random())
 
     watcher = Watcher()

@@ -38,6 +38,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, "-c", *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_models_saved_during_a_rollout_load_without_mpsampler(walks, poles):
     expected = {}
 
@@ -63,6 +64,7 @@ def test_missing_extra_names_its_install_command():
     assert 'pip install ".[sb3]"' in python(f"{hide}; import mpsampler.integrations.sb3").stderr
 
 
+@pytest.mark.slow
 def test_plain_model_goes_on_in_workers_that_set_env_replaces_and_close_stops():
     sb3.A2C("MlpPolicy", "CartPole-v1", seed=0).learn(5).save("plain")
     with ours.A2C.load("plain", "CartPole-v1", n_workers=1, n_envs=3) as model:
@@ -82,6 +84,7 @@ def test_plain_model_goes_on_in_workers_that_set_env_replaces_and_close_stops():
         model.learn(1)
 
 
+@pytest.mark.slow
 def test_failed_constructor_leaves_no_worker():
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(AssertionError, match="only supports") as kept:
@@ -89,6 +92,7 @@ def test_failed_constructor_leaves_no_worker():
     assert set(psutil.Process().children(recursive=True)) <= before, kept
 
 
+@pytest.mark.slow
 def test_factory_of_a_vector_env_is_refused():
     with pytest.raises(mps.WorkerError, match=r"CartPoleVectorEnv.*single gymnasium\.Env"):
         ours.PPO("MlpPolicy", lambda: gymnasium.make_vec("CartPole-v1"), n_workers=1)

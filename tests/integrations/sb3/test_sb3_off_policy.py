@@ -39,6 +39,7 @@ def build(library, name, envs, **options):
         ("TD3", "goals", {**TD3, **HER, "train_freq": 8}),
     ],
 )
+@pytest.mark.slow
 def test_run_is_the_same_as_in_plain_sb3(request, name, envs, options):
     envs = request.getfixturevalue(envs)
     steps, watchers = 20 * envs.vec.num_envs, (Watcher(), Watcher())
@@ -121,6 +122,7 @@ def kill_first_worker(model):
     os.kill(model.get_env().sampler.worker_pids[0], signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_n_step_returns_end_where_a_worker_died(walks):
     model = build(ours, "TD3", walks, n_steps=3, train_freq=2, gradient_steps=0)
     model.learn(48, Watcher({2: kill_first_worker}))

@@ -43,6 +43,7 @@ def test_run_agrees_with_sb3_given_the_same_actions(request, name, envs, options
     assert_same_run(model, plain.learn(steps, watchers[1]), *watchers)
 
 
+@pytest.mark.slow
 def test_ppo_solves_cartpole(poles):
     options = {"n_steps": 64, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 15}
     model = ours.PPO("MlpPolicy", poles.vec, learning_rate=lambda x: 2e-3 * x, seed=0, **options)
