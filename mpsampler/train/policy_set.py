@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,10 @@ class ByPolicy(dict[str, Any]):
 class PolicySet:
     """The policies that ``config["multiagent"]`` asks for; by default one for all agents.
 
+    Args:
+        lineage: The name of the trainer, and then those of its bases.
+        timestep: Gives the env steps so far.
+
     Attributes:
         policies: Every policy by id, including the user's own fixed ones.
         networks: Those whose weights the trainer keeps.
@@ -58,13 +62,13 @@ class PolicySet:
 
     def __init__(
         self,
-        algorithm: str,
+        lineage: Sequence[str],
         config: Mapping[str, Any],
         env: TrainingEnv,
         build: PolicyBuilder,
         timestep: Callable[[], int],
     ) -> None:
-        self.env, self._timestep = env, timestep
+        self.env, self._timestep, algorithm = env, timestep, lineage[0]
         settings = config["multiagent"]
         wanted = settings["policies"] or {DEFAULT_POLICY_ID: None}
         if not env.multi_agent:
@@ -93,7 +97,7 @@ class PolicySet:
             if from_spec := is_spec(entry):
                 known = None if env.spaces_from_policies else env.specs.values()
                 usual = functools.partial(self._spec, policy_id, None)
-                entry, spec = read_spec(entry, key, usual, known)
+                entry, spec = read_spec(entry, key, usual, known, lineage)
             if callable(entry) or hasattr(entry, "get_actions") or hasattr(entry, "get_action"):
                 self.policies[policy_id] = entry
                 continue

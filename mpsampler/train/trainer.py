@@ -85,8 +85,9 @@ class Trainer(Configurable, Acting):
             config["clip_rewards"] = True
         self._history = History(config, self._call_back)
         self._counters = counters = self._history.counters
+        lineage = [self.name, *(getattr(base, "name", "") for base in type(self).__mro__)]
         self._policies = PolicySet(
-            self.name, config, prepared, self._build_policy, lambda: counters["timesteps_total"]
+            lineage, config, prepared, self._build_policy, lambda: counters["timesteps_total"]
         )
         self._collector = Collector(
             self._policies,

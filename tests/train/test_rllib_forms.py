@@ -7,6 +7,7 @@ import yaml
 from gymnasium import spaces
 
 from mpsampler import train
+from mpsampler.external import PolicyClient, PolicyServerInput
 from mpsampler.train import dqn, ppo
 from tests.train.doubles import Counter
 from tests.train.test_multi_agent import Far
@@ -121,3 +122,35 @@ def test_an_input_that_listens_only_on_workers(make, workers, indices):
     with pytest.raises(ValueError, match="a trainer reads from one"):
         make("PPO", input=listen, num_workers=2)
     assert all(own.closed for own in readers)
+
+
+def test_apex_trains_what_rllib_calls_dqns_policy(make):
+    policies = {"a": (train.DQNTorchPolicy, *FAR, {}), "b": None}
+    assert list(make("APEX", Far, multiagent={"policies": policies})._learners) == ["a", "b"]
+
+
+def test_spaces_beside_an_env_must_fit_it(make):
+    make("ES", Counter, observation_space=spaces.Box(-np.inf, np.inf, (3,)))
+    with pytest.raises(ValueError, match=r"'action_space' is Discrete\(5\), but the env has"):
+        make("ES", Counter, action_space=spaces.Discrete(5))
+
+
+def test_clients_of_every_workers_port_feed_the_trainer(make, monkeypatch):
+    monkeypatch.setenv("MPSAMPLER_TOKEN", "a token for this test alone")
+    servers = []
+
+    def listen(ioctx):
+        if ioctx.worker_index:
+            servers.append(PolicyServerInput(ioctx, "127.0.0.1", 0))
+            return servers[-1]
+        return None
+
+    trainer = make("PPO", input=listen, num_workers=2, rollout_fragment_length=1)
+    for reward, server in enumerate(servers, 1):
+        with PolicyClient(server.url, inference_mode="remote") as client:
+            episode = client.start_episode()
+            for _ in range(2):
+                client.get_action(episode, np.zeros(4))
+            client.log_returns(episode, reward)
+            client.end_episode(episode, np.zeros(4))
+    assert trainer.train()["episode_reward_mean"] == 1.5

@@ -103,6 +103,8 @@ def env_of_trainer(env: Any, config: dict[str, Any]) -> TrainingEnv:
         prepared = prepare_env(env, config)
         if prepared.given is None:  # so that a checkpoint keeps them
             config.update(observation_space=env.observation_space, action_space=env.action_space)
+        if not prepared.multi_agent:
+            _check_spaces(prepared.specs[None], config)
     elif config["observation_space"] is None or config["action_space"] is None:
         raise ConfigError(
             "A trainer needs an env, as an argument or as the config key 'env'. With an "
@@ -114,6 +116,15 @@ def env_of_trainer(env: Any, config: dict[str, Any]) -> TrainingEnv:
     if callable(config["preprocessor"]) and prepared.source is None:
         raise ConfigError(NO_PREPROCESSOR)
     return prepared
+
+
+def _check_spaces(spec: EnvSpec, config: Mapping[str, Any]) -> None:
+    """The env's spaces are the ones that count. Scripts often repeat them with looser bounds."""
+    for key in "observation_space", "action_space":
+        given, own = config[key], getattr(spec, key)
+        can_compare = given is not None and given.is_np_flattenable and own.is_np_flattenable
+        if can_compare and gymnasium.spaces.flatdim(given) != gymnasium.spaces.flatdim(own):
+            raise ConfigError(f"The config key {key!r} is {given}, but the env has {own}.")
 
 
 def prepare_env(env: Any, config: Mapping[str, Any]) -> TrainingEnv:

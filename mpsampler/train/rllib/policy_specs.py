@@ -21,13 +21,18 @@ def is_spec(entry: Any) -> bool:
 
 
 def read_spec(
-    entry: Any, key: str, usual: Callable[[], EnvSpec], known: Collection[EnvSpec] | None
+    entry: Any,
+    key: str,
+    usual: Callable[[], EnvSpec],
+    known: Collection[EnvSpec] | None,
+    lineage: Collection[str],
 ) -> tuple[Any, EnvSpec]:
     """A spec as a fixed policy or an entry in our form, and its spaces.
 
     Args:
         usual: Gives the spaces that the spec leaves out.
         known: The spaces of the env's agents, unless the specs decide those.
+        lineage: The names of the trainer and its bases, whose policies are its own.
     """
     if len(entry) != 4:
         raise ConfigError(
@@ -44,7 +49,7 @@ def read_spec(
             "agent of the env does."
         )
     if isinstance(kind, type) and issubclass(kind, AlgorithmPolicy):
-        kind = kind.algorithm
+        kind = None if kind.algorithm in lineage else kind.algorithm
     if kind is None or isinstance(kind, str) or hasattr(kind, "training_step"):
         return {"run": getattr(kind, "name", kind), "config": config}, spec
     if not isinstance(kind, type) or issubclass(kind, Policy):

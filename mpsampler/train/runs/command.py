@@ -139,6 +139,11 @@ def train(
         stop_timesteps = stop_timesteps or plan.stop_timesteps
         with _build(plan, env, config, restore, allow_pickle) as trainer:
             evaluates = bool(trainer.config["evaluation_interval"])
+            if stop_reward is not None and trainer.name == "BC" and not evaluates:
+                raise ValueError(
+                    "BC plays no training episodes, so to stop at a reward it needs the config key "
+                    "'evaluation_interval'."
+                )
 
             def is_done(result: Result) -> bool:
                 judged = result.get("evaluation", {}) if evaluates else result

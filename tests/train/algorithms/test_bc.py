@@ -13,6 +13,7 @@ from mpsampler.integrations.minari import to_minari
 from mpsampler.store import StoreWriter
 from mpsampler.train import BCTrainer, load_agent
 from mpsampler.train.experience.offline import OfflineData
+from tests.train.test_command import train as command
 
 PLANE = spaces.Box(-np.inf, np.inf, (2,))
 CHOICES = spaces.Discrete(2, start=3)
@@ -192,3 +193,10 @@ def test_it_takes_the_liberties_of_published_datasets(clone, tmp_path, monkeypat
     trainer = clone("signs-v0", observation_space=spaces.Dict(place=PLANE))
     trainer.train()
     assert choices(trainer, {"place": [-0.3, 0]}, {"place": [0.3, 0]}) == [3, 4]
+
+
+def test_a_stop_that_could_never_come_is_refused():
+    config = json.dumps({"input": stored("a", signs(POINTS))})
+    assert (
+        "evaluation_interval" in command("--run BC --out b --stop-reward 1 --config", config).output
+    )
