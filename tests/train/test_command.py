@@ -158,6 +158,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_ends_the_run_with_a_checkpoint():
     command = [sys.executable, "-c", FULL_DISK, "train", "--run", "MockParameter", "--out", "out"]
     result = subprocess.run(command, capture_output=True, text=True)

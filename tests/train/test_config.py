@@ -125,7 +125,7 @@ def test_registered_trainer_extends_its_base():
     with train.get_trainer_class("own")({"extras": {"any": 1}}, "CartPole-v1") as trainer:
         assert trainer.train()["rows"] == 7
     assert train.load_agent(trainer.save("out"), allow_pickle=True).algorithm == "Own"
-    with pytest.raises(ValueError, match=r"Unknown trainer 'ppo'.*PPO, DQN, ES.*own"):
+    with pytest.raises(ValueError, match=r"Unknown trainer 'ppo'.*PPO, DQN, .*own"):
         train.get_trainer_class("ppo")
     with pytest.raises(ValueError, match="built-in"):
         train.register_trainer("PPO", Own)

@@ -33,7 +33,9 @@ def test_every_form_that_a_sampler_takes(env, length, steps):
         result = trainer.train()
         assert result["episode_len_mean"] == length and steps in (None, result["timesteps_total"])
         assert trainer.evaluate()["episode_reward_max"] == 6
-        summary = run_rollout(trainer.save("out"), episodes=6, workers=1, backend="local")
+        summary = run_rollout(
+            trainer.save("out"), allow_pickle=True, episodes=6, workers=1, backend="local"
+        )
     assert summary.mean_length == (3 if length == 3 else 2.5)
 
 
@@ -61,7 +63,9 @@ def test_statistics_say_which_reward_they_sum(make, caplog, recorded, reward):
         assert own["episode_reward_mean"] == reward
         assert own["episode_reward_source"] == ("recorded" if recorded else "summed")
     assert ("changed by TransformReward" in caplog.text) != recorded
-    summary = run_rollout(trainer.save("out"), episodes=2, workers=1, backend="local", out="store")
+    summary = run_rollout(
+        trainer.save("out"), allow_pickle=True, episodes=2, workers=1, backend="local", out="store"
+    )
     assert summary.mean_return == reward
     assert mps.data.returns.episode_returns(mps.store.EpisodeStore("store")[0]) == [reward]
 

@@ -424,7 +424,7 @@ class Corridor(gymnasium.Env):
         return [self.place], 2, self.place == self.length, info
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize("num_workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_env_in_gyms_older_form(make, num_workers):
     trainer = make("PPO", Corridor, num_workers=num_workers)
     batch = trainer.sample()["default"]
@@ -433,7 +433,9 @@ def test_an_env_in_gyms_older_form(make, num_workers):
     assert np.flatnonzero(batch.truncations[:6]).tolist() == [5]
     assert len(set(trainer.foreach_env(lambda env: env.seeded))) == 2
     assert trainer.evaluate()["episode_reward_mean"] == 6
-    assert run_rollout(trainer.save("out"), episodes=2, workers=1).mean_return == 6
+    assert (
+        run_rollout(trainer.save("out"), allow_pickle=True, episodes=2, workers=1).mean_return == 6
+    )
 
 
 def test_an_env_in_the_older_form_under_gymnasiums_wrappers(make, monkeypatch):

@@ -136,7 +136,7 @@ def test_spaces_beside_an_env_must_fit_it(make):
 
 
 def test_clients_of_every_workers_port_feed_the_trainer(make, monkeypatch):
-    monkeypatch.setenv("MPSAMPLER_TOKEN", "a token for this test alone")
+    monkeypatch.setenv("MPSAMPLER_TOKEN", "a-token-for-this-test-alone")
     servers = []
 
     def listen(ioctx):

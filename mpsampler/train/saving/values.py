@@ -56,7 +56,7 @@ def restored(value: Any) -> Any:
     if _SUBCLASS not in value:
         return {key: restored(item) for key, item in value.items()}
     module, name, items, pickled = restored(value[_SUBCLASS])
-    kind = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    kind: Any = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not _is_users_dict(kind) or any(pickled_names(items)):
         return pickled
     result = dict.__new__(kind)
@@ -95,7 +95,8 @@ def _is_gymnasiums(value: Any) -> bool:
 
 
 def _pickled(value: Any) -> Pickled:
-    name = str((callable(value) and getattr(value, "__qualname__", "")) or type(value).__qualname__)
+    named = value if callable(value) and hasattr(value, "__qualname__") else type(value)
+    name = str(named.__qualname__)
     try:
         return Pickled(name, cloudpickle.dumps(value))
     except Exception as error:  # the weights are worth saving all the same
