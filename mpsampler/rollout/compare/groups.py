@@ -57,7 +57,8 @@ def find_groups(runs: Mapping[str, Run]) -> tuple[dict[str, list[str]], dict[str
     for name, run in runs.items():
         if match := _SAYS_SEED.fullmatch(name) or (run.is_recorded and _NUMBERED.fullmatch(name)):
             proposed[match[1]].append(name)
-    groups, notes = {}, {}
+    groups: dict[str, list[str]] = {}
+    notes: dict[str, str] = {}
     for group, names in proposed.items():
         if obstacle := _obstacle(runs[name] for name in names):
             marked = filter(_SAYS_SEED.fullmatch, names)
