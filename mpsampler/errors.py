@@ -1,11 +1,19 @@
 """The exceptions that mpsampler raises, and wording errors and warnings for the user."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Iterator
 
-__all__ = ["SamplerError", "WorkerError", "as_value_error", "one_line", "warn_caller"]
+__all__ = [
+    "SamplerError",
+    "WorkerError",
+    "as_value_error",
+    "one_line",
+    "warn_caller",
+    "worker_error_class",
+]
 
 
 class SamplerError(RuntimeError):
@@ -21,15 +29,36 @@ class WorkerError(SamplerError):
     """
 
     def __init__(self, message: str, worker: int | None = None, remote_traceback: str = "") -> None:
-        super().__init__(message)
+        BaseException.__init__(self, message)  # not that of the class that it may stand for
         self.worker = worker
         self.remote_traceback = remote_traceback
 
     def __str__(self) -> str:
-        message = super().__str__()
+        message = BaseException.__str__(self)
         if not self.remote_traceback:
             return message
         return f"{message}\n\nIn the worker:\n{self.remote_traceback.rstrip()}"
+
+
+@functools.lru_cache(256)
+def worker_error_class(cause: type[BaseException]) -> type[WorkerError]:
+    """A ``WorkerError`` that can also be caught as what was raised in the worker."""
+    # These would end a loop or the program without a word.
+    if issubclass(cause, StopIteration | StopAsyncIteration) or not issubclass(cause, Exception):
+        return WorkerError
+    if issubclass(WorkerError, cause):
+        return WorkerError
+
+    def reduce(error: WorkerError) -> tuple[object, ...]:
+        return WorkerError, error.args, vars(error)
+
+    namespace = {"__module__": __name__, "__reduce__": reduce, "__new__": _new_error}
+    return type("WorkerError", (WorkerError, cause), namespace)
+
+
+def _new_error(cls: type[WorkerError], *_: object) -> WorkerError:
+    """Without arguments, since ``OSError`` would read an error number from them."""
+    return super(WorkerError, cls).__new__(cls)
 
 
 def one_line(error: BaseException) -> str:

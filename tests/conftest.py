@@ -1,9 +1,14 @@
 import contextlib
+import os
+import sys
 
 import hypothesis
 import pytest
 
 import mpsampler as mps
+from mpsampler.ipc.process.fork_server import ForkServer
+from mpsampler.ipc.process.launcher import Launcher
+from mpsampler.pool.backends.process_worker import serve
 from tests.ray_guard import require_loopback_only
 
 pytest.register_assert_rewrite("tests.doubles")
@@ -31,6 +36,34 @@ LAYOUTS = {
 def _scratch_folder(tmp_path, monkeypatch):
     """MuJoCo and others write logs into the working directory."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # commands add that folder to it
+
+
+@pytest.fixture(scope="session")
+def _kept_servers():
+    servers = []
+    yield servers
+    for server in servers:
+        server.release("tests")
+
+
+@pytest.fixture(autouse=True)
+def _share_fork_servers(_kept_servers):
+    """Keep the clean interpreters that workers fork from, as an open sampler would."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # or each test's would need another environment
+    earlier = _kept_servers.copy()
+    _kept_servers[:] = [
+        ForkServer.shared(Launcher(serve, "exec", 1, modules=modules)._recipe, "tests")
+        for modules in ([[], ["torch"]] if "torch" in sys.modules else [[]])
+    ]
+    for server in set(earlier) - set(_kept_servers):
+        server.release("tests")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_pyfunc_call():
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    return (yield)
 
 
 @pytest.fixture
@@ -49,6 +82,7 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=uses_ray)
     for item in filter(uses_ray, items):
+        item.add_marker(pytest.mark.slow)
         item.add_marker(pytest.mark.xdist_group("ray"))
 
 

@@ -84,14 +84,6 @@ class Field(NamedTuple):
             )
         return array.copy() if array.dtype == self.dtype else self._cast(array, batched=True)
 
-    def check_finite(self, array: Array) -> None:
-        if self.dtype.kind == "f" and not np.isfinite(array).all():
-            where = tuple(np.argwhere(~np.isfinite(array))[0])
-            raise DataError(
-                f"{self.name} holds {array[where]}, but check_finite=True expects finite numbers.",
-                int(where[0]),
-            )
-
     def _as_array(self, value: Any) -> Array:
         try:
             if type(value) is list and value and hasattr(value[0], "detach"):
@@ -143,6 +135,19 @@ REWARD = Field("reward", (), np.dtype(np.float64))
 
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
+
+
+def check_finite(name: str, array: Array, rows: Sequence[int] | None = None) -> None:
+    """Check the values of these rows, or of all."""
+    if array.dtype.kind != "f":
+        return
+    chosen = array if rows is None else array.take(rows, 0)
+    if not np.isfinite(chosen).all():
+        where = tuple(np.argwhere(~np.isfinite(chosen))[0])
+        raise DataError(
+            f"{name} holds {chosen[where]}, but check_finite=True expects finite numbers.",
+            int(where[0]) if rows is None else rows[where[0]],
+        )
 
 
 def as_reward(value: Any) -> float:
@@ -229,9 +234,9 @@ class Fields:
     def row(self, arrays: Sequence[Array], row: int) -> Nest:
         return self.nest([array[row] for array in arrays])
 
-    def check_finite(self, arrays: Sequence[Array]) -> None:
+    def check_finite(self, arrays: Sequence[Array], rows: Sequence[int] | None = None) -> None:
         for field, array in zip(self.flat, arrays, strict=True):
-            field.check_finite(array)
+            check_finite(field.name, array, rows)
 
 
 class StepFields:

@@ -38,6 +38,7 @@ class WorkerBatch(NamedTuple):
     agent_infos: Infos
     episode_infos: Infos
     initial_states: Infos
+    final_states: Infos
 
     @property
     def n_entries(self) -> int:
@@ -50,7 +51,7 @@ def read_table(table: bytes) -> Array:
 
 
 def join_infos(batches: Sequence[WorkerBatch]) -> list[Infos]:
-    """The four kinds of infos, for these batches one after another."""
+    """The five kinds of infos, for these batches one after another."""
     steps, _, _, _, _, *kinds = zip(*batches, strict=True)
     joined = []
     for index, infos in enumerate(kinds):
@@ -77,7 +78,7 @@ def build_batch(
     else:
         ending = np.zeros(len(columns[-1]), np.int8)
         ending[lengths.cumsum() - 1] = table[ENDING]
-    env_infos, agent_infos, episode_infos, initial_states = join_infos(batches)
+    env_infos, agent_infos, episode_infos, initial_states, final_states = join_infos(batches)
     first_action = len(last_observations)
     return assemble(
         {
@@ -93,6 +94,7 @@ def build_batch(
             "last_observations": fields.observation.nest(last_observations),
             "episode_infos_by_episode": episode_infos,
             "initial_states": initial_states,
+            "final_states": final_states,
             "agent_ids": np.empty(len(lengths), object),
             "episode_ids": table[EPISODE],
             "start_steps": table[START_STEP],

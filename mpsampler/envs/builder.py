@@ -46,8 +46,6 @@ class EnvBuilder:
         if per_env and len(source) != n:
             raise ValueError(f"The worker has {n} envs, but was given a list of {len(source)}.")
         items = source if per_env else [source] * n
-        if self.group is not None:
-            self.group.before_change()
         self.group = None
         items = [None if item is None else as_update(item) for item in items]
         for row, update in enumerate(items):
@@ -76,7 +74,6 @@ class EnvBuilder:
         """Like ``update`` for ``SetAttrUpdate``s, but nothing is seeded and episodes go on."""
         if self.group is None:
             raise ValueError("SetAttrUpdate changes an env, so it cannot be a worker's first.")
-        self.group.before_change()
         items = source if isinstance(source, list) else [source] * len(self.envs)
         for cells[ITEM], (env, update) in enumerate(zip(self.envs, items, strict=True)):
             if update is not None:

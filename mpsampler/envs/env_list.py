@@ -2,12 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from mpsampler.data.fields import DataError, StepFields, as_flag, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
@@ -18,6 +17,10 @@ from mpsampler.envs.recording import RecordedSteps, Recording
 from mpsampler.envs.updates import layers_of
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.seeding.generators import derive, seed_generators
+
+
+class TakesInfos(Protocol):
+    def add(self, position: int, info: Mapping[Any, Any]) -> None: ...
 
 
 class EnvList(group.EnvGroup):
@@ -34,7 +37,6 @@ class EnvList(group.EnvGroup):
         field = self.fields.observation.single
         plain = field is not None and not field.dtype.hasobject
         self._expected = (np.ndarray, field.shape, field.dtype) if field and plain else (None,) * 3
-        self._checkers = _Checkers(envs)
 
     def view(self) -> Self:
         """The same envs, with arrays of observations of its own."""
@@ -49,13 +51,6 @@ class EnvList(group.EnvGroup):
         if isinstance(env, gymnasium.Env):
             # In place, because the env may have put another kind of generator there.
             seed_generators([env.unwrapped.np_random], seed)
-
-    def before_call(self) -> None:
-        if self._checkers.waiting:
-            self._checkers.bypass_finished()
-
-    def before_change(self) -> None:
-        self._checkers.restore()
 
     def forget_episodes(self) -> None:
         self.observations = self.fields.observation.empty(self.n)
@@ -106,7 +101,7 @@ class EnvList(group.EnvGroup):
         return self.step_in_place(by_row, rows, infos, position)
 
     def step_in_place(
-        self, actions: Any, rows: Sequence[int], infos: InfoLog, position: int
+        self, actions: Any, rows: Sequence[int], infos: TakesInfos, position: int
     ) -> tuple[list[float], list[group.End]]:
         """Like ``step``, with ``actions[row]`` for each env, and into the same ``observations``."""
         envs, cells, arrays = self._stepped, self.cells, self.observations
@@ -140,49 +135,14 @@ class EnvList(group.EnvGroup):
             if not type(terminated) is type(truncated) is bool:
                 terminated = as_flag("terminated", terminated)
                 truncated = as_flag("truncated", truncated)
-            ends.append(self._end(row, observation, terminated, truncated))
+            ends.append(self._end(row, observation, terminated, truncated, info))
         cells[ITEM] = -1
         return rewards, ends
 
-    def _end(self, row: int, observation: Any, terminated: bool, truncated: bool) -> group.End:
+    def _end(
+        self, row: int, observation: Any, terminated: bool, truncated: bool, info: Any
+    ) -> group.End:
         return row, terminated
-
-
-class _Checkers:
-    """Takes two of the wrappers that ``gymnasium.make`` adds out of the path of ``step``.
-
-    OrderEnforcing and PassiveEnvChecker check an env's first reset and first two steps. After
-    that they only pass each step on, which is a twentieth of the cost of a cheap env.
-    """
-
-    def __init__(self, envs: Sequence[Any]) -> None:
-        self._envs = envs
-        self._bypassed: list[Any] = []
-        self.restore()
-
-    def bypass_finished(self) -> None:
-        for outer in [outer for outer in self.waiting if _has_finished(outer.env)]:
-            self._bypassed.append(outer)
-            self.waiting.remove(outer)
-            outer.step = outer.env.env.step
-
-    def restore(self) -> None:
-        """Leave the envs as they were made, for code that may look at them or change them."""
-        while self._bypassed:
-            vars(self._bypassed[-1]).pop("step", None)
-            self._bypassed.pop()
-        self.waiting: list[Any] = [
-            layer
-            for env in self._envs
-            for layer in layers_of(env)
-            if type(layer) is OrderEnforcing
-            and type(layer.env) is PassiveEnvChecker
-            and "step" not in vars(layer) | vars(layer.env)
-        ]
-
-
-def _has_finished(checker: Any) -> bool:
-    return bool(checker.checked_step and getattr(checker, "checked_data_reuse", True))
 
 
 def reset_takes_seed(env: Any) -> bool:

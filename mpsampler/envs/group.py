@@ -6,9 +6,10 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, spaces
 
-from mpsampler.data.fields import DataError, StepFields
+from mpsampler.data.fields import DataError, StepFields, check_finite
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
@@ -57,15 +58,13 @@ class Envs:
         """Whether an error has left the envs unusable, so that they must be built again."""
         return False
 
+    def start_all(self) -> None:
+        """Reset every env, only so that it can be looked at."""
+        raise NotImplementedError
+
     def outline(self) -> str:
         """All about these envs that a batch's arrays and a network's shape depend on."""
         return f"{self.n} x ({outline(self.spec)})"
-
-    def before_call(self) -> None:
-        """A stepper is about to collect from these envs."""
-
-    def before_change(self) -> None:
-        """The user's code is about to look at these envs, or to change them."""
 
     def seed(self, seed: int) -> None:
         """Have the next reset of each env start a random stream of its own."""
@@ -85,10 +84,6 @@ class Envs:
         if options is not None:
             self._options[row] = options
 
-    def forget_prescriptions(self) -> None:
-        self._seeds.clear()
-        self._options.clear()
-
     def take_options(self, row: int) -> dict[str, Any]:
         """The keywords that pass a reset its options: none, or a copy that the env may change."""
         options = self._options.pop(row, self.reset_options)
@@ -102,7 +97,6 @@ class Envs:
         self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Any]:
         """Call a method or read an attribute of every env, or pass every env to a function."""
-        self.before_change()
         results = []
         for row, env in enumerate(self.each_env() if callable(name) else self.envs):
             self.cells[ITEM] = row
@@ -139,6 +133,16 @@ class EnvGroup(Envs, abc.ABC):
         self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
     ) -> tuple[Any, list[End]]:
         """Step ``rows``, log row i's info at ``position + i``, and return rewards and ends."""
+
+    def start_all(self) -> None:
+        self.forget_episodes()
+        self.reset(range(self.n))
+
+    def check_finite(self, rows: Sequence[int], rewards: Any = None) -> None:
+        """Check what these envs have just returned."""
+        self.fields.observation.check_finite(self.observations, rows)
+        if rewards is not None:
+            check_finite("reward", np.asarray(rewards), rows)
 
     def release(self, rows: Sequence[int]) -> None:
         """Note that these envs have ended an episode and will not be asked for another."""

@@ -14,6 +14,7 @@ from mpsampler.caller.registries import portable
 from mpsampler.data.arguments import parameters_of
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.simulator_output import quiet_if_asked
+from mpsampler.ipc.process.keeper import report_closing
 from mpsampler.ipc.signals import raised_by_signal_handler
 
 _PETTINGZOO_WRAPPERS = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
@@ -257,6 +258,7 @@ def close_or_warn(env: Any) -> None:
         if raised_by_signal_handler(error):
             raise
         logging.getLogger("mpsampler").warning("An env raised while closing.", exc_info=True)
+    report_closing()
 
 
 def layers_of(env: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from mpsampler.ipc.signals import raised_by_signal_handler
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
 _HEADER_SIZE = _HEADER.size
+_NUDGE = _HEADER.pack(0, 0, 0, 0)
 _MOST_DESCRIPTORS = 128
 # The socket's buffer takes a message of this size in one system call, so Ctrl-C cannot split it.
 _ATOMIC = 96 << 10
@@ -75,6 +76,14 @@ class Channel:
             raise
         self.torn = False
         return len(message)
+
+    def nudge(self) -> None:
+        """Send an empty message with the tag 0, only to wake the other end if it is still there."""
+        try:
+            self._socket.send(_NUDGE, NO_SIGNAL)
+        except OSError as error:
+            if error.errno not in _BROKEN or raised_by_signal_handler(error):
+                raise
 
     def _send_with_changes(self, tag: int, body: bytes, new: dict[int, Segment]) -> bytes:
         self._deaths.clear()

@@ -1,14 +1,43 @@
-"""Waiting for descriptors without going to sleep, when the wait is likely to be short."""
+"""Waiting for descriptors or for shared memory, without going to sleep when the wait is short."""
 
 import os
+import platform
 import select
+import threading
 from collections.abc import Callable
 from time import perf_counter
+from typing import NamedTuple
 
+#: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
+#: barrier, so elsewhere nothing in shared memory may be read before a message has announced it.
+ORDERED = platform.machine().lower() in ("x86_64", "amd64")
+
+_SPIN_SECONDS = 0.002
 _SPINS_PER_MOVE = 32
-_YIELDS_PER_POLL = 4  # few, because on a busy machine each can take a whole time slice
-# A yield that takes this long shows that others need the core. They then get it for a while.
-_LONG_YIELD_SECONDS, _GIVE_WAY_SECONDS = 0.0005, 0.25
+# A yield that outlasts a whole spin has given a time slice to another program. Such yields may
+# take this share of the time, and a little more in a burst. Past that, waits block.
+_MOST_LOST_SHARE, _BURST_SECONDS = 0.01, 0.02
+
+
+def fence() -> None:
+    """Have earlier writes seen before later reads are made, which even x86 does not promise.
+
+    Without it, one side could miss the other's "asleep" while that side misses its "done".
+    """
+    threading.Lock().acquire()  # an atomic instruction, which is a full barrier where ORDERED
+
+
+class Doorbell(NamedTuple):
+    """A condition on shared memory to wait for, and how to ask for a wake-up when it is met.
+
+    While the waiter sleeps, ``cells[cell]`` holds ``code``. Whoever meets the condition then
+    sends a message to one of its descriptors.
+    """
+
+    is_met: Callable[[], bool]
+    cells: memoryview
+    cell: int
+    code: int
 
 
 class Waiter:
@@ -17,22 +46,18 @@ class Waiter:
     Waking a process on a core that has gone idle costs more than a step of a cheap env. Yielding
     keeps the core awake, and hands it at once to any process that has work.
 
-    Args:
-        may_spin: False where processes outnumber cores, and would only yield to each other.
+    Attributes:
+        may_spin: False where there are no cores to spare.
+        home: A CPU to return to now and then. Processes that spin are always runnable, so the
+            kernel would leave two on one CPU for as long as a third spins on the other.
     """
 
-    def __init__(self, *, may_spin: bool = False) -> None:
-        self.may_spin = may_spin
-        self.spin_seconds = 0.002
-        #: Whether ``wait`` stops spinning while other processes need the core. One that has blocked
-        #: runs as soon as it is woken, but one that has yielded only when they are done.
-        self.gives_way = False
-        self._crowded_until = 0.0
+    def __init__(self) -> None:
+        self.may_spin = False
+        self.home: int | None = None
         self._poller = select.poll()
         self._was_short = False
-        #: A CPU to return to now and then. Processes that spin are always runnable, so the kernel
-        #: would leave two on one CPU for as long as a third spins on the other.
-        self.home: int | None = None
+        self._blocks_until = 0.0
         self._spins = 0
 
     def watch(self, fd: int) -> None:
@@ -42,52 +67,50 @@ class Waiter:
         self.watch(fd)  # so that it can be repeated after an interrupt
         self._poller.unregister(fd)
 
-    @property
-    def will_spin(self) -> bool:
-        return self.may_spin and self._was_short
-
-    def spin(self, done: Callable[[], bool]) -> bool:
-        """Yield until ``done()``. False if a descriptor is ready or the bounded time ends first."""
-        deadline = self._start_spinning()
-        while not done():
-            for _ in range(_YIELDS_PER_POLL):
-                os.sched_yield()
-                if done():
-                    return True
-            if self._poller.poll(0):
-                return False
-            if perf_counter() > deadline:
-                self._was_short = False
-                return False
-        return True
-
-    def wait(self, timeout: float | None = None, hoped_for: int = 1) -> list[tuple[int, int]]:
-        """The descriptors that are ready, with their events; none if ``timeout`` seconds pass.
+    def wait(
+        self, timeout: float | None = None, bell: Doorbell | None = None, hoped_for: int = 1
+    ) -> list[tuple[int, int]]:
+        """The descriptors that are ready, once there is one, ``bell`` is met or the time is up.
 
         Args:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
-        poll, deadline = self._poller.poll, self._start_spinning()
-        crowded = self.gives_way and perf_counter() < self._crowded_until
-        if self.will_spin and timeout != 0 and not crowded:
-            while len(ready := poll(0)) < hoped_for and (now := perf_counter()) < deadline:
+        poll, now = self._poller.poll, perf_counter()
+        deadline = now + _SPIN_SECONDS
+        if self.may_spin and self._was_short and now > self._blocks_until and timeout != 0:
+            if self.home is not None:
+                if self._spins % _SPINS_PER_MOVE == 0:
+                    _move_to(self.home)
+                self._spins += 1
+            while now < deadline:
+                ready = poll(0)
+                if len(ready) >= hoped_for or (bell is not None and bell.is_met()):
+                    return ready
                 os.sched_yield()
-                if self.gives_way and perf_counter() > now + _LONG_YIELD_SECONDS:
-                    self._crowded_until, deadline = now + _GIVE_WAY_SECONDS, now
-            if ready:
-                return ready
-        ready = poll(None if timeout is None else 1000 * timeout)
-        self._was_short = bool(ready) and perf_counter() < deadline
+                before, now = now, perf_counter()
+            if now - before > _SPIN_SECONDS:
+                credit = _BURST_SECONDS / _MOST_LOST_SHARE
+                start = max(self._blocks_until, now - credit)
+                self._blocks_until = start + min(now - before, _BURST_SECONDS) / _MOST_LOST_SHARE
+        ready = self._block(timeout, bell)
+        if timeout != 0:
+            woken = bool(ready) or (bell is not None and bell.is_met())
+            self._was_short = woken and perf_counter() < deadline
         self._spins = 0  # it may have woken on another CPU
         return ready
 
-    def _start_spinning(self) -> float:
-        """Returns when to give up."""
-        if self.home is not None and self.will_spin:
-            if self._spins % _SPINS_PER_MOVE == 0:
-                _move_to(self.home)
-            self._spins += 1
-        return perf_counter() + self.spin_seconds
+    def _block(self, timeout: float | None, bell: Doorbell | None) -> list[tuple[int, int]]:
+        milliseconds = None if timeout is None else 1000 * timeout
+        if bell is None:
+            return self._poller.poll(milliseconds)
+        if bell.is_met():
+            return self._poller.poll(0)
+        bell.cells[bell.cell] = bell.code
+        fence()
+        try:
+            return self._poller.poll(0 if bell.is_met() else milliseconds)
+        finally:
+            bell.cells[bell.cell] = 0
 
 
 def _move_to(cpu: int) -> None:

@@ -160,7 +160,9 @@ def as_tensors(arrays: Nest, module: Any) -> Nest:
         tensor = sys.modules["torch"].as_tensor(array)
         if weight is None:
             return tensor
-        return tensor.to(weight.device, weight.dtype if array.dtype.kind == "f" else None)
+        if weight.is_cuda:  # it casts faster; other devices may lack the dtype, as Apple's do
+            tensor = tensor.to(weight.device, non_blocking=True)
+        return (tensor.to(weight.dtype) if array.dtype.kind == "f" else tensor).to(weight.device)
 
     return map_nest(convert, arrays)
 

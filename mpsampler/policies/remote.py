@@ -1,7 +1,7 @@
 """A stand-in, in a worker, for a policy that acts in the parent."""
 
-import pickle
-from typing import Any, NamedTuple, NoReturn, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import Infos
@@ -15,13 +15,13 @@ _OPTIONAL_METHODS = ("reset", "observe", "get_row_states", "set_row_states")
 class InferenceRequest(NamedTuple):
     """Load ``states``, make the ``calls`` to reset or observe, and act on any ``observations``.
 
-    ``policy_id`` is None outside a PolicyMap, and ``fields`` is a pickled ``StepFields``.
+    ``policy_id`` is None outside a PolicyMap.
     """
 
     policy_id: Any
-    fields: bytes
+    fields: StepFields
     states: Infos | None
-    calls: list[tuple[str, tuple[Any, ...]]]
+    calls: Sequence[tuple[str, tuple[Any, ...]]]
     observations: list[Array] | None
 
 
@@ -31,21 +31,13 @@ class InferenceAnswer(NamedTuple):
     states: Infos | None
 
 
-class InferenceClient(Protocol):
-    """A worker's line to the parent. Answers come in the order of the requests."""
-
-    def ask(self, request: InferenceRequest) -> None: ...
-
-    def answer(self) -> InferenceAnswer: ...
-
-
 class RemotePolicy:
     """Has the methods that the real policy has, and keeps the state of this worker's rows.
 
     ``reset`` and ``observe`` return nothing, so they wait to travel with the next request.
     """
 
-    _client: InferenceClient
+    _answer: Callable[[InferenceRequest], InferenceAnswer]
     _fields: StepFields
 
     def __init__(self, policy: Any, policy_id: Any = None) -> None:
@@ -54,31 +46,22 @@ class RemotePolicy:
         self._id = policy_id
         self._states: Infos | None = None
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
-        self._asked_ahead = 0
 
-    def connect(self, client: InferenceClient) -> None:
-        self._client, self._asked_ahead = client, 0
+    def connect(self, answer: Callable[[InferenceRequest], InferenceAnswer]) -> None:
+        self._answer = answer
 
     def bind(self, fields: StepFields) -> None:
-        self._fields, self._pickled_fields = fields, pickle.dumps(fields)
-
-    def ask_ahead(self, observations: list[Array]) -> None:
-        """Send the observations of a later ``get_actions`` now, and go on with other work."""
-        self._ask(observations)
-        self._asked_ahead += 1
+        self._fields = fields
 
     def get_actions(self, observations: Nest) -> tuple[Nest, Infos]:
-        if self._asked_ahead:
-            self._asked_ahead -= 1
-        else:
-            self._ask(list(leaves(observations)))
-        actions, infos, self._states = self._client.answer()
+        actions, infos, self._states = self._ask(list(leaves(observations)))
         return self._fields.action.nest(actions), infos
 
-    def _ask(self, observations: list[Array] | None) -> None:
+    def _ask(self, observations: list[Array] | None) -> InferenceAnswer:
         calls, self._calls = self._calls, []
-        fields = self._pickled_fields
-        self._client.ask(InferenceRequest(self._id, fields, self._states, calls, observations))
+        return self._answer(
+            InferenceRequest(self._id, self._fields, self._states, calls, observations)
+        )
 
     def _reset(self, do_resets: Array) -> None:
         self._calls.append(("reset", (do_resets,)))
@@ -88,8 +71,7 @@ class RemotePolicy:
 
     def _get_row_states(self) -> Infos:
         if self._calls or self._states is None:
-            self._ask(None)
-            self._states = self._client.answer().states
+            self._states = self._ask(None).states
         return self._states or {}
 
     def _set_row_states(self, states: Infos) -> None:
@@ -101,7 +83,7 @@ class RemotePolicy:
         raise AttributeError(f'With inference="parent", workers cannot reach the policy\'s {name}.')
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_client"}
+        return {name: value for name, value in vars(self).items() if name != "_answer"}
 
     def __deepcopy__(self, memo: object) -> NoReturn:
         raise TypeError(

@@ -9,7 +9,7 @@ import numpy as np
 from mpsampler.data.fields import StepFields, duplicate
 from mpsampler.data.infos import InfoLog, block
 from mpsampler.data.nest import Array, Nest, take
-from mpsampler.policies import interface
+from mpsampler.policies import devices, interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import RemotePolicy
 
@@ -33,6 +33,7 @@ class PolicyRunner:
         self._copies = [policy]
         if self._act is None and n > 1 and interface.is_stateful(policy):
             self._copy_for_each_row()
+        self.acts_in_batches = self._act is not None
         self.observes = self._observe is not None
         self.reports_states = hasattr(policy, "get_row_states")
         self.follows_episodes = self._reset is not None or self.reports_states
@@ -68,11 +69,6 @@ class PolicyRunner:
         ]
         return {key: np.concatenate([own[key] for own in states]) for key in states[0]}
 
-    def ask_ahead(self, observations: list[Array], active: Array | None) -> None:
-        """Have a ``RemotePolicy`` start on the actions that a later call will take."""
-        own = observations if active is None else [array.take(active, 0) for array in observations]
-        self.policy.ask_ahead(own)
-
     def act_for(
         self, observations: list[Array], active: Array, infos: InfoLog, position: int
     ) -> list[Array]:
@@ -103,6 +99,8 @@ class PolicyRunner:
         result = self._act(observations)
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
             result = interface.unpack_pair("get_actions", result)
+        if type(result[0]) is not np.ndarray:
+            result = devices.to_host(result)
         actions = self.fields.action.many(result[0], n)
         for key, values in result[1].items():
             if rows is None:

@@ -10,7 +10,7 @@ from gymnasium import Space
 from mpsampler.data.fields import Fields
 from mpsampler.ipc.memory.progress_counters import BYTES, DONE, Heartbeat
 from mpsampler.policies.filters import FilterRun, MeanStdFilter
-from mpsampler.policies.remote import InferenceClient
+from mpsampler.pool.exchange import Port
 
 NEVER = sys.maxsize
 
@@ -40,9 +40,12 @@ class WorkerContext:
     max_bytes: int = NEVER
     check_finite: bool = False
     seed_globals: Callable[[int], None] = lambda seed: None
+    #: This worker's end of the exchange.
+    port: Port | None = None
+    #: Whether it takes the place of a worker that has failed.
+    rebuilt: bool = False
 
     # These are set for each command.
-    inference: InferenceClient | None = None
     version: int = 0
     filters: Filters | None = None
     reset_options: Mapping[str, Any] | None = None

@@ -1,5 +1,6 @@
 """What each worker should hold, kept so that any worker can be brought up to date or rebuilt."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -53,6 +54,8 @@ class ParentPolicy:
 
     original: Any
     acting: Any
+    #: Gives the caller's object back the parameters that it had before this update.
+    undo: Callable[[], None] | None = None
 
 
 class Changes(NamedTuple):
@@ -122,11 +125,15 @@ class WorkerState(NamedTuple):
     def envs_serial(self) -> int:
         """The serial number of the latest change that may have given the envs other spaces."""
         changes = (change for change in reversed(self.envs) if change.effect != "attributes")
-        return _latest([next(changes)])
+        return _latest(list(itertools.islice(changes, 1)))
 
-    def has(self, serial: int) -> bool:
+    def replaced_at(self) -> int:
+        """The serial number of the change that last replaced all the envs, or 0."""
+        return self.envs[0].payload.serial if self.envs and self.envs[0].effect == "replace" else 0
+
+    def payloads(self) -> list[Payload]:
         held: tuple[AgentChange | EnvChange | None, ...] = (self.agent, *self.params, *self.envs)
-        return any(change and change.payload.serial == serial for change in held)
+        return [change.payload for change in held if change]
 
     def missing_from(self, held: Holdings) -> tuple[tuple[Payload, ...], Updates | None]:
         """The parameters and the other updates to send to a worker that holds ``held``."""
@@ -154,17 +161,26 @@ class DesiredState(NamedTuple):
     workers: tuple[WorkerState, ...]
     version: int = 0
     policy: ParentPolicy | None = None
+    #: The serial number of the latest change that may have given any envs other spaces.
+    envs_serial: int = 0
 
     def after(self, changes: Changes) -> "DesiredState":
-        workers, version, policy = self
+        workers, version, policy, envs_serial = self
         if changes.agents is not None:
             workers, version = _apply(WorkerState.with_agent, workers, changes.agents), version + 1
-        if changes.envs is not None:
+        if changes.envs is not None and any(changes.envs):
             workers = _apply(WorkerState.with_envs, workers, changes.envs)
-        return DesiredState(workers, version, changes.policy or policy)
+            envs_serial = max(own.envs_serial() for own in workers if own.envs)
+        return DesiredState(workers, version, changes.policy or policy, envs_serial)
+
+    def has_same_envs(self, other: "DesiredState") -> bool:
+        return all(a.envs == b.envs for a, b in zip(self.workers, other.workers, strict=True))
+
+    def payloads(self) -> list[Payload]:
+        return [payload for state in self.workers for payload in state.payloads()]
 
     def has(self, serial: int) -> bool:
-        return any(state.has(serial) for state in self.workers)
+        return any(payload.serial == serial for payload in self.payloads())
 
     def check_agents(self) -> None:
         """For workers that need an agent, and pass parameters on to it."""
@@ -185,10 +201,17 @@ class DesiredState(NamedTuple):
                     "set_param_values nor load_state_dict. Pass a whole new agent instead."
                 )
 
+    def is_uniform(self) -> bool:
+        """Whether all workers hold the same."""
+        first = self.workers[0]
+        wanted = first.agent, first.params, first.envs
+        return all(
+            own is first or (own.agent, own.params, own.envs) == wanted for own in self.workers
+        )
+
     def holds_different_tasks(self) -> bool:
         """Whether it may matter which of the envs collect."""
-        first = self.workers[0]
-        return first.per_env or any(s is not first and s[:3] != first[:3] for s in self.workers)
+        return self.workers[0].per_env or not self.is_uniform()
 
 
 def _apply(

@@ -1,5 +1,6 @@
 """Runs one worker on a pool's commands, in whichever process it lives."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -10,8 +11,10 @@ from time import perf_counter
 from typing import Any
 
 from mpsampler.data.fields import DataError
+from mpsampler.envs.fingerprint import Fingerprint, fingerprint
+from mpsampler.envs.logs import keeping_files
 from mpsampler.envs.updates import only_sets_attributes
-from mpsampler.ipc.memory.payload import Inherited, Payload
+from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import (
     ITEM,
     UPDATE,
@@ -19,16 +22,18 @@ from mpsampler.ipc.memory.progress_counters import (
     Heartbeat,
     ProgressCounters,
 )
-from mpsampler.ipc.signals import raised_by_signal_handler
-from mpsampler.ipc.waiting import Waiter
-from mpsampler.policies.remote import InferenceClient
+from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 from mpsampler.pool.context import BatchTooLargeError, WorkerContext
-from mpsampler.pool.driver import Driver
+from mpsampler.pool.exchange import Link, Port
 from mpsampler.pool.protocol import (
+    COPYING,
     LOADING,
     NOTHING,
     RUNNING,
+    Call,
+    Called,
     Command,
+    Driver,
     Failure,
     Reply,
     Setup,
@@ -52,6 +57,7 @@ class CommandHandler:
         self._pid = os.getpid()
         counters = ProgressCounters(setup.n_workers, setup.counters)
         self.heartbeat = Heartbeat(counters, setup.worker)
+        self._port = Port(counters, setup.worker, by_letter=setup.by_letter)
         self._context = WorkerContext(
             setup.worker,
             setup.n_workers,
@@ -61,22 +67,26 @@ class CommandHandler:
             setup.max_batch_bytes,
             setup.check_finite,
             seeding.seed_globals,
+            self._port,
+            setup.rebuilt,
         )
         self._driver: Driver | None = None
         self._holdings = NOTHING
         self._settings: Sequence[Payload | None] = None, None
+        self._had_envs = False
         self._times_seeded = 0
         self._torch_generators = -1
         self._updating = ""
 
-    def handle(self, sequence: int, command: Command, parent: InferenceClient) -> Reply:
+    def handle(self, sequence: int, command: Command, link: Link) -> Reply:
         context, heartbeat = self._context, self.heartbeat
-        job, context.version, target, params, settings, updates = command
-        context.inference = parent if self._setup.parent_acts else None
+        job, context.version, target, params, settings, updates, tables = command
+        self._port.open(link, tables)
         search.lending.search = self._setup.reseed_generators
         context.env_seconds = context.policy_seconds = 0.0
         heartbeat.sequence, heartbeat.cells[ITEM] = sequence, -1
-        result = failure = None
+        result: object = None
+        failure = None
         updated = started = perf_counter()
         try:
             if job is not None:
@@ -86,7 +96,10 @@ class CommandHandler:
                     updated = perf_counter()
                 self._notice_torch()
                 assert self._driver is not None
-                result = self._driver.run(job, target)
+                if isinstance(job, Call):
+                    result = self._call(self._driver, job)
+                else:
+                    result = self._driver.run(job, target)
         except CancelledError:
             failure = Failure(" was cancelled.")
         except USER_ERRORS as error:
@@ -101,9 +114,26 @@ class CommandHandler:
         seconds = context.env_seconds, context.policy_seconds, updated - started, busy
         return Reply(self._pid, self._holdings, context.next_episode_id, seconds, failure, result)
 
-    def after_reply(self, waiter: Waiter) -> None:
-        if self._driver is not None:
-            self._driver.after_reply(waiter)
+    def _call(self, driver: Driver, job: Call) -> Called:
+        if job.after_reset:
+            driver.reset_new_envs()
+        request = job.request.load()
+        if not job.watched:
+            return Called(driver.call(request), None)
+        before = self._fingerprint(driver)
+        results = driver.call(request)
+        after = self._fingerprint(driver)
+        if before.digest != after.digest:
+            return Called(results, True)
+        # A call that gives nothing back was made for its effect, which may lie in a hidden part.
+        for_effect = all(result is None for result in results)
+        return Called(results, None if for_effect and not after.is_complete else False)
+
+    def _fingerprint(self, driver: Driver) -> Fingerprint:
+        self.heartbeat.enter(COPYING)
+        result = fingerprint(driver.envs.each_env() + driver.envs.envs)
+        self.heartbeat.enter(RUNNING)
+        return result
 
     def _update(
         self, updates: Updates | None, params: Sequence[Payload], settings: Sequence[Payload | None]
@@ -137,7 +167,10 @@ class CommandHandler:
             self._driver.update_agent(self._load(payload, "while taking the parameters"))
             self._holdings = agent, payload.serial, envs
         if updates is not None and updates.envs:
-            self._update_envs(self._driver, updates)
+            again = updates.rebuild and (setup.rebuilt or self._had_envs)
+            self._had_envs = True
+            with keeping_files() if again else contextlib.nullcontext():
+                self._update_envs(self._driver, updates)
         self._updating, self.heartbeat.cells[UPDATE] = "", 0
 
     def _update_settings(self, settings: Sequence[Payload | None]) -> None:
@@ -154,6 +187,12 @@ class CommandHandler:
         if updates.rebuild:
             driver.close_envs()
         for payload in updates.envs:
+            if isinstance(payload, Call):
+                self._updating = "while repeating a call that had changed the envs"
+                self.heartbeat.cells[UPDATE] = payload.request.serial
+                self._call(driver, payload)
+                continue
+            serial = payload.serial
             update = self._load(payload, "while building or updating the envs")
             if only_sets_attributes(update):
                 driver.set_attributes(update)
@@ -166,7 +205,7 @@ class CommandHandler:
                 f"the rebuilt envs have {outline}, but those that they replace had "
                 f"{updates.outline}. Has the env's code or configuration changed during the run?"
             )
-        self._holdings = agent, params, updates.envs[-1].serial
+        self._holdings = agent, params, serial
 
     def _load(self, payload: Payload, purpose: str) -> Any:
         self._updating, self.heartbeat.cells[UPDATE] = purpose, payload.serial
@@ -205,10 +244,14 @@ class CommandHandler:
         what = "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, DataError | BatchTooLargeError):
             what = str(error)
+        kind = None
+        with ignoring(TypeError):
+            kind = freeze(type(error), "the exception's class")
         return Failure(
             f"{', ' if where else ''}{where}: {what}",
             "".join(traceback.format_exception(error)),
             restart_may_help=not isinstance(error, BatchTooLargeError),
+            kind=kind,
         )
 
     def shutdown(self) -> None:

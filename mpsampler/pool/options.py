@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
-from mpsampler.ipc.process.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Options:
     progress: bool | None = None
     inference: Literal["workers", "parent"] = "workers"
     reseed_generators: bool = True
-    close_timeout: float = GRACE_SECONDS
+    close_timeout: float = CLOSE_SECONDS
 
     def __post_init__(self) -> None:
         self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)

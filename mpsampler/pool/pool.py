@@ -1,8 +1,10 @@
 """Getting jobs done by workers that may raise, die or hang."""
 
 import logging
+import os
+import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 from mpsampler.caller.context import CallerContext
@@ -12,69 +14,72 @@ from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.resources import available_memory
-from mpsampler.policies.remote import InferenceRequest
+from mpsampler.ipc.waiting import ORDERED, Doorbell
+from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.call_log import CallLog, EnvCall
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.desired_state import DesiredState
-from mpsampler.pool.driver import Driver
+from mpsampler.pool.desired_state import DesiredState, WorkerState
+from mpsampler.pool.exchange import IDLE, PENDING, Exchange, Letter
 from mpsampler.pool.options import Options
-from mpsampler.pool.protocol import (
-    LOADING,
-    NOTHING,
-    RUNNING,
-    Call,
-    Command,
-    Failure,
-    Holdings,
-    Job,
-    Reply,
-    Setup,
-    Updates,
-)
-from mpsampler.pool.watchdog import Watchdog
+from mpsampler.pool.protocol import Call, Collect, Command, Failure, Job, Reply, Serve, Updates
+from mpsampler.pool.versions import Versions
+from mpsampler.pool.watchdog import Watchdog, poll_seconds
 from mpsampler.seeding.generators import derive
 
 _log = logging.getLogger("mpsampler")
 
-_POLL_SECONDS = 0.1
 _CANCEL_SECONDS = 5.0  # a cancelled worker that stands still for this long is replaced
+_CLOSE_SECONDS = 5.0  # for a running call to notice that the pool is closed
+_SERVE = Serve()
 
 #: In place of a result: the worker has failed, and all that it held is gone.
 LOST: Final = object()
 
 
 @dataclass(slots=True)
-class WorkerRecord:
+class _Record:
     """What the parent knows about one worker."""
 
     next_episode_id: int
     running: bool = False
     pid: int | None = None
-    holdings: Holdings = NOTHING
+    holdings: protocol.Holdings = protocol.NOTHING
     #: The number of its latest command, the command, and the state that it was sent under.
     sequence: int = 0
     command: Command | None = None
     state: DesiredState | None = None
     #: Whatever must stay alive until it replies, because it may still use that memory.
-    pinned: tuple[object, ...] = ()
-    unanswered: int = 0  # of its requests for inference
+    pinned: object = None
     #: The outline of its envs, and the serial number of the env update that gave them.
     outline: tuple[str, int] = ("", 0)
     registry: CallerContext | None = None
     incarnations: int = 0
-    failures: int = 0  # in a row
     retired: bool = False
-    was_called: bool = False
+    calls: CallLog = field(default_factory=CallLog)
+    call: EnvCall | None = None  # the latest
+    has_stepped: bool = False  # in any incarnation
+    served_as: int = 1  # the incarnation that was last given ``Serve``
 
 
 class WorkerPool:
     """Sends each worker a job along with whatever updates it lacks, and recovers from failures.
 
-    A worker has one job at a time. Its reply is the only thing that counts as work done: whatever
-    it wrote without replying is written again by its successor, or never read.
+    A worker has one job at a time. Its reply, or the end of its turn in the exchange, is the only
+    thing that counts as work done: whatever else it wrote is written again, or never read.
 
-    Use it between ``begin`` and ``end``. If an exception comes between them, from anywhere, the
-    next ``begin`` cancels the jobs that were left and learns from each worker what it holds.
+    Use it under ``lock``, between ``begin`` and ``end``. If an exception comes between them, from
+    anywhere, the next ``begin`` cancels the jobs that were left and asks each worker what it holds.
+
+    Attributes:
+        versions: What the workers should hold.
+        settings: The observation filters and the reset options.
+        registry: The caller's env ids, if it has looked at them since the pool was made.
+        available: The workers that are not retired.
+        busy: Those that owe a reply.
+        serving: Those that are in the job ``Serve``.
+        failures: By worker, how many it has had in a row, if any.
+        unsaved: What the envs of a rebuilt worker lack, for the warning about its restart.
     """
 
     def __init__(
@@ -82,41 +87,45 @@ class WorkerPool:
         backend: Backend,
         options: Options,
         segments: SegmentPool,
-        make_driver: Callable[[Any, int, WorkerContext], Driver],
+        make_driver: Callable[[Any, int, WorkerContext], protocol.Driver],
         factory: Payload,
         state: DesiredState,
         seed: int,
+        owner: str = "sampler",
     ) -> None:
+        n_workers = len(state.workers)
         self.backend = backend
         self.options = options
         self.segments = segments
         self.factory = factory
         self.seed = seed
-        #: What the next jobs are sent under, and the latest state that workers have accepted.
-        self.state = self.accepted = state
-        #: The observation filters and the reset options.
+        self.versions = Versions(state)
         self.settings: tuple[Payload | None, Payload | None] = None, None
-        #: The caller's env ids, if it has looked at them since the pool was made.
         self.registry: CallerContext | None = None
-        self.records = [WorkerRecord(worker) for worker in range(len(state.workers))]
-        #: The workers that are not retired, and those of them that have a job.
-        self.available = list(range(len(self.records)))
+        self.available = list(range(n_workers))
         self.busy: set[int] = set()
+        self.serving: set[int] = set()
+        self.failures: dict[int, int] = {}
         self.restarts = 0
         self.closed = False
-        #: What the envs of a rebuilt worker lack, for the warning about its restart.
         self.unsaved = ""
         self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
-        #: If the latest WorkerError came from taking an update, that payload's serial number.
-        self.failed_update = 0
-        self.counters = backend.open(len(self.records))
+        # Re-entrant, so that a thread can go on after an interrupt that left it held.
+        self.lock = threading.RLock()
+        self.counters = backend.open(n_workers, {factory, *state.payloads()})
+        in_memory = ORDERED and backend.parallel and backend.shares_memory
+        self.exchange = Exchange(self.counters, backend, by_letter=not in_memory)
+        self.pid = os.getpid()
+        backend.on_letter = self.exchange.receive
+        self._owner = owner
+        self._records = [_Record(worker) for worker in range(n_workers)]
         self._make_driver = make_driver
         self.context = CallerContext.capture() if backend.parallel else None
         self._watchdog = Watchdog(self.counters)
-        self._timeout = options.step_timeout
-        self._in_use = self._may_retire = False
+        self._poll_seconds = poll_seconds(options.step_timeout)
+        self._in_use = self._may_retire = self._settling = False
         #: The workers that have left ``available``, and will be retired if others succeed.
-        self.retiring: dict[int, Failure] = {}
+        self._retiring: dict[int, Failure] = {}
 
     def begin(self, *, may_retire: bool = False) -> list[int]:
         """Returns the workers that an exception has left without their agent, and its memory.
@@ -127,32 +136,41 @@ class WorkerPool:
         without_agent = []
         if self._in_use:
             self._settle()
-            for worker, state in enumerate(self.state.workers):
-                if self.records[worker].holdings[0] != state.holdings()[0]:
+            for worker, state in enumerate(self.versions.current.workers):
+                if self._records[worker].holdings[0] != state.holdings()[0]:
                     without_agent.append(worker)
         self.backend.wait_for(every_worker=True)
-        self._in_use, self._may_retire, self.failed_update = True, may_retire, 0
+        self._in_use, self._may_retire, self.versions.failed_update = True, may_retire, 0
         return without_agent
 
     def end(self) -> None:
         """All jobs have been done."""
-        self.accepted = self.state
+        self.versions.accept()
         self.succeeded(self.available)
         self._in_use = False
 
     def succeeded(self, workers: Iterable[int]) -> None:
         """Workers are retired only once others then succeed: bad input must not cost any."""
-        for worker in workers:
-            self.records[worker].failures = 0
-        while self.retiring:
-            worker, failure = self.retiring.popitem()
-            self.records[worker].retired = True
+        for worker in workers if self.failures else ():
+            self.failures.pop(worker, None)
+        while self._retiring:
+            worker, failure = self._retiring.popitem()
+            self._records[worker].retired = True
             _log.warning(
                 "Retiring after %d failures in a row, and the others will do its work: worker %d%s",
-                self.records[worker].failures,
+                self.failures.pop(worker),
                 worker,
                 failure.summary,
             )
+
+    def confirm(self, worker: int) -> None:
+        """In place of ``end``, for a worker that has done a job while the others go on."""
+        state = self.sent_under(worker)
+        self.failures.pop(worker, None)
+        # Success under an older update does not show that the failing workers are to blame.
+        if all(self.sent_under(other).version <= state.version for other in self._retiring):
+            self.succeeded([worker])
+        self.versions.confirm(worker, state, self.available)
 
     def send(self, worker: int, job: Job, target: Target | None = None, pin: object = None) -> None:
         """Give an idle worker a job, first starting it if it is not running.
@@ -160,114 +178,165 @@ class WorkerPool:
         Args:
             target: Where the job writes. ``pin`` is kept for as long as it may.
         """
-        record, state = self.records[worker], self.state
-        own = state.workers[worker]
+        record, state = self._records[worker], self.versions.current
+        own, tables = state.workers[worker], None
         params, updates = own.missing_from(record.holdings)
         if updates and record.running and self.backend.parallel and updates.has_inherited():
             # The worker has changed its only copy, and a new one comes only with a fork.
             self._stop(worker)
         if not record.running:
-            params, updates = own.missing_from(NOTHING)
-            updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
+            params, updates = own.missing_from(protocol.NOTHING)
         if updates is not None and updates.envs:
-            outline, serial = record.outline
-            updates = updates._replace(
-                registry=None if record.registry == self.registry else self.registry,
-                outline=outline if serial == own.envs_serial() else None,
-            )
-        command = Command(job, state.version, target, params, self.settings, updates)
-        record.state, record.pinned = state, (command, pin)
-        self._send(worker, record, command)
+            updates = self._complete(worker, own, updates)
+        if not record.running:
+            updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
+        if type(job) is Serve:
+            tables = self.exchange.join(worker, IDLE)
+        elif type(job) is Collect and self.options.inference == "parent":
+            tables = self.exchange.join(worker, PENDING)
+        record.state = state
+        self._send(
+            worker, Command(job, state.version, target, params, self.settings, updates, tables), pin
+        )
         record.running = True
         if updates is not None and updates.registry is not None:
             record.registry = updates.registry
+
+    def _complete(self, worker: int, own: WorkerState, updates: Updates) -> Updates:
+        """Add to env updates the ids that they may need, and what rebuilt envs must be like."""
+        record = self._records[worker]
+        if updates.rebuild:
+            if gap := record.calls.take_gap(own.replaced_at()):
+                raise WorkerError(
+                    f"worker {worker} has to build its envs again, and they will lack {gap}. Make "
+                    "that change again, or use set_attr or an env update, which last. The next "
+                    "call goes on without it.",
+                    worker,
+                )
+            updates = updates._replace(envs=record.calls.among(updates.envs, own.replaced_at()))
+        outline, serial = record.outline
+        has_registry = record.running and record.registry == self.registry
+        return updates._replace(
+            registry=None if has_registry else self.registry,
+            outline=outline if serial == own.envs_serial() else None,
+        )
 
     def follow_up(self, worker: int, job: Job, target: Target, pin: object) -> None:
         """Send the second half of a job, without the updates that have come since the first.
 
         A worker that has died in between gets nothing: ``poll`` has already listed it as ``LOST``.
         """
-        record = self.records[worker]
+        record = self._records[worker]
         if record.running and (first := record.command) is not None:
-            command = Command(job, first.version, target, (), first.settings)
-            record.pinned = command, pin
-            self._send(worker, record, command)
+            self._send(worker, Command(job, first.version, target, (), first.settings), pin)
 
-    def _send(self, worker: int, record: WorkerRecord, command: Command) -> None:
+    def call(self, worker: int, call: EnvCall) -> None:
+        """Send a ``Call``. If it changes the envs, it is made again in any that replace them."""
+        record = self._records[worker]
+        record.call = call
+        self.send(worker, Call(call.request, record.has_stepped, record.calls.must_watch(call)))
+
+    def serve(self, worker: int) -> None:
+        """Have a worker take turns in the exchange until its next job."""
+        self.send(worker, _SERVE)
+        record = self._records[worker]
+        record.served_as, record.has_stepped = record.incarnations, True
+        self.busy.discard(worker)
+        self.serving.add(worker)
+
+    def was_rebuilt(self, worker: int) -> bool:
+        """Whether the envs that the next ``serve`` finds are others than the last one's."""
+        record = self._records[worker]
+        return not record.running or record.served_as != record.incarnations
+
+    def _send(self, worker: int, command: Command, pin: object = None) -> None:
+        record = self._records[worker]
         record.sequence += 1
-        record.command, record.unanswered = command, 0
+        record.command, record.pinned = command, pin
+        self.serving.discard(worker)
         self.busy.add(worker)
         self.backend.send(worker, record.sequence, command)
 
     def expect(self, worker: int, outline: str) -> None:
         """Note what the worker's present envs are like, so that rebuilt ones can be checked."""
-        self.records[worker].outline = outline, self.state.workers[worker].envs_serial()
+        self._records[worker].outline = outline, self.versions.current.workers[worker].envs_serial()
 
-    def answer(self, worker: int, answer: Payload) -> None:
-        """Answer a worker's oldest ``InferenceRequest``. It has two at most."""
-        record = self.records[worker]
-        record.unanswered -= 1
-        self._watchdog.forget(worker)
-        record.pinned = (*record.pinned[:2], *record.pinned[2:][-1:], answer)
-        self.backend.answer(worker, record.sequence, answer)
+    def sent_under(self, worker: int) -> DesiredState:
+        """The state that the worker's latest job was sent under."""
+        return self._records[worker].state or self.versions.current
 
-    def poll(self, timeout: float = _POLL_SECONDS) -> list[tuple[int, Any]]:
-        """Wait for some workers' results, each of which may be ``LOST`` or an ``InferenceRequest``.
+    def filters_of(self, worker: int) -> Payload | None:
+        """The observation filters that the worker's latest job was sent with."""
+        command = self._records[worker].command
+        return command.settings[0] if command else None
 
-        It returns none after ``timeout`` seconds. A lost worker is rebuilt by its next ``send``,
-        unless it has left ``available``.
+    def poll(
+        self, timeout: float | None = None, bell: Doorbell | None = None
+    ) -> list[tuple[int, Any]]:
+        """Wait for some workers' results, each of which may be ``LOST``, or for a turn's ``bell``.
+
+        It may return early with neither. A lost worker is rebuilt by its next ``send``, unless it
+        has left ``available``. What an env raises in a ``Call`` is that call's result.
 
         Raises:
-            WorkerError: If the user's code raised, or a worker has failed too often.
+            WorkerError: If the user's code raised elsewhere, or a worker has failed too often.
         """
-        results = self._receive(timeout, self._timeout)
-        for index, (worker, outcome) in enumerate(results):
-            failure = outcome.failure if type(outcome) is Reply else outcome
-            if failure is None:
-                results[index] = worker, outcome.result
-            elif type(failure) is Failure:
-                self._recover(worker, failure)
-                results[index] = worker, LOST
+        seconds = self._poll_seconds if timeout is None else min(timeout, self._poll_seconds)
+        results: list[tuple[int, Any]] = []
+        for worker, outcome in self._receive(seconds, bell, self.options.step_timeout):
+            if isinstance(outcome, Failure):
+                results.append((worker, self._recover(worker, outcome)))
+            elif outcome.failure is not None:
+                results.append((worker, self._recover(worker, outcome.failure)))
+            else:
+                results.append((worker, self._take_result(worker, outcome.result)))
         return results
 
-    def run(self, job: Job) -> dict[int, Any]:
-        """A barrier: have every available worker do a job, again if it is lost."""
-        for worker in self.available:
-            self.send(worker, job)
-        results = {}
-        while self.busy:
-            for worker, result in self.poll():
-                if result is not LOST:
-                    results[worker] = result
-                elif worker in self.available and worker not in results:
-                    self.send(worker, job)
-        return dict(sorted(results.items()))
+    def _take_result(self, worker: int, result: object) -> object:
+        record = self._records[worker]
+        if type(result) is protocol.Collected:
+            record.has_stepped = True
+        elif type(result) is protocol.Called:
+            job = record.command and record.command.job
+            assert record.call and type(job) is Call
+            record.calls.forget_before(self.versions.accepted.workers[worker].replaced_at())
+            record.calls.add(record.call, job, result.changed)
+            return result.results
+        return result
 
-    def _receive(self, timeout: float, stall_seconds: float | None) -> list[tuple[int, Any]]:
-        if stall_seconds is not None:
-            timeout = min(timeout, stall_seconds / 4)
-        outcomes: list[tuple[int, Any]] = self.backend.receive(self.busy, timeout)
-        self.check_open()
-        if self._watchdog.is_due() and self.backend.parallel:
-            silent = self.busy.difference(worker for worker, _ in outcomes)
-            outcomes += self._stop_stalled(silent, stall_seconds)
-        for worker, outcome in outcomes:
-            record = self.records[worker]
-            if type(outcome) is Reply:
-                record.pid, record.holdings, record.next_episode_id, seconds, _, _ = outcome
-                self.backend.meter.add(seconds)
-                self.counters.rows[worker][PHASE] = RUNNING  # so a freeze from here on is timed
-            elif type(outcome) is InferenceRequest:
-                record.unanswered += 1
-                continue
+    def _receive(
+        self, timeout: float, bell: Doorbell | None, stall_seconds: float | None
+    ) -> list[tuple[int, Reply | Failure]]:
+        outcomes: list[tuple[int, Reply | Failure]] = []
+        arrivals = self.backend.receive(self.busy, timeout, bell)
+        if self.closed:
+            self.check_open()
+        for worker, outcome in arrivals:
+            if isinstance(outcome, Letter):
+                self.exchange.receive(worker, outcome)
             else:
-                record.running, record.pid = False, None
-            record.pinned = ()
-            self.busy.discard(worker)
+                self._end_job(worker, outcome)
+                outcomes.append((worker, outcome))
+        if self._watchdog.is_due() and self.backend.parallel:
+            outcomes += self._stop_stalled(stall_seconds)
         return outcomes
 
-    def _stop_stalled(self, workers: set[int], timeout: float | None) -> list[tuple[int, Failure]]:
-        marks = {w: self.records[w].sequence for w in workers if not self.records[w].unanswered}
+    def _end_job(self, worker: int, outcome: Reply | Failure) -> None:
+        record = self._records[worker]
+        if isinstance(outcome, Reply):
+            record.pid, record.holdings, record.next_episode_id, seconds, _, _ = outcome
+            self.backend.meter.add(seconds)
+            self.counters.rows[worker][PHASE] = protocol.RUNNING  # a freeze from here on is timed
+        else:
+            record.running, record.pid = False, None
+        record.pinned = None
+        self.exchange.leave(worker)
+        self.serving.discard(worker)
+        self.busy.discard(worker)
+
+    def _stop_stalled(self, timeout: float | None) -> list[tuple[int, Failure]]:
+        workers = self.busy if self._settling else self.exchange.awaited(self.busy)
+        marks = {worker: self._records[worker].sequence for worker in workers}
         failures = []
         for worker, seconds in self._watchdog.stalled(marks, timeout):
             stack = self.backend.stack(worker)
@@ -277,24 +346,26 @@ class WorkerPool:
                 _log.warning("Worker %d%s. %s. Its stack:\n%s", worker, what, advice, stack)
             else:
                 self._stop(worker, stuck=True)
-                cause = "step_timeout" if self._timeout else "in a cancelled call"
-                summary = f"{what} ({cause}) and was killed."
-                failures.append((worker, Failure(summary, stack, died=True)))
+                cause = "step_timeout" if self.options.step_timeout else "in a cancelled call"
+                failure = Failure(f"{what} ({cause}) and was killed.", stack, died=True)
+                self._end_job(worker, failure)
+                failures.append((worker, failure))
         return failures
 
-    def _start(self, worker: int) -> Setup:
-        record, options = self.records[worker], self.options
-        record.holdings, record.pid, record.registry = NOTHING, None, None
+    def _start(self, worker: int) -> protocol.Setup:
+        record, options = self._records[worker], self.options
+        record.holdings, record.pid, record.registry = protocol.NOTHING, None, None
         self.backend.start(worker)
+        self.exchange.leave(worker, forget_tables=True)
         cells = self.counters.rows[worker]
-        cells[PHASE], cells[UPDATE] = LOADING, self.factory.serial
+        cells[PHASE], cells[UPDATE] = protocol.LOADING, self.factory.serial
         # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
         count, record.incarnations = record.incarnations, record.incarnations + 1
-        return Setup(
+        return protocol.Setup(
             self._make_driver,
             self.factory,
             worker,
-            len(self.records),
+            len(self._records),
             derive(self.seed, "restart", count) if count else self.seed,
             record.next_episode_id,
             self.backend.counters_segment,
@@ -302,42 +373,45 @@ class WorkerPool:
             self.max_batch_bytes,
             options.check_finite,
             options.threads_per_worker,
-            options.inference == "parent",
+            self.exchange.by_letter,
             options.reseed_generators,
+            rebuilt=count > 0,
         )
 
     def _stop(self, worker: int, *, stuck: bool = False) -> None:
-        record = self.records[worker]
+        record = self._records[worker]
         record.running, record.pid = False, None
         self.backend.stop(worker, stuck=stuck)
 
-    def _recover(self, worker: int, failure: Failure) -> None:
+    def _recover(self, worker: int, failure: Failure) -> object:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
-        record, options = self.records[worker], self.options
+        record, options = self._records[worker], self.options
         updating = self.counters.rows[worker][UPDATE]
         in_call = record.command is not None and type(record.command.job) is Call and not updating
+        if in_call and not failure.died:
+            return failure.as_error(worker, keep_type=True)
         restartable = options.on_error == "restart" and failure.restart_may_help
-        if failure.died or (restartable and not in_call):
+        if failure.died or restartable:
             self._stop(worker)
             self.clear_progress(worker)
-            record.failures += 1
-            if record.failures <= options.max_restarts:
-                return self._note_restart(worker, failure)
+            count = self.failures[worker] = self.failures.get(worker, 0) + 1
+            if count <= options.max_restarts:
+                self._note_restart(worker, failure)
+                return LOST
             if self._may_retire and restartable and len(self.available) > 1:
-                self.retiring[worker] = failure
+                self._retiring[worker] = failure
                 self.available = [other for other in self.available if other != worker]
-                return None
-            streak = f" (Failure {record.failures} in a row; max_restarts={options.max_restarts}.)"
+                return LOST
+            streak = f" (Failure {count} in a row; max_restarts={options.max_restarts}.)"
             failure = failure._replace(summary=failure.summary + streak)
-        self.failed_update = updating
-        raise WorkerError(f"worker {worker}{failure.summary}", worker, failure.traceback)
+        self.versions.failed_update = updating
+        record.calls.forget(updating)
+        # A vector env's caller catches its envs' exceptions by type, as with gymnasium's.
+        raise failure.as_error(worker, keep_type=self._owner != "sampler")
 
     def _note_restart(self, worker: int, failure: Failure) -> None:
         self.restarts += 1
-        record = self.records[worker]
-        lost = " Whatever call() changed in its envs is lost." if record.was_called else ""
-        lost += self.unsaved and f" {self.unsaved} start anew."
-        record.was_called = False
+        lost = self.unsaved and f" {self.unsaved} start anew."
         details = f"\n{failure.traceback.rstrip()}" if failure.traceback else ""
         _log.warning("Restarting: worker %d%s%s%s", worker, failure.summary, lost, details)
 
@@ -347,7 +421,7 @@ class WorkerPool:
 
     def cancel(self) -> None:
         """Have all workers drop their jobs. It does not wait, and is safe on any thread."""
-        for cells, record in zip(self.counters.rows, self.records, strict=True):
+        for cells, record in zip(self.counters.rows, self._records, strict=True):
             cells[CANCEL] = record.sequence
         self.backend.cancel()
 
@@ -355,44 +429,69 @@ class WorkerPool:
         """After a call that failed or was interrupted, wait until no worker is still in it."""
         self.cancel()
         self.busy.clear()
-        for worker, record in enumerate(self.records):
+        self.serving.clear()
+        self._settling = True
+        for worker, record in enumerate(self._records):
+            self.exchange.leave(worker, forget_tables=True)
             if record.running and self.backend.is_intact(worker):
-                self._send(worker, record, Command(None))
+                self._send(worker, Command(None), (record.command, record.pinned))
                 continue
             if record.running:
                 self._note_restart(worker, Failure(" was cut off in the middle of a message."))
             self._stop(worker, stuck=not record.running)
+            self.exchange.leave(worker)
+        timeout = self.options.step_timeout or _CANCEL_SECONDS
         while self.busy:
-            for worker, outcome in self._receive(_POLL_SECONDS, self._timeout or _CANCEL_SECONDS):
+            for worker, outcome in self._receive(self._poll_seconds, None, timeout):
                 if type(outcome) is Failure:
                     self._note_restart(worker, outcome)
-        self.retiring.clear()
-        self.available = [w for w, record in enumerate(self.records) if not record.retired]
-        for record, state in zip(self.records, self.state.workers, strict=True):
-            record.failures = 0
-            if record.holdings[1] > state.holdings()[1]:  # parameters that have been undone
+        self._settling = False
+        self._retiring.clear()
+        self.failures.clear()
+        self.available = [w for w, record in enumerate(self._records) if not record.retired]
+        wanted = [state.holdings() for state in self.versions.current.workers]
+        for record, holdings in zip(self._records, wanted, strict=True):
+            if record.holdings[1] > holdings[1]:  # parameters that have been undone
                 record.holdings = 0, 0, record.holdings[2]
-        if all(
-            self.records[w].holdings == self.state.workers[w].holdings() for w in self.available
-        ):
-            self.accepted = self.state
+        if all(self._records[worker].holdings == wanted[worker] for worker in self.available):
+            self.versions.accepted = self.versions.current
 
     def check_open(self) -> None:
         if self.closed:
-            raise SamplerError("The sampler is closed.")
+            raise SamplerError(f"The {self._owner} is closed.")
+
+    @property
+    def retired(self) -> list[int]:
+        return [worker for worker, record in enumerate(self._records) if record.retired]
 
     @property
     def pids(self) -> list[int | None]:
-        return [None if self.closed else record.pid for record in self.records]
+        return [None if self.closed else record.pid for record in self._records]
 
-    def interrupt(self) -> None:
-        """Have all workers begin to stop, and any running call raise. It does not wait."""
+    @property
+    def next_episode_ids(self) -> list[int]:
+        return [record.next_episode_id for record in self._records]
+
+    @next_episode_ids.setter
+    def next_episode_ids(self, ids: list[int]) -> None:
+        for record, first in zip(self._records, ids, strict=True):
+            record.next_episode_id = first
+
+    def close(self, wake: Callable[[], None] | None = None) -> None:
+        """End the workers, from any thread. A running call raises, and ``wake`` is to help it."""
+        if os.getpid() != self.pid:  # a forked child's exit must not stop its parent's workers
+            return
         self.closed = True
         self.cancel()
         self.backend.interrupt()
-
-    def close(self) -> None:
-        self.backend.close()
-        for record in self.records:
-            record.command, record.state, record.pinned = None, None, ()
-        self.segments.clear()
+        if wake is not None:
+            wake()
+        acquired = self.lock.acquire(timeout=_CLOSE_SECONDS)
+        try:
+            self.backend.close()
+            for record in self._records:
+                record.command, record.state, record.pinned = None, None, None
+            self.segments.clear()
+        finally:
+            if acquired:
+                self.lock.release()

@@ -1,16 +1,21 @@
-"""The commands that a pool sends to its workers, and the replies."""
+"""The jobs that a pool sends to its workers, the commands that carry them, and the replies."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from mpsampler.caller.context import CallerContext
 from mpsampler.data.layout import Target
+from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.spec import EnvSpec
+from mpsampler.data.worker_batch import WorkerBatch
+from mpsampler.envs.group import Envs
+from mpsampler.errors import WorkerError, worker_error_class
 from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.signals import ignoring
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.driver import Driver
-from mpsampler.workers.quota import Quota
+from mpsampler.pool.exchange import Tables
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
 LOADING, RUNNING, COPYING = range(3)
@@ -21,6 +26,30 @@ UNTIMED_PHASES = (LOADING, COPYING)
 #: 0 stands for none, or for one that it applied only in part.
 Holdings = tuple[int, int, int]
 NOTHING: Holdings = (0, 0, 0)
+
+#: The literal seed and the options of one episode's reset. None leaves either as it would be.
+Reset = tuple[int | None, Payload | None]
+
+
+class Quota(NamedTuple):
+    """A worker's work in one call.
+
+    Attributes:
+        unit: With ``"fragment"`` every env takes ``amounts[i]`` steps, wherever its episode
+            stands. With ``"steps"`` env i runs whole episodes until it has that many steps, and
+            with ``"episodes"`` it runs that many episodes. An env whose amount is 0 stays idle.
+        amounts: One number for each env.
+        total: If not 0, the quota is balanced: envs go on until all workers together have this
+            many steps, and a fragment is a multiple of its amount.
+        seeds: For each env, the seed of each of its episodes, if they are prescribed.
+        resets: Likewise, what the caller wants each episode's reset to be given.
+    """
+
+    unit: Literal["fragment", "steps", "episodes"]
+    amounts: tuple[int, ...]
+    total: int = 0
+    seeds: tuple[Sequence[int], ...] | None = None
+    resets: tuple[Sequence[Reset], ...] | None = None
 
 
 class Collect(NamedTuple):
@@ -43,30 +72,41 @@ class Place(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Call every env; the payload is ``(name or function, args, kwargs)``."""
+    """Call the envs, and reply with ``Called``. The driver says what ``request`` holds.
+
+    Attributes:
+        after_reset: Whether the envs have been reset, or those that they replace had been.
+        watched: Whether to find out if the call changes the envs.
+    """
 
     request: Payload
+    after_reset: bool = False
+    watched: bool = False
 
 
 class Describe(NamedTuple):
-    """Reply with a ``Description``."""
+    """Reply with the driver's description of its envs."""
 
 
-#: One of the above, or of a vector env's own. None only asks for a reply.
-Job = tuple[Any, ...] | None
+class Serve(NamedTuple):
+    """Step the envs at each turn of the exchange, until another command comes. It has no reply."""
+
+
+Job = Collect | Place | Call | Describe | Serve
 
 
 class Collected(NamedTuple):
-    """The result of a ``Collect``: a ``WorkerBatch`` or a whole batch, and what filters saw."""
+    """The result of a ``Collect``: the steps, and what each policy's filter saw."""
 
-    data: Any
-    statistics: dict[Any, Any]
+    data: WorkerBatch | AnyBatch
+    statistics: dict[object, Any]
 
 
-class Importable(NamedTuple):
-    """Wraps a result in which plain pickle can find every class, which makes it quicker to send."""
+class Called(NamedTuple):
+    """The result of a ``Call``. ``changed`` is None if that could not be found out."""
 
-    value: Any
+    results: list[Any]
+    changed: bool | None
 
 
 class Description(NamedTuple):
@@ -96,6 +136,46 @@ class Description(NamedTuple):
     running_statistics: tuple[str, ...] = ()
 
 
+class Driver(abc.ABC):
+    """Holds a worker's envs and agent, and does its jobs: a sampler's, or a vector env's."""
+
+    @property
+    @abc.abstractmethod
+    def envs(self) -> Envs: ...
+
+    @abc.abstractmethod
+    def run(self, job: Collect | Place | Describe | Serve, target: Target | None) -> object:
+        """Do a job, and return its result."""
+
+    @abc.abstractmethod
+    def call(self, request: Any) -> list[Any]:
+        """Do what a ``Call`` asks for, and return a result for each env."""
+
+    @abc.abstractmethod
+    def reset_new_envs(self) -> None:
+        """Reset the envs that have not been reset since they were built."""
+
+    @abc.abstractmethod
+    def update_envs(self, update: Any) -> None: ...
+
+    @abc.abstractmethod
+    def close_envs(self) -> None: ...
+
+    def update_agent(self, update: Any) -> None:
+        raise NotImplementedError
+
+    def set_attributes(self, update: Any) -> None:
+        """Apply a ``SetAttrUpdate``, or a list of them, and leave all else as it is."""
+        raise NotImplementedError
+
+    def locate(self, error: BaseException) -> str:
+        """In which env, episode and step an exception was raised, as far as that is known."""
+        return ""
+
+    def shutdown(self) -> None:  # noqa: B027
+        """Called once, before the envs are closed for the last time."""
+
+
 class Setup(NamedTuple):
     """What a new worker needs, once.
 
@@ -103,6 +183,7 @@ class Setup(NamedTuple):
         make_driver: Called with the loaded ``factory``, ``seed`` and the worker's context.
         counters: None on another machine.
         settings: None in the caller's own process.
+        by_letter: Whether every turn of the exchange is a letter.
     """
 
     make_driver: Callable[[Any, int, WorkerContext], Driver]
@@ -116,21 +197,23 @@ class Setup(NamedTuple):
     max_batch_bytes: int
     check_finite: bool
     threads: int
-    parent_acts: bool
+    by_letter: bool
     reseed_generators: bool
+    rebuilt: bool
 
 
 class Updates(NamedTuple):
     """The rarer things that a worker lacks.
 
     Attributes:
+        envs: The env updates to apply, and among them the calls to repeat.
         rebuild: Whether it closes its envs before it applies ``envs``.
         registry: The caller's context, with the ids and modules that it has added by now.
         outline: The spaces and number that its envs must have afterwards, if that is known.
     """
 
     agent: Payload | None
-    envs: tuple[Payload, ...]
+    envs: tuple[Payload | Call, ...]
     rebuild: bool
     setup: Setup | None = None
     registry: CallerContext | None = None
@@ -141,40 +224,50 @@ class Updates(NamedTuple):
 
 
 class Command(NamedTuple):
-    """A job, and all that brings the worker up to date for it.
+    """A job, and all that brings the worker up to date for it. Without one, it only gets a reply.
 
     ``settings`` are the observation filters and the reset options. Each is None if there is none.
     """
 
-    job: Job
+    job: Job | None
     version: int = 0
     target: Target | None = None
     params: tuple[Payload, ...] = ()
     settings: tuple[Payload | None, Payload | None] = (None, None)
     updates: Updates | None = None
+    tables: Tables | None = None
 
     def with_payloads(self, convert: Callable[[Payload], Payload]) -> "Command":
         """The same command, with each payload that may be large replaced by ``convert`` of it."""
-        job, version, target, params, (filters, options), updates = self
-        if isinstance(job, Call):
-            job = Call(convert(job.request))
-        if updates is not None:
-            agent, envs, _, setup, *_ = updates
+
+        def converted(item: Any) -> Any:
+            if isinstance(item, Call):
+                return item._replace(request=convert(item.request))
+            return convert(item) if isinstance(item, Payload) else item
+
+        if (updates := self.updates) is not None:
+            setup = updates.setup
             updates = updates._replace(
-                agent=agent and convert(agent),
-                envs=tuple(map(convert, envs)),
+                agent=converted(updates.agent),
+                envs=tuple(map(converted, updates.envs)),
                 setup=setup and setup._replace(factory=convert(setup.factory)),
             )
-        settings = filters and convert(filters), options and convert(options)
-        return Command(job, version, target, tuple(map(convert, params)), settings, updates)
+        return self._replace(
+            job=converted(self.job),
+            params=tuple(map(convert, self.params)),
+            settings=(converted(self.settings[0]), converted(self.settings[1])),
+            updates=updates,
+        )
 
     def segments(self) -> list[Segment]:
         """The segments that must be attached before this can be unpickled."""
-        job, _, target, params, settings, updates = self
-        holders = [target, *params, *settings, job.request if type(job) is Call else None]
+        holders = [self.target, *self.params, *self.settings, *(self.tables or ())]
         found = []
-        if updates is not None:
-            holders += [updates.agent, *updates.envs, updates.setup and updates.setup.factory]
+        if type(self.job) is Call:
+            holders.append(self.job.request)
+        if (updates := self.updates) is not None:
+            holders += [own.request if isinstance(own, Call) else own for own in updates.envs]
+            holders += [updates.agent, updates.setup and updates.setup.factory]
             found = [updates.setup.counters] if updates.setup and updates.setup.counters else []
         for holder in holders:
             if holder is not None and holder.segment is not None:
@@ -185,13 +278,21 @@ class Command(NamedTuple):
 class Failure(NamedTuple):
     """An exception or a death, as text: exceptions cannot always be pickled.
 
-    ``summary`` is written to follow the words "worker 3".
+    ``summary`` is written to follow the words "worker 3". ``kind`` is the exception's class.
     """
 
     summary: str
     traceback: str = ""
     died: bool = False
     restart_may_help: bool = True
+    kind: Payload | None = None
+
+    def as_error(self, worker: int, *, keep_type: bool) -> WorkerError:
+        arguments = f"worker {worker}{self.summary}", worker, self.traceback
+        if keep_type and self.kind is not None:
+            with ignoring(Exception):  # the class may be unknown here, or allow no subclass
+                return worker_error_class(self.kind.load())(*arguments)
+        return WorkerError(*arguments)
 
 
 class Reply(NamedTuple):

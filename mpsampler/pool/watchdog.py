@@ -13,19 +13,21 @@ STALL_SECONDS = 60.0
 _LOOK_SECONDS = 0.02
 
 
+def poll_seconds(timeout: float | None) -> float:
+    """The longest that the parent may wait between two looks."""
+    return min(0.1, (timeout or math.inf) / 4)
+
+
 class Watchdog:
-    """Watches the progress counters. A worker's clock starts when it is first seen standing."""
+    """Watches the progress counters, and adds up for how long each worker was seen standing."""
 
     def __init__(self, counters: ProgressCounters) -> None:
         self._counters = counters
         self._seen: dict[int, tuple[tuple[int, int, int], float]] = {}
-        self._next_look = 0.0
+        self._last_look = 0.0
 
     def is_due(self) -> bool:
-        return time.monotonic() >= self._next_look
-
-    def forget(self, worker: int) -> None:
-        self._seen.pop(worker, None)
+        return time.monotonic() >= self._last_look + _LOOK_SECONDS
 
     def stalled(
         self, sequences: Mapping[int, int], timeout: float | None
@@ -36,19 +38,20 @@ class Watchdog:
             sequences: For each worker that should be making progress, its command's number.
         """
         now, found, seen = time.monotonic(), [], {}
-        self._next_look = now + _LOOK_SECONDS
+        # After a longer gap, the whole job may have been suspended, the workers with it.
+        watched = min(now - self._last_look, poll_seconds(timeout) + _LOOK_SECONDS)
+        self._last_look = now
         for worker, sequence in sequences.items():
             cells = self._counters.rows[worker]
             mark = sequence, cells[BEAT], cells[ITEM]
-            last, since = self._seen.get(worker, (None, now))
+            last, stood = self._seen.get(worker, (None, 0.0))
+            stood = stood + watched if mark == last else 0.0
             allowed = timeout or STALL_SECONDS
             if cells[PHASE] in UNTIMED_PHASES:
                 allowed = max(allowed, STALL_SECONDS)
-            if mark != last:
-                since = now
-            elif now - since > allowed:
+            if stood > allowed:
                 found.append((worker, allowed))
-                since = math.inf
-            seen[worker] = mark, since
+                stood = -math.inf
+            seen[worker] = mark, stood
         self._seen = seen
         return found

@@ -16,19 +16,18 @@ from mpsampler.data.layout import Target
 from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.ipc import pickling
-from mpsampler.ipc.memory.payload import Payload, freeze, read_frames, received, write_frames
+from mpsampler.ipc.memory.payload import read_frames, received, write_frames
 from mpsampler.ipc.memory.segments import Lease, SegmentPool, attached
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
-from mpsampler.pool.protocol import Collected, Command, Importable, Job, Reply
+from mpsampler.pool.exchange import Letter
+from mpsampler.pool.protocol import Collected, Command, Job, Reply
 
 _SAME_JOB = 0
-_REQUEST = "request"  # in place of the pid that a reply starts with
 _MOST_INLINE = 8 << 10  # from here on, a worker's message goes through shared memory
 _IN_OUTBOX = b"o"  # no pickle starts with this
 
 
-def encode_command(command: Command, last_job: Job) -> bytes:
-    job, version, target, params, settings, updates = command
+def encode_command(command: Command, last_job: Job | None) -> bytes:
+    job, version, target, params, settings, updates, tables = command
     message = (
         _SAME_JOB if job is last_job and job is not None else job,
         version,
@@ -36,6 +35,7 @@ def encode_command(command: Command, last_job: Job) -> bytes:
         params and [payload.contents() for payload in params],
         settings,
         updates,
+        tables,
     )
     return pickle.dumps(message, 5)
 
@@ -44,21 +44,21 @@ class CommandDecoder:
     """Decodes one worker's commands, in order."""
 
     def __init__(self) -> None:
-        self._last_job: Job = None
+        self._last_job: Job | None = None
 
     def decode(self, body: bytes) -> Command:
-        job, version, target, params, settings, updates = pickle.loads(body)
+        job, version, target, params, settings, updates, tables = pickle.loads(body)
         job = self._last_job = self._last_job if job is _SAME_JOB else job
         target = target and Target(attached(target[0]), target[1], target[2])
         params = params and tuple([received(*contents) for contents in params])
-        return Command(job, version, target, params, settings, updates)
+        return Command(job, version, target, params, settings, updates, tables)
 
 
 def encode_reply(reply: Reply) -> list[Any]:
     """Frames, as from ``pickling.dump``."""
     result = reply.result
-    if result is None or type(result) is Importable:
-        return [pickle.dumps((*reply[:-1], result and result.value, None), 5)]
+    if result is None:
+        return [pickle.dumps((*reply, None), 5)]
     if not is_plain(result):
         return pickling.dump((*reply, None))
     steps, placed, table, columns, last, *every_infos = result.data
@@ -73,40 +73,11 @@ def encode_reply(reply: Reply) -> list[Any]:
     return pickling.dump((*reply[:-1], result.statistics, flat), plain=True)
 
 
-def encode_request(request: InferenceRequest) -> list[Any]:
-    policy_id, fields, states, calls, observations = request
-    if policy_id is not None or calls or not (observations and _are_numbers(observations, states)):
-        return pickling.dump(request)
-    flat = _REQUEST, fields, _flatten_infos(states), list(map(_flatten, observations))
-    return pickling.dump(flat, plain=True)
-
-
-def freeze_answer(answer: InferenceAnswer, segments: SegmentPool) -> Payload:
-    actions, infos, states = answer
-    if not _are_numbers(actions, infos, states):
-        return freeze(answer, "the actions", segments)
-    flat = list(map(_flatten, actions)), _flatten_infos(infos), _flatten_infos(states)
-    return Payload(pickling.dump(flat, plain=True), segments)
-
-
-def load_answer(frames: list[Any]) -> InferenceAnswer:
-    """From the frames of ``freeze_answer``'s payload."""
+def decode(frames: list[Any]) -> Reply | Letter:
+    """A worker's message. A letter is pickled as it is."""
     message = pickling.load(frames)
-    if type(message) is InferenceAnswer:
+    if type(message) is Letter:
         return message
-    actions, infos, states = message
-    arrays = [np.ndarray(*array) for array in actions]
-    return InferenceAnswer(arrays, _rebuild_infos(infos), _rebuild_infos(states))
-
-
-def decode(frames: list[Any]) -> Reply | InferenceRequest:
-    message = pickling.load(frames)
-    if type(message) is InferenceRequest:
-        return message
-    if message[0] == _REQUEST:
-        _, fields, states, observations = message
-        arrays = [np.ndarray(*array) for array in observations]
-        return InferenceRequest(None, fields, _rebuild_infos(states), [], arrays)
     pid, holdings, next_id, seconds, failure, result, flat = message
     if flat is not None:
         steps, placed, table, columns, last, every_infos = flat
@@ -128,17 +99,9 @@ def is_plain(result: Any) -> bool:
         return False
     for infos in batch[5:]:
         for key, array in infos.items():
-            if type(key) is not str or array.dtype.hasobject:
+            if type(key) is not str or array.dtype.kind not in "biufc":
                 return False
     return not (batch.columns and any(array.dtype.hasobject for array in batch.columns))
-
-
-def _are_numbers(arrays: list[Array], *every_infos: Infos | None) -> bool:
-    for infos in every_infos:
-        for key, array in infos.items() if infos else ():
-            if type(key) is not str or array.dtype.kind not in "biuf":
-                return False
-    return all(type(array) is np.ndarray and array.dtype.kind in "biuf" for array in arrays)
 
 
 def _flatten_infos(infos: Infos | None) -> Any:

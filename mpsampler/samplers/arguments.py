@@ -8,9 +8,9 @@ from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.context import Filters
+from mpsampler.pool.protocol import Reset
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.workers.factory import WorkerFactory
-from mpsampler.workers.quota import Reset
 
 # Well below what any real one takes, so that only a hopeless number is refused.
 _LEAST_ENV_BYTES = 1 << 10

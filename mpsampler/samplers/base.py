@@ -1,6 +1,5 @@
 """The interface that all samplers share."""
 
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,9 +11,10 @@ from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
 from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.segments import SegmentPool
-from mpsampler.ipc.process.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.pool.backends.base import Backend
+from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.pool import WorkerPool
@@ -25,8 +25,7 @@ from mpsampler.samplers.collect import Collector, Request
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.stream import Dispatcher, Stream
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.factory import WorkerFactory
-from mpsampler.workers.sampling_drivers import make_driver
+from mpsampler.workers.factory import WorkerFactory, make_driver
 
 
 class Sampler(Generic[BatchT]):
@@ -59,7 +58,7 @@ class Sampler(Generic[BatchT]):
         reset_options: Passed as ``options`` to every reset.
         reseed_generators: Whether to look for the random generators inside envs and policies,
             and give each copy of one a stream of its own.
-        close_timeout: Seconds that a worker has to close its envs before it is killed.
+        close_timeout: Seconds that each env has to close before its worker is killed.
     """
 
     def __init__(
@@ -87,7 +86,7 @@ class Sampler(Generic[BatchT]):
         inference: Literal["workers", "parent"] = "workers",
         reset_options: Mapping[str, Any] | None = None,
         reseed_generators: bool = True,
-        close_timeout: float = GRACE_SECONDS,
+        close_timeout: float = CLOSE_SECONDS,
     ) -> None:
         factory = arguments.choose_factory(
             worker_factory,
@@ -138,11 +137,11 @@ class Sampler(Generic[BatchT]):
     def _attach(self, pool: WorkerPool, freezer: Freezer, seed: int) -> None:
         self._pool, self._freezer, self._seed = pool, freezer, seed
         self._collector = Collector(pool, knows_agents=freezer.knows_agents)
-        self._calls = CallQueue()
+        self._calls = CallQueue(pool.lock)
         #: The version and the parent's policy after all that has been submitted.
-        self._submitted = pool.state.version, pool.state.policy
+        self._submitted = pool.versions.current.version, pool.versions.current.policy
         self._private_copies = 0
-        self._finalizer = weakref.finalize(self, _close, pool, self._calls)
+        self._finalizer = weakref.finalize(self, pool.close, self._calls.stop_stream)
 
     def _start(self) -> None:
         try:
@@ -269,24 +268,25 @@ class Sampler(Generic[BatchT]):
 
     def _update_stream(self, agent_update: Any) -> None:
         if agent_update is not None:
-            changes, before = self._freeze(agent_update, None, background=True)[0], self._pool.state
-            self._collector.update(changes)
-            self._collector.before = before
+            self._collector.update(self._freeze(agent_update, None, background=True).changes)
 
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.
 
         In place of a name it takes a function, which is called as ``function(env, *args)``.
-        A rebuilt worker does not repeat these calls. Use an ``EnvUpdate`` for a lasting change.
+        A call that changes an env is made again in the env that replaces it after a failure.
         """
         if not (isinstance(name, str) or callable(name)):
             raise TypeError(f"The name to call must be a string, not {name!r}.")
         if name in ("step", "reset", "close"):
             raise ValueError(f"call({name!r}) would corrupt the episodes that workers record.")
+        return self._call((name, args, kwargs), name if isinstance(name, str) else "")
+
+    def _call(self, request: tuple[Any, ...], name: str, *, reads: bool = False) -> list[Any]:
         with self._calls, self._calls.in_order():
             self._pool.check_open()
-            request = self._freezer.payload((name, args, kwargs), "the arguments")
-            return self._collector.call(request)
+            payload = self._freezer.payload(request, "the arguments")
+            return self._collector.call(EnvCall(payload, name, reads))
 
     def _freeze(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
         """The updates as they are now. During ``background`` work the caller may change them."""
@@ -307,12 +307,13 @@ class Sampler(Generic[BatchT]):
         if background and pool.backend.parallel:
             self._private_copies += 1
             copy_seed = derive(pool.seed, "private copy", self._private_copies)
-        policy = self._submitted[1] if self._calls.busy else pool.state.policy
+        policy = self._submitted[1] if self._calls.busy else pool.versions.current.policy
         return self._freezer.changes_in_parent(agent_update, env_update, policy, copy_seed)
 
     def close(self) -> None:
-        """Stop the workers. It takes about ``close_timeout`` at most, and may be repeated."""
-        self._finalizer()
+        """Close the envs and stop the workers. It works from any thread, and may be repeated."""
+        self._pool.close(self._calls.stop_stream)
+        self._finalizer.detach()
 
     def shutdown_worker(self) -> None:
         """The same as ``close``."""
@@ -332,7 +333,7 @@ class Sampler(Generic[BatchT]):
     @property
     def agent_version(self) -> int:
         """0 for the first agent, plus one for each update, including those only submitted."""
-        return self._submitted[0] if self._calls.busy else self._pool.state.version
+        return self._submitted[0] if self._calls.busy else self._pool.versions.current.version
 
     @property
     def restarts(self) -> int:
@@ -407,9 +408,3 @@ class Sampler(Generic[BatchT]):
         self._attach(pool, Freezer(factory, segments, options, backend), factory.seed)
         saving.restore_counters(saved, self._collector)
         self._start()
-
-
-def _close(pool: WorkerPool, calls: CallQueue) -> None:
-    if os.getpid() == calls.pid:  # a forked child's exit must not stop its parent's workers
-        pool.interrupt()
-        calls.finally_do(pool.close)

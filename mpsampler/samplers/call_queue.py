@@ -14,24 +14,23 @@ from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")
 
-_CLOSE_SECONDS = 5.0
-
 
 class CallQueue:
     """A context manager that admits one caller, and a queue of work that has been submitted."""
 
-    def __init__(self) -> None:
-        self.pid = os.getpid()
+    def __init__(self, running: "threading.RLock") -> None:
+        """``running`` is held by whichever thread uses the pool."""
+        self._pid = os.getpid()
         # Re-entrant, so that a thread can go on after an interrupt that left one held.
         self._caller = threading.RLock()
-        self._running = threading.RLock()
+        self._running = running
         self._queue_lock = threading.Lock()
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._thread: threading.Thread | None = None
         self._stream: Dispatcher | None = None
 
     def __enter__(self) -> None:
-        if os.getpid() != self.pid:
+        if os.getpid() != self._pid:
             raise SamplerError(
                 "The sampler belongs to the process that made it, and this is a forked child. "
                 "Make a new sampler here."
@@ -113,13 +112,6 @@ class CallQueue:
         else:
             future.set_result(result)
 
-    def finally_do(self, clean_up: Callable[[], None]) -> None:
-        """Run ``clean_up`` once the running call has noticed that it should end."""
+    def stop_stream(self) -> None:
         if self._stream is not None:
             self._stream.stop()
-        acquired = self._running.acquire(timeout=_CLOSE_SECONDS)
-        try:
-            clean_up()
-        finally:
-            if acquired:
-                self._running.release()

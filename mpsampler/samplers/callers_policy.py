@@ -1,13 +1,17 @@
 """The caller's own policy under ``inference="parent"``: checking, updating and copying it."""
 
 import copy
-import inspect
+import functools
 import sys
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from mpsampler.envs.reachable import find_instances
-from mpsampler.errors import warn_caller
+from mpsampler.ipc.memory.payload import freeze
+from mpsampler.ipc.signals import ignoring
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.seeding.generators import GlobalRandomState, seed_generators
@@ -32,12 +36,6 @@ def check_copyable(agent: Any) -> None:
             'With inference="parent", submit and stream act with copies of the policy, so a '
             "policy with reset or observe needs get_row_states and set_row_states."
         )
-    if any(inspect.isfunction(getattr(own, "func", own)) for own in _policies_of(agent)):
-        warn_caller(
-            'With inference="parent", submit and stream act with copies of the policy, but a '
-            "function cannot be copied. If you change a model that it reads, one batch can mix "
-            "old and new weights. Pass that model itself, or an object that holds it."
-        )
 
 
 def _hides_state(agent: Any) -> bool:
@@ -52,20 +50,73 @@ def _policies_of(agent: Any) -> list[Any]:
     return list(agent.policies.values()) if isinstance(agent, PolicyMap) else [agent]
 
 
-def set_parameters(agent: Any, params: Any) -> None:
-    """Give the caller's policy parameters, without changing the caller's dicts."""
+def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
+    """Give the caller's policy parameters, or raise and change nothing. Returns how to undo it."""
+    given = [(agent, params)]
+    if isinstance(agent, PolicyMap):
+        by_id = interface.parameters_by_policy(agent, params)
+        given = [(agent.policies[policy_id], own) for policy_id, own in by_id.items()]
+    earlier: list[tuple[Any, Any]] = []
 
-    def shallow(value: Any) -> Any:
-        return copy.copy(value) if isinstance(value, dict) else value
+    def undo() -> None:
+        while earlier:
+            interface.set_parameters(*earlier.pop())
 
-    if isinstance(agent, PolicyMap) and isinstance(params, Mapping):
-        params = {key: shallow(own) for key, own in params.items()}
-    interface.set_parameters(agent, shallow(params))
+    try:
+        for policy, own in given:
+            present = _parameters_of(policy)
+            if present is None:  # it cannot be put back, so find out first whether it fits
+                _try_on_a_copy(policy, own)
+            elif _are_equal(present, own):
+                continue  # writing them again would break a backward pass that is pending
+            else:
+                earlier.append((policy, _deep_copy(present)))
+            interface.set_parameters(policy, _shallow_copy(own))
+    except BaseException:
+        undo()
+        raise
+    return undo
+
+
+def _parameters_of(policy: Any) -> Any:
+    name = "get_param_values" if hasattr(policy, "set_param_values") else "state_dict"
+    return getattr(policy, name)() if hasattr(policy, name) else None
+
+
+def _try_on_a_copy(policy: Any, params: Any) -> None:
+    trial = None
+    with ignoring(Exception):  # it may hold a lock or a connection
+        trial = _deep_copy(policy)
+    if trial is not None:
+        interface.set_parameters(trial, _shallow_copy(params))
+
+
+def _shallow_copy(params: Any) -> Any:
+    return copy.copy(params) if isinstance(params, dict) else params
+
+
+def _are_equal(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Mapping):
+        same_keys = isinstance(theirs, Mapping) and ours.keys() == theirs.keys()
+        return same_keys and all(_are_equal(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, tuple | list):
+        same_length = type(theirs) is type(ours) and len(ours) == len(theirs)
+        return same_length and all(map(_are_equal, ours, theirs))
+    if type(ours) is not type(theirs):
+        return False
+    if hasattr(ours, "equal"):  # a tensor
+        return bool(ours.device == theirs.device and not ours.is_meta and ours.equal(theirs))
+    return isinstance(ours, np.ndarray | int | float | str) and np.array_equal(ours, theirs)
 
 
 def private_copy(agent: Any, seed: int) -> Any:
     """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
-    result = copy.deepcopy(agent, _detached_tensors(agent))
+    result = _deep_copy(agent, _function_copies(agent))
+    if torch := sys.modules.get("torch"):
+        for module in find_instances(result, (torch.nn.Module,)):
+            for layer in module.modules():
+                if isinstance(layer, torch.nn.RNNBase):
+                    layer.flatten_parameters()  # cuDNN wants them in one block again
     if generators := interface.generators_of(result):
         callers = GlobalRandomState()  # a policy's seed method may seed those too
         try:
@@ -75,8 +126,38 @@ def private_copy(agent: Any, seed: int) -> Any:
     return result
 
 
-def _detached_tensors(agent: Any) -> dict[int, Any]:
-    """By id, copies of those that are in a graph, which ``deepcopy`` would refuse."""
+def _deep_copy(obj: Any, copies: dict[int, Any] | None = None) -> Any:
+    """Tensors that are in a graph, which ``deepcopy`` would refuse, are taken out of it."""
     torch = sys.modules.get("torch")
-    tensors = find_instances(agent, (torch.Tensor,)) if torch else []
-    return {id(x): x.detach().clone() for x in tensors if not x.is_leaf}
+    tensors = find_instances(obj, (torch.Tensor,)) if torch else []
+    detached = {id(x): x.detach().clone() for x in tensors if not x.is_leaf}
+    return copy.deepcopy(obj, detached | (copies or {}))
+
+
+def _function_copies(agent: Any) -> dict[int, Any]:
+    """By id, copies of the functions that a policy is or holds, with all that they refer to.
+
+    ``deepcopy`` would share them, and so any model that they read. They are copied as for a worker.
+    """
+    copies = {}
+    for policy in _policies_of(agent):
+        own = policy.func if isinstance(policy, functools.partial) else policy
+        if isinstance(own, types.FunctionType):
+            # Under its own name it would be pickled by reference, if it is in a module.
+            parts = own.__code__, own.__globals__, own.__name__, own.__defaults__, own.__closure__
+            twin = types.FunctionType(*parts)
+            twin.__kwdefaults__, twin.__dict__ = own.__kwdefaults__, own.__dict__
+            copies[id(own)] = _copy_as_for_a_worker(twin)
+        else:
+            for held in getattr(own, "__dict__", {}).values():
+                if isinstance(held, types.FunctionType):
+                    copies[id(held)] = _copy_as_for_a_worker(held)
+    return copies
+
+
+def _copy_as_for_a_worker(function: types.FunctionType) -> Any:
+    advice = (
+        "submit and stream act with a copy of the policy, so that each batch comes from one "
+        "version of it. Use obtain_samples, or keep that part out of the function."
+    )
+    return freeze(function, "the agent", advice=advice).load()

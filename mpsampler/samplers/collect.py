@@ -9,12 +9,13 @@ from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.progress_counters import DONE
-from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies.filters import merged
+from mpsampler.pool.barrier import Barrier
+from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
-from mpsampler.pool.desired_state import Changes, DesiredState
+from mpsampler.pool.desired_state import Changes
 from mpsampler.pool.pool import WorkerPool
-from mpsampler.pool.protocol import Call, Describe
+from mpsampler.pool.protocol import Describe, Reset
 from mpsampler.pool.stats import Meter
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import (
@@ -27,7 +28,6 @@ from mpsampler.samplers.gathering import (
 from mpsampler.samplers.parent_inference import InferenceServer
 from mpsampler.samplers.progress import Progress
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.quota import Reset
 
 _NOBODY: frozenset[int] = frozenset()
 
@@ -59,16 +59,14 @@ class Collector:
         self.filters: Filters | None = None
         self.total_env_steps = self.calls = 0
         self.meter = Meter()
-        #: The state before the current call's updates.
-        self.before = pool.state
         #: The workers whose running episodes have steps that the caller never got.
         self.stale = _NOBODY
         self.everybody = frozenset(pool.available)
         self.server = InferenceServer(pool) if pool.options.inference == "parent" else None
         self._knows_agents = knows_agents
         self._balanced = pool.options.quota == "balanced" and pool.backend.parallel
-        self._described = False
         self._form: BatchFormat | None = None
+        self._form_serial = -1  # the ``envs_serial`` of the state that it describes
         self._form_before: BatchFormat | None = None
         self._fragments: tuple[object, Assignment] | None = None
 
@@ -96,10 +94,9 @@ class Collector:
         return collection
 
     def exact_episodes(self, request: Request, n_per_worker: int) -> Collection:
-        for worker, record in enumerate(self.pool.records):
-            if record.retired:
-                message = f"worker {worker} is retired, so it cannot give its exact episodes."
-                raise WorkerError(message, worker)
+        for worker in self.pool.retired:
+            message = f"worker {worker} is retired, so it cannot give its exact episodes."
+            raise WorkerError(message, worker)
         with self.transaction(request):
             count = n_per_worker * len(self.pool.available)
             self.form.check_size(self.pool.max_batch_bytes, count, count)
@@ -126,16 +123,16 @@ class Collector:
                 root = derive(self.pool.seed, "call", self.calls) if seed is None else seed
                 seeds = planning.episode_seeds(root, first, count)
             plan = planning.plan_episodes(self.n_envs(), seeds, resets)
-            return Collection(self._gather_all(plan).batch, ())  # evaluation teaches no filter
+            return Collection(
+                self._gather_all(plan, seeds[0]).batch, ()
+            )  # evaluation teaches no filter
 
-    def call(self, arguments: Payload) -> list[Any]:
+    def call(self, call: EnvCall) -> list[Any]:
+        pool = self.pool
         with self.transaction(Request(Changes(), Meter()), needs_agent=False):
-            try:
-                results = self.pool.run(Call(arguments))
-            finally:
-                for record in self.pool.records:
-                    record.was_called = True
-        return [item for own in results.values() for item in own]
+            barrier = Barrier(pool, pool.available, lambda worker: pool.call(worker, call))
+            barrier.wait()
+        return barrier.values()
 
     def commit(self, collection: Collection, stale: frozenset[int] = _NOBODY) -> Any:
         """Count a batch, and return it. An interrupt finds either all of this done or none."""
@@ -178,22 +175,30 @@ class Collector:
             plan = planning.plan_fragments(n_envs, num_samples, multiple, balanced=balanced)
             form.check_size(most, plan.least_steps)
             return plan
-        limit, use_all = form.spec.max_episode_length, self.pool.state.holds_different_tasks()
+        limit, use_all = (
+            form.spec.max_episode_length,
+            self.pool.versions.current.holds_different_tasks(),
+        )
         return planner.plan_steps(n_envs, num_samples, limit, use_all=use_all, balanced=balanced)
 
-    def _gather_all(self, plan: planning.Plan) -> Collection:
+    def _gather_all(self, plan: planning.Plan, seed: int | None = None) -> Collection:
         assignment = Assignment(plan, self.form, self.stale, self.pool.max_batch_bytes)
-        collection = self._gather(assignment, None)
+        collection = self._gather(assignment, None, seed)
         assert collection is not None
         return collection
 
-    def _gather(self, assignment: Assignment, steps: int | None) -> Collection | None:
-        """The barrier: wait until every worker has met its quota."""
+    def _gather(
+        self, assignment: Assignment, steps: int | None, seed: int | None = None
+    ) -> Collection | None:
+        """Wait until every worker has met its quota. ``seed`` is for a policy in the parent."""
         pool, progress = self.pool, Progress(self.pool.options.progress, steps)
-        poll = pool.poll if self.server is None else self.server.serving(self.form, self._balanced)
+        poll, callers_noise = pool.poll, None
         pool.backend.on_progress = lambda: progress.show(pool.counters.total(DONE))
         self.stale = self.everybody
         try:
+            if self.server is not None:
+                poll = self.server.serving(self.form, any_order=self._balanced)
+                callers_noise = self.server.seed_policy(seed)
             gathering = Gathering(pool, assignment)
             while not gathering.done:
                 results = poll()
@@ -204,6 +209,8 @@ class Collector:
         finally:
             pool.backend.on_progress = None
             progress.close()
+            if callers_noise is not None:
+                callers_noise.restore()
         batch = gathering.batch()
         if batch is None:
             return None
@@ -243,23 +250,24 @@ class Collector:
         meter.started = perf_counter() - meter.serialising
         if without_agent := pool.begin(may_retire=may_retire):
             self.stale = self.stale.union(without_agent)
-        pool.backend.meter, self.before, self._form_before = meter, pool.state, self._form
+        pool.backend.meter, self._form_before = meter, self._form
+        pool.versions.propose(pool.versions.current.after(changes))
         try:
-            self.update(changes, needs_agent=needs_agent)
-            if not self._described:
+            if self._knows_agents and needs_agent:
+                pool.versions.current.check_agents()
+            if self._form_serial != pool.versions.current.envs_serial:
                 self._describe()
         except BaseException as error:
-            self.fail(error, self.before)
+            self.fail(error)
             raise
         return self
 
-    def update(self, changes: Changes, *, needs_agent: bool = True) -> None:
-        state = self.pool.state.after(changes)
-        if self._knows_agents and needs_agent:
+    def update(self, changes: Changes) -> None:
+        """Put agent updates in force while a stream runs."""
+        state = self.pool.versions.current.after(changes)
+        if self._knows_agents:
             state.check_agents()
-        if changes.envs and any(own and own.effect != "attributes" for own in changes.envs):
-            self._described = False
-        self.pool.state = state
+        self.pool.versions.propose(state)
 
     def __enter__(self) -> None:
         pass
@@ -267,37 +275,22 @@ class Collector:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             self.pool.end()
-            self.before = self.pool.state  # or the old parameters would outlast the next update
         else:
-            self.fail(error, self.before)
+            self.fail(error)
 
-    def fail(self, error: BaseException, before: DesiredState) -> None:
-        """Stop the workers, and undo the updates since ``before`` if they are to blame."""
-        pool = self.pool
-        pool.cancel()
-        if isinstance(error, WorkerError) and (serial := pool.failed_update):
-            # The bad update may be from an earlier call, which was interrupted.
-            earlier = before.has(serial) and not pool.accepted.has(serial)
-            if self._undo(pool.accepted if earlier else before, error):
-                error.add_note("The update was undone in every worker.")
-        elif isinstance(error, ValueError | TypeError) and not raised_by_signal_handler(error):
-            earlier = not self._described and _same_envs(before, pool.state)
-            self._undo(pool.accepted if earlier else before, error)
-
-    def _undo(self, state: DesiredState, error: BaseException) -> bool:
-        current = self.pool.state
-        if not _same_envs(current, state):
-            self._described = False
-            self._form = self._form_before
-            if any(record.was_called for record in self.pool.records):
-                error.add_note("The envs are built again, so what call() changed in them is lost.")
-        self.pool.state = state
-        return current.version != state.version or not _same_envs(current, state)
+    def fail(self, error: BaseException) -> None:
+        """Stop the workers, and undo the latest updates if they are to blame."""
+        self.pool.cancel()
+        versions, failed = self.pool.versions, self.pool.versions.current
+        versions.undo_if_to_blame(error, envs_are_checked=self._form_serial == failed.envs_serial)
+        if not versions.current.has_same_envs(failed):
+            self._form, self._form_serial = self._form_before, -1
 
     def _describe(self) -> None:
         """New envs may have new spaces, and the batch cannot be laid out before those are known."""
         pool, old = self.pool, self._form
-        descriptions = pool.run(Describe())
+        barrier = Barrier(pool, pool.available, lambda worker: pool.send(worker, Describe()))
+        descriptions = barrier.results()
         form = BatchFormat(descriptions, shared=pool.backend.shares_memory)
         if self.filters and self.filters.by_policy and not form.multi_agent:
             raise TypeError("A dict of observation filters needs PettingZoo envs.")
@@ -312,11 +305,7 @@ class Collector:
         for worker, description in descriptions.items():
             pool.expect(worker, description.outline)
         pool.unsaved = form.unsaved
-        self._form, self._described = form, True
-
-
-def _same_envs(one: DesiredState, other: DesiredState) -> bool:
-    return all(a.envs == b.envs for a, b in zip(one.workers, other.workers, strict=True))
+        self._form, self._form_serial = form, pool.versions.current.envs_serial
 
 
 def _joined(rounds: list[Collection]) -> Collection:

@@ -91,10 +91,19 @@ class Freezer:
         agent = update if replaces or policy is None else policy.original
         if copy_seed is not None:
             callers_policy.check_copyable(agent)
+        undo = None
         if update is not None and not replaces:
-            callers_policy.set_parameters(agent, update)
+            undo = callers_policy.set_parameters(agent, update)
             changes = changes._replace(agents=[None] * self._factory.n_workers)
-        acting = agent if copy_seed is None else callers_policy.private_copy(agent, copy_seed)
+        if copy_seed is None:
+            return changes._replace(policy=ParentPolicy(agent, agent, undo))
+        try:
+            acting = callers_policy.private_copy(agent, copy_seed)
+        except BaseException:
+            if undo is not None:
+                undo()
+            raise
+        # Not undone later, in the background: by then the weights are the caller's to change.
         return changes._replace(policy=ParentPolicy(agent, acting))
 
     def _stand_in(self, agent: Any) -> object:

@@ -128,7 +128,6 @@ class Gathering:
     def __init__(self, pool: WorkerPool, assignment: Assignment) -> None:
         self._pool, self._assignment = pool, assignment
         self._lease = pool.segments.lease(assignment.size) if assignment.size else None
-        self._leases = [self._lease]  # workers may copy their steps from any of these
         self._results: dict[int, Collected] = {}
         self._waiting: set[int] = set()
         # The second job's segment, and each worker's rows in it.
@@ -163,8 +162,9 @@ class Gathering:
 
     def _go_on(self) -> None:
         results = self._results
-        holders = [w for w, (data, _) in results.items() if _holds_steps(data)]
-        if not holders or self._second or self._all_in_place():
+        batches = {w: data for w, (data, _) in results.items() if isinstance(data, WorkerBatch)}
+        holders = [w for w, batch in batches.items() if batch.columns is None and not batch.placed]
+        if not holders or self._second:
             self.done = True
         elif lost := self._lost.intersection(holders):
             self._lost.clear()  # new steps change the counts, so all place theirs afterwards
@@ -175,20 +175,14 @@ class Gathering:
             if not self._waiting:
                 self._go_on()
         else:
-            rows = _side_by_side({w: results[w].data.steps for w in sorted(results)})
+            rows = _side_by_side({w: batches[w].steps for w in sorted(batches)})
             size = self._assignment.form.layout.size(sum(count for _, _, count in rows.values()))
             lease = self._pool.segments.lease(size, may_grow=True)
             self._second = lease, rows
-            self._leases.append(lease)
             for worker in holders:
                 self._waiting.add(worker)
                 target = Target(lease.segment, rows[worker])
-                self._pool.follow_up(worker, _PLACE, target, self._leases)
-
-    def _all_in_place(self) -> bool:
-        if self._results.keys() != self._assignment.rows.keys():
-            return False
-        return all(data.placed for data, _ in self._results.values())
+                self._pool.follow_up(worker, _PLACE, target, lease)
 
     def statistics(self) -> list[dict[Any, Any]]:
         """What each worker's filters saw."""
@@ -198,7 +192,7 @@ class Gathering:
         """The batch of the workers that were not retired on the way."""
         started, form = perf_counter(), self._assignment.form
         workers = sorted(self._results)
-        own = [self._results[worker].data for worker in workers]
+        own: list[Any] = [self._results[worker].data for worker in workers]
         batch: AnyBatch | None = None
         if own and form.direct:
             batch = build_batch(own, *self._arrays(workers, own), form.spec, form.fields)
@@ -213,29 +207,35 @@ class Gathering:
         self, workers: list[int], own: list[WorkerBatch]
     ) -> tuple[list[Array], list[Array]]:
         """The steps' columns, and the last observations."""
+        layout, last = self._assignment.form.layout, [batch.last_observations for batch in own]
+        if self._lease:
+            return self._arrays_in_place(self._lease, workers, last)
+        if not self._second:
+            return _concatenated([batch.columns for batch in own]), _concatenated(last)
+        (lease, rows), steps = self._second, sum(batch.steps for batch in own)
+        memory = self._memory(lease, layout.size(steps))
+        for worker, batch in zip(workers, own, strict=True):
+            if batch.columns is not None and batch.steps:
+                places = layout.columns(memory, rows[worker])
+                for place, values in zip(places, batch.columns, strict=True):
+                    place[:] = values
+        return layout.columns(memory, (steps, 0, steps)), _concatenated(last)
+
+    def _arrays_in_place(
+        self, lease: Lease, workers: list[int], last: list[list[Array] | None]
+    ) -> tuple[list[Array], list[Array]]:
+        """A worker's last observations are in the segment if each of its envs has one entry."""
         assignment, form = self._assignment, self._assignment.form
-        steps, entries, lease = assignment.steps, assignment.entries, self._lease
-        offset, last = form.layout.size(steps), [batch.last_observations for batch in own]
-        if lease and not self._second and self._all_in_place():
-            memory = self._memory(lease, assignment.size)
+        steps, entries, rows = assignment.steps, assignment.entries, assignment.rows
+        memory, offset = self._memory(lease, assignment.size), form.layout.size(steps)
+        if len(workers) == len(rows):
             columns = form.layout.columns(memory, (steps, 0, steps))
             if last.count(None) == len(last):
                 return columns, form.last_layout.columns(memory, (entries, 0, entries), offset)
-        elif self._second:
-            steps = sum(batch.steps for batch in own)
-            memory = self._memory(self._second[0], form.layout.size(steps))
-            columns = form.layout.columns(memory, (steps, 0, steps))
-            for worker, batch in zip(workers, own, strict=True):
-                if batch.columns is not None and batch.steps:
-                    places = form.layout.columns(memory, self._second[1][worker])
-                    for place, values in zip(places, batch.columns, strict=True):
-                        place[:] = values
-        else:
-            columns = _concatenated([batch.columns for batch in own])
+        else:  # a retired worker has left a gap
+            columns = _concatenated([form.layout.columns(memory, rows[w][0]) for w in workers])
         for index, worker in enumerate(workers):
-            if last[index] is None and lease:
-                rows = assignment.rows[worker][1]
-                last[index] = form.last_layout.columns(lease.root, rows, offset)
+            last[index] = last[index] or form.last_layout.columns(memory, rows[worker][1], offset)
         return columns, _concatenated(last)
 
     def _memory(self, lease: Lease, size: int) -> Array:
@@ -256,10 +256,6 @@ def _check_infos(batch: AnyBatch, most: int) -> None:
             f"The batch's infos take {nbytes:,} bytes, which puts it past max_batch_bytes "
             f"({most:,}). An info key has a row for every step, even if few steps report it."
         )
-
-
-def _holds_steps(data: WorkerBatch | AnyBatch) -> bool:
-    return type(data) is WorkerBatch and data.columns is None
 
 
 def _concatenated(every: list[Any]) -> list[Array]:

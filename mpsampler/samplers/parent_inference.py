@@ -1,159 +1,229 @@
 """Choosing the workers' actions in the parent, with the caller's own policy."""
 
 import itertools
-import pickle
 import traceback
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import DataError
+from mpsampler.data.fields import DataError, StepFields
 from mpsampler.data.infos import InfoLog, Infos, block
+from mpsampler.data.nest import Array
 from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.ipc.waiting import Doorbell
 from mpsampler.policies import interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
+from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
-from mpsampler.pool.wire import freeze_answer
 from mpsampler.samplers.gathering import BatchFormat
+from mpsampler.samplers.inference_tables import InferenceTables
+from mpsampler.seeding.generators import GlobalRandomState, derive, seed_generators, seed_globals
+
+_SERVE_SECONDS = 0.1  # without a result, after which the caller may show progress or stop
 
 
 class InferenceServer:
-    """Answers the workers' requests, as many as it can with each call of the policy."""
+    """Answers a group of the exchange at a time, with as few calls of the policy as it can."""
 
     def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
-        self._requests: dict[int, deque[InferenceRequest]] = defaultdict(deque)
-        self._runners: dict[tuple[Any, bytes], PolicyRunner] = {}
+        self._pool, self._exchange = pool, pool.exchange
+        self._tables = InferenceTables(pool.exchange)
+        self._runners: dict[object, PolicyRunner] = {}  # by policy id
         self._in_use: set[ParentPolicy] = set()
-        self._groups = self._turn = 0
-        pool.backend.on_request = self._answer_now
+        self._generators: tuple[object, list[Any]] = None, []  # a policy, and those in it
+        self._times_seeded = self._group = 0
+        self._any_order = False
+        pool.backend.on_wait = self._serve_whoever_waits
 
-    def serving(self, form: BatchFormat, any_order: bool) -> Callable[..., list[tuple[int, Any]]]:
+    def serving(
+        self, form: BatchFormat, *, any_order: bool
+    ) -> Callable[..., list[tuple[int, Any]]]:
         """Begin a call. Returns what to use in place of the pool's ``poll``.
 
         Args:
             any_order: Whether to answer whoever is waiting. Otherwise the same workers are
-                answered together and in the same order in every run, so a seeded policy repeats.
+                answered together and in the same order in every run, so that a seed repeats.
         """
-        self._pool.backend.wait_for(every_worker=False)
-        self._requests.clear()
+        self._pool.backend.wait_for(every_worker=not any_order)
         self._runners.clear()
-        policy = self._pool.state.policy
+        self._fields, self._any_order, self._group = form.fields, any_order, 0
+        policy = self._pool.versions.current.policy
         assert policy is not None
-        # A worker that can ask for half of its envs at a time always has some to step. Others
-        # form two groups, of which one steps while the other waits.
-        halves = form.direct and not form.lockstep and min(form.n_envs.values()) > 1
-        halves = halves and not RemotePolicy(policy.acting).methods
-        self._groups, self._turn = 0 if any_order else 1 if halves else 2, 0
+        # A worker that can ask for half of its envs at a time always has some to step.
+        halves = form.direct and not form.lockstep and not RemotePolicy(policy.acting).methods
+        self._tables.prepare(form, halves=halves)
         return self._poll
 
-    def _poll(self, *timeout: float) -> list[tuple[int, Any]]:
-        while workers := self._next_group():
-            self._serve(workers)
-        results = []
-        for worker, outcome in self._pool.poll(*timeout):
-            if type(outcome) is InferenceRequest:
-                self._requests[worker].append(outcome)
+    def seed_policy(self, seed: int | None) -> GlobalRandomState | None:
+        """Seed all that the caller's own policy may draw from. Returns the states to restore."""
+        policy = self._pool.versions.current.policy
+        if policy is None or policy.acting is not policy.original:
+            return None  # a copy is seeded when it is made, and acts beside the caller's thread
+        if self._generators[0] is not policy.acting:
+            self._generators = policy.acting, interface.generators_of(policy.acting)
+        self._times_seeded += 1
+        root = derive(self._pool.seed, "parent", self._times_seeded) if seed is None else seed
+        generators = self._generators[1]
+        callers = GlobalRandomState(
+            own for own in generators if not isinstance(own, SimpleNamespace)
+        )
+        seed_globals(derive(root, "policy"))
+        seed_generators(generators, derive(root, "policy"))
+        return callers
+
+    def _poll(self, timeout: float = _SERVE_SECONDS) -> list[tuple[int, Any]]:
+        exchange, deadline = self._exchange, perf_counter() + timeout
+        while True:
+            if self._any_order:
+                self._serve_whoever_waits()
+                bell: Doorbell | None = exchange.any_turn
             else:
-                self._requests[worker].clear()
-                results.append((worker, outcome))
-        return results
+                bell = self._serve_next_group()
+            results = self._pool.poll(timeout, bell)
+            if results or perf_counter() > deadline:
+                return results
 
-    def _next_group(self) -> list[int]:
-        busy = sorted(self._pool.busy)
-        if not self._groups:
-            return [worker for worker in busy if self._requests[worker]]
-        for turn in range(self._turn, self._turn + self._groups):
-            if group := [worker for worker in busy if worker % self._groups == turn % self._groups]:
-                if not all(self._requests[worker] for worker in group):
-                    return []
-                self._turn = turn + 1
-                return group
-        return []
+    def _serve_next_group(self) -> Doorbell | None:
+        """Serve the group whose turn it is, if it is complete. Returns what to wait for next."""
+        every_words, group = self._exchange.words, self._group
+        if min(words := every_words[group].tolist()) >= IDLE:
+            if any(words):
+                self._serve(group, words)
+            # The same group goes again only if all workers have left the other.
+            if any(every_words[1 - group]):
+                group = self._group = 1 - group
+            elif not any(words):
+                return None
+        return self._exchange.all_turns[group]
 
-    def _serve(self, workers: list[int]) -> None:
-        together: dict[tuple[Any, ...], dict[int, InferenceRequest]] = defaultdict(dict)
-        for worker in workers:
-            request = self._requests[worker].popleft()
-            policy = self._policy_for(worker, request)
-            alone = request.observations is None or not _acts_for_many(policy)
-            together[id(policy), request.fields, alone and (worker,)][worker] = request
-        for requests in together.values():
-            first = next(iter(requests))
+    def _serve_whoever_waits(self) -> None:
+        for group in GROUPS:
+            words = self._exchange.words[group].tolist()
+            if max(words) > IDLE:
+                self._serve(group, words)
+
+    def _serve(self, group: int, words: list[int]) -> None:
+        """Answer the workers whose words are positive."""
+        workers = [worker for worker, word in enumerate(words) if word > IDLE]
+        mail, parts = self._exchange.mail[group], [workers]
+        if mail or self._any_order:  # in a stream, workers may be on different copies of the policy
+            parts = self._parts(workers, mail)
+        for part in parts:
             try:
-                answers = self._answer(first, list(requests.values()))
+                if part[0] in mail:
+                    self._answer_letters(group, part, [mail.pop(worker) for worker in part])
+                else:
+                    self._answer_table(group, part, words)
             except Exception as error:
                 if raised_by_signal_handler(error):
                     raise
                 what = "".join(traceback.format_exception_only(error)).strip()
                 what = str(error) if isinstance(error, DataError) else what
-                message = f"worker {first}, in the policy, which acts in the parent: {what}"
-                raise WorkerError(message, first) from error
-            for worker, answer in zip(requests, answers, strict=True):
-                self._pool.answer(worker, freeze_answer(answer, self._pool.segments))
+                message = f"worker {part[0]}, in the policy, which acts in the parent: {what}"
+                raise WorkerError(message, part[0]) from error
 
-    def _answer_now(self, worker: int, request: InferenceRequest) -> InferenceAnswer:
-        return self._answer(worker, [request])[0]
+    def _parts(self, workers: list[int], mail: dict[int, Any]) -> list[list[int]]:
+        """The workers that one call of a policy can answer together."""
+        parts: dict[object, list[int]] = defaultdict(list)
+        for worker in workers:
+            if (request := mail.get(worker)) is None:
+                parts[id(self._policy_for(worker, None))].append(worker)
+                continue
+            policy = self._policy_for(worker, request.policy_id)
+            alone = request.observations is None or not _acts_for_many(policy)
+            parts[id(policy), tuple(request.fields.columns), worker if alone else None].append(
+                worker
+            )
+        return list(parts.values())
 
-    def _policy_for(self, worker: int, request: InferenceRequest) -> Any:
-        state = self._pool.records[worker].state
-        assert state is not None and state.policy is not None
-        if state.policy not in self._in_use:
+    def _answer_table(self, group: int, workers: list[int], words: list[int]) -> None:
+        runner, tables = self._runner_for(workers[0], None, self._fields), self._tables
+        rows, counts = tables.rows_of(group, workers, words)
+        actions, infos = _act(runner, tables.observations(rows), sum(counts))
+        states = _states_of(runner.policy) if runner.reports_states else None
+        tables.check_loans()
+        if states is None and tables.put(rows, actions, infos):
+            self._exchange.give(group, workers, len(actions))
+        else:
+            self._send(group, workers, counts, InferenceAnswer(actions, infos, states))
+
+    def _answer_letters(self, group: int, workers: list[int], requests: Sequence[Any]) -> None:
+        first: InferenceRequest = requests[0]
+        runner = self._runner_for(workers[0], first.policy_id, first.fields)
+        states = [_replay(runner.policy, request) for request in requests]
+        if first.observations is None:
+            return self._exchange.send(group, workers[0], InferenceAnswer([], {}, states[0]))
+        if known := [own for own in states if own is not None]:
+            _load(
+                runner.policy,
+                {key: np.concatenate([own[key] for own in known]) for key in known[0]},
+            )
+        every = [request.observations for request in requests]
+        counts = [len(arrays[0]) for arrays in every]
+        observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
+        answer = InferenceAnswer(
+            *_act(runner, observations, sum(counts)), _states_of(runner.policy)
+        )
+        return self._send(group, workers, counts, answer)
+
+    def _send(
+        self, group: int, workers: list[int], counts: list[int], answer: InferenceAnswer
+    ) -> None:
+        actions, infos, states = answer
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        for worker, rows in zip(workers, itertools.starmap(slice, bounds), strict=True):
+            own = InferenceAnswer(
+                [array[rows] for array in actions],
+                {key: values[rows] for key, values in infos.items()},
+                states and {key: values[rows] for key, values in states.items()},
+            )
+            self._exchange.send(group, worker, own)
+
+    def _runner_for(self, worker: int, policy_id: object, fields: StepFields) -> PolicyRunner:
+        policy, runner = self._policy_for(worker, policy_id), self._runners.get(policy_id)
+        fits = runner is not None and (
+            runner.fields is fields or runner.fields.columns == fields.columns
+        )
+        if runner is None or runner.policy is not policy or not fits:
+            runner = self._runners[policy_id] = PolicyRunner(policy, fields, 1)
+        return runner
+
+    def _policy_for(self, worker: int, policy_id: object) -> Any:
+        policy = self._pool.sent_under(worker).policy
+        assert policy is not None
+        if policy not in self._in_use:
             self._free_old_copies()
-        agent = state.policy.acting
-        return agent.policies[request.policy_id] if isinstance(agent, PolicyMap) else agent
+        agent = policy.acting
+        return agent.policies[policy_id] if isinstance(agent, PolicyMap) else agent
 
     def _free_old_copies(self) -> None:
         """Earlier states are kept for undoing, and must not each keep a copy of a large model."""
-        states = [self._pool.records[worker].state for worker in self._pool.busy]
-        in_use = {state.policy for state in states if state and state.policy}
+        states = map(self._pool.sent_under, self._pool.busy)
+        in_use = {state.policy for state in states if state.policy}
         for policy in self._in_use - in_use:
             policy.acting = policy.original
         self._in_use = in_use
 
-    def _answer(self, worker: int, requests: Sequence[InferenceRequest]) -> list[InferenceAnswer]:
-        """Answer requests that are all for one policy."""
-        first, policy = requests[0], self._policy_for(worker, requests[0])
-        states = [_replay(policy, request) for request in requests]
-        if first.observations is None:
-            return [InferenceAnswer([], {}, states[0])]
-        runner = self._runners.get((first.policy_id, first.fields))
-        if runner is None or runner.policy is not policy:
-            runner = PolicyRunner(policy, pickle.loads(first.fields), 1)
-            self._runners[first.policy_id, first.fields] = runner
-        every = [request.observations or [] for request in requests]
-        stops = list(itertools.accumulate([len(arrays[0]) for arrays in every]))
-        if stops[-1] > 1 and not _acts_in_batches(policy) and interface.is_stateful(policy):
-            raise TypeError('With inference="parent", a policy with state needs get_actions.')
-        if known := [own for own in states if own is not None]:
-            _load(policy, {key: np.concatenate([own[key] for own in known]) for key in known[0]})
-        log = InfoLog()
-        observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
-        actions = runner.act_on(observations, stops[-1], log, 0)
-        infos, after = log.arrays(stops[-1]), _states_of(policy)
-        return [
-            InferenceAnswer(
-                [array[rows] for array in actions],
-                {key: values[rows] for key, values in infos.items()},
-                after and {key: values[rows] for key, values in after.items()},
-            )
-            for rows in map(slice, [0, *stops], stops)
-        ]
 
-
-def _acts_in_batches(policy: Any) -> bool:
-    return hasattr(policy, "get_actions") or not hasattr(policy, "get_action")
+def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:
+    if n > 1 and not runner.acts_in_batches and interface.is_stateful(runner.policy):
+        raise TypeError('With inference="parent", a policy with state needs get_actions.')
+    log = InfoLog()
+    return runner.act_on(observations, n, log, 0), log.arrays(n)
 
 
 def _acts_for_many(policy: Any) -> bool:
     """Whether one call can serve several workers."""
-    return _acts_in_batches(policy) or not interface.is_stateful(policy)
+    in_batches = hasattr(policy, "get_actions") or not hasattr(policy, "get_action")
+    return in_batches or not interface.is_stateful(policy)
 
 
 def _replay(policy: Any, request: InferenceRequest) -> Infos | None:

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpsampler.data.nest import Array
+from mpsampler.pool.protocol import Quota, Reset
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.quota import Quota, Reset
 
 #: For each worker that can work, its number of envs.
 EnvCounts = Mapping[int, int]
 
 
 class Plan(NamedTuple):
-    """Quotas by worker, and how many steps each active env will take if that can be foreseen."""
+    """Quotas by worker, and how many steps each active env will take if that is known."""
 
     quotas: dict[int, Quota]
     steps_per_env: int | None
@@ -66,12 +66,10 @@ class WholeEpisodePlanner:
     def __init__(self, mean_length: float | None = None, turn: int = 0) -> None:
         self.mean_length = mean_length
         self.turn = turn
-        self._constant_length: int | None = None
 
     def learn(self, lengths: Array) -> None:
         mean = float(lengths.mean())
         self.mean_length = mean if self.mean_length is None else (self.mean_length + mean) / 2
-        self._constant_length = int(mean) if lengths.min() == lengths.max() else None
 
     def plan_steps(
         self,
@@ -98,8 +96,7 @@ class WholeEpisodePlanner:
             worker: Quota("steps", tuple(amount * on for on in flags), num_samples * balanced)
             for worker, flags in self._take_turns(n_envs, active).items()
         }
-        length = None if balanced else self._constant_length
-        return Plan(quotas, length and _ceil_div(amount, length) * length, num_samples)
+        return Plan(quotas, None, num_samples)
 
     def plan_exact(self, n_envs: EnvCounts, n_per_worker: int) -> Plan:
         """Where the episodes do not divide evenly, the envs take turns at the extra ones."""

@@ -40,9 +40,9 @@ def save(collector: Collector) -> dict[str, Any]:
             "params": [(index(change.payload), *change[1:]) for change in own.params],
             "envs": [(index(change.payload), *change[1:]) for change in own.envs],
         }
-        for own in pool.state.workers
+        for own in pool.versions.current.workers
     ]
-    options, policy = pool.settings[1], pool.state.policy
+    options, policy = pool.settings[1], pool.versions.current.policy
     return {
         "format_version": FORMAT_VERSION,
         "factory": index(pool.factory),
@@ -51,10 +51,10 @@ def save(collector: Collector) -> dict[str, Any]:
         "reset_options": options and index(options),
         "parent_policy": policy and index(freeze(policy.original, "the agent")),
         "payloads": [[bytes(frame) for frame in payload.frames()] for payload in payloads],
-        "agent_version": pool.state.version,
+        "agent_version": pool.versions.current.version,
         "total_env_steps": collector.total_env_steps,
         "restarts": pool.restarts,
-        "next_episode_ids": [record.next_episode_id for record in pool.records],
+        "next_episode_ids": pool.next_episode_ids,
         "mean_episode_length": collector.planner.mean_length,
         "filters": collector.filters and tuple(collector.filters),
         "turn": collector.planner.turn,
@@ -94,5 +94,4 @@ def restore_counters(state: dict[str, Any], collector: Collector) -> None:
     collector.set_filters(state["filters"] and Filters(*state["filters"]))
     collector.planner = WholeEpisodePlanner(state["mean_episode_length"], state["turn"])
     collector.pool.restarts = state["restarts"]
-    for record, first in zip(collector.pool.records, state["next_episode_ids"], strict=True):
-        record.next_episode_id = first
+    collector.pool.next_episode_ids = state["next_episode_ids"]

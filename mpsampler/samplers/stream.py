@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any, Generic, Self
 
 from mpsampler.data.multi_agent import BatchT
-from mpsampler.errors import SamplerError
+from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.pool.desired_state import DesiredState
 from mpsampler.samplers.collect import Collection, Collector
 from mpsampler.samplers.gathering import Assignment, Gathering
 from mpsampler.samplers.planning import WholeEpisodePlanner
@@ -134,17 +133,16 @@ class Dispatcher:
         self._gatherings: dict[int, Gathering] = {}
         mean_length = collector.planner.mean_length
         self._planners = {worker: WholeEpisodePlanner(mean_length) for worker in self._idle}
-        self._confirmed: dict[int, DesiredState] = {}
         self._stale = collector.stale
         self._draining = self._stopping = self._ended = False
         self._to_reader, self._to_dispatcher = _Signal(), _Signal()
         self._pool.backend.wait_for(every_worker=False)
         server = collector.server
-        self._poll = server.serving(collector.form, True) if server else self._pool.poll
+        self._poll = server.serving(collector.form, any_order=True) if server else self._pool.poll
         try:
             self._assign(self._idle[0])  # a request that is too large is refused before it starts
         except ValueError as error:
-            collector.fail(error, collector.before)
+            collector.fail(error)
             raise
         collector.stale = collector.everybody
 
@@ -190,7 +188,8 @@ class Dispatcher:
         pool = self._pool
         if self._draining or not self._idle or (self._inline and finished >= 0):
             return
-        if any(self._sent_under(w).policy is not pool.state.policy for w in self._gatherings):
+        policy = pool.versions.current.policy
+        if policy and any(pool.sent_under(w).policy is not policy for w in self._gatherings):
             return  # so that the parent needs only one copy of its policy at a time
         unread = Counter([finished, *(item[0] for item in self.ready.copy())])
         for worker in list(self._idle):
@@ -207,10 +206,9 @@ class Dispatcher:
 
     def _complete(self, worker: int) -> None:
         gathering, pool = self._gatherings.pop(worker), self._pool
-        command = pool.records[worker].command
-        filters = command and command.settings[0]
+        filters = pool.filters_of(worker)
         if worker in pool.available:
-            self._confirm(worker, self._sent_under(worker))
+            pool.confirm(worker)
             self._idle.append(worker)
             self._dispatch(worker)  # first, so that it works while its batch is put together
         if (batch := gathering.batch()) is not None:
@@ -219,30 +217,14 @@ class Dispatcher:
             self.ready.append((worker, Collection(batch, gathering.statistics()), filters))
             self._to_reader.notify()
 
-    def _sent_under(self, worker: int) -> DesiredState:
-        state = self._pool.records[worker].state
-        assert state is not None
-        return state
-
-    def _confirm(self, worker: int, state: DesiredState) -> None:
-        """A state is good once every worker has worked under it, or one has and all are alike."""
-        pool, self._confirmed[worker] = self._pool, state
-        pool.records[worker].failures = 0
-        # Success under an older update does not show that the failing workers are to blame.
-        failing = pool.retiring
-        if failing and all(self._sent_under(other).version <= state.version for other in failing):
-            pool.succeeded([worker])
-        if any(own[:3] != state.workers[worker][:3] for own in state.workers):
-            every = [self._confirmed.get(other, pool.accepted) for other in pool.available]
-            state = min(every, key=lambda own: own.version)
-        pool.accepted = max(state, pool.accepted, key=lambda own: own.version)
-
     # The rest runs on the reader's thread.
 
     def wait(self, until: Callable[[], bool]) -> None:
         """Return once ``until()`` is true, or no more batches will come."""
         while not (self._ended or until()):
             self.run(until) if self._inline else self._to_reader.wait()
+        if self._ended:
+            self._to_reader.notify()  # another thread may be waiting too
 
     def take(self, count: int) -> list[Any]:
         self.filters_used.clear()
@@ -272,10 +254,8 @@ class Dispatcher:
         if self.is_open:
             error, self.error, self.is_open = self.error, None, False
             if error is not None:
-                pool, serial = self._pool, self._pool.failed_update
-                # A bad update that a later one has replaced needs no undoing.
-                in_force = pool.state.has(serial) and not pool.accepted.has(serial)
-                self.collector.fail(error, self.collector.before if in_force else pool.state)
+                if isinstance(error, WorkerError):
+                    self.collector.fail(error)
                 raise error
             if not self._stopping:
                 self.collector.stale = self._stale

@@ -8,7 +8,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from mpsampler.vector.env_driver import EnvDescription
+from mpsampler.data.fields import to_numpy
+from mpsampler.ipc.memory.payload import Payload, freeze
+from mpsampler.vector.driver import EnvDescription
 
 
 def observation_spaces(envs: Sequence[EnvDescription], mode: Any) -> tuple[Space[Any], Space[Any]]:
@@ -35,30 +37,44 @@ def observation_spaces(envs: Sequence[EnvDescription], mode: Any) -> tuple[Space
     raise ValueError(f'observation_mode must be "same", "different" or two spaces, not {mode!r}.')
 
 
-def resets(n: int, seed: Any, options: Any) -> tuple[dict[int, int | None], dict[str, Any] | None]:
-    """The seed of each env that is to be reset, and the options without the mask."""
+def resets(n: int, seed: Any, options: Any) -> tuple[dict[int, int | None], dict[int, Payload]]:
+    """The seed of each env that is to be reset, and its other keywords, without the mask."""
     if seed is None or isinstance(seed, numbers.Integral):
         seed = [None if seed is None else int(seed) + index for index in range(n)]
     if len(seed) != n:
         raise ValueError(f"Got {len(seed)} seeds for {n} envs.")
     seeds = {env: int(own) if isinstance(own, np.integer) else own for env, own in enumerate(seed)}
-    if options is None or "reset_mask" not in options:
-        return seeds, options
-    mask = options["reset_mask"]
-    if not isinstance(mask, np.ndarray) or mask.dtype != bool:
-        raise TypeError(f"reset_mask must be a numpy array of bools, not {mask!r}.")
-    if mask.shape != (n,) or not mask.any():
-        raise ValueError(f"reset_mask must have shape ({n},) and mark an env, but is {mask!r}.")
-    # The caller's dict keeps its mask, which gymnasium's vector wrappers read afterwards.
-    others = {key: value for key, value in options.items() if key != "reset_mask"}
-    return {env: own for env, own in seeds.items() if mask[env]}, others
+    if isinstance(options, list | tuple):
+        if len(options) != n:
+            raise ValueError(f"Got {len(options)} dicts of options for {n} envs.")
+        return seeds, {env: frozen_keywords(options=own) for env, own in enumerate(options)}
+    if options is not None and "reset_mask" in options:
+        mask = options["reset_mask"]
+        if not isinstance(mask, np.ndarray) or mask.dtype != bool:
+            raise TypeError(f"reset_mask must be a numpy array of bools, not {mask!r}.")
+        if mask.shape != (n,) or not mask.any():
+            raise ValueError(f"reset_mask must have shape ({n},) and mark an env, but is {mask!r}.")
+        # The caller's dict keeps its mask, which gymnasium's vector wrappers read afterwards.
+        options = {key: value for key, value in options.items() if key != "reset_mask"}
+        seeds = {env: own for env, own in seeds.items() if mask[env]}
+    return seeds, dict.fromkeys(seeds, frozen_keywords(options=options))
 
 
-def env_ids(n: int, given: Any, unreceived: set[int]) -> list[int]:
+def frozen_keywords(**keywords: Any) -> Payload:
+    return freeze(keywords, "the options")
+
+
+def without_tensors(actions: Any) -> Any:
+    """A row of a tensor would be pickled with the whole tensor's storage."""
+    if type(actions) in (tuple, list):
+        return type(actions)(map(without_tensors, actions))
+    if isinstance(actions, dict):
+        return {key: without_tensors(value) for key, value in actions.items()}
+    return to_numpy(actions)
+
+
+def env_ids(given: Any) -> tuple[int, ...]:
     array = np.asarray(given)
-    envs: list[int] = array.tolist() if array.ndim == 1 and array.dtype.kind in "iu" else [-1]
-    if len(set(envs)) < len(envs) or (envs and (min(envs) < 0 or max(envs) >= n)):
-        raise ValueError(f"env_ids must be different numbers from 0 to {n - 1}, not {given!r}.")
-    if early := sorted(unreceived.intersection(envs)):
-        raise ValueError(f"recv has not returned the envs {early} since they were last started.")
-    return envs
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise ValueError(f"env_id must be a list or an array of integers, not {given!r}.")
+    return tuple(array.tolist())

@@ -1,57 +1,98 @@
 """Envs in a pool's workers, stepped by the caller: what every kind of vector env stands on."""
 
+import copy
+import functools
 import itertools
 import os
-import secrets
-import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from gymnasium.vector import AutoresetMode
+import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from mpsampler.data.arguments import whole_number
-from mpsampler.data.layout import Target
-from mpsampler.data.nest import Array
-from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.group import common_spec
+from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
-from mpsampler.ipc import pickling
-from mpsampler.ipc.mailbox import Mailboxes
 from mpsampler.ipc.memory.payload import Payload, freeze
-from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.process.resources import usable_cpus
-from mpsampler.pool.backends.process import ProcessBackend
+from mpsampler.pool.barrier import Barrier, wait_until
+from mpsampler.pool.call_log import EnvCall
+from mpsampler.pool.exchange import IDLE
 from mpsampler.pool.options import Options
-from mpsampler.pool.pool import LOST
-from mpsampler.pool.protocol import Call
-from mpsampler.vector import env_driver, usual_steps
-from mpsampler.vector.env_driver import ADVANCE, EnvDescription
-from mpsampler.vector.env_pool import close_pool, make_pool
-from mpsampler.vector.shared_arrays import RESET, SharedArrays, shared_layout
-from mpsampler.vector.transition import Results, Shown, Transition
+from mpsampler.vector import env_pool, tables
+from mpsampler.vector.infos import InfoReader
+from mpsampler.vector.tables import ASKED, BUFFER, STATE, Chosen, Columns, Leftovers, Request, State
 
-#: The info keys of an env whose episode was lost: with its worker, or in a call that raised.
-WORKER_RESTARTED, INTERRUPTED = "worker_restarted", "episode_interrupted"
+
+class Results(NamedTuple):
+    """A row for each of some envs. Their infos are in ``EnvWorkers.infos``."""
+
+    observations: Nest
+    rewards: Array
+    terminations: Array
+    truncations: Array
+
+
+class Actions(NamedTuple):
+    """Checked actions: an array with its code for ``Columns.actions``, or a payload by worker."""
+
+    code: int
+    values: Any
+
+
+class _Turn(NamedTuple):
+    """What some of one worker's envs are asked to do."""
+
+    envs: list[int]
+    code: int
+    actions: list[Payload]
+    resets: dict[int, tuple[int | None, Payload]]
+
+
+def _state_table(changes: Mapping[State, State], keep: int) -> Array:
+    """For each byte of an env's state, the one that follows. ``keep`` are the bits that stay."""
+    new = [changes.get(byte & STATE, byte & STATE) | byte & keep for byte in range(2 * ASKED)]  # type: ignore[call-overload]
+    return np.array(new, np.uint8)
+
+
+_AFTER_INTERRUPT = _state_table({State.RUNNING: State.INTERRUPTED}, BUFFER)
+_AFTER_INTERRUPT[:ASKED] = range(ASKED)  # the others have not moved
+_AFTER_RESTART = _state_table(
+    {
+        State.RUNNING: State.RESTARTED,
+        State.INTERRUPTED: State.RESTARTED,
+        State.ENDED: State.ENDED_AND_RESTARTED,
+    },
+    BUFFER | ASKED,
+)
+_BUFFER_OF = bytes(byte & BUFFER for byte in range(256))
+_ASKED = np.uint8(ASKED)
 
 
 class EnvWorkers:
-    """Starts resets and steps of chosen envs, and writes what they return into a ``Transition``.
+    """Starts resets and steps of chosen envs, and takes their results from the exchange.
 
-    An env whose episode is lost is truncated at its next step, with its last observation. That
-    holds for a worker's death, and for any exception that comes inside ``with workers:``.
+    Hold ``lock`` throughout each public call of a vector env, and once its arguments are checked,
+    do its work in ``with workers:``. An env's state changes only as such a block ends well. After
+    any other end, the envs that had been asked to move are truncated at their next step, with their
+    last observation, as are those of a worker that has died.
 
     Attributes:
         descriptions: Each env's spaces, metadata and render mode.
-        ready: The envs whose results have arrived since they were last started, oldest first.
+        everybody: All the envs.
+        ready: The envs whose results have arrived and have not been taken, oldest first.
+        interrupted: Between calls, whether the last one raised.
     """
 
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Any]],
-        autoreset_mode: AutoresetMode,
         n_workers: int | None,
         options: Options,
+        *,
+        same_step: bool,
     ) -> None:
         functions = list(env_fns)
         if not functions or not all(map(callable, functions)):
@@ -59,306 +100,287 @@ class EnvWorkers:
         self.n = n = len(functions)
         count = min(n, usable_cpus() if n_workers is None else whole_number("n_workers", n_workers))
         bounds = [-(-n * worker // count) for worker in range(count + 1)]
-        self.envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
-        self.worker_of = [worker for worker, own in enumerate(self.envs_of) for _ in own]
-        backend = ProcessBackend(options)
-        backend.waiter.spin_seconds = usual_steps.SPIN_SECONDS
-        self.pool = pool = make_pool(backend, functions, self.envs_of, autoreset_mode, options)
-        self._same_step, self._pid = autoreset_mode is AutoresetMode.SAME_STEP, os.getpid()
-        self.close = weakref.finalize(self, close_pool, pool, self._pid)
+        self._envs_of = [range(*pair) for pair in itertools.pairwise(bounds)]
+        worker_of = [worker for worker, own in enumerate(self._envs_of) for _ in own]
+        #: From a tuple of envs to its ``Chosen``. Loops ask for the same ones again and again.
+        self.choose = functools.lru_cache(256)(functools.partial(tables.choose, worker_of))
+        self.everybody = self.choose(tuple(range(n)))
+        self.pool = pool = env_pool.make_pool(
+            functions, self._envs_of, options, same_step=same_step
+        )
+        self.lock, self._exchange = pool.lock, pool.exchange
+        self._finalizer = weakref.finalize(self, pool.close)
         self.ready: list[int] = []
-        #: For each busy worker, its envs' actions and resets, or a job that moves no env.
-        self._running: dict[int, Any] = {}
-        self._applied: dict[int, list[Any]] = {}
-        self._ended: set[int] = set()  # the envs that have not been reset since their last step
-        self.seen_ended: set[int] = set()  # the same, as far as the caller has been told
-        self._lost: dict[int, str] = {}  # by env, the info key that says why
-        self._unseeded: set[int] = set()  # rebuilt, and so liable to repeat their first episodes
-        self._attributes: dict[tuple[int, str], Payload] = {}
-        self._unprepared = set(range(count))  # lacking the shared arrays and the attributes
-        self._usual_work, self._every_env = dict.fromkeys(range(count), _USUAL_STEP), list(range(n))
-        self._in_mailboxes = False  # whether the running step has been asked for only there
-        self._guarded = False
-        #: Until the caller has them: the envs whose results were taken, and the state before that.
-        self._taken: tuple[list[int], set[int], Shown] | None = None
+        self.interrupted = False
+        self._states = np.zeros(n, np.uint8)
+        self._moving: dict[int, list[int]] = {}  # by worker, the envs of its present turn
+        self._resets: dict[int, tuple[int | None, Payload]] = {}  # among those, by env
+        self._queued: dict[int, deque[_Turn]] = {}
+        self._taken: Chosen | None = None
         try:
-            pool.begin()
-            described = pool.run((env_driver.DESCRIBE,))
-            for worker, (_, outline) in described.items():
-                pool.expect(worker, outline)
-            self.descriptions: list[EnvDescription] = [
-                one for own, _ in described.values() for one in own
-            ]
-            spec = _common_spec(self.descriptions)
-            layout = shared_layout(spec)
-            self._segment = Segment.create(layout.size(n)) if layout.shareable else None
-            self.shared = SharedArrays(spec, self._segment, (n, 0, n)) if self._segment else None
-            self.transition = Transition(spec.observation_space, n, self.shared)
-            mailboxes = list(map(self.shared.mailbox, self.envs_of)) if self.shared else []
-            self._mailboxes, self._waiter = Mailboxes(mailboxes), backend.waiter
+            self.descriptions, self._spec = env_pool.describe(pool)
+            table = tables.create_table(self._spec, bounds)
         except BaseException:
             self.close()
             raise
+        pool.exchange.tables = (table,)
+        self._columns = Columns(self._spec, table)
+        self.infos = InfoReader(self._columns)
+
+    def check_usable(self) -> None:
+        if os.getpid() != self.pool.pid:
+            raise SamplerError("The vector env belongs to the process that made it.")
+        self.pool.check_open()
 
     def __enter__(self) -> None:
-        """Put each public call of a vector env in ``with workers:``."""
-        if os.getpid() != self._pid:
-            raise SamplerError("The vector env belongs to the process that made it.")
-        if self._guarded:  # the last call raised
+        if self.pool.closed or os.getpid() != self.pool.pid:
+            self.check_usable()
+        if self.interrupted:
             self.pool.begin()
-            for worker in range(len(self.envs_of)):
-                self._notice_restart(worker)
-            moved = set(self.ready)
-            if self._taken is not None:
-                taken, self.seen_ended, self.transition.shown = self._taken
-                moved.update(taken)
-            for worker, work in self._running.items():
-                if isinstance(work, _Work):
-                    moved.update(work.envs(self.envs_of[worker]))
-            self._lose(moved, INTERRUPTED)
-            self._ended = self._ended - moved | self.seen_ended & moved
-            self._running, self._in_mailboxes = {}, False
-            self.drop_results()
+            self._moving, self._resets, self._queued, self.ready = {}, {}, {}, []
             self._taken = None
-        self._guarded = True
+            self._columns.orders[:] = 0
+            self.infos.forget()
+            self._states[:] = _AFTER_INTERRUPT[self._states]
+        self.interrupted = True
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None:
-            self._guarded, self._taken = False, None
-        else:
+        if kind is not None:
             self.pool.cancel()
-
-    @property
-    def interrupted(self) -> bool:
-        return self._guarded
-
-    def prefer_first_ready(self) -> None:
-        """Spin even with no core to spare, since envs that only wait leave theirs idle."""
-        self.pool.backend.wait_for(every_worker=False)
-        self._waiter.may_spin, self._waiter.gives_way = True, not self._waiter.may_spin
-
-    def is_busy(self, worker: int) -> bool:
-        return worker in self._running
-
-    def reset(self, seeds: Mapping[int, int | None], options: Mapping[int, Any]) -> None:
-        """Start to reset the envs that are the keys of ``seeds``. Their workers must be idle."""
-        frozen = {
-            id(own): freeze(own, "the options") for own in options.values() if own is not None
-        }
-        for worker, envs in enumerate(self.envs_of):
-            if own := [env for env in envs if env in seeds]:
-                resets = {env: (seeds[env], frozen.get(id(options.get(env)))) for env in own}
-                self._start(worker, _Work(None, (), resets))
-
-    def step_all(self, actions: Array | Sequence[Any]) -> None:
-        """Start a step of every env, with an action for each. All workers must be idle."""
-        shared = self.shared
-        unusual = self._lost or self._unseeded or self._unprepared
-        if unusual or not shared or (code := shared.put_actions(actions)) is None:
-            for worker, envs in enumerate(self.envs_of):
-                own = freeze(actions[envs.start : envs.stop], "the actions")
-                self._start(worker, _Work(own, None, {}))
             return
-        orders = bytearray([self.transition.buffer]) * self.n
-        for env in self._ended:
-            orders[env] |= RESET
-        shared.orders[:] = orders
-        self._running = self._usual_work.copy()
-        self._ended = set()
-        self._in_mailboxes = self._mailboxes.ask(ord(code)) and self._waiter.will_spin
-        if not self._in_mailboxes:
-            self._send_usual_step()
+        # No signal handler runs between these lines, since they call nothing.
+        if (taken := self._taken) is not None:
+            self._states[taken.rows] = self._columns.outcomes[taken.rows]
+        self._taken, self.interrupted = None, False
 
-    def _send_usual_step(self) -> None:
-        for worker in self._running:
-            self.pool.send(worker, _STEP_JOB)
+    def ended(self) -> list[int]:
+        """The envs that have not been reset since the caller got their episodes' last steps."""
+        states = self._states & STATE
+        envs: list[int] = np.flatnonzero(
+            (states == State.ENDED) | (states == State.ENDED_AND_RESTARTED)
+        ).tolist()
+        return envs
 
-    def step(self, worker: int, envs: list[int], actions: Any) -> None:
-        """Start a step of some of an idle worker's envs, with actions as ``advance`` takes them."""
-        self._start(worker, _Work(actions, envs, {}))
+    def unreceived(self, chosen: Chosen) -> list[int]:
+        """Those of these envs that have been asked to move, and whose results were not taken."""
+        states = self._states[chosen.rows].tobytes()
+        if max(states, default=0) < ASKED:
+            return []
+        return [env for env, state in zip(chosen.envs, states, strict=True) if state >= ASKED]
 
-    def _start(self, worker: int, work: "_Work") -> None:
-        """Turn what the caller asks for into what the worker can do, and send that."""
-        envs, self._running[worker] = self.envs_of[worker], work
-        stepping, resets = work.stepping, work.resets
-        if self._ended or self._lost or self._unseeded:
-            wanted, resets = envs if stepping is None else stepping, dict(resets)
-            work.truncated = [env for env in wanted if env in self._lost and env not in self._ended]
-            resets.update({env: None for env in wanted if env in self._ended})
-            if self._same_step:
-                resets.update(dict.fromkeys(work.truncated))
-            if work.truncated or stepping is not None:
-                stepping = [env for env in wanted if env not in resets and env not in self._lost]
-            for env in self._unseeded.intersection(resets):
-                seed, options = resets[env] or (None, None)
-                resets[env] = secrets.randbits(31) if seed is None else seed, options
-        work.reset, first = resets.keys(), envs.start
-        rows = stepping and [env - first for env in stepping]
-        by_row = resets and {env - first: given for env, given in resets.items()}
-        self._send(worker, (ADVANCE, self.transition.buffer, work.actions, rows, by_row))
+    def freeze_actions(self, chosen: Chosen, actions: Array | Sequence[Any]) -> Actions:
+        """Before the ``with`` block, so that actions that cannot be sent cost no episode."""
+        if code := self._columns.code_of(actions):
+            return Actions(code, actions)
+        by_env = dict(zip(chosen.envs, actions, strict=True))
+        payloads = {
+            worker: freeze({env: by_env[env] for env in envs}, "the actions")
+            for worker, envs in chosen.by_worker.items()
+        }
+        return Actions(0, payloads)
 
-    def _notice_restart(self, worker: int) -> None:
-        if not self.pool.records[worker].running:
-            self._lose(self.envs_of[worker], WORKER_RESTARTED)
-            self._unseeded.update(self.envs_of[worker])
-            self._unprepared.add(worker)
+    def step(self, chosen: Chosen, actions: Actions) -> None:
+        """Start a step of envs whose last results have been taken, or queue it for busy workers."""
+        (code, values), index, columns = actions, chosen.rows, self._columns
+        self._states[index] = orders = self._states[index] | _ASKED
+        if code:
+            columns.actions(code)[index] = values
+        all_serve = len(self.pool.serving) == len(self._envs_of)
+        if (
+            code
+            and all_serve
+            and not columns.objects
+            and self._moving.keys().isdisjoint(chosen.by_worker)
+        ):
+            columns.orders[index] = orders  # nobody needs a letter, so all start at once
+            self._moving.update(chosen.by_worker)
+            self._exchange.give(0, chosen.by_worker, code)
+            return
+        for worker, envs in chosen.by_worker.items():
+            self._queue(worker, _Turn(list(envs), code, [] if code else [values[worker]], {}))
 
-    def _lose(self, envs: Iterable[int], why: str) -> None:
-        for env in envs:
-            if self._lost.get(env) != WORKER_RESTARTED:
-                self._lost[env] = why
+    def reset(self, seeds: Mapping[int, int | None], keywords: Mapping[int, Payload]) -> None:
+        """Start to reset the envs that are the keys of ``seeds``, dropping all untaken results.
 
-    def _send(self, worker: int, job: tuple[Any, ...]) -> None:
-        target = None
-        if worker in self._unprepared:
-            envs = self.envs_of[worker]
-            if self._segment is not None:
-                target = Target(self._segment, (self.n, envs.start, len(envs)))
-            requests = [request for (env, _), request in self._attributes.items() if env in envs]
-            job = env_driver.RESTORE, requests, job
-        self.pool.send(worker, job, target)
+        Args:
+            keywords: For each of them, a payload of the reset's other keywords.
+        """
+        self._queued.clear()
+        self.finish()
+        self.ready = []
+        self.infos.forget()
+        chosen = self.choose(tuple(seeds))
+        self._columns.outcomes[:], self._columns.layouts[:] = self._states, 0  # for the others
+        self._states[chosen.rows] |= _ASKED
+        for worker, envs in chosen.by_worker.items():
+            self._queue(
+                worker, _Turn(envs, 0, [], {env: (seeds[env], keywords[env]) for env in envs})
+            )
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Wait until all workers are idle. False if ``timeout`` seconds passed first."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        if self._in_mailboxes:
-            self._in_mailboxes = False
-            if (answers := self._mailboxes.answers(self._waiter)) is not None:
-                for worker, answer in enumerate(answers):  # no env is lost in such a step
-                    if answer:
-                        first, result = self.envs_of[worker].start, pickling.load((answer,))
-                        ended = self.transition.record(first, result)
-                        self._ended.update(() if self._same_step else ended)
-                self.ready, self._running = self._every_env.copy(), {}
-                return True
-            self._send_usual_step()
-        while self._running:
-            if deadline is None:
-                self.poll()
-                continue
-            left = deadline - time.monotonic()
-            if not self.poll(min(0.1, max(0.0, left))) and left <= 0:
-                return False
+    def _queue(self, worker: int, turn: _Turn) -> None:
+        if worker not in self._moving:
+            self._start(worker, turn)
+            return
+        queued = self._queued.setdefault(worker, deque())
+        if queued and queued[-1].code == turn.code:
+            queued[-1].envs.extend(turn.envs)
+            queued[-1].actions.extend(turn.actions)
+        else:
+            queued.append(turn)
+
+    def _start(self, worker: int, turn: _Turn) -> None:
+        pool, columns, envs = self.pool, self._columns, turn.envs
+        if worker not in pool.serving:
+            if pool.was_rebuilt(worker):
+                own = slice(self._envs_of[worker].start, self._envs_of[worker].stop)
+                self._states[own] = _AFTER_RESTART[self._states[own]]
+                columns.outcomes[own] = _AFTER_RESTART[
+                    columns.outcomes[own]
+                ]  # if still to be taken
+            pool.serve(worker)
+        columns.orders[envs] = self._states[envs]
+        self._moving[worker] = envs
+        self._resets.update(turn.resets)
+        shown = {
+            env: [
+                columns.observations[field][self._states[env] & BUFFER, env]
+                for field in columns.objects
+            ]
+            for env in (envs if columns.objects else ())
+            if self._states[env] & STATE in (State.INTERRUPTED, State.RESTARTED)
+        }
+        if turn.actions or turn.resets or shown:
+            self._exchange.send(0, worker, Request(turn.actions, turn.resets, shown), turn.code)
+        else:
+            self._exchange.give(0, [worker], turn.code)
+
+    def finish(self, timeout: float | None = None) -> bool:
+        """Wait until every env that was asked to has moved. False if ``timeout`` passed first."""
+        if timeout is not None:
+            return wait_until(lambda: not self._moving, self._poll, timeout)
+        while self._moving:
+            self._poll()
         return True
 
-    def poll(self, *timeout: float) -> bool:
-        """Take the results that arrive next, and redo the work of any worker that was lost."""
-        results = self.pool.poll(*timeout)
-        for worker, result in results:
-            work = self._running.get(worker)
-            if result is LOST:
-                self._notice_restart(worker)
-                if work is _USUAL_STEP:  # the new worker steps no env, so it needs no actions
-                    self._ended |= self.seen_ended.intersection(self.envs_of[worker])
-                    self._start(worker, _Work(None, None, {}))
-                elif type(work) is _Work:
-                    self._start(worker, work)
-                elif work is not None:
-                    self._send(worker, work)
-            else:
-                self.pool.records[worker].failures = 0
-                self._unprepared.discard(worker)
-                if type(work) is _Work:
-                    self._take(worker, work, result)
-                else:
-                    self._applied[worker] = result
-                del self._running[worker]
-        return bool(results)
+    def wait_for(self, count: int, timeout: float | None = None) -> bool:
+        """Wait until that many envs are ready. False if ``timeout`` seconds passed first."""
+        if self._queued:  # a worker that has finished may have more to do
+            self._poll(0)
+        if timeout is not None:
+            return wait_until(lambda: len(self.ready) >= count, self._poll_for_any, timeout)
+        while len(self.ready) < count:
+            self._poll(None, for_any=True)
+        return True
 
-    def _take(self, worker: int, work: "_Work", result: Any) -> None:
-        transition, own = self.transition, self.envs_of[worker]
-        envs = work.envs(own)
-        ended = [] if result is None else transition.record(own.start, result)
-        if self._lost:
-            for env in work.truncated:
-                transition.truncate(env, self._lost[env], is_reset=env in work.reset)
-            ended += work.truncated
-            for env in work.reset:
-                if (why := self._lost.pop(env, None)) and env not in work.resets:
-                    transition.note(env, why)
-            for env in work.truncated:
-                self._lost.pop(env, None)
-        if work.reset:
-            self._ended.difference_update(work.reset)
-            self._unseeded.difference_update(work.reset)
-        if ended and not self._same_step:
-            self._ended.update(ended)
-        self.ready += envs
+    def _poll_for_any(self, timeout: float | None) -> None:
+        self._poll(timeout, for_any=True)
+
+    def _poll(self, timeout: float | None = None, for_any: bool = False) -> None:
+        exchange, moving = self._exchange, self._moving
+        bell = exchange.any_turn if for_any or self._queued else exchange.all_turns[0]
+        for worker, _ in self.pool.poll(timeout, bell):  # a worker that serves replies only if lost
+            if (envs := moving.get(worker)) is not None:
+                resets = {env: self._resets[env] for env in envs if env in self._resets}
+                self._start(worker, _Turn(envs, 0, [], resets))  # no env of its will need an action
+        words, mail = exchange.words[0], exchange.mail[0]
+        for worker in [worker for worker in moving if words[worker] > IDLE]:
+            words[worker], envs = IDLE, moving.pop(worker)
+            self.ready += envs
+            if mail or self._resets or self._queued or self.pool.failures:
+                self._end_turn(worker, envs, mail.pop(worker, None))
+
+    def _end_turn(self, worker: int, envs: list[int], letter: object) -> None:
+        columns = self._columns
+        if isinstance(letter, Leftovers):
+            self.infos.receive(letter)
+            for env, values in letter.observations.items():
+                for field, value in zip(columns.objects, values, strict=True):
+                    columns.observations[field][columns.outcomes[env] & BUFFER, env] = value
+        resets = [self._resets.pop(env) for env in envs if env in self._resets]
+        # Only a real step counts, or an env that crashes in every one would be rebuilt for ever.
+        if (
+            worker in self.pool.failures
+            and not resets
+            and State.RUNNING in self._states[envs] & STATE
+        ):
+            self.pool.succeeded([worker])
+        if queued := self._queued.get(worker):
+            turn = queued.popleft()
+            if not queued:
+                del self._queued[worker]
+            self._start(worker, turn)
+
+    def take_ready(self, count: int) -> tuple[Chosen, Results]:
+        """The envs that have been ready for longest, and their results."""
+        chosen = self.choose(tuple(self.ready[:count]))
+        del self.ready[:count]
+        return chosen, self._take(chosen, copied=True)
 
     def take_all(self, *, copied: bool = True) -> Results:
-        """After ``wait``: a row for every env. Without ``copied`` the observations are views."""
-        self._taken = self.ready, self.seen_ended, self.transition.shown
-        results = self.transition.take_all(self.ready, copied=copied)
-        self.ready, self.seen_ended = [], self._ended.copy()
-        return results
-
-    def take(self, count: int) -> tuple[list[int], Results]:
-        """The envs that have been ready for longest, and a row for each."""
-        envs = self.ready[:count]
-        self._taken = envs, self.seen_ended, self.transition.shown
-        results = self.transition.take(envs)
-        seen = self.seen_ended.difference(envs) | self._ended.intersection(envs)
-        self.ready, self.seen_ended = self.ready[count:], seen
-        return envs, results
-
-    def drop_results(self) -> None:
+        """After ``finish``: a row for every env. Without ``copied``, observations may be views."""
         self.ready = []
-        self.transition.abandon()
+        return self._take(self.everybody, copied=copied)
 
-    def start_applying(self, function: Callable[..., Any], arguments: Mapping[int, Any]) -> None:
-        """Start ``function(env, *arguments[index])`` for those envs. Their workers must be idle."""
-        self._applied = {}
-        for worker, envs in enumerate(self.envs_of):
-            if own := {env: arguments[env] for env in envs if env in arguments}:
-                request = freeze((function, own), "the arguments")
-                self._running[worker] = job = Call(request)
-                self._send(worker, job)
-                self.pool.records[worker].was_called |= function is env_driver.call_or_get
+    def _take(self, chosen: Chosen, *, copied: bool) -> Results:
+        columns, index, self._taken = self._columns, chosen.rows, chosen
+        buffers = columns.outcomes[index].tobytes().translate(_BUFFER_OF)
+        if type(index) is slice and buffers.count(buffers[0]) == len(buffers):
+            arrays = [array[buffers[0], index] for array in columns.observations]
+            arrays = [array.copy() for array in arrays] if copied else arrays
+        else:
+            arrays = [array[list(buffers), chosen.envs] for array in columns.observations]
+        return Results(
+            self._with_objects(arrays) if columns.objects else columns.fields.nest(arrays),
+            columns.rewards[index].copy(),
+            columns.terminations[index].copy(),
+            columns.truncations[index].copy(),
+        )
 
-    def applied(self) -> list[Any]:
-        """After ``wait``: the results of ``start_applying``, in the order of the envs."""
-        return [result for worker in sorted(self._applied) for result in self._applied[worker]]
+    def _with_objects(self, arrays: list[Array]) -> Nest:
+        """gymnasium batches Text, Sequence, Graph and OneOf values in its own way."""
+        space, fields, n = self._spec.observation_space, self._columns.fields, len(arrays[0])
+        rows = copy.deepcopy([fields.row(arrays, row) for row in range(n)])
+        empty: Any = create_empty_array(space, n, np.zeros)
+        return concatenate(space, rows, empty)
 
-    def set_attribute(
+    def freeze_call(
         self,
-        name: str,
-        values: Mapping[int, Any],
-        setter: Callable[[Any, str, Any], None] = env_driver.set_attribute,
-    ) -> None:
-        """Set an attribute of these envs, and again in any that are rebuilt."""
-        self.start_applying(setter, {env: (name, value) for env, value in values.items()})
-        self.wait()
-        for env, value in values.items():
-            self._attributes.pop((env, name), None)  # so that they are set in the same order
-            self._attributes[env, name] = freeze((setter, {env: (name, value)}), "the values")
+        function: Callable[..., Any],
+        arguments: Mapping[int, tuple[Any, ...]],
+        name: str = "",
+        *,
+        reads: bool = False,
+        sets: bool = False,
+    ) -> dict[int, EnvCall]:
+        """``function(env, *arguments[index])`` for some envs, by worker. ``EnvCall`` has the rest.
 
+        Arguments that are one object for all the envs are kept once.
+        """
+        by_worker, what = self.choose(tuple(sorted(arguments))).by_worker, "the arguments"
+        common = None
+        if len(set(map(id, arguments.values()))) == 1:
+            common = freeze((function, dict(arguments)), what, self.pool.segments)
+        return {
+            worker: EnvCall(
+                common or freeze((function, {env: arguments[env] for env in envs}), what),
+                name,
+                reads,
+                frozenset(envs) if sets else None,
+            )
+            for worker, envs in by_worker.items()
+        }
 
-class _Work:
-    """What the caller has asked of one worker's envs, and what became of it.
+    def start_call(self, calls: dict[int, EnvCall]) -> Barrier:
+        """Once the envs have moved. Their results stay ready."""
+        self.finish()
+        return Barrier(self.pool, calls, lambda worker: self.pool.call(worker, calls[worker]))
 
-    Args:
-        stepping: The envs to step; None for all.
-        resets: The seed and the options of each env to reset.
-    """
+    def call(self, calls: dict[int, EnvCall]) -> list[Any]:
+        """A result for each env, in their order. It holds the lock, and is a block of its own."""
+        with self.lock, self:
+            (barrier := self.start_call(calls)).wait()
+        return barrier.values()  # an exception in a call costs no episode
 
-    truncated: Sequence[int] = ()
-    reset: Any = ()
-
-    def __init__(
-        self, actions: Any, stepping: Sequence[int] | None, resets: dict[int, Any]
-    ) -> None:
-        self.actions, self.stepping, self.resets = actions, stepping, resets
-
-    def envs(self, own: range) -> Sequence[int]:
-        return own if self.stepping is None else [*self.stepping, *self.resets]
-
-
-#: A step of all envs with the actions and orders in shared memory, whose message never changes.
-_USUAL_STEP, _STEP_JOB = _Work(None, None, {}), (env_driver.STEP,)
-
-
-def _common_spec(descriptions: Sequence[EnvDescription]) -> EnvSpec:
-    try:
-        return common_spec([EnvSpec(*own[:2]) for own in descriptions], "env")
-    except ValueError as error:
-        raise SamplerError(str(error)) from None  # a RuntimeError, as from gymnasium's own
+    def close(self) -> None:
+        self.pool.close()
+        self._finalizer.detach()

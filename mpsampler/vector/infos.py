@@ -1,141 +1,148 @@
-"""Envs' info dicts on their way from a worker, and in the form that gymnasium gives them."""
+"""Envs' infos, from their records to the forms that vector envs give them in."""
 
-import copy
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.data.fields import DataError, object_array
-from mpsampler.data.infos import IMMUTABLE, TYPE_CODES, column, mask_key
+from mpsampler.data.fields import object_array
+from mpsampler.data.infos import column, mask_key
 from mpsampler.data.nest import Array
+from mpsampler.vector.records import IN_RECORD, Unpacker, id_of
+from mpsampler.vector.tables import Chosen, Columns, Leftovers
 
 Info = dict[Any, Any]
-#: Infos that have the same keys: those, the envs, and for each key the envs' values. Values that
-#: are all numpy numbers of one type are that type's code and their bytes, which pickle quickly.
-InfoGroup = tuple[tuple[Any, ...], list[int], list[list[Any] | tuple[str, bytes]]]
-
-_CODE_OF: dict[type, str] = {np.dtype(code).type: code for code in TYPE_CODES if code != "?"}
 
 
-class InfosByEnv(dict[int, Info]):
-    """Takes the place of a stepper's log of infos, and keeps a copy of each as it is."""
+class _Piece(NamedTuple):
+    """Some rows' values for one key: a list, or an array of values that had the type ``kind``."""
 
-    #: Whether they hold only numbers and text.
-    plain = True
-
-    def add(self, env: int, info: Mapping[Any, Any]) -> None:
-        if type(info) is not dict and not isinstance(info, Mapping):
-            raise DataError(f"info is a {type(info).__name__}, but a dict was expected.")
-        if IMMUTABLE.issuperset(map(type, info.values())):
-            self[env] = dict(info)
-        else:
-            self[env], self.plain = copy.deepcopy(dict(info)), False
-
-    def pack(self) -> list[InfoGroup]:
-        by_keys: dict[tuple[Any, ...], list[int]] = {}
-        for env, info in self.items():
-            by_keys.setdefault(tuple(info), []).append(env)
-        groups: list[InfoGroup] = []
-        for keys, envs in by_keys.items():
-            self.plain = self.plain and IMMUTABLE.issuperset(map(type, keys))
-            rows = zip(*[self[env].values() for env in envs], strict=True)
-            groups.append((keys, envs, list(map(_packed, rows))))
-        return groups
+    rows: Sequence[int] | Array
+    values: list[Any] | Array
+    kind: type = object
 
 
-def _packed(values: Sequence[Any]) -> list[Any] | tuple[str, bytes]:
-    if (code := _CODE_OF.get(type(values[0]))) and len(set(map(type, values))) == 1:
-        return code, b"".join(values)
-    return list(values)
+class InfoReader:
+    """The caller's end of the records. Each env's can be read once for each time that it moves."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._records = columns.records
+        self._layouts = list(columns.layouts.T)  # by slot
+        self._unpackers: dict[int, Unpacker] = {}
+        self._leftovers: dict[tuple[int, int], Info] = {}
+
+    def receive(self, letter: Leftovers) -> None:
+        for layout in letter.layouts:
+            if (layout_id := id_of(layout)) not in self._unpackers:
+                self._unpackers[layout_id] = Unpacker(layout, self._records)
+        self._leftovers.update(letter.values)
+
+    def forget(self) -> None:
+        """Drop what was left over and has not been read."""
+        self._leftovers.clear()
+
+    def dicts(self, envs: Sequence[int], slot: int) -> list[Info]:
+        """Each env's own dict, with its values' own types."""
+        ids, unpackers = self._layouts[slot].data, self._unpackers
+        infos = [unpackers[ids[env]].dict_of(env, slot) if ids[env] else {} for env in envs]
+        if self._leftovers:
+            rest = [self._leftovers.pop((env, slot), {}) for env in envs]
+            return list(map(operator.or_, rest, infos))
+        return infos
+
+    def batched(self, chosen: Chosen, slot: int) -> Info:
+        """As gymnasium gives them: an array for each key, with a mask under ``_key``."""
+        ids, n = self._layouts[slot][chosen.rows], len(chosen.envs)
+        distinct = dict.fromkeys(ids.tolist())
+        pieces: dict[Any, list[_Piece]] = {}
+        for layout_id in distinct:
+            if not layout_id:
+                continue
+            rows: Any = range(n)
+            index = chosen.rows
+            if len(distinct) > 1:
+                rows = (ids == layout_id).nonzero()[0]
+                index = rows + index.start if isinstance(index, slice) else index[rows]
+            for item, values in self._unpackers[layout_id].columns[slot]:
+                pieces.setdefault(item.key, []).append(_Piece(rows, values[index], item.kind))
+        if self._leftovers:
+            rest = {
+                row: self._leftovers.pop((env, slot), {}) for row, env in enumerate(chosen.envs)
+            }
+            _add_dicts(pieces, rest)
+        return _joined(pieces, n) if pieces else {}
 
 
-def _unpacked(values: list[Any] | tuple[str, bytes]) -> list[Any] | Array:
-    return values if isinstance(values, list) else np.frombuffer(values[1], values[0])
+def batch_dicts(infos: Mapping[int, Info], n: int) -> Info:
+    """The same as ``InfoReader.batched``, for dicts by row."""
+    pieces: dict[Any, list[_Piece]] = {}
+    _add_dicts(pieces, infos)
+    return _joined(pieces, n)
 
 
-def as_groups(infos: Mapping[int, Info]) -> list[InfoGroup]:
-    return [(tuple(info), [env], [[v] for v in info.values()]) for env, info in infos.items()]
+def _add_dicts(pieces: dict[Any, list[_Piece]], infos: Mapping[int, Info]) -> None:
+    for row, info in infos.items():
+        for key, value in info.items():
+            if value is not IN_RECORD:
+                pieces.setdefault(key, []).append(_Piece([row], [value]))
 
 
-def by_env(groups: Iterable[InfoGroup]) -> dict[int, Info]:
-    """Each env's own dict, with its values' own types. Envs with an empty one are left out."""
-    infos: dict[int, Info] = {}
-    for keys, envs, columns in groups:
-        for key, values in zip(keys, columns, strict=True):
-            for env, value in zip(envs, _unpacked(values), strict=True):
-                infos.setdefault(env, {})[key] = value
-    return infos
-
-
-def batched(groups: Sequence[InfoGroup], n: int) -> Info:
-    """An array of ``n`` rows for each key, with a mask under ``_key``; dicts stay nested."""
-    if groups and (usual := _batched_numbers(groups, n)) is not None:
-        return usual
-    found: dict[Any, tuple[list[int], list[Any]]] = {}
-    for keys, envs, columns in groups:
-        for key, values in zip(keys, columns, strict=True):
-            rows, pieces = found.setdefault(key, ([], []))
-            rows += envs
-            pieces.append(values)
+def _joined(pieces: dict[Any, list[_Piece]], n: int) -> Info:
     result: Info = {}
-    everywhere = list(range(n))
-    for key, (rows, pieces) in found.items():
-        if (array := _joined_numbers(pieces)) is None:
-            own = dict(zip(rows, (x for piece in pieces for x in _unpacked(piece)), strict=True))
-            result[key] = _spread(key, dict(sorted(own.items())), n)
-        elif rows == everywhere:
-            result[key] = array
+    everywhere = np.frombuffer(b"\1" * n, bool)
+    for key, own in pieces.items():
+        rows, values, _ = own[0]
+        is_numeric = _are_numbers_of_one_form(own)
+        if is_numeric and len(rows) == n:
+            result[key], mask = values.copy(), everywhere.copy()
         else:
-            result[key] = np.zeros(n, array.dtype)
-            result[key][rows] = array
-        if (name := mask_key(key)) not in found:  # an env's own key of that name is worth more
-            result[name] = _mask(rows, n)
+            result[key], mask = (
+                _assigned(own, n) if is_numeric else _spread(own, n),
+                np.zeros(n, bool),
+            )
+            for piece in own:
+                mask[piece.rows] = True
+        if (name := mask_key(key)) not in pieces:  # an env's own key of that name is worth more
+            result[name] = mask
     return result
 
 
-def _batched_numbers(groups: Sequence[InfoGroup], n: int) -> Info | None:
-    """``batched``, if every env has the same keys and each key holds numbers of one type."""
-    keys, rows = groups[0][0], []
-    for own_keys, envs, _ in groups:
-        if own_keys != keys:
-            return None
-        rows += envs
-    if rows != list(range(n)):
-        return None
-    result, everywhere = {}, np.frombuffer(b"\1" * n, bool)
-    for key, *pieces in zip(keys, *[columns for _, _, columns in groups], strict=True):
-        if (array := _joined_numbers(pieces)) is None or (name := mask_key(key)) in keys:
-            return None
-        result[key], result[name] = array, everywhere.copy()
+def _are_numbers_of_one_form(pieces: list[_Piece]) -> bool:
+    first = pieces[0].values
+    for _, values, kind in pieces:
+        # gymnasium keeps numpy's booleans as objects.
+        if isinstance(values, list) or isinstance(first, list) or kind is np.bool_:
+            return False
+        if values is not first and (values.dtype, values.shape[1:]) != (
+            first.dtype,
+            first.shape[1:],
+        ):
+            return False
+    return True
+
+
+def _assigned(pieces: list[_Piece], n: int) -> Array:
+    first = np.asarray(pieces[0].values)
+    result = np.zeros((n, *first.shape[1:]), first.dtype)
+    for rows, values, _ in pieces:
+        result[rows] = values
     return result
 
 
-def _mask(rows: list[int], n: int) -> Array:
-    flags = bytearray(n)
-    for row in rows:
-        flags[row] = True
-    return np.frombuffer(flags, bool)
-
-
-def _joined_numbers(pieces: list[Any]) -> Array | None:
-    """One array of several groups' values, if they are all packed numbers of one type."""
-    code, data = pieces[0][0], bytearray()
-    for piece in pieces:
-        if type(piece) is list or piece[0] != code:
-            return None
-        data += piece[1]
-    return np.frombuffer(data, code)
-
-
-def _spread(key: Any, values: dict[int, Any], n: int) -> Array | Info:
+def _spread(pieces: list[_Piece], n: int) -> Array | Info:
     """gymnasium gives a key the type of its first value. So does this, unless that would round."""
-    every = list(values.values())
+    by_row: dict[int, Any] = {}
+    for rows, values, kind in pieces:
+        convert = np.array if kind is np.ndarray else kind
+        own = values if isinstance(values, list) else map(convert, values)
+        by_row.update(zip(map(int, rows), own, strict=True))
+    by_row = dict(sorted(by_row.items()))
+    every = list(by_row.values())
     first, array = every[0], None
-    if key != "final_obs" and all(isinstance(value, dict) for value in every):
-        return batched(as_groups(values), n)
-    numeric = type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)
-    if key != "final_obs" and numeric:
+    if all(isinstance(value, dict) for value in every):
+        return batch_dicts(by_row, n)
+    if type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray):
         array = np.stack(every) if _are_alike(every) else column(every)
         wanted = np.asarray(first).dtype
         if array.dtype != wanted and array.shape[1:] == np.shape(first):
@@ -144,7 +151,7 @@ def _spread(key: Any, values: dict[int, Any], n: int) -> Array | Info:
         array = object_array(every)
     shape = (n, *array.shape[1:])
     result = np.empty(shape, object) if array.dtype.hasobject else np.zeros(shape, array.dtype)
-    result[list(values)] = array
+    result[list(by_row)] = array
     return result
 
 

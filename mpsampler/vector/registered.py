@@ -18,10 +18,10 @@ def make_vec(
     id: str | gymnasium.envs.registration.EnvSpec,
     num_envs: int = 1,
     vectorization_mode: gymnasium.VectorizeMode | str | None = None,
+    vector_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] | None = (),
     *,
     n_workers: int | None = None,
-    wrappers: Sequence[Callable[[Any], Any]] | None = (),
-    vector_kwargs: Mapping[str, Any] | None = None,
     **env_kwargs: Any,
 ) -> MultiprocessingVectorEnv:
     """Like ``gymnasium.make_vec`` in its "sync" mode, for a ``MultiprocessingVectorEnv``.

@@ -1,8 +1,8 @@
 """A gymnasium vector env with several envs in each worker process."""
 
-import copy
+import functools
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import gymnasium
@@ -12,18 +12,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
-from mpsampler.data.fields import duplicate
 from mpsampler.data.nest import Array
-from mpsampler.ipc.process.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
-from mpsampler.vector import arguments, env_driver, infos
-from mpsampler.vector.action_queue import ActionQueue
-from mpsampler.vector.env_workers import EnvWorkers
-from mpsampler.vector.transition import Results
+from mpsampler.vector import arguments, proxies, tables
+from mpsampler.vector.env_workers import Actions, EnvWorkers, Results
+from mpsampler.vector.tables import Chosen
 
 T = TypeVar("T")
 Step = tuple[Any, Array, Array, Array, dict[str, Any]]
+Seeds = int | Sequence[int | None] | None
+ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
@@ -32,7 +33,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     It has the arguments and methods of ``AsyncVectorEnv``. A worker that dies or hangs is rebuilt:
     its envs are truncated at that step, with their last observation, a reward of 0 and
     ``info["worker_restarted"]``. If a step raises or is interrupted, the next one truncates the
-    envs that it may have moved in the same way, with ``info["episode_interrupted"]``.
+    envs that it may have moved in the same way, with ``info["episode_interrupted"]``. A call from
+    a second thread waits for the one that is running.
 
     Args:
         env_fns: A function that builds each env.
@@ -54,7 +56,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         threads_per_worker: The thread limit for torch and BLAS in each worker.
         start_method: "exec" starts fresh interpreters. "fork" copies this process, and so can
             pass on objects that cannot be pickled.
-        close_timeout: Seconds that a worker has to close its envs before it is killed.
+        close_timeout: Seconds that each env has to close before its worker is killed.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         check_finite: bool = False,
         threads_per_worker: int = 1,
         start_method: Literal["exec", "fork"] = "exec",
-        close_timeout: float = GRACE_SECONDS,
+        close_timeout: float = CLOSE_SECONDS,
     ) -> None:
         super().__init__()
         if worker is not None:
@@ -104,11 +106,11 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._never_resets = self.autoreset_mode is AutoresetMode.DISABLED
-        self._workers = EnvWorkers(self.env_fns, self.autoreset_mode, n_workers, options)
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._workers = EnvWorkers(self.env_fns, n_workers, options, same_step=self._same_step)
         #: The method whose second half is due, or "recv" while envs are stepped one by one.
         self._waiting: str | None = None
-        self._queue = ActionQueue(self._workers)
-        self._unreceived: set[int] = set()
+        self._unreceived = 0
         self._was_reset = False
         try:
             descriptions = self._workers.descriptions
@@ -119,171 +121,220 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self.observation_space, self.single_observation_space = spaces
         self.single_action_space = descriptions[0].action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
-        self._actions_shape = self.action_space.shape
+        self._has_array_actions = self.action_space.shape is not None
         self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = descriptions[0].render_mode
 
     def reset(
-        self,
-        *,
-        seed: int | Sequence[int | None] | None = None,
-        options: dict[str, Any] | None = None,
+        self, *, seed: Seeds = None, options: ResetOptions = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those marked in ``options["reset_mask"]``.
 
         Args:
             seed: A seed or None for each env, or one number to which each adds its index.
+            options: One dict for all the envs, or a list with one for each.
         """
-        seeds, every_options = self._check_reset(seed, options)
-        with self._workers:
-            self._workers.reset(seeds, every_options)
-            self._workers.wait()
-            return self._take_reset()
+        with self._workers.lock:
+            self.reset_async(seed, options)
+            return self.reset_wait()
 
-    def reset_async(
-        self,
-        seed: int | Sequence[int | None] | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> None:
+    def reset_async(self, seed: Seeds = None, options: ResetOptions = None) -> None:
         """The first half of ``reset``."""
-        seeds, every_options = self._check_reset(seed, options)
-        with self._workers:
-            self._workers.reset(seeds, every_options)
-            self._waiting = "reset"
+        self._start_reset(seed, options, "reset")
+
+    def _start_reset(self, seed: Seeds, options: ResetOptions, second_half: str) -> None:
+        seeds, keywords = arguments.resets(self.num_envs, seed, options)
+        with self._workers.lock:
+            self._check_idle("reset", while_receiving=len(seeds) == self.num_envs)
+            if len(seeds) < self.num_envs and not self._was_reset:
+                raise error.ResetNeeded("Reset all the envs once, before resetting some.")
+            with self._workers:
+                self._workers.reset(seeds, keywords)
+                self._was_reset &= "recv" not in (self._waiting, second_half)
+                self._waiting, self._unreceived = second_half, self.num_envs
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The second half of ``reset``. After a ``multiprocessing.TimeoutError``, call it again."""
-        return self._wait("reset", timeout, self._take_reset)
-
-    def _check_reset(self, seed: Any, options: Any) -> tuple[dict[int, int | None], dict[int, Any]]:
-        seeds, options = arguments.resets(self.num_envs, seed, options)
-        self._check_state()
-        if len(seeds) < self.num_envs and not self._was_reset:
-            raise error.ResetNeeded("Reset all the envs once, before resetting some.")
-        if len(seeds) == self.num_envs and self._waiting == "recv":
-            with self._workers:
-                self._queue.clear()
-                self._workers.wait()
-                self._workers.drop_results()
-                self._workers.pool.backend.wait_for(every_worker=True)
-                self._waiting, self._was_reset = None, False
-        self._check_idle("reset")
-        return seeds, dict.fromkeys(seeds, options)
+        return self._wait("reset", self._workers.finish, timeout, self._take_reset)
 
     def _take_reset(self) -> tuple[Any, dict[str, Any]]:
-        observations, _, _, _, info = self._take_step()
+        workers = self._workers
+        observations = workers.take_all(copied=self.copy).observations
         self._was_reset = True
-        return observations, info
+        return observations, workers.infos.batched(workers.everybody, tables.INFO)
 
-    def step(self, actions: Any) -> Step:
-        """Step every env. Each gets its action as it is given, in the same dtype."""
-        workers, each = self._workers, self._check_step(actions)
-        with workers:
-            workers.step_all(each)
-            workers.wait()
-            return _as_step(workers.take_all(copied=self.copy))
+    def step(self, actions: Any, env_id: Sequence[int] | Array | None = None) -> Step:
+        """Step every env. Each gets its action as it is given, in the same dtype.
+
+        Args:
+            env_id: As in EnvPool, this makes it ``send`` and then ``recv``.
+        """
+        workers = self._workers
+        with workers.lock:
+            if env_id is not None:
+                self.send(actions, env_id)
+                return self.recv()
+            checked = self._check_step(actions)
+            with workers:
+                workers.step(workers.everybody, checked)
+                workers.finish()
+                return self._take_step()
 
     def step_async(self, actions: Any) -> None:
         """The first half of ``step``, after which the caller is free until ``step_wait``."""
-        each = self._check_step(actions)
-        with self._workers:
-            self._workers.step_all(each)
-            self._waiting = "step"
+        workers = self._workers
+        with workers.lock:
+            checked = self._check_step(actions)
+            with workers:
+                workers.step(workers.everybody, checked)
+                self._waiting = "step"
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """The second half of ``step``. After a ``multiprocessing.TimeoutError``, call it again."""
-        return self._wait("step", timeout, self._take_step)
+        return self._wait("step", self._workers.finish, timeout, self._take_step)
 
-    def _check_step(self, actions: Any) -> Array | Sequence[Any]:
+    def _check_step(self, actions: Any) -> Actions:
         if self._waiting or self.closed:
             self._check_idle("step")
         if not self._was_reset:
             raise error.ResetNeeded("Call reset before step.")
-        if self._never_resets and (ended := self._workers.seen_ended):
+        if self._never_resets and (ended := self._workers.ended()):
             raise AssertionError(  # as gymnasium's own vector envs do
-                f"The episodes of envs {sorted(ended)} have ended, and autoreset is disabled. "
+                f"The episodes of envs {ended} have ended, and autoreset is disabled. "
                 'Reset them first, with options={"reset_mask": mask}.'
             )
-        if type(actions) is np.ndarray and actions.shape == self._actions_shape:
-            return actions
-        return self._each_action(actions, self.num_envs)
+        return self._check_actions(self._workers.everybody, actions)
+
+    def _check_actions(self, chosen: Chosen, actions: Any) -> Actions:
+        if type(actions) is not np.ndarray:
+            actions = arguments.without_tensors(actions)
+        if not (self._has_array_actions and type(actions) is np.ndarray and actions.ndim):
+            actions = list(iterate(self.action_space, actions))
+        if len(actions) != len(chosen.envs):
+            raise ValueError(f"Got {len(actions)} actions for {len(chosen.envs)} envs.")
+        return self._workers.freeze_actions(chosen, actions)
 
     def _take_step(self) -> Step:
-        return _as_step(self._workers.take_all(copied=self.copy))
+        return self._as_step(self._workers.everybody, self._workers.take_all(copied=self.copy))
 
-    def _wait(self, name: str, timeout: float | None, take: Callable[[], T]) -> T:
-        self._check_waiting(name)
-        with self._workers:
-            if self._workers.wait(timeout):
-                self._waiting = None
-                return take()
+    def _as_step(self, chosen: Chosen, results: Results) -> Step:
+        reader = self._workers.infos
+        info = reader.batched(chosen, tables.INFO)
+        if self._same_step and (ended := results.terminations | results.truncations).any():
+            finals, rows = np.empty(len(ended), object), ended.nonzero()[0].tolist()
+            records = reader.dicts([chosen.envs[row] for row in rows], tables.FINAL_OBSERVATION)
+            for row, record in zip(rows, records, strict=True):
+                finals[row] = record["observation"]
+            info |= {"final_obs": finals, "_final_obs": ended, "_final_info": ended.copy()}
+            info["final_info"] = reader.batched(chosen, tables.FINAL_INFO)
+        return *results, info
+
+    def _wait(
+        self,
+        name: str,
+        wait: Callable[[float | None], bool],
+        timeout: float | None,
+        take: Callable[[], T],
+    ) -> T:
+        with self._workers.lock:
+            self._check_waiting(name)
+            with self._workers:
+                if wait(timeout):
+                    self._waiting = None
+                    return take()
         raise multiprocessing.TimeoutError(f"{name}_wait has timed out after {timeout} s.")
 
-    def async_reset(
-        self,
-        seed: int | Sequence[int | None] | None = None,
-        options: dict[str, Any] | None = None,
-    ) -> None:
+    def async_reset(self, seed: Seeds = None, options: ResetOptions = None) -> None:
         """Start to reset every env, for use with ``recv`` and ``send``. ``reset`` ends that use."""
-        if self._never_resets or "reset_mask" in (options or ()):
+        if self._never_resets or (isinstance(options, Mapping) and "reset_mask" in options):
             raise ValueError("recv and send need envs that reset themselves, and no reset_mask.")
-        self.reset_async(seed, options)
-        self._waiting, self._unreceived = "recv", set(range(self.num_envs))
-        if self.batch_size < self.num_envs:
-            self._workers.prefer_first_ready()
+        self._start_reset(seed, options, "recv")
 
-    def recv(self) -> Step:
-        """The results of the first ``batch_size`` envs to be ready, named in ``info["env_id"]``."""
+    def recv(self, timeout: float | None = None) -> Step:
+        """The results of the first ``batch_size`` envs to be ready, named in ``info["env_id"]``.
+
+        After a ``multiprocessing.TimeoutError``, call it again.
+        """
         workers, count = self._workers, self.batch_size
-        self._check_waiting("recv")
-        if len(self._unreceived) < count:
-            raise error.NoAsyncCallError(
-                f"recv needs {count} envs, but only {len(self._unreceived)} have been started.",
-                "recv",
-            )
-        with workers:
-            self._queue.wait_for(count)
-            envs, results = workers.take(count)
-            self._unreceived.difference_update(envs)
-            step = _as_step(results)
-            step[4].update(env_id=np.array(envs, np.int32), _env_id=np.array([True] * count))
-            return step
+        with workers.lock:
+            self._check_waiting("recv")
+            if self._unreceived < count:
+                message = f"recv needs {count} envs, but only {self._unreceived} have been started."
+                raise error.NoAsyncCallError(message, "recv")
+            with workers:
+                if workers.wait_for(count, timeout):
+                    chosen, results = workers.take_ready(count)
+                    self._unreceived -= count
+                    step = self._as_step(chosen, results)
+                    step[4]["env_id"] = np.array(chosen.envs, np.int32)
+                    step[4]["_env_id"] = np.frombuffer(bytearray(b"\1" * count), bool)
+                    return step
+        raise multiprocessing.TimeoutError(f"recv has timed out after {timeout} s.")
 
-    def send(self, actions: Any, env_ids: Sequence[int] | Array) -> None:
-        """Start a step of envs that ``recv`` has returned, with an action for each."""
-        self._check_waiting("recv")
-        envs = arguments.env_ids(self.num_envs, env_ids, self._unreceived)
-        each = self._each_action(actions, len(envs))
-        each = duplicate(each) if isinstance(each, np.ndarray) else copy.deepcopy(each)
-        with self._workers:
-            self._unreceived.update(envs)
-            self._queue.add(envs, each)
+    def send(
+        self,
+        actions: Any,
+        env_id: Sequence[int] | Array | None = None,
+        *,
+        env_ids: Sequence[int] | Array | None = None,
+    ) -> None:
+        """Start a step of envs that ``recv`` has returned, with an action for each.
+
+        Args:
+            env_id: Which envs; by default all. ``env_ids`` is another name for it.
+        """
+        workers, given = self._workers, env_ids if env_id is None else env_id
+        with workers.lock:
+            self._check_waiting("recv")
+            chosen = (
+                workers.everybody if given is None else workers.choose(arguments.env_ids(given))
+            )
+            if early := workers.unreceived(chosen):
+                raise ValueError(f"recv has not returned the envs {early} since they were started.")
+            checked = self._check_actions(chosen, actions)
+            with workers:
+                self._unreceived += len(chosen.envs)
+                workers.step(chosen, checked)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method, or read an attribute, of every env. A rebuilt worker repeats no call."""
-        every = self._check_call(name, args, kwargs, while_receiving=True)
-        with self._workers:
-            self._queue.finish()
-            self._workers.start_applying(env_driver.call_or_get, every)
-            self._workers.wait()
-        return _checked(self._workers.applied())
+        """Call a method, or read an attribute, of every env.
+
+        A call that changes an env is made again in the env that replaces it after a failure.
+        """
+        return self._call(self._freeze_call(name, [(name, args, kwargs)] * self.num_envs))
+
+    def call_each(self, name: str, args_list: Sequence[Any]) -> tuple[Any, ...]:
+        """Call a method of every env with its own arguments: a tuple of them, or else one."""
+        if len(args_list) != self.num_envs:
+            raise ValueError(
+                f"Got {len(args_list)} arguments of {name!r} for {self.num_envs} envs."
+            )
+        every: list[tuple[Any, ...]] = [
+            (name, own if isinstance(own, tuple) else (own,), {}) for own in args_list
+        ]
+        return self._call(self._freeze_call(name, every))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """The first half of ``call``."""
-        every = self._check_call(name, args, kwargs, while_receiving=False)
-        with self._workers:
-            self._workers.start_applying(env_driver.call_or_get, every)
-            self._waiting = "call"
+        calls = self._freeze_call(name, [(name, args, kwargs)] * self.num_envs)
+        with self._workers.lock:
+            self._check_idle("call")
+            with self._workers:
+                self._barrier, self._waiting = self._workers.start_call(calls), "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The second half of ``call``. After a ``multiprocessing.TimeoutError``, call it again."""
-        return _checked(self._wait("call", timeout, self._workers.applied))
+        wait = lambda seconds: self._barrier.wait(seconds)  # noqa: E731  # there may be none yet
+        return tuple(self._wait("call", wait, timeout, lambda: self._barrier).values())
 
-    def _check_call(self, name: str, *arguments: Any, while_receiving: bool) -> dict[int, Any]:
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"Use the vector env's own {name}, which keeps track of its envs.")
-        self._check_idle("call", while_receiving=while_receiving)
-        return dict.fromkeys(range(self.num_envs), (name, *arguments))
+    def _freeze_call(self, name: str, every: Sequence[tuple[Any, ...]]) -> dict[int, EnvCall]:
+        _check_name(name)
+        return self._workers.freeze_call(proxies.call_or_get, dict(enumerate(every)), name)
+
+    def _call(self, calls: dict[int, EnvCall]) -> tuple[Any, ...]:
+        with self._workers.lock:
+            self._check_idle("call", while_receiving=True)
+            return tuple(self._workers.call(calls))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of every env."""
@@ -295,14 +346,24 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         Args:
             values: A list or tuple with a value for each env, or one value for all.
         """
-        if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
-        self._check_idle("set_attr", while_receiving=True)
-        with self._workers:
-            self._queue.finish()
-            self._workers.set_attribute(name, dict(enumerate(values)))
+        every = dict.fromkeys(range(self.num_envs), (name, values))
+        if isinstance(values, list | tuple):
+            if len(values) != self.num_envs:
+                raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
+            every = {env: (name, value) for env, value in enumerate(values)}
+        self._call(self._workers.freeze_call(proxies.set_attribute, every, name, sets=True))
+
+    @property
+    def envs(self) -> list[proxies.EnvProxy]:
+        """Stand-ins for the envs, which read, set and call their attributes in the workers."""
+        runs = (functools.partial(self._run_on_env, env) for env in range(self.num_envs))
+        return list(map(proxies.EnvProxy, runs))
+
+    def _run_on_env(
+        self, env: int, function: Callable[[Any], Any], *, name: str, reads: bool
+    ) -> Any:
+        _check_name(name)
+        return self._call(self._workers.freeze_call(function, {env: ()}, name, reads=reads))[0]
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -329,7 +390,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         return self._workers.pool.pids
 
     def close_extras(self, **kwargs: Any) -> None:
-        """Close the envs and end the workers. It takes about ``close_timeout`` at most."""
+        """Close the envs and end the workers. It works from any thread."""
         if hasattr(self, "_workers"):
             self._workers.close()
 
@@ -339,19 +400,11 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _each_action(self, actions: Any, count: int) -> Array | Sequence[Any]:
-        plain = type(actions) is np.ndarray and self.action_space.shape is not None
-        each = actions if plain and actions.ndim else list(iterate(self.action_space, actions))
-        if len(each) != count:
-            raise ValueError(f"Got {len(each)} actions for {count} envs.")
-        return each
-
     def _check_state(self) -> None:
         if self.closed:
             raise error.ClosedEnvironmentError("The vector env is closed.")
         if self._workers.interrupted:  # whatever was under way has been given up
             self._waiting = None
-            self._queue.clear()
 
     def _check_idle(self, name: str, *, while_receiving: bool = False) -> None:
         self._check_state()
@@ -366,20 +419,6 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise error.NoAsyncCallError(f"Call {first} first.", name)
 
 
-def _checked(results: list[Any]) -> tuple[Any, ...]:
-    for env, result in enumerate(results):
-        if isinstance(result, env_driver.MissingAttribute):
-            raise AttributeError(f"env {env}: {result.message}")
-    return tuple(results)
-
-
-def _as_step(results: Results) -> Step:
-    observations, rewards, terminations, truncations, groups, finals = results
-    if finals:
-        keys = "final_obs", "final_info"
-        groups = [
-            (keys, list(finals), list(map(list, zip(*finals.values(), strict=True)))),
-            *groups,
-        ]
-    info = infos.batched(groups, len(rewards)) if groups else {}
-    return observations, rewards, terminations, truncations, info
+def _check_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"Use the vector env's own {name}, which keeps track of its envs.")

@@ -9,9 +9,9 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.policies.interface import check_agent, is_parameters
 from mpsampler.pool.context import WorkerContext
-from mpsampler.workers.env_runner import EnvRunner
+from mpsampler.pool.protocol import Quota
+from mpsampler.workers.driver import BuiltinDriver
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
-from mpsampler.workers.quota import Quota
 from mpsampler.workers.stepper import Stepper
 from mpsampler.workers.worker import Worker
 
@@ -44,45 +44,43 @@ class SteppingWorker(Worker):
         super().__init__(seed=seed, max_episode_length=limit, worker_number=worker_number)
         recording = Recording(bool(record_frames), record_state)
         n_envs, context = optional_limit("n_envs", n_envs), WorkerContext(worker_number)
-        self._env_runner = EnvRunner(seed, n_envs, limit, recording, context)
+        self._driver = BuiltinDriver(self, seed, n_envs, limit, recording, context)
 
     def _reconfigure(
         self, *, seed: int, max_episode_length: int | None, recording: Recording
     ) -> None:
         """Close the env, and take these settings for the next one. The agent stays."""
-        old = self._env_runner
-        old.close()
-        new = self._env_runner = EnvRunner(seed, None, max_episode_length, recording, old.context)
-        new.agent, new.direct = old.agent, old.direct
+        self._driver.close_envs()
+        self._driver.configure(seed, None, max_episode_length, recording)
 
     @property
     def agent(self) -> Any:
         """The current policy."""
-        return self._env_runner.agent
+        return self._driver.agent
 
     @agent.setter
     def agent(self, agent: Any) -> None:
-        self._env_runner.replace_agent(agent)
+        self._driver.replace_agent(agent)
 
     @property
     def envs(self) -> tuple[Any, ...]:
         """The worker's envs, or its one vector env."""
-        return tuple(self._env_runner.builder.envs)
+        return tuple(self._driver.builder.envs)
 
     @property
     def env(self) -> Any:
         """The first of ``envs``. Assigning to it does not close the env that it replaces."""
-        return next(iter(self._env_runner.builder.envs), None)
+        return next(iter(self._driver.builder.envs), None)
 
     @env.setter
     def env(self, env: Any) -> None:
-        others = [None] * (len(self._env_runner.builder.envs) - 1)
-        self._env_runner.update_envs([_Swap(env), *others] if others else _Swap(env))
+        others = [None] * (len(self._driver.builder.envs) - 1)
+        self._driver.take_envs([_Swap(env), *others] if others else _Swap(env))
 
     def update_agent(self, agent_update: Any) -> None:
         """Take parameters (a dict, tuple or array) or a new policy. None changes nothing."""
         if is_parameters(agent_update):
-            self._env_runner.set_parameters(agent_update)
+            self._driver.set_parameters(agent_update)
         elif agent_update is not None:
             check_agent(agent_update)
             self.agent = agent_update
@@ -93,11 +91,11 @@ class SteppingWorker(Worker):
         Running episodes are abandoned, except by a ``SetAttrUpdate``. None changes nothing.
         """
         if env_update is not None:
-            self._env_runner.update_envs(env_update)
+            self._driver.take_envs(env_update)
 
     def start_episode(self) -> None:
         """Begin a rollout, and reset the envs that need it."""
-        self._env_runner.begin(self._env_runner.quota or self._own_quota())
+        self._driver.begin(self._driver.quota or self._own_quota())
         self._own_stepper().reset_due_envs()
 
     def step_episode(self) -> bool:
@@ -108,7 +106,7 @@ class SteppingWorker(Worker):
 
     def collect_episode(self) -> Any:
         """The steps since ``start_episode``, as an ``EpisodeBatch`` or a ``MultiAgentBatch``."""
-        batch = self._env_runner.collected = self._own_stepper().collect()
+        batch = self._driver.collected = self._own_stepper().collect()
         return batch
 
     def rollout(self) -> Any:
@@ -120,24 +118,15 @@ class SteppingWorker(Worker):
 
     def shutdown(self) -> None:
         """Close the envs."""
-        self._env_runner.close()
+        self._driver.close_envs()
 
     def _own_stepper(self) -> Stepper | MultiAgentStepper:
-        stepper = self._env_runner.stepper
+        stepper = self._driver.stepper
         assert isinstance(stepper, Stepper | MultiAgentStepper)  # only a sampler drives others
         return stepper
 
-    def _fragment_multiple(self) -> int:
-        """0 for whole episodes. A turn-based game has no moment when every step is complete."""
-        envs = self._env_runner.stepper.envs
-        return (
-            0
-            if isinstance(envs, PettingZooEnvs) and envs.turn_based
-            else self.timesteps_per_call or 0
-        )
-
     def _own_quota(self) -> Quota:
-        n, multiple = self._env_runner.stepper.envs.n, self._fragment_multiple()
+        n, multiple = self._driver.stepper.envs.n, self._driver.fragment_multiple()
         return Quota("fragment", (multiple,) * n) if multiple else Quota("episodes", (1,) * n)
 
 
@@ -202,5 +191,5 @@ class MultiAgentWorker(SteppingWorker):
 
     def update_env(self, env_update: Any) -> None:
         super().update_env(env_update)
-        if env_update is not None and not isinstance(self._env_runner.stepper.envs, PettingZooEnvs):
+        if env_update is not None and not isinstance(self._driver.stepper.envs, PettingZooEnvs):
             raise TypeError(f"MultiAgentWorker needs a PettingZoo env, not {self.env}.")

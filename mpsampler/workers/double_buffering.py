@@ -4,15 +4,19 @@ import numpy as np
 
 from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch, join_infos
+from mpsampler.policies.remote import InferenceRequest
 from mpsampler.policies.runner import PolicyRunner
-from mpsampler.workers.quota import Quota
+from mpsampler.pool.exchange import GROUPS
+from mpsampler.pool.protocol import Quota
+from mpsampler.workers.inference import InferenceClient
 from mpsampler.workers.stepper import Stepper
 
 
 class DoubleBufferedStepper:
     """Drives two steppers over the same envs in turn, and gives what one stepper would have."""
 
-    def __init__(self, first: Stepper, second: Stepper) -> None:
+    def __init__(self, first: Stepper, second: Stepper, client: InferenceClient) -> None:
+        self._client = client
         self.envs, self.spec, self.fields = first.envs, first.spec, first.fields
         self.layout, self.last_layout = first.layout, first.last_layout
         self._halves = first, second
@@ -25,7 +29,7 @@ class DoubleBufferedStepper:
 
     def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
         self._runner = runner
-        self._working: list[Stepper] = []
+        self._working: list[Stepper] = []  # a half's place here is its group in the exchange
         rows = [row for row, amount in enumerate(quota.amounts) if amount]
         middle, start = (len(rows) + 1) // 2, 0
         for half, own in zip(self._halves, (rows[:middle], rows[middle:]), strict=True):
@@ -40,19 +44,27 @@ class DoubleBufferedStepper:
             start = stop
 
     def run(self) -> None:
-        waiting = {half: self._ask(half) for half in self._working}
+        client, waiting = self._client, dict(enumerate(self._working))
+        for group in GROUPS:
+            if group in waiting:
+                self._ask(group, waiting[group])
+            else:
+                client.leave(group)
         while waiting:
-            for self._current in list(waiting):
-                half = self._current
-                half.advance(half.act(waiting.pop(half)))
-                if not half.finished:
-                    waiting[half] = self._ask(half)
+            for group, half in list(waiting.items()):
+                self._current = half
+                half.advance(half.take_answer(client, group))
+                if half.finished:
+                    client.leave(group)
+                    del waiting[group]
+                else:
+                    self._ask(group, half)
 
-    def _ask(self, half: Stepper) -> list[Array]:
+    def _ask(self, group: int, half: Stepper) -> None:
         self._current = half
-        observations = half.observe()
-        self._runner.ask_ahead(observations, half.active)
-        return observations
+        observations, active = half.observe(), half.active
+        own = observations if active is None else [array[active] for array in observations]
+        self._client.ask(InferenceRequest(None, self.fields, None, (), own), group)
 
     def finish(self) -> WorkerBatch:
         batches = [half.finish() for half in self._working]
@@ -66,10 +78,10 @@ class DoubleBufferedStepper:
             *join_infos(batches),
         )
 
-    def write(self, columns: list[Array], *, lasting: bool = False) -> None:
+    def write(self, columns: list[Array]) -> None:
         start = 0
         for half in self._working:
-            half.write([column[start : start + half.steps] for column in columns], lasting=lasting)
+            half.write([column[start : start + half.steps] for column in columns])
             start += half.steps
 
     def locate(self, row: int) -> str:

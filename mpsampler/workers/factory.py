@@ -8,9 +8,19 @@ from typing import Any
 
 from mpsampler.data.arguments import optional_limit, whole_number
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.protocol import Driver
 from mpsampler.seeding.generators import derive
-from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
+from mpsampler.workers.builtin import (
+    DefaultWorker,
+    FragmentWorker,
+    MultiAgentWorker,
+    SteppingWorker,
+    VecWorker,
+)
+from mpsampler.workers.custom import CustomDriver
 
+_STEPPING_METHODS = ("start_episode", "step_episode", "collect_episode", "rollout")
 _METHODS = ("update_agent", "update_env", "rollout", "shutdown")
 
 
@@ -102,7 +112,17 @@ class WorkerFactory:
             ) from None
 
 
-def reseeded(factory: WorkerFactory, seed: int) -> WorkerFactory:
-    result = copy.copy(factory)
-    result.seed = seed
-    return result
+def make_driver(factory: WorkerFactory, seed: int, context: WorkerContext) -> Driver:
+    """Build a pool's worker, from a seed that replaces the factory's."""
+    factory = copy.copy(factory)
+    factory.seed = seed
+    worker = factory(context.worker)
+    if not isinstance(worker, SteppingWorker):
+        return CustomDriver(worker, context)
+    driver = worker._driver
+    driver.context = context
+    driver.direct = all(
+        getattr(getattr(worker, name), "__func__", None) is getattr(SteppingWorker, name)
+        for name in _STEPPING_METHODS
+    )
+    return driver

@@ -1,36 +1,11 @@
-"""What each of a worker's envs must collect, and deciding when it has."""
+"""Deciding when each of a worker's envs has met its quota."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
 
 from mpsampler.data.multi_agent import AnyBatch, places_of
-from mpsampler.ipc.memory.payload import Payload
 from mpsampler.pool.context import NEVER, WorkerContext
-
-#: The literal seed and the options of one episode's reset. None leaves either as it would be.
-Reset = tuple[int | None, Payload | None]
-
-
-class Quota(NamedTuple):
-    """A worker's work in one call.
-
-    Attributes:
-        unit: With ``"fragment"`` every env takes ``amounts[i]`` steps, wherever its episode
-            stands. With ``"steps"`` env i runs whole episodes until it has that many steps, and
-            with ``"episodes"`` it runs that many episodes. An env whose amount is 0 stays idle.
-        amounts: One number for each env.
-        total: If not 0, the quota is balanced: envs go on until all workers together have this
-            many steps, and a fragment is a multiple of its amount.
-        seeds: For each env, the seed of each of its episodes, if they are prescribed.
-        resets: Likewise, what the caller wants each episode's reset to be given.
-    """
-
-    unit: Literal["fragment", "steps", "episodes"]
-    amounts: tuple[int, ...]
-    total: int = 0
-    seeds: tuple[Sequence[int], ...] | None = None
-    resets: tuple[Sequence[Reset], ...] | None = None
+from mpsampler.pool.protocol import Quota, Reset
 
 
 class QuotaTracker:

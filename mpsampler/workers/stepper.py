@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError, StepFields, duplicate
-from mpsampler.data.infos import InfoLog, size_of
+from mpsampler.data.infos import InfoLog, Infos, size_of
 from mpsampler.data.layout import Layout
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
-from mpsampler.data.worker_batch import LENGTH, WorkerBatch, build_batch, read_table
+from mpsampler.data.worker_batch import WorkerBatch, build_batch
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
+from mpsampler.ipc.memory.progress_counters import BEAT
 from mpsampler.policies.filters import FilterRun, filtered_space
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.context import NEVER, WorkerContext
-from mpsampler.workers.quota import Quota, QuotaTracker, Reset
+from mpsampler.pool.protocol import Quota, Reset
+from mpsampler.workers.inference import InferenceClient
+from mpsampler.workers.quota import QuotaTracker
 from mpsampler.workers.storage.episodes import Episodes
 from mpsampler.workers.storage.step_buffer import StepBuffer
 
@@ -62,11 +64,7 @@ class Stepper:
         self._buffer = StepBuffer(fields.columns, envs.n)
         self._episodes = Episodes(envs.n, envs.fields.observation, context)
         self._first_action = len(fields.observation.flat)
-        # One array of numbers each way, with nothing to check, can be stored by assignment.
-        one_each = self._first_action == 1 and len(fields.columns) == 3
-        self._plain = one_each and self.layout.shareable and not context.check_finite
         self._filter: FilterRun | None = None
-        self._written: list[Array] | None = None
         self._known_places: Array | None = None
         self._env_infos, self._agent_infos = InfoLog(), InfoLog()
         self._resumable = False
@@ -79,16 +77,15 @@ class Stepper:
         self._resumable = False
 
     def begin(self, quota: Quota, runner: PolicyRunner, target: list[Array] | None = None) -> None:
-        """Start on a quota. ``target`` is where its steps go if each env takes equally many."""
+        """Start on a quota. ``target`` is where its steps go if it is a fixed fragment."""
         envs, context = self.envs, self._context
-        self._runner, self._written, self._known_places = runner, None, None
+        self._runner, self._known_places = runner, None
         self._quota = QuotaTracker(quota, context)
         self._set_rows(self._quota.rows)
         if context.filters is not None:
             space = envs.spec.observation_space
             self._filter = context.filter_run(None, space, envs.fields.observation)
         envs.reset_options = context.reset_options
-        envs.before_call()
         self._fresh = not (self._quota.fragment and self._resumable)
         self._resumable = False  # until the call has ended well
         if self._fresh:
@@ -107,9 +104,13 @@ class Stepper:
 
     def _set_rows(self, rows: list[int]) -> None:
         self._rows = rows
-        #: The envs that take part, unless all do.
-        self.active = None if len(rows) == self.envs.n else np.array(rows, np.intp)
-        self._assign = self._plain and self.active is None
+        #: Picks the envs that take part from an array, unless all do.
+        self.active: slice | Array | None = None
+        if rows and len(rows) < self.envs.n:
+            are_neighbours = rows[-1] - rows[0] == len(rows) - 1
+            self.active = (
+                slice(rows[0], rows[-1] + 1) if are_neighbours else np.array(rows, np.intp)
+            )
 
     def run(self, ticks: int = -1) -> None:
         """Let the worker's policy drive, until the quota is met or for ``ticks`` ticks."""
@@ -124,17 +125,15 @@ class Stepper:
             self.reset_due_envs()
         if self._resting and self.envs.may_play_on:
             self._expect_play()
-        self._columns, self._index = columns, index = self._buffer.advance()
+        self._columns, self._index = self._buffer.advance()
         observations = self.envs.observations
         if self._filter is not None:
             resting = self._resting
-            real = [row for row in self._rows if row not in resting] if resting else self.active
+            is_partial = resting or self.active is not None
+            real = [row for row in self._rows if row not in resting] if is_partial else None
             self._filter.note(observations, real)
             observations = self._filter.apply(observations)
-        if self._assign:
-            columns[0][index] = observations[0]
-        else:
-            self._store(observations, 0)
+        self._store(observations, 0)
         return observations
 
     def act(self, observations: list[Array]) -> list[Array]:
@@ -144,25 +143,41 @@ class Stepper:
         if self.active is None or envs.lockstep:
             actions = self._runner.act_on(observations, envs.n, self._agent_infos, position)
         else:
-            actions = self._runner.act_for(observations, self.active, self._agent_infos, position)
+            rows = np.array(self._rows, np.intp)
+            actions = self._runner.act_for(observations, rows, self._agent_infos, position)
         self._context.policy_seconds += perf_counter() - started
+        return actions
+
+    def take_answer(self, client: InferenceClient, group: int) -> list[Array]:
+        """In place of ``act``: what the parent has chosen, and checked, for the active envs."""
+        envs, active, self._activity = self.envs, self.active, "in the policy"
+        position, started = self._tick * envs.n, perf_counter()
+        chosen, infos, _ = client.answer(group)
+        self._context.policy_seconds += perf_counter() - started
+        for key, values in infos.items():
+            if isinstance(active, np.ndarray):
+                self._agent_infos.add_scattered(active + position, key, values)
+            else:
+                self._agent_infos.add_block(position + self._rows[0], key, values)
+        actions = self.fields.action.empty(envs.n)
+        for every, array in zip(actions, chosen, strict=True):
+            every[... if active is None else active] = array
         return actions
 
     def advance(self, actions: list[Array]) -> None:
         """End the tick: step each active env, and note the episodes and the quota that end."""
-        envs, runner, context, columns = self.envs, self._runner, self._context, self._columns
-        if self._assign:
-            columns[1][self._index] = actions[0]
-        else:
-            self._store(actions, self._first_action)
+        envs, runner, context = self.envs, self._runner, self._context
+        if context.check_finite:
+            envs.fields.action.check_finite(actions, self._rows)
+        self._store(actions, self._first_action)
         taken = runner.copy_of(actions) if runner.observes else None
         self._activity, started = "in step", perf_counter()
         rewards, ends = envs.step(actions, self._rows, self._env_infos, self._tick * envs.n)
         context.env_seconds += perf_counter() - started
-        if self._assign:
-            columns[2][self._index] = rewards
-        else:
-            self._store_rewards(rewards)
+        if context.check_finite:
+            envs.check_finite(self._rows, rewards)
+        active = self.active
+        self._columns[-1][self._index] = rewards if active is None else np.array(rewards)[active]
         if runner.observes:
             self._activity = "in the policy"
             runner.observe(taken, rewards)
@@ -206,27 +221,12 @@ class Stepper:
         if self._filter is not None:
             self._filter.note(observations, list(firsts))
 
-    def _store(self, arrays: list[Array], first: int) -> None:
-        for column, array in enumerate(arrays, first):
-            if self.active is not None:
-                array = array.take(self.active, 0)
-            if self._context.check_finite:
-                self._check_finite(column, array)
-            own = duplicate(array) if array.dtype.hasobject else array
-            self._columns[column][self._index] = own
-
-    def _store_rewards(self, rewards: Any) -> None:
-        self._store([np.asarray(rewards)], -1)
-        if self._context.check_finite:  # a last observation is never stored as a step's
-            for column, array in enumerate(self.envs.observations):
-                self._check_finite(column, array[self._rows])
-
-    def _check_finite(self, column: int, array: Array) -> None:
-        try:
-            self.fields.columns[column].check_finite(array)
-        except DataError as error:
-            error.row = self._rows[error.row or 0]
-            raise
+    def _store(self, arrays: list[Array], column: int) -> None:
+        active, has_objects = self.active, not self.layout.shareable
+        for array in arrays:
+            own = array if active is None else array[active]
+            self._columns[column][self._index] = duplicate(own) if has_objects else own
+            column += 1
 
     def reset_due_envs(self) -> None:
         rows, self._due = self._due, []
@@ -240,6 +240,9 @@ class Stepper:
         self._activity, started = "in reset", perf_counter()
         infos = self.envs.reset(rows)
         self._context.env_seconds += perf_counter() - started
+        self._context.heartbeat.cells[BEAT] += 1  # so that the next step has its own time-out
+        if self._context.check_finite:
+            self.envs.check_finite(rows)
         if any(infos):
             self._episodes.note_reset_infos(rows, infos)
         if self._runner.follows_episodes:
@@ -251,6 +254,12 @@ class Stepper:
         self._runner.start_episodes(starting, everywhere=everywhere)
         if self._runner.reports_states:
             self._episodes.note_states(self._runner.row_states(), self._tick)
+
+    def _states(self) -> Infos:
+        if not self._runner.reports_states:
+            return {}
+        self._activity = "in the policy"
+        return self._runner.row_states()
 
     def _with_cuts(self, ends: list[End]) -> list[End]:
         """Add the episodes that have reached ``max_episode_length``."""
@@ -267,7 +276,7 @@ class Stepper:
         quota = self._quota
         if not quota.fragment:
             quota.end_episodes([(row, self._tick - self._episodes.began[row]) for row, _ in ends])
-        again = self._episodes.end(ends, self._tick, self.envs.observations)
+        again = self._episodes.end(ends, self._tick, self.envs.observations, self._states())
         if quota.rows is not self._rows:
             done = [row for row in again if quota.remaining[row] <= 0]
             again = [row for row in again if quota.remaining[row] > 0]
@@ -283,13 +292,12 @@ class Stepper:
 
     def _check_size(self) -> None:
         self._activity = ""
-        self.envs.before_call()
         nbytes = self.steps * self.fields.nbytes
         if self.steps - self._packed >= _CHECK_STEPS:
             self._packed = self.steps
             self._env_infos.pack()
             self._agent_infos.pack()
-        logs = self._env_infos, self._agent_infos, self._episodes.infos, self._episodes.states
+        logs = self._env_infos, self._agent_infos, *self._episodes.logs
         nbytes += sum(log.nbytes for log in logs if log)
         ticks = min(_CHECK_STEPS // self.envs.n, _CHECK_BYTES * self._tick // (nbytes + 1))
         self._next_check = self._tick + max(1, ticks)
@@ -303,8 +311,11 @@ class Stepper:
     def finish(self) -> WorkerBatch:
         """End the call. Unless the steps are in their target, they stay here until ``write``."""
         steps, self._activity = self.steps, ""
-        self._table, last, episode_infos, states = self._episodes.finish(
-            self._tick, steps, self.envs.observations
+        self._table, last, entry_infos = self._episodes.finish(
+            self._tick,
+            steps,
+            self.envs.observations,
+            self._states() if self._episodes.began else {},
         )
         if self._filter is not None:
             last = self._filter.apply(last)
@@ -315,11 +326,11 @@ class Stepper:
             env_infos = self._env_infos.arrays(steps, places)
             agent_infos = self._agent_infos.arrays(steps, places)
             self._env_infos, self._agent_infos = InfoLog(), InfoLog()
-        infos = env_infos, agent_infos, episode_infos, states
+        infos = env_infos, agent_infos, *entry_infos
         if any(infos):  # a key that few steps have gets a row for each only now
             arrays = [array for own in infos for array in own.values()]
             self._limit_size(steps * self.fields.nbytes + size_of(arrays))
-        placed = self._buffer.finish(steps)
+        placed = self._buffer.finish()
         self._resumable, self.finished = self._quota.fragment, True
         return WorkerBatch(steps, placed, self._table, None, last, *infos)
 
@@ -328,17 +339,9 @@ class Stepper:
             self._known_places = self._episodes.places(self._table, self.steps, self._tick)
         return self._known_places
 
-    def write(self, columns: list[Array], *, lasting: bool = False) -> None:
-        """Copy the call's steps into ``columns``, which if ``lasting`` keep them until the next."""
-        if self._written is not None:  # another worker has died, and all rows have moved
-            for column, values in zip(columns, self._written, strict=True):
-                column[:] = values
-            return
+    def write(self, columns: list[Array]) -> None:
+        """Copy the call's staged steps into ``columns``."""
         self._buffer.write(columns, self._places())
-        # After episodes of one length, the next call is written in place, and stages nothing.
-        if lasting and not self._quota.fragment and not np.ptp(read_table(self._table)[LENGTH]):
-            self._written = columns
-            self._buffer.release()
 
     def collect(self) -> EpisodeBatch:
         """End the call, with a batch that shares no memory with this stepper."""

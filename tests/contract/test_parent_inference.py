@@ -1,6 +1,8 @@
 """With inference="parent", the caller's own policy acts and the batch is the same."""
 
+import copy
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -14,6 +16,7 @@ import numpy as np
 import pytest
 
 import mpsampler as mps
+from mpsampler.ipc.waiting import ORDERED
 from tests import games
 from tests.contract.test_stream import FRAGMENTS, read, values_of
 from tests.doubles import (
@@ -230,8 +233,8 @@ def test_seeded_policy_repeats_and_survives_a_kill_and_pickling(make_processes):
     future = one.submit(600)
     os.kill(one.worker_pids[1], signal.SIGKILL)
     batches = [before, future.result(), one.obtain_samples(0, 60)]
-    with pickle.loads(pickle.dumps(one)) as copy:
-        batches.append(copy.obtain_samples(0, 60))
+    with pickle.loads(pickle.dumps(one)) as loaded:
+        batches.append(loaded.obtain_samples(0, 60))
     for batch in batches:
         check_coded(batch)
         assert values_of(batch) == (2, 1)
@@ -336,12 +339,110 @@ def _in_parent(policy):
     )
 
 
-def test_a_function_in_the_background_is_not_copied_and_gets_a_warning():
-    calls = []
-    with _in_parent(lambda rows: calls.append(len(rows)) or 0 * rows[..., :1]) as sampler:
-        with pytest.warns(UserWarning, match="can mix old and new weights"):
-            future = sampler.submit(8)
-        assert len(future.result().rewards) == sum(calls) == 8
+WEIGHTS = np.zeros(1)
+
+
+def reads_weights(observations):
+    return np.full((len(observations), 1), WEIGHTS[0])
+
+
+class HoldsAFunction:
+    def __init__(self, weights):
+        self.act = lambda n: np.full((n, 1), weights[0])
+
+    def get_actions(self, observations):
+        return self.act(len(observations)), {}
+
+
+@pytest.mark.parametrize("policy", [reads_weights, HoldsAFunction(WEIGHTS)])
+def test_a_function_in_the_background_acts_with_the_weights_of_its_request(policy):
+    with _in_parent(policy) as sampler:
+        futures = []
+        for WEIGHTS[0] in 0.25, 0.5, 1.0:
+            futures.append(sampler.submit(100))
+        WEIGHTS[0] = 0.0
+        assert [set(future.result().actions[:, 0]) for future in futures] == [{0.25}, {0.5}, {1.0}]
+
+
+def test_a_function_that_cannot_be_copied_is_refused_in_the_background():
+    lock = threading.Lock()
+    with _in_parent(lambda rows: lock and 0 * rows[..., :1]) as sampler:
+        with pytest.raises(TypeError, match=r"lock.*Use obtain_samples"):
+            sampler.submit(8)
+        assert len(sampler.obtain_samples(0, 8).rewards) == 8
+
+
+def test_a_seed_repeats_and_the_callers_generators_are_left_alone(make_any):
+    class Noisy(CodedPolicy):
+        def get_actions(self, observations):
+            return np.random.randint(9, size=len(observations)) + self.rng.integers(9), {}
+
+    def run():
+        sampler = make_any(policy, CodedEnv, inference="parent", **FRAGMENTS)
+        batches = [sampler.obtain_samples(0, 60), sampler.obtain_episodes(9, seed=7)]
+        batches += [sampler.obtain_samples(0, 60), sampler.obtain_episodes(9, seed=7)]
+        return [batch.actions.tolist() for batch in batches]
+
+    policy = Noisy()
+    before = pickle.dumps((np.random.get_state(), policy.rng.bit_generator.state))
+    first, episodes, second, again = actions = run()
+    assert episodes == again and first != second and run() == actions
+    assert pickle.dumps((np.random.get_state(), policy.rng.bit_generator.state)) == before
+
+
+def test_a_rejected_update_and_the_policys_own_weights_change_nothing(make_local):
+    import torch
+
+    def network(outputs):
+        return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, outputs))
+
+    net = network(1)
+    before = copy.deepcopy(net.state_dict())
+    sampler = make_local(net, "Pendulum-v1", inference="parent", max_episode_length=3)
+    loss = net(torch.ones(3)).sum()
+    sampler.obtain_samples(0, 3, net.state_dict())
+    loss.backward()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        sampler.obtain_samples(0, 3, network(2).state_dict())
+    with pytest.raises(mps.WorkerError, match="ZeroDivisionError"):
+        sampler.obtain_samples(0, 3, network(1).state_dict(), lambda: 1 / 0)
+    assert all(torch.equal(net.state_dict()[name], before[name]) for name in before)
+    assert sampler.agent_version == 1
+
+
+@pytest.mark.parametrize("keeps_from", [0, 7])
+def test_observations_that_the_policy_keeps_never_change(make_processes, keeps_from):
+    def policy(observations):
+        if (calls := next(counter)) >= keeps_from:
+            kept.append((observations[:, :9], observations[:, :9].copy()))
+        return np.full(len(observations), calls % 5)
+
+    kept, counter = [], itertools.count()
+    sampler = make_processes(policy, WideEnv, inference="parent", **FRAGMENTS)
+    batches = [sampler.obtain_samples(0, 60) for _ in range(3)]
+    check_no_step_lost(batches)
+    assert len(kept) == 60 - keeps_from and all((view == own).all() for view, own in kept)
+
+
+def test_ticks_take_no_messages_and_infos_may_change_their_form(make_processes, make_local):
+    class Fickle(Hashes):
+        def get_actions(self, observations):
+            actions, infos = super().get_actions(observations)
+            if self.value:
+                step = observations[:, STEP]
+                infos |= {"step": step} if step.max() % 3 else {"step": step.astype(object)}
+                infos |= {"even": step} if step.max() % 2 else {}
+            return actions, infos
+
+    sampler = make_processes(Fickle(), CodedEnv, inference="parent", **FRAGMENTS)
+    for _ in range(2):
+        sampler.obtain_samples(0, 600)
+    assert sampler.stats.messages == (4 if ORDERED else 808)
+    batch = sampler.obtain_samples(0, 600, {"value": 1})
+    check_coded(batch)
+    steps, infos = batch.observations[:, STEP], batch.agent_infos
+    assert infos["step"].tolist() == steps.tolist() and (infos["chose"] == batch.actions).all()
+    assert (infos["even"] == steps * infos["_even"]).all() and 0 < infos["_even"].mean() < 1
 
 
 def test_a_module_that_keeps_its_last_output_acts_in_the_background():

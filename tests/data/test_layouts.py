@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import mpsampler as mps
 from mpsampler.data.batch import in_env_order
-from mpsampler.data.multi_agent import JOINED_AT
 from mpsampler.data.nest import take
 from tests import games
 from tests.data.test_batch import GOOD, SPEC, paths
@@ -103,10 +102,6 @@ class Ants(games.ComeAndGo):
 
     def state(self):
         return {"t": self.t, "ants": [agent for agent in self.agents if agent[0] == "ant"]}
-
-    def tell(self, agents, actions):
-        observations, infos = super().tell(agents, actions)
-        return observations, {agent: info | {JOINED_AT: self.t} for agent, info in infos.items()}
 
 
 def test_agents_that_come_and_go_stand_at_their_times(make_local):

@@ -1,7 +1,9 @@
 """An env object arrives as it was given, or is refused."""
 
+import os
 import pickle
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -78,7 +80,9 @@ def test_nothing_is_said_where_nothing_is_lost(make_local):
 def test_running_statistics_that_start_anew_are_named(make_local, caplog):
     class Fails(CodedEnv):
         def step(self, action):
-            assert not self.task
+            if os.path.exists("cue"):
+                os.remove("cue")
+                raise OSError
             return super().step(action)
 
     sampler = make_local(
@@ -86,6 +90,6 @@ def test_running_statistics_that_start_anew_are_named(make_local, caplog):
     )
     with pytest.warns(UserWarning, match="statistics of NormalizeReward are not pickled"):
         assert isinstance(pickle.loads(pickle.dumps(sampler)), mps.LocalSampler)
-    sampler.call("set_task", 1)
+    Path("cue").touch()
     sampler.obtain_samples(0, 5)
     assert "statistics of NormalizeReward start anew" in caplog.text

@@ -31,7 +31,6 @@ def test_only_what_would_be_lost_is_copied():
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="the pool does not yet tell a worker that it is a rebuilt one")
 def test_a_rebuilt_worker_keeps_its_monitor_files(closing):
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.monitor import load_results

@@ -214,6 +214,8 @@ def test_async_vector_env_is_rebuilt_after_an_error(make_processes):
     sampler.call("set_task", 1)
     with pytest.raises(mps.WorkerError, match="as asked"):
         sampler.obtain_exact_episodes(2)
+    with pytest.raises(mps.WorkerError, match="set_task may have changed"):
+        sampler.obtain_exact_episodes(2)
     check_coded(sampler.obtain_exact_episodes(2))
 
 

@@ -80,7 +80,7 @@ def test_death_between_calls_restores_agent_and_envs(make_processes, layout, cap
     assert batch.agent_infos["value"].tolist() == [6] * 10 + [3] * 10
     assert set(batch.episode_infos["task"]) == {5} and set(batch.policy_versions) == {4}
     assert sampler.restarts == 2
-    assert all("call() changed" in warning for warning in warnings(caplog))
+    assert len(warnings(caplog)) == 2
 
 
 @pytest.mark.parametrize("shortest", [1, 9], ids=["varied episodes", "equal episodes"])

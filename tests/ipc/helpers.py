@@ -48,17 +48,16 @@ def stop(process):
 
 class Workers:
     def __init__(self):
-        self.started = []
+        self.started, self.launchers = [], []
 
     def start(self, method="fork", threads=1, **options):
-        self.started.append(Launcher(serve, method, threads, **options).start())
+        self.launchers.append(Launcher(serve, method, threads, **options))
+        self.started.append(self.launchers[-1].start())
         return self.started[-1]
 
     def kill_all(self):
-        for process in self.started:
-            process.kill()
-            process.wait(time.monotonic())
-            process.release()
+        for launcher in self.launchers:
+            launcher.close()
 
 
 @contextlib.contextmanager

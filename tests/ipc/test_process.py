@@ -13,12 +13,13 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import mpsampler
-from mpsampler.ipc.process.launcher import Launcher
+from mpsampler.ipc.process import keeper
 from tests.failures.helpers import ROOT, run_python
-from tests.ipc.helpers import ask, handler_raising, on_close, serve, stop
+from tests.ipc.helpers import ask, handler_raising, on_close, stop
 
 PRELUDE = """
 import os, sys
@@ -62,12 +63,40 @@ def test_close_gets_its_time_or_is_reported(workers, timeout, closes):
     assert process.wait(time.monotonic()) == report
 
 
-def test_workers_that_share_a_core_get_longer_to_close(workers):
-    launcher = Launcher(serve, "fork", 1, close_timeout=0.01)
-    launcher.n_cpus = 1
-    workers.started += [launcher.start() for _ in range(8)]
-    ask(workers.started[0], lambda: on_close(lambda: time.sleep(0.2)))
-    assert stop(workers.started[0]) == "exited with code 0"
+def test_each_part_of_closing_gets_its_own_time(workers):
+    def close_slowly():
+        for part in range(4):
+            time.sleep(1)
+            os.mkdir(f"closed {part}")
+            keeper.report_closing()
+
+    process = workers.start(close_timeout=2.5)
+    ask(process, lambda: on_close(close_slowly))
+    assert stop(process) == "exited with code 0" and len(os.listdir()) == 4
+
+
+def test_workers_fork_from_one_interpreter_which_ends_with_its_last_user(workers, monkeypatch):
+    monkeypatch.setenv("SET_FOR_THIS_TEST", "1")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+
+    def look():
+        return psutil.Process().parent().ppid(), os.getcwd(), os.umask(0), sorted(os.environ)
+
+    first = ask(workers.start("exec"), look)
+    os.mkdir("elsewhere"), os.chdir("elsewhere")
+    umask = os.umask(0o057)
+    try:
+        second = ask(workers.start("exec"), look)
+    finally:
+        os.umask(umask)
+    assert first[0] == second[0] and second[1:3] == (os.getcwd(), 0o057) != first[1:3]
+    assert "SET_FOR_THIS_TEST" in first[3] and "OMPI_COMM_WORLD_RANK" not in first[3]
+    monkeypatch.setenv("SET_FOR_THIS_TEST", "2")
+    assert ask(workers.start("exec"), look)[0] != first[0]
+    workers.launchers[0].close()
+    assert ask(workers.started[1], look)[0] == first[0]
+    workers.launchers[1].close()
+    assert not psutil.pid_exists(first[0])
 
 
 def test_interpreter_flags_follow_from_a_zipped_package():

@@ -1,11 +1,15 @@
-"""Requests for inference and their answers arrive as they were sent, flattened or not."""
+"""Replies and letters arrive as they were sent, flattened or not, and in an outbox or not."""
 
 import numpy as np
 import pytest
 
+from mpsampler.data.worker_batch import WorkerBatch
+from mpsampler.ipc import pickling
 from mpsampler.ipc.memory.segments import SegmentPool
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.policies.remote import InferenceAnswer
 from mpsampler.pool import wire
+from mpsampler.pool.exchange import Letter
+from mpsampler.pool.protocol import Collected, Reply
 from tests.vector.doubles import assert_same
 
 ARRAYS = {
@@ -22,11 +26,14 @@ ARRAYS = {
 @pytest.mark.parametrize("array", ARRAYS.values(), ids=ARRAYS)
 @pytest.mark.parametrize("key", ["h", ("h", 0)])
 def test_round_trip(array, key):
+    def through_the_wire(frames):
+        body, _outbox = wire.to_body(frames, SegmentPool())
+        return wire.decode(wire.from_body(body))
+
+    batch = WorkerBatch(2, False, b"table", [array], [array[:1]], {key: array}, {}, {}, {}, {})
+    reply = Reply(1, (2, 3, 4), 5, (0.0, 0.1, 0.2, 0.3), None, Collected(batch, {}))
+    assert_same(through_the_wire(wire.encode_reply(reply)), reply)
     for states in None, {}, {key: array}:
-        request = InferenceRequest(None, b"fields", states, [], [array, array[:1]])
-        assert_same(wire.decode(wire.encode_request(request)), request)
-        answer = InferenceAnswer([array], {key: array}, states)
-        payload = wire.freeze_answer(answer, SegmentPool())
-        loaded = wire.load_answer(payload.frames())
-        assert_same(loaded, answer)
-        assert loaded.actions[0].flags.writeable  # envs may change their actions in place
+        letter = Letter(1, 2, InferenceAnswer([array], {key: array}, states))
+        assert_same(loaded := through_the_wire(pickling.dump(letter)), letter)
+        assert loaded.content.actions[0].flags.writeable  # envs may change their actions in place

@@ -308,8 +308,9 @@ else:
 def test_refused_request_takes_its_env_update_back(make_local):
     sampler = make_local(zero_policy, CodedEnv, max_batch_bytes=10**6)
     sampler.call("set_task", 1)
-    with pytest.raises(ValueError, match=r"(?s)max_batch_bytes.*what call\(\) changed"):
+    with pytest.raises(ValueError, match="max_batch_bytes"):
         sampler.obtain_samples(0, 10**8, None, "Pendulum-v1")
+    assert sampler.call("task") == [1, 1]
     assert sampler.env_spec.observation_space.shape == (5,)
 
 

@@ -31,7 +31,7 @@ def test_whole_episodes_overshoot_little_and_take_turns(team, request, length, u
         plan = planner.plan_steps(team, request, None, use_all=use_all, balanced=False)
         shares = np.array(amounts(plan))
         steps = -(-shares // length) * length
-        assert steps.sum() >= request and set(steps) <= {0, plan.steps_per_env}
+        assert steps.sum() >= request and len(set(steps) - {0}) == 1
         assert shares.all() if use_all else steps.sum() < 2 * request + length
         used += shares > 0
     assert len(set(used)) == 1

@@ -26,7 +26,7 @@ def steady_stats(sampler, steps, update=None):
 
 @pytest.mark.parametrize(
     ("worker_class", "lengths", "messages"),
-    [(mps.FragmentWorker, (1, 9), 4), (mps.VecWorker, (5, 5), 4), (mps.VecWorker, (1, 9), 8)],
+    [(mps.FragmentWorker, (1, 9), 4), (mps.VecWorker, (5, 5), 8), (mps.VecWorker, (1, 9), 8)],
     ids=["fragments", "equal episodes", "varied episodes"],
 )
 def test_steps_never_travel_on_the_queues(make_processes, worker_class, lengths, messages):

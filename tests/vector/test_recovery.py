@@ -11,7 +11,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import mpsampler as mps
-from mpsampler.vector import infos
+from mpsampler.vector.infos import InfoReader
 from tests.doubles import EPISODE, STEP, TAG, CodedEnv
 from tests.failures.helpers import Cued, alarm, alive, cue, start_script, wait_until
 from tests.vector.doubles import SPACES, Echo, assert_same
@@ -90,7 +90,7 @@ def test_interrupts_leave_no_gap_inside_an_episode(closing, mode):
         pass
 
     def handler(_, frame):
-        while frame and frame.f_code.co_name != "wait":
+        while frame and frame.f_code.co_name != "finish":
             frame = frame.f_back
         if frame:  # outside that, the step may already be the caller's
             raise Interrupt
@@ -121,7 +121,7 @@ def test_a_step_that_is_interrupted_on_its_way_out_is_not_skipped(closing, monke
     for seed in range(4):  # in some, the lost step ends an episode
         first, actions = envs.reset(seed=10 * seed)[0], envs.action_space.sample()
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(infos, "batched", Mock(side_effect=KeyboardInterrupt))
+            patch.setattr(InfoReader, "batched", Mock(side_effect=KeyboardInterrupt))
             envs.step(actions)
         observations, _, _, truncated, info = envs.step(actions)
         assert truncated.all() and info["episode_interrupted"].all()
@@ -140,4 +140,4 @@ def test_nothing_is_left_after_kill_and_no_main_guard_is_needed():
     script.kill()
     script.communicate()
     wait_until(lambda: not alive(family))
-    assert len(family) == 4
+    assert len(family) == 5  # the fork server, and a keeper for each worker

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 import mpsampler as mps
-from mpsampler.vector import infos
 from tests.doubles import CodedEnv, WideEnv
 from tests.vector.doubles import SPACES, Echo, assert_same
 
@@ -78,6 +80,29 @@ def test_make_vec_under_gymnasiums_wrappers(closing):
         assert_same(result, expected)
 
 
+class Reports(CodedEnv):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], options
+
+
+@pytest.fixture(scope="module")
+def reporter():
+    with mps.MultiprocessingVectorEnv([Reports] * 3, n_workers=2) as envs:
+        yield envs
+
+
+def infos_of(reporter, every):
+    """What the vector env makes of an info from each env."""
+    return reporter.reset(options=every)[1]
+
+
+def as_gymnasium_batches(every):
+    oracle, batched = SyncVectorEnv([CodedEnv] * len(every)), {}
+    for env, info in enumerate(every):
+        oracle._add_info(batched, info, env)
+    return batched
+
+
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
@@ -89,31 +114,54 @@ def test_make_vec_under_gymnasiums_wrappers(closing):
         ([1, "a"], np.array([1, "a", None], object)),
     ],
 )
-def test_infos_of_mixed_types_are_not_rounded(values, expected):
-    groups = infos.as_groups({env: {"x": value} for env, value in enumerate(values)})
-    assert_same(infos.batched(groups, 3), {"x": expected, "_x": np.array([True, True, False])})
+def test_infos_of_mixed_types_are_not_rounded(reporter, values, expected):
+    expected = {"x": expected, "_x": np.array([True, True, False])}
+    assert_same(infos_of(reporter, [{"x": value} for value in values] + [{}]), expected)
 
 
-@pytest.mark.parametrize("places", [[[0, 1], [2]], [[2], [0, 1]], [[0], [2]]])
+@pytest.mark.parametrize("envs", [[0, 1, 2], [0, 2]])
 @pytest.mark.parametrize("other", ["y", "_x"])
-def test_packed_numbers_are_batched_as_by_gymnasium(places, other):
-    oracle, expected, groups = SyncVectorEnv([CodedEnv] * 3), {}, []
-    for envs in places:
-        log = infos.InfosByEnv()
-        for env in envs:
-            log.add(env, {"x": np.float32(env + 0.5), other: np.int8(env + 5)})
-            oracle._add_info(expected, {"x": log[env]["x"], "y": log[env][other]}, env)
-        groups += log.pack()
-    result = infos.batched(groups, 3)
+def test_packed_numbers_are_batched_as_by_gymnasium(reporter, envs, other):
+    every = [
+        {"x": np.float32(env + 0.5), other: np.int8(env + 5)} if env in envs else {}
+        for env in range(3)
+    ]
+    expected = as_gymnasium_batches(
+        [dict(zip("xy", info.values(), strict=False)) for info in every]
+    )
+    result = infos_of(reporter, every)
     if other == "_x":  # the env's own key replaces the mask
         expected = {"x": expected["x"], "_x": expected["y"], "__x": expected["_y"]}
     assert_same(result, expected)
     assert all(array.flags.writeable for array in result.values())
 
 
-def test_an_envs_own_underscore_key_is_kept():
-    batched = infos.batched(infos.as_groups({0: {"x": 1, "_x": 7}}), 1)
-    assert batched["_x"].tolist() == [7]
+DTYPES = st.sampled_from(list("?bhilBHILefd")).map(np.dtype)
+VALUES_OF_ONE_KIND = st.one_of(
+    st.sampled_from([st.booleans(), st.integers(-(2**63), 2**63 - 1), st.floats(allow_nan=False)]),
+    st.sampled_from([st.text(), st.fixed_dictionaries({"inner": st.floats(allow_nan=False)})]),
+    DTYPES.map(lambda dtype: arrays(dtype, ()).map(lambda array: array[()])),
+    st.builds(arrays, DTYPES, st.sampled_from([(0,), (2,), (2, 3), (5000,)])),
+)
+
+
+@given(st.dictionaries(st.sampled_from("abcd"), VALUES_OF_ONE_KIND), st.data())
+def test_any_infos_are_batched_as_by_gymnasium(reporter, kinds, data):
+    every = data.draw(st.lists(st.fixed_dictionaries({}, optional=kinds), min_size=3, max_size=3))
+    result, expected = infos_of(reporter, every), as_gymnasium_batches(every)
+    assert_same(result, expected)
+
+
+def test_infos_past_the_room_for_layouts_and_numbers_arrive_whole(reporter):
+    for count in range(300):
+        every = [{f"key {count}": count}, {"huge": 2**70, "x": 0.5}, {5: 1.5}]
+        result = infos_of(reporter, every)
+        assert [result[f"key {count}"][0], result["huge"][1], result["x"][1], result[5][2]] == [
+            count,
+            2**70,
+            0.5,
+            1.5,
+        ]
 
 
 def test_misuse_is_named_and_harms_nothing(closing):
@@ -191,11 +239,9 @@ def test_keys_that_the_space_lacks_are_dropped_as_by_gymnasium(closing):
 @pytest.mark.parametrize(
     "value", [np.complex64(1j), np.array([None, 1]), np.ones(2, [("a", "f4")]), np.array(["ab"])]
 )
-def test_infos_of_unusual_dtypes_keep_them(value):
-    oracle, expected = SyncVectorEnv([CodedEnv] * 2), {}
-    for env in range(2):
-        oracle._add_info(expected, {"x": value}, env)
-    assert_same(infos.batched(infos.as_groups({0: {"x": value}, 1: {"x": value}}), 2), expected)
+def test_infos_of_unusual_dtypes_keep_them(reporter, value):
+    every = [{"x": value}] * 3
+    assert_same(infos_of(reporter, every), as_gymnasium_batches(every))
 
 
 def test_make_vec_rebuilds_from_either_kind_of_vector_envs_spec(closing):

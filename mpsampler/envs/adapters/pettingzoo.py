@@ -169,6 +169,10 @@ class PettingZooEnvs(group.Envs):
     def reset(self, row: int) -> Iterator[AgentStep]:
         return self.adapters[row].reset(seed=self._seeds.pop(row, None), **self.take_options(row))
 
+    def start_all(self) -> None:
+        for row in range(self.n):
+            list(self.reset(row))
+
     def seed_env(self, row: int, seed: int) -> None:
         super().seed_env(row, seed)
         env = self.envs[row]

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from mpsampler.data.nest import Array
-from mpsampler.vector.env_driver import MissingAttribute, call_or_get
+from mpsampler.vector.proxies import EnvProxy, call_or_get
 
 
 class RemoteVecEnv(VecEnv):
@@ -21,40 +21,53 @@ class RemoteVecEnv(VecEnv):
     """
 
     @abc.abstractmethod
-    def _apply(self, function: Callable[[Any], Any], envs: Sequence[int]) -> list[Any]:
-        """The result of ``function`` for each of ``envs``, which are distinct and in order."""
+    def _apply(
+        self, function: Callable[[Any], Any], envs: Sequence[int], name: str, *, reads: bool
+    ) -> list[Any]:
+        """The result of ``function`` for each of ``envs``, which are distinct and in order.
+
+        ``EnvCall`` says what ``name`` and ``reads`` mean.
+        """
 
     def _env_numbers(self, indices: VecEnvIndices) -> list[int]:
         return [range(self.num_envs)[index] for index in self._get_indices(indices)]
 
-    def _map(self, function: Callable[[Any], Any], indices: VecEnvIndices) -> list[Any]:
+    def _map(
+        self,
+        function: Callable[[Any], Any],
+        indices: VecEnvIndices,
+        name: str = "",
+        *,
+        reads: bool = False,
+    ) -> list[Any]:
         envs = self._env_numbers(indices)
         distinct = sorted(set(envs))
-        results = dict(zip(distinct, self._apply(function, distinct), strict=True))
+        results = dict(
+            zip(distinct, self._apply(function, distinct, name, reads=reads), strict=True)
+        )
         return [results[env] for env in envs]
 
     @property
-    def envs(self) -> list["EnvProxy"]:
+    def envs(self) -> list[EnvProxy]:
         """Stand-ins for the envs, for code that reads a ``DummyVecEnv``'s ``envs``."""
-        return [EnvProxy(self, index) for index in range(self.num_envs)]
+        return [EnvProxy(functools.partial(self._run_on_env, env)) for env in range(self.num_envs)]
+
+    def _run_on_env(
+        self, env: int, function: Callable[[Any], Any], *, name: str, reads: bool
+    ) -> Any:
+        return self._map(function, env, name, reads=reads)[0]
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._map(lambda env: env.has_wrapper_attr(attr_name), None))
+        return all(self._map(lambda env: env.has_wrapper_attr(attr_name), None, reads=True))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        def get(env: Any) -> Any:
-            try:
-                return env.get_wrapper_attr(attr_name)
-            except AttributeError as error:
-                return MissingAttribute(str(error))
-
-        return _all_found(self._map(get, indices))
+        return self._map(lambda env: env.get_wrapper_attr(attr_name), indices, reads=True)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         call = functools.partial(call_or_get, name=method_name, args=method_args, kwargs=kwargs)
-        return _all_found(self._map(call, indices))
+        return self._map(call, indices, method_name)
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]], indices: Any = None
@@ -64,57 +77,9 @@ class RemoteVecEnv(VecEnv):
                 env = env.env
             return isinstance(env, wrapper_class)
 
-        return self._map(is_wrapped, indices)
+        return self._map(is_wrapped, indices, reads=True)
 
     def get_images(self) -> Sequence[Array | None]:
         if self.render_mode != "rgb_array":
             return [None] * self.num_envs
         return self.env_method("render")
-
-
-def _all_found(results: list[Any]) -> list[Any]:
-    """An AttributeError in a worker would arrive as a WorkerError, which SB3 does not catch."""
-    for result in results:
-        if isinstance(result, MissingAttribute):
-            raise AttributeError(result.message)
-    return results
-
-
-class EnvProxy:
-    """Reads, sets and calls the attributes of one env, or of a layer inside it, in its worker.
-
-    Values come back as copies, so changing one in place does not change the env.
-    """
-
-    _vec_env: RemoteVecEnv
-    _index: int
-    _path: tuple[str, ...]
-
-    def __init__(self, vec_env: RemoteVecEnv, index: int, path: tuple[str, ...] = ()) -> None:
-        vars(self).update(_vec_env=vec_env, _index=index, _path=path)
-
-    def _run(self, function: Callable[[Any], Any]) -> Any:
-        path = self._path
-        on_layer = lambda env: function(functools.reduce(getattr, path, env))  # noqa: E731
-        return self._vec_env._map(on_layer, self._index)[0]
-
-    def __getattr__(self, name: str) -> Any:
-        def read(layer: Any) -> tuple[str, Any]:
-            if not hasattr(layer, name):
-                return "missing", None
-            value = getattr(layer, name)
-            if isinstance(value, gymnasium.Env):
-                return "env", None
-            return ("method", None) if callable(value) else ("value", value)
-
-        kind, value = ("missing", None) if name.startswith("__") else self._run(read)
-        if kind == "missing":
-            raise AttributeError(f"The env has no attribute {name!r}.")
-        if kind == "env":
-            return EnvProxy(self._vec_env, self._index, (*self._path, name))
-        if kind == "method":
-            return lambda *args, **kw: self._run(lambda layer: getattr(layer, name)(*args, **kw))
-        return value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._run(lambda layer: setattr(layer, name, value))

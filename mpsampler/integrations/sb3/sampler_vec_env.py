@@ -160,11 +160,21 @@ class SamplerVecEnv(RemoteVecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         self._map(lambda env: env.set_wrapper_attr(attr_name, value), indices)
 
-    def _apply(self, function: Callable[[Any], Any], envs: Sequence[int]) -> list[Any]:
-        return self._call(lambda row: function(row.env), dict.fromkeys(envs, ()))
+    def _apply(
+        self, function: Callable[[Any], Any], envs: Sequence[int], name: str, *, reads: bool
+    ) -> list[Any]:
+        return self._call(lambda row: function(row.env), dict.fromkeys(envs, ()), name, reads=reads)
 
-    def _call(self, function: Callable[..., Any], arguments: dict[int, Any]) -> list[Any]:
-        results = self.sampler.call("apply", function, arguments)
+    def _call(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[int, Any],
+        name: str = "",
+        *,
+        reads: bool = True,
+    ) -> list[Any]:
+        """Our own resets and steps count as reads, since a rebuilt worker must not repeat them."""
+        results = self.sampler._call(("apply", (function, arguments), {}), name, reads=reads)
         return [results[env] for env in arguments]
 
 

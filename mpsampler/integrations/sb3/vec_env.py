@@ -1,23 +1,23 @@
 """A ``VecEnv`` with several envs in each worker process."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from mpsampler.data.fields import to_numpy
 from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
-from mpsampler.ipc.process.keeper import GRACE_SECONDS
+from mpsampler.ipc.process.keeper import CLOSE_SECONDS
+from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
-from mpsampler.vector import infos
-from mpsampler.vector.env_workers import EnvWorkers
-from mpsampler.vector.transition import Results
+from mpsampler.vector import tables
+from mpsampler.vector.arguments import frozen_keywords
+from mpsampler.vector.env_workers import EnvWorkers, Results
 
 
 class MultiprocessingVecEnv(RemoteVecEnv):
@@ -25,7 +25,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
 
     Pass it as ``vec_env_cls`` to ``make_vec_env`` or ``make_atari_env``. A worker that dies or
     hangs is rebuilt: its envs' episodes end at that step as if by a time limit, with a reward of 0
-    and ``info["worker_restarted"]``. It sets again what ``set_attr`` had set.
+    and ``info["worker_restarted"]``. What ``set_attr`` and ``env_method`` had changed is kept.
 
     Args:
         env_fns: A function that builds each env.
@@ -37,7 +37,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         on_error: With "restart", an exception in an env is treated like its worker's death.
         check_finite: Whether NaN or infinity in observations, actions or rewards is an error.
         threads_per_worker: The thread limit for torch and BLAS in each worker.
-        close_timeout: Seconds that a worker has to close its envs before it is killed.
+        close_timeout: Seconds that each env has to close before its worker is killed.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         on_error: Literal["raise", "restart"] = "raise",
         check_finite: bool = False,
         threads_per_worker: int = 1,
-        close_timeout: float = GRACE_SECONDS,
+        close_timeout: float = CLOSE_SECONDS,
     ) -> None:
         if start_method is None or start_method == "spawn" or start_method == "forkserver":
             start_method = "exec"
@@ -65,7 +65,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
             reseed_generators=False,
             close_timeout=close_timeout,
         )
-        self._workers = workers = EnvWorkers(env_fns, AutoresetMode.SAME_STEP, n_workers, options)
+        self._workers = workers = EnvWorkers(env_fns, n_workers, options, same_step=True)
         self._stepping = False
         first = workers.descriptions[0]
         try:
@@ -77,79 +77,79 @@ class MultiprocessingVecEnv(RemoteVecEnv):
 
     def reset(self) -> Nest:
         """Reset every env, with what ``seed`` and ``set_options`` have given since last time."""
-        options = {env: own for env, own in enumerate(self._options) if own}
-        with self._idle_workers():
-            if self._stepping:
-                self._results()
-            self._workers.reset(dict(enumerate(self._seeds)), options)
-            results = self._results()
-        self._reset_seeds()
-        self._reset_options()
-        self.reset_infos = self._infos_by_env(results)
-        return _as_sb3(results.observations)
+        workers, no_options = self._workers, frozen_keywords()
+        keywords = [frozen_keywords(options=own) if own else no_options for own in self._options]
+        with workers.lock, workers:
+            self._stepping = False
+            workers.reset(dict(enumerate(self._seeds)), dict(enumerate(keywords)))
+            workers.finish()
+            self._reset_seeds()
+            self._reset_options()
+            self.reset_infos = workers.infos.dicts(range(self.num_envs), tables.INFO)
+            return _as_sb3(workers.take_all().observations)
+
+    def step(self, actions: Array) -> VecEnvStepReturn:
+        """Step every env. One whose episode has ended has already been reset."""
+        with self._workers.lock:
+            self.step_async(actions)
+            return self.step_wait()
 
     def step_async(self, actions: Array) -> None:
-        """The first half of ``step``, after which the caller is free until ``step_wait``."""
+        """The first half of ``step``, after which the caller is free until ``step_wait``.
+
+        If the last step was never waited for, this one truncates the episodes, as after an error.
+        """
+        workers = self._workers
         if len(actions) != self.num_envs:
             raise ValueError(f"Got {len(actions)} actions for {self.num_envs} envs.")
-        if self._stepping and not self._workers.interrupted:
-            raise SamplerError("Call step_wait before the next step_async.")
-        with self._guard():
-            self._workers.step_all(actions)
-            self._stepping = True
+        checked = workers.freeze_actions(workers.everybody, to_numpy(actions))
+        with workers.lock:
+            workers.interrupted |= self._stepping
+            with workers:
+                workers.step(workers.everybody, checked)
+                self._stepping = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        """The second half of ``step``. An env whose episode has ended has already been reset."""
-        if not self._stepping or self._workers.interrupted:
-            raise SamplerError("Call step_async first.")
-        with self._guard():
-            return self._as_step(self._results())
+        """The second half of ``step``."""
+        workers = self._workers
+        with workers.lock:
+            if not self._stepping or workers.interrupted:
+                raise SamplerError("Call step_async first.")
+            with workers:
+                workers.finish()
+                self._stepping = False
+                return self._as_step(workers.take_all())
 
     def _as_step(self, results: Results) -> VecEnvStepReturn:
-        step_infos = self._infos_by_env(results)
-        for env, (_, final_info) in results.finals.items():
-            self.reset_infos[env], step_infos[env] = step_infos[env], final_info
-        timeouts = results.truncations & ~results.terminations
-        for info, timeout in zip(step_infos, timeouts.tolist(), strict=True):
+        reader, dones = self._workers.infos, results.terminations | results.truncations
+        infos = reader.dicts(range(self.num_envs), tables.INFO)
+        ended = dones.nonzero()[0].tolist()
+        for env, info in zip(ended, reader.dicts(ended, tables.FINAL_INFO), strict=True):
+            self.reset_infos[env], infos[env] = infos[env], info
+        timeouts = results.truncations > results.terminations
+        for info, timeout in zip(infos, timeouts.tolist(), strict=True):
             info["TimeLimit.truncated"] = timeout
-        for env, (final_observation, _) in results.finals.items():
-            step_infos[env]["terminal_observation"] = final_observation
-        dones = results.terminations | results.truncations
-        return _as_sb3(results.observations), results.rewards.astype(np.float32), dones, step_infos
-
-    def _results(self) -> Results:
-        self._workers.wait()
-        self._stepping = False
-        return self._workers.take_all()
-
-    def _infos_by_env(self, results: Results) -> list[dict[str, Any]]:
-        found = infos.by_env(results.infos)
-        return [found.get(env) or {} for env in range(self.num_envs)]
+        for env, final in zip(ended, reader.dicts(ended, tables.FINAL_OBSERVATION), strict=True):
+            infos[env]["terminal_observation"] = final["observation"]
+        return _as_sb3(results.observations), results.rewards.astype(np.float32), dones, infos
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute on the outermost wrapper of the chosen envs, as SB3's classes do."""
-        values = dict.fromkeys(sorted(self._env_numbers(indices)), value)
-        with self._idle_workers():
-            self._workers.set_attribute(attr_name, values, setattr)
+        values = dict.fromkeys(self._env_numbers(indices), (attr_name, value))
+        self._call(self._workers.freeze_call(setattr, values, attr_name, sets=True))
 
-    def _apply(self, function: Callable[[Any], Any], envs: Sequence[int]) -> list[Any]:
-        with self._idle_workers():
-            self._workers.start_applying(function, dict.fromkeys(envs, ()))
-            self._workers.wait()
-        return self._workers.applied()
+    def _apply(
+        self, function: Callable[[Any], Any], envs: Sequence[int], name: str, *, reads: bool
+    ) -> list[Any]:
+        return self._call(
+            self._workers.freeze_call(function, dict.fromkeys(envs, ()), name, reads=reads)
+        )
 
-    def _guard(self) -> EnvWorkers:
-        if not self._workers.close.alive:
-            raise SamplerError("The VecEnv is closed.")
-        return self._workers
-
-    @contextlib.contextmanager
-    def _idle_workers(self) -> Iterator[None]:
-        """Let a step that is under way finish. Its results stay for ``step_wait``."""
-        self._stepping &= not self._workers.interrupted
-        with self._guard():
-            self._workers.wait()
-            yield
+    def _call(self, calls: dict[int, EnvCall]) -> list[Any]:
+        """A step that is under way finishes first. Its results stay for ``step_wait``."""
+        with self._workers.lock:
+            self._stepping &= not self._workers.interrupted
+            return self._workers.call(calls)
 
     @property
     def worker_pids(self) -> list[int | None]:

@@ -1,17 +1,19 @@
 """The worker's side of the envs: they are seeded, reset and monitored as a ``VecEnv``'s are."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 
+from mpsampler.data.fields import Fields
 from mpsampler.envs.updates import EnvUpdate
 from mpsampler.integrations.sb3.monitor import InnerRewardMonitor, monitor_for_factory
 from mpsampler.integrations.sb3.packed_infos import pack
+from mpsampler.pool.protocol import RUNNING
 from mpsampler.seeding.generators import seed_globals
 from mpsampler.seeding.search import lending
 from mpsampler.workers.builtin import FragmentWorker
@@ -30,10 +32,13 @@ class AutoresetEnv:
     that the sampler leaves the random stream that SB3's seed has started alone.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], index: int) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], index: int, beat: Callable[[], None]) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._index = index
+        self._beat = beat
+        self._fields = Fields(self.observation_space, "observation")
+        self._fields.drops_extra_keys = True  # as SB3 does
         self._started = False
         self._unused_reset: tuple[Any, dict[str, Any]] | None = None
 
@@ -43,27 +48,36 @@ class AutoresetEnv:
             seed_globals(seed)
         extra = {"options": options} if options else {}
         self._unused_reset = copy.deepcopy(self.env.reset(seed=seed, **extra))
+        self._checked(self._unused_reset[0])  # the model stores it before the sampler sees it
         self._started = True
         return self._unused_reset
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         # Only a rebuilt worker takes the sampler's seed: SB3's would replay old episodes.
         observation, _ = self._unused_reset or self.start_episode(None if self._started else seed)
-        return _as_stored(observation, self.observation_space), {}
+        return self._checked(observation), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, bytes]]:
         self._unused_reset = None
         observation, reward, terminated, truncated, info = self.env.step(action)
         if not (terminated or truncated):
-            stored = _as_stored(observation, self.observation_space)
+            stored = self._checked(observation)
             return stored, reward, terminated, truncated, {INFO: pack(info)} if info else {}
         observation, info = copy.deepcopy((observation, info))  # the reset may reuse their buffers
         info["terminal_observation"] = observation
+        self._beat()  # the reset has a time-out of its own
         if isinstance(self.env, InnerRewardMonitor):
             self._unused_reset = copy.deepcopy(self.env.reset_after(info))
         first = self._unused_reset or self.start_episode(None)
-        stored = _as_stored(observation, self.observation_space)
+        stored = self._checked(observation)
         return stored, reward, terminated, truncated, {EPISODE_END: pack((info, *first))}
+
+    def _checked(self, observation: Any) -> Any:
+        """As the space would have it, or else an error."""
+        if field := self._fields.single:
+            return field.one(observation)
+        self._fields.write(arrays := self._fields.empty(1), 0, observation)
+        return self._fields.row(arrays, 0)
 
     def close(self) -> None:
         self.env.close()
@@ -73,26 +87,14 @@ class AutoresetEnv:
         return function(self, *arguments[self._index]) if self._index in arguments else None
 
 
-def _as_stored(observation: Any, space: Any) -> Any:
-    """``DummyVecEnv`` assigns to a buffer, which broadcasts and casts where a sampler refuses."""
-    if type(observation) is np.ndarray:
-        if observation.shape == space.shape and observation.dtype == space.dtype:
-            return observation
-    elif isinstance(space, gymnasium.spaces.Dict):
-        return {key: _as_stored(observation[key], part) for key, part in space.items()}
-    buffer = np.empty((1, *space.shape), space.dtype)
-    buffer[0] = observation
-    return buffer[0]
-
-
 class _Wrap(EnvUpdate):
-    def __init__(self, index: int, from_factory: bool) -> None:
-        self._index = index
+    def __init__(self, index: int, from_factory: bool, beat: Callable[[], None]) -> None:
+        self._index, self._beat = index, beat
         self._monitor = monitor_for_factory if from_factory else Monitor
 
     def __call__(self, old_env: Any = None) -> AutoresetEnv:
         env = old_env if is_wrapped(old_env, Monitor) else self._monitor(old_env)
-        return AutoresetEnv(env, self._index)
+        return AutoresetEnv(env, self._index, self._beat)
 
 
 class SB3Worker(FragmentWorker):
@@ -114,8 +116,11 @@ class SB3Worker(FragmentWorker):
                     "gymnasium.Env. Set the number of envs with n_workers and n_envs."
                 )
         first = self._worker_number * len(self.envs)
+        beat = functools.partial(self._driver.context.heartbeat.enter, RUNNING)
         indices = range(first, first + len(self.envs))
-        self._update_without_reseeding([_Wrap(index, self._from_factory) for index in indices])
+        self._update_without_reseeding(
+            [_Wrap(index, self._from_factory, beat) for index in indices]
+        )
 
     def _update_without_reseeding(self, env_update: Any) -> None:
         """The envs' own generators were seeded when they were built, and gymnasium's are SB3's."""

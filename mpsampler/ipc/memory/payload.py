@@ -40,6 +40,10 @@ class Payload:
     def frames(self) -> list[Any]:
         return self._frames if self.segment is None else read_frames(self.segment, self._frames)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self.frames()))
+
     def load(self) -> Any:
         """A new copy of the object."""
         return pickling.load(self.frames())

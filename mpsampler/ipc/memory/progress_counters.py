@@ -9,7 +9,11 @@ from mpsampler.ipc.memory.segments import Segment
 # BYTES measure its batch so far. The parent writes CANCEL, and others only while the worker idles.
 BEAT, ITEM, PHASE, UPDATE, DONE, BYTES, CANCEL = range(7)
 
-_CELLS = 16  # two cache lines per worker, so that neighbours do not slow each other
+# The exchange's cells lie on cache lines of their own, since the other side spins on them. There is
+# a TURN for each group of envs. Only the first worker's PARENT_ASLEEP is used.
+TURN, ASLEEP, PARENT_ASLEEP = 16, 18, 24
+
+_CELLS = 32
 
 
 class CancelledError(Exception):
@@ -27,10 +31,10 @@ class ProgressCounters:
         size = counters_size(n_workers)
         cells = memoryview(segment.memory if segment else bytearray(size))[:size].cast("q")
         self.rows = [cells[w * _CELLS : (w + 1) * _CELLS] for w in range(n_workers)]
-        self._columns = [cells[cell::_CELLS] for cell in range(_CELLS)]
+        self.columns = [cells[cell::_CELLS] for cell in range(_CELLS)]
 
     def total(self, cell: int) -> int:
-        return sum(self._columns[cell])
+        return sum(self.columns[cell])
 
 
 class Heartbeat:

@@ -4,15 +4,10 @@ A worker stuck in C code cannot notice that its parent has died, and a killed wo
 its own children. The keeper runs no user code, so it can always do both. It holds one end of a
 socket, the lifeline: it reads orders there, takes end-of-file as the order to stop, and writes
 the worker's exit code once the worker and all of its descendants are gone.
-
-This file is also run as a script, before any other import, so it imports only the standard
-library at the top.
 """
 
 import contextlib
 import faulthandler
-import importlib
-import json
 import os
 import select
 import signal
@@ -22,17 +17,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
+from mpsampler.ipc.signals import ignoring
+
 KILL = b"k"
 DUMP_STACK = b"s"
-MORE_TIME = b"+"  # adds MORE_SECONDS to the time that the worker gets to close
-MORE_SECONDS = 0.5
+STILL_CLOSING = b"+"  # tells the parent that the worker has been given more time
 CUT_SHORT = b"!"  # follows the exit code of a worker that was killed for closing too slowly
-GRACE_SECONDS = 3.0  # for a worker to close its envs, by default
+CLOSE_SECONDS = 30.0  # for each env to close, by default
+_LEAST_START_SECONDS = 3.0
 
 # Not SIGTERM, which means that someone else wants the worker gone, and which SDL takes over.
 _STOP = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else signal.SIGTERM
 
 _PR_SET_CHILD_SUBREAPER = 36
+
+_keeper = 0  # in a worker, its keeper's process id
+#: In a worker that is ending, how far it has come; 0 before.
+closing_progress = 0
 
 
 class Stop(BaseException):
@@ -40,7 +43,7 @@ class Stop(BaseException):
 
 
 def split(
-    lifeline: int, queues: int, stacks: int, parent: int, grace: float, cpus: list[int]
+    lifeline: int, queues: int, stacks: int, parent: int, close_timeout: float, cpus: list[int]
 ) -> None:
     """Fork. The calling process becomes the keeper; only the worker returns."""
     for number in signal.valid_signals():  # a forked parent's handlers do not belong here
@@ -49,18 +52,21 @@ def split(
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGINT, _ignore)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR1])  # until the keeper can take it
     if cpus:
         with contextlib.suppress(OSError):  # they may have been taken away since
             os.sched_setaffinity(0, cpus)
     _adopt_orphans()
-    worker = os.fork()
+    own_pid, worker = os.getpid(), os.fork()
     if worker:
         try:
             os.close(queues)
-            _keep(worker, lifeline, stacks, parent, grace)
+            _keep(worker, lifeline, stacks, parent, close_timeout)
         finally:
             os._exit(0)
+    global _keeper
+    _keeper = own_pid
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.close(lifeline)
     os.set_inheritable(queues, False)
     os.set_inheritable(stacks, False)
@@ -92,6 +98,34 @@ def finish_undisturbed() -> None:
     """In the worker: from here on, no order to stop interrupts the clean-up."""
     for number in signal.SIGTERM, _STOP:
         signal.signal(number, _ignore)
+    report_closing(starts=True)
+
+
+def report_closing(*, starts: bool = False) -> None:
+    """In a worker that is ending: one more part is done, so the time-out begins anew."""
+    global closing_progress
+    if starts or closing_progress:
+        closing_progress += 1
+        if _keeper == os.getppid():
+            os.kill(_keeper, signal.SIGUSR1)
+
+
+def seconds_to_start_closing(close_timeout: float) -> float:
+    """A worker that takes longer to notice the order to stop is stuck outside Python's reach."""
+    return min(close_timeout, max(_LEAST_START_SECONDS, close_timeout / 10))
+
+
+def end(pid: int) -> None:
+    """In a keeper's parent: kill its process group, and reap it. It may be repeated."""
+    if not pid:
+        return
+    with ignoring(ChildProcessError):
+        # Until the keeper is reaped, no other process can be given its group's number.
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        for send in os.killpg, os.kill:
+            with ignoring(ProcessLookupError, PermissionError):
+                send(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def flush_output() -> None:
@@ -126,20 +160,25 @@ def _adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _keep(worker: int, lifeline: int, stacks: int, parent: int, grace: float) -> None:
+def _keep(worker: int, lifeline: int, stacks: int, parent: int, close_timeout: float) -> None:
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE:
+    for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGUSR1:
         signal.signal(number, _ignore)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     poller.register(wakeups, select.POLLIN)
-    deadline, cut_short = None, False
+    deadline, cut_short, allowed = None, False, seconds_to_start_closing(close_timeout)
     while (code := _reap(worker)) is None:
         ready = dict(poller.poll(500 if deadline is None else 50))
-        if wakeups in ready:
-            os.read(wakeups, 256)
+        if wakeups in ready and signal.SIGUSR1 in os.read(wakeups, 256):
+            allowed = close_timeout
+            if deadline is not None:
+                deadline = time.monotonic() + allowed
+                with contextlib.suppress(OSError):
+                    os.write(lifeline, STILL_CLOSING)
         orders = None
         if lifeline in ready:
             try:
@@ -151,7 +190,6 @@ def _keep(worker: int, lifeline: int, stacks: int, parent: int, grace: float) ->
                 cut_short = True
                 os.kill(worker, signal.SIGKILL)
         elif orders:
-            grace += MORE_SECONDS * orders.count(MORE_TIME)
             if KILL in orders:
                 os.kill(worker, signal.SIGKILL)
             elif DUMP_STACK in orders:
@@ -160,7 +198,7 @@ def _keep(worker: int, lifeline: int, stacks: int, parent: int, grace: float) ->
         # A forked child of the parent keeps the lifeline open, so end-of-file can miss a death.
         elif orders == b"" or os.getppid() != parent:
             poller.unregister(lifeline)
-            deadline = time.monotonic() + grace
+            deadline = time.monotonic() + allowed
             os.kill(worker, _STOP)
             os.kill(worker, signal.SIGCONT)  # a suspended worker can close its envs too
     _end_descendants()
@@ -187,8 +225,6 @@ def _end_descendants() -> None:
                 pass
         except ChildProcessError:
             return
-        import psutil
-
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if time.monotonic() - start > 0.4:
@@ -197,17 +233,3 @@ def _end_descendants() -> None:
                     asked.add(child.pid)
                     child.terminate()
         time.sleep(0.01)
-
-
-def _main() -> None:
-    settings = json.loads(sys.argv[-1])
-    sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
-    lifeline, queues, stacks = settings["fds"]
-    split(lifeline, queues, stacks, settings["parent"], settings["grace"], settings["cpus"])
-    # The worker's own code knows this file under its package name, with its own Stop class.
-    keeper = importlib.import_module("mpsampler.ipc.process.keeper")
-    keeper.run(getattr(importlib.import_module(settings["module"]), settings["name"]), queues)
-
-
-if __name__ == "__main__":
-    _main()

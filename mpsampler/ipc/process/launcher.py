@@ -1,7 +1,6 @@
 """Starting, watching and ending one worker process, from the parent's side."""
 
 import errno
-import json
 import os
 import select
 import signal
@@ -10,7 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from mpsampler.errors import SamplerError
@@ -18,6 +17,7 @@ from mpsampler.ipc import pickling
 from mpsampler.ipc.channel import NO_SIGNAL, Channel
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.process import exiting, keeper, openmp, resources
+from mpsampler.ipc.process.fork_server import ForkServer, Recipe, new_ticket
 from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 _THREAD_LIMITS = (
@@ -28,14 +28,13 @@ _THREAD_LIMITS = (
     "VECLIB_MAXIMUM_THREADS",
 )
 _KEEPER_SECONDS = 1.5  # for the keeper to end a worker's descendants and report
+_LIBRARIES = ("os", "mpsampler", "numpy", "gymnasium", "cloudpickle", "psutil", "torch")
+_KILL_SECONDS = 3.0
 _STACK_BYTES = 64 << 10
 _SEND_SECONDS = 120  # a stopped process reads nothing, and must not block its parent for ever
 
-# Runs the keeper as a script, without importing the package, from a folder or a zip file alike.
-_RUN_KEEPER = (
-    "import pkgutil, sys; exec(pkgutil.get_importer(sys.argv[1]).find_spec('keeper')"
-    ".loader.get_code('keeper'), {'__name__': '__main__'})"
-)
+# An MPI library takes a process that has these for the rank itself, and aborts or hangs in it.
+_MPI_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 
 
 class Launcher:
@@ -43,9 +42,10 @@ class Launcher:
 
     Args:
         serve: What each worker runs. It must be importable by its name.
-        method: ``"exec"`` for a new interpreter, or ``"fork"`` for a copy of this one.
+        method: ``"exec"`` for a fork of a clean interpreter, or ``"fork"`` for a copy of this one.
         threads: The size of each worker's numeric thread pools.
-        close_timeout: Seconds that a worker gets to close before it is killed; may be infinite.
+        close_timeout: Seconds that a worker gets for each part of closing; may be infinite.
+        modules: What most workers will import, which the clean interpreter does for them.
     """
 
     def __init__(
@@ -53,7 +53,8 @@ class Launcher:
         serve: Callable[[socket.socket], None],
         method: str,
         threads: int,
-        close_timeout: float = keeper.GRACE_SECONDS,
+        close_timeout: float = keeper.CLOSE_SECONDS,
+        modules: Sequence[str] = (),
     ) -> None:
         if method != "fork" and (getattr(sys, "frozen", False) or not sys.executable):
             raise SamplerError(
@@ -64,25 +65,38 @@ class Launcher:
         self._method = method
         self._threads = threads
         self.close_timeout = float(close_timeout)
-        self._environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in openmp.BINDING_VARIABLES
-        } | dict.fromkeys(_THREAD_LIMITS, str(threads))
-        self._folder = os.getcwd()
+        self._limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
         self._cpus = sorted(resources.allowed_cpus())
-        self.n_cpus = resources.usable_cpus()
-        self.running: set[int] = set()  # the process ids of the keepers
-        self._keeper_folder = os.path.dirname(os.path.abspath(keeper.__file__))
+        self.running: set[Process] = set()
+        self._servers: list[ForkServer] = []  # more than one only if one has died
+        environment = {name: value for name, value in os.environ.items() if _is_passed_on(name)}
+        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self._recipe = Recipe(
+            (sys.executable, *_flags()),
+            tuple(sorted((environment | self._limits).items())),
+            _in_use(path),
+            (serve.__module__, *modules),
+            _inheritance(),
+        )
+        os.umask(umask := os.umask(0o077))  # the only way to read it
         self._settings = {
-            "path": [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            "serve": f"{serve.__module__}:{serve.__name__}",
+            "path": path,
             "argv": sys.argv[:1],
-            "module": serve.__module__,
-            "name": serve.__name__,
-            "parent": os.getpid(),
-            "grace": self.close_timeout,
+            "folder": os.getcwd(),
+            "umask": umask,
+            "close_timeout": self.close_timeout,
             "cpus": self._cpus,
         }
+
+    def close(self) -> None:
+        """End whatever an interrupt has left running, and let go of the clean interpreter."""
+        for process in list(self.running):
+            process.kill()
+            process.wait(time.monotonic())
+            process.release()
+        for server in self._servers:
+            server.release(self)
 
     def start(self) -> "Process":
         try:
@@ -108,33 +122,20 @@ class Launcher:
         fds = far_lifeline.fileno(), far_queues.fileno(), stacks.fd
         try:
             with far_queues, far_lifeline:
+                self.running.add(process)
                 if self._method == "fork":
                     self._fork(process, fds)
                 else:
-                    process.popen = self._exec(fds)
-                    process.keeper_pid = process.popen.pid
-            self.running.add(process.keeper_pid)
+                    if not (self._servers and self._servers[-1].is_running()):
+                        self._servers.append(ForkServer.shared(self._recipe, self))
+                    process.server = self._servers[-1]
+                    process.server.fork(process.ticket, self._settings, fds)
         except BaseException:
             process.kill()
             process.wait(time.monotonic())
             process.release()
             raise
         return process
-
-    def _exec(self, fds: tuple[int, int, int]) -> "subprocess.Popen[bytes]":
-        settings = json.dumps({**self._settings, "fds": fds})
-        folder = None
-        with ignoring(OSError):  # it may have been removed
-            os.stat(self._folder)
-            folder = self._folder
-        return subprocess.Popen(
-            [sys.executable, *_flags(), "-P", "-c", _RUN_KEEPER, self._keeper_folder, settings],
-            stdin=subprocess.DEVNULL,
-            pass_fds=fds,
-            env=self._environment,
-            cwd=folder,
-            process_group=0,  # so that Ctrl-C at a terminal reaches only the parent
-        )
 
     def _fork(self, process: "Process", fds: tuple[int, int, int]) -> None:
         for stream in sys.stdout, sys.stderr:  # or the child would print the same text again
@@ -159,9 +160,9 @@ class Launcher:
             exiting.unlock_output()
             os.setpgid(0, 0)
             process.release()
-            for name in openmp.BINDING_VARIABLES:
-                os.environ.pop(name, None)
-            os.environ.update({name: self._environment[name] for name in _THREAD_LIMITS})
+            for name in [name for name in os.environ if not _is_passed_on(name)]:
+                del os.environ[name]
+            os.environ.update(self._limits)
             openmp.limit_threads(self._threads)
             pickling.disown_classes()
             keeper.split(*fds, parent, self.close_timeout, self._cpus)
@@ -174,6 +175,34 @@ class Launcher:
         finally:
             keeper.flush_output()
             os._exit(code)
+
+
+def _is_passed_on(variable: str) -> bool:
+    return variable not in openmp.BINDING_VARIABLES and not variable.startswith(_MPI_PREFIXES)
+
+
+def _in_use(path: list[str]) -> tuple[str, ...]:
+    """The path up to the last entry that this package and its libraries need."""
+    libraries = [sys.modules.get(name) for name in _LIBRARIES]
+    files = [getattr(library, "__file__", None) or "" for library in libraries]
+    last = max(
+        (i for i, entry in enumerate(path) for file in files if file.startswith(entry)), default=-1
+    )
+    return tuple(path[: last + 1] or path)
+
+
+def _inheritance() -> tuple[object, ...]:
+    """What a child takes from this process unasked: its output, its rights and its limits."""
+    import resource  # Windows has none, and imports this module
+
+    found: list[object] = [os.geteuid(), os.getegid(), os.getpriority(os.PRIO_PROCESS, 0)]
+    found += [
+        resource.getrlimit(n) for name, n in vars(resource).items() if name.startswith("RLIMIT_")
+    ]
+    for fd in 1, 2:
+        with ignoring(OSError):  # it may be closed
+            found.append((fd, (status := os.fstat(fd)).st_dev, status.st_ino))
+    return tuple(found)
 
 
 def _flags() -> list[str]:
@@ -192,14 +221,16 @@ class Process:
     ) -> None:
         self.channel = channel
         self.lifeline = lifeline
+        #: The keeper is a child of this process with this id, or else the server's with the ticket.
         self.keeper_pid = 0
-        self.popen: subprocess.Popen[bytes] | None = None
+        self.server: ForkServer | None = None
+        self.ticket = new_ticket()
         #: After ``wait``: whether the worker was killed because it did not close in time.
         self.cut_short = False
         self._launcher = launcher
         self._stacks = stacks
         self._stacks_read = 0
-        self._grace: float | None = None  # known once it has been asked to stop
+        self._was_asked_to_stop = False
 
     def stack(self) -> str:
         """What the worker's threads are doing now, even if one is stuck in C code."""
@@ -225,12 +256,7 @@ class Process:
         self._order(keeper.KILL)
 
     def ask_to_stop(self) -> None:
-        if self._grace is None:
-            # Even a prompt exit takes some CPU, for which the workers of one core take turns.
-            launcher = self._launcher
-            others = max(0, len(launcher.running) // launcher.n_cpus - 1)
-            self._order(keeper.MORE_TIME * others)
-            self._grace = launcher.close_timeout + keeper.MORE_SECONDS * others
+        self._was_asked_to_stop = True
         # Unlike close, shutdown also works while a forked child holds a copy of the socket.
         with ignoring(OSError):
             self.lifeline.shutdown(socket.SHUT_WR)
@@ -240,11 +266,12 @@ class Process:
 
         It can be repeated after an interrupt.
         """
-        grace = keeper.GRACE_SECONDS if self._grace is None else self._grace
-        report = self._report(since + grace + _KEEPER_SECONDS)
-        self._end_keeper()
+        report = self._report(since)
+        if self in self._launcher.running:
+            self.server.reap(self.ticket) if self.server else keeper.end(self.keeper_pid)
+            self._launcher.running.remove(self)
         if not report:
-            self.cut_short = report is None and self._grace is not None
+            self.cut_short = report is None and self._was_asked_to_stop
             return "lost its keeper process"
         self.cut_short = report.endswith(keeper.CUT_SHORT)
         code = int(report.removesuffix(keeper.CUT_SHORT))
@@ -253,31 +280,24 @@ class Process:
         names = {number.value: number.name for number in signal.Signals}
         return f"was killed by {names.get(-code, f'signal {-code}')}"
 
-    def _report(self, deadline: float) -> bytes | None:
-        """What the keeper wrote before it ended, or None if it has not ended by ``deadline``."""
-        poller = select.poll()
+    def _report(self, since: float) -> bytes | None:
+        """What the keeper wrote before it ended, or None if it has not ended in its time."""
+        if self.lifeline.fileno() < 0:
+            return b""
+        timeout = self._launcher.close_timeout if self._was_asked_to_stop else _KILL_SECONDS
+        deadline, poller = since + timeout + _KEEPER_SECONDS, select.poll()
         poller.register(self.lifeline, select.POLLIN)
-        while not poller.poll(1000 * min(max(0.0, deadline - time.monotonic()), 60)):
-            if time.monotonic() >= deadline:
-                return None
-        with ignoring(OSError):
-            return self.lifeline.recv(64, socket.MSG_PEEK)
-        return b""
-
-    def _end_keeper(self) -> None:
-        if not self.keeper_pid:
-            return
-        # Until the keeper is reaped, no other process can be given its group's number.
-        for send in os.killpg, os.kill:
-            with ignoring(ProcessLookupError, PermissionError):
-                send(self.keeper_pid, signal.SIGKILL)
-        pid, self.keeper_pid = self.keeper_pid, 0
-        self._launcher.running.discard(pid)
-        if self.popen is not None:
-            self.popen.wait()
-        else:
-            with ignoring(ChildProcessError):
-                os.waitpid(pid, 0)
+        while True:
+            while not poller.poll(1000 * min(max(0.0, deadline - time.monotonic()), 60)):
+                if time.monotonic() >= deadline:
+                    return None
+            report = b""
+            with ignoring(OSError):
+                report = self.lifeline.recv(64, socket.MSG_PEEK)
+            if not report.startswith(keeper.STILL_CLOSING):
+                return report
+            self.lifeline.recv(1)
+            deadline = time.monotonic() + timeout + _KEEPER_SECONDS
 
     def release(self) -> None:
         self.channel.close()

@@ -2,16 +2,17 @@
 
 import abc
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import ProgressCounters, counters_size
 from mpsampler.ipc.memory.segments import Segment
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.ipc.waiting import Doorbell
+from mpsampler.pool.exchange import Letter
 from mpsampler.pool.protocol import Command, Failure, Reply
 from mpsampler.pool.stats import Meter
 
-Outcome = tuple[int, Reply | InferenceRequest | Failure]
+Outcome = tuple[int, Reply | Letter | Failure]
 
 
 class Backend(abc.ABC):
@@ -26,9 +27,11 @@ class Backend(abc.ABC):
 
     # Workers on the caller's thread never return in mid-job, so they call these instead.
     on_progress: Callable[[], None] | None = None
-    on_request: Callable[[int, InferenceRequest], InferenceAnswer] | None = None
+    on_letter: Callable[[int, Letter], None] | None = None
+    on_wait: Callable[[], None] | None = None
 
-    def open(self, n_workers: int) -> ProgressCounters:
+    def open(self, n_workers: int, payloads: Iterable[Payload]) -> ProgressCounters:
+        """``payloads`` are what the workers will load first."""
         segment = Segment.create(counters_size(n_workers)) if self.shares_memory else None
         self.counters_segment = segment
         self.counters = ProgressCounters(n_workers, segment)
@@ -47,15 +50,20 @@ class Backend(abc.ABC):
     def wait_for(self, *, every_worker: bool) -> None:  # noqa: B027
         """Say whether the parent can go on only once all workers have replied, or after any."""
 
-    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
-        """Answer the worker's oldest request for inference."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def send_letter(self, worker: int, letter: Letter) -> None:
+        """Send a letter to the job that a worker is on."""
+
+    def ring(self, workers: list[int]) -> None:  # noqa: B027
+        """Wake workers that sleep while they wait for their turn."""
 
     @abc.abstractmethod
-    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+    def receive(
+        self, workers: Collection[int], timeout: float, bell: Doorbell | None
+    ) -> list[Outcome]:
         """Wait for what these workers send about their latest commands, and for any death.
 
-        A worker that is reported dead has been cleared away.
+        It also returns when ``bell`` is met. A worker that is reported dead has been cleared away.
         """
 
     @abc.abstractmethod
@@ -68,7 +76,7 @@ class Backend(abc.ABC):
 
     def report_cut_short(self, who: str, seconds: float) -> None:
         logging.getLogger("mpsampler").warning(
-            "Killed %s while closing envs, after close_timeout (%g s). Raise it to allow longer.",
+            "Killed %s, stuck while closing envs. If one needs longer, raise close_timeout (%g s).",
             who,
             seconds,
         )

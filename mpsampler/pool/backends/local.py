@@ -2,14 +2,14 @@
 
 import contextlib
 import copy
-from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from mpsampler.caller.modes import FRESH_THREAD, current_modes, torch_modes
 from mpsampler.ipc.signals import ignoring
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.exchange import Letter
 from mpsampler.pool.handler import CommandHandler, limit_torch_threads
 from mpsampler.pool.protocol import Call, Command
 from mpsampler.seeding.generators import GlobalRandomState
@@ -38,15 +38,20 @@ class LocalBackend(Backend):
         self._commands.pop(worker, None)
         self._commands[worker] = sequence, command
 
-    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+    def send_letter(self, worker: int, letter: Letter) -> None:
+        self._link.letters.append(letter)
+
+    def receive(
+        self, workers: Collection[int], timeout: float, bell: Doorbell | None
+    ) -> list[Outcome]:
         worker = next(worker for worker in self._commands if worker in workers)
         handler, (sequence, command) = self._handlers[worker], self._commands.pop(worker)
         handler.heartbeat.listener = self.on_progress
-        inference = _DirectInference(self, worker)
+        self._link = _Link(self, worker)
         with self._as_worker(worker):
-            reply = handler.handle(sequence, command, inference)
+            reply = handler.handle(sequence, command, self._link)
         if isinstance(command.job, Call) and reply.failure is None:
-            reply = reply._replace(result=list(map(_detached, reply.result)))
+            reply.result.results[:] = map(_detached, reply.result.results)
         return [(worker, reply)]
 
     def stop(self, worker: int, *, stuck: bool = False) -> None:
@@ -89,19 +94,24 @@ class LocalBackend(Backend):
                 limit_torch_threads(threads)
 
 
-class _DirectInference:
+class _Link:
+    """The parent takes its turns inside the worker's job, whenever that would wait."""
+
     def __init__(self, backend: Backend, worker: int) -> None:
         self._backend, self._worker = backend, worker
-        self._requests: deque[InferenceRequest] = deque()
         self._callers_modes = current_modes()
+        self.letters: list[Letter] = []
 
-    def ask(self, request: InferenceRequest) -> None:
-        self._requests.append(request)
+    def send(self, letter: Letter | None) -> None:
+        assert letter is not None and self._backend.on_letter is not None
+        self._backend.on_letter(self._worker, letter)
 
-    def answer(self) -> InferenceAnswer:
-        assert self._backend.on_request is not None
+    def receive(self, bell: Doorbell) -> list[Letter]:
+        assert self._backend.on_wait is not None
         with torch_modes(self._callers_modes):
-            return self._backend.on_request(self._worker, self._requests.popleft())
+            self._backend.on_wait()
+        letters, self.letters = self.letters, []
+        return letters
 
 
 def _detached(result: Any) -> Any:

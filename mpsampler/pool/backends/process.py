@@ -2,25 +2,34 @@
 
 import os
 import pickle
+import re
 import select
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.channel import Channel, ChannelClosedError
-from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import ProgressCounters
-from mpsampler.ipc.memory.segments import Segment
+from mpsampler.ipc.memory.segments import Segment, SegmentPool
 from mpsampler.ipc.process.launcher import Launcher, Process
-from mpsampler.ipc.waiting import Waiter
+from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.ipc.waiting import Doorbell, Waiter
 from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.backends.process_worker import serve
+from mpsampler.pool.exchange import Letter
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import Command, Failure, Job
 
 _GONE = -1, None  # the owner of a descriptor that another thread has closed
+# How a pickle names one of these packages, which all import torch, or a class or function there.
+_TORCH = re.compile(
+    rb"\x8c.(torch|stable_baselines3|mpsampler\.integrations\.sb3)(\.[\w.]+)?\x94"
+    rb"(\x85\x94R|\x8c.[\w.]+\x94\x93)",
+    re.DOTALL,
+)
 
 
 class ProcessBackend(Backend):
@@ -31,26 +40,34 @@ class ProcessBackend(Backend):
                 "Use Linux (on Windows, WSL), or LocalSampler."
             )
         self.inherits = options.start_method == "fork"
-        self._launcher = Launcher(
-            serve, options.start_method, options.threads_per_worker, options.close_timeout
-        )
+        self._options = options
         self._processes: dict[int, Process] = {}
         self.waiter = Waiter()
         #: For each descriptor, its worker, and its channel unless it is the lifeline.
         self._owners: dict[int, tuple[int, Channel | None]] = {}
         self._every_worker = True
         self._sequences: dict[int, int] = {}
-        self._last_jobs: dict[int, Job] = {}
+        self._last_jobs: dict[int, Job | None] = {}
+        self._segments = SegmentPool()
+        self._unread: dict[tuple[int, int], Payload] = {}  # the last letter, by worker and group
 
-    def open(self, n_workers: int) -> ProgressCounters:
-        self._spare_cpus = self._launcher.n_cpus - n_workers
-        return super().open(n_workers)
+    def open(self, n_workers: int, payloads: Iterable[Payload]) -> ProgressCounters:
+        options = self._options
+        needs_torch = "torch" in sys.modules and any(map(_names_torch, payloads))
+        self._launcher = Launcher(
+            serve,
+            options.start_method,
+            options.threads_per_worker,
+            options.close_timeout,
+            ["torch"] if needs_torch else [],
+        )
+        self._spare_cpus = usable_cpus() - n_workers
+        return super().open(n_workers, payloads)
 
     def wait_for(self, *, every_worker: bool) -> None:
         self._every_worker = every_worker
         # A parent that has yielded to a worker runs again only when that worker is done.
         self.waiter.may_spin = self._spare_cpus >= (0 if every_worker else 1)
-        self.waiter.gives_way = False
 
     def start(self, worker: int) -> None:
         self.stop(worker, stuck=True)
@@ -67,9 +84,17 @@ class ProcessBackend(Backend):
         self._send(worker, sequence, body, command.segments())
         self._last_jobs[worker] = command.job
 
-    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
-        segments = [answer.segment] if answer.segment else []
-        self._send(worker, -sequence, pickle.dumps(answer.contents(), 5), segments)
+    def send_letter(self, worker: int, letter: Letter) -> None:
+        content = freeze(letter.content, "the actions or their infos", self._segments)
+        self._unread[worker, letter.group] = content
+        holders = content, *(letter.tables or ())
+        segments = [holder.segment for holder in holders if holder and holder.segment]
+        body = pickle.dumps((letter.group, letter.word, content, letter.tables), 5)
+        self._send(worker, -self._sequences[worker], body, segments)
+
+    def ring(self, workers: list[int]) -> None:
+        for worker in workers:
+            self._processes[worker].channel.nudge()
 
     def _send(self, worker: int, tag: int, body: bytes, segments: Sequence[Segment]) -> None:
         process = self._processes[worker]
@@ -79,9 +104,13 @@ class ProcessBackend(Backend):
         except ChannelClosedError:
             process.kill()
 
-    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+    def receive(
+        self, workers: Collection[int], timeout: float, bell: Doorbell | None
+    ) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        ready = self.waiter.wait(timeout, len(workers) if self._every_worker else 1)
+        hoped_for = len(workers) if self._every_worker and bell is None else 1
+        if not (ready := self.waiter.wait(timeout, bell, hoped_for)):
+            return outcomes
         ended = set()
         for fd, _ in ready:
             worker, channel = self._owners.get(fd, _GONE)
@@ -99,6 +128,8 @@ class ProcessBackend(Backend):
         except ChannelClosedError:
             return False
         for tag, body, size in messages:
+            if not tag:  # the bell
+                continue
             self.meter.messages += 1
             self.meter.queue_bytes += size
             if tag == self._sequences[worker]:
@@ -139,3 +170,10 @@ class ProcessBackend(Backend):
         self.interrupt()
         for worker in list(self._processes):
             self._end(worker, stuck=False, since=since)
+        self._launcher.close()
+        self._unread.clear()
+        self._segments.clear()
+
+
+def _names_torch(payload: Payload) -> bool:
+    return type(payload) is not Inherited and _TORCH.search(payload.frames()[0]) is not None

@@ -1,5 +1,6 @@
 """Workers as Ray actors."""
 
+import contextlib
 import math
 import os
 import sys
@@ -12,9 +13,11 @@ from typing import Any
 import ray
 
 from mpsampler.errors import SamplerError
+from mpsampler.ipc import pickling
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BEAT, BYTES, CANCEL, DONE
-from mpsampler.policies.remote import InferenceRequest
+from mpsampler.ipc.process import keeper
+from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.backends.ray_actor import (
@@ -25,6 +28,7 @@ from mpsampler.pool.backends.ray_actor import (
     unpack_reply,
 )
 from mpsampler.pool.backends.ray_cluster import Connection, Placement
+from mpsampler.pool.exchange import Letter
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import Command, Failure, Reply
 
@@ -32,7 +36,7 @@ from mpsampler.pool.protocol import Command, Failure, Reply
 _LOOK_SECONDS = 1.0
 _BALANCED_LOOK_SECONDS = 0.01  # balanced workers learn from the looks when to stop
 
-_Actor: Any = ray.remote(concurrency_groups={"watch": 1, "inference": 1})(RayWorker)  # type: ignore[call-overload]
+_Actor: Any = ray.remote(concurrency_groups={"watch": 1, "letters": 1})(RayWorker)  # type: ignore[call-overload]
 
 
 def _finished(calls: list[Any], timeout: float) -> list[Any]:
@@ -55,7 +59,7 @@ class ActorCalls:
     working: Any = None
     # Ray does not keep a threaded actor's calls in order, so a second command waits here.
     queued: tuple[int, Command] | None = None
-    asking: Any = None  # for its next request for inference
+    asking: Any = None  # for its next letter
 
 
 class RayBackend(Backend):
@@ -84,7 +88,7 @@ class RayBackend(Backend):
         self._connection.open()
         link = self._actors[worker]
         if self._parent_acts and link.asking is None:
-            link.asking = link.actor.next_request.remote(None)
+            link.asking = link.actor.next_letter.remote()
         if link.working is not None:
             link.queued = sequence, command
             return
@@ -95,9 +99,9 @@ class RayBackend(Backend):
         link.working = link.actor.handle.remote(sequence, command, self._news(worker))
         self.meter.messages += 1
 
-    def answer(self, worker: int, sequence: int, answer: Payload) -> None:
-        link, frames = self._actors[worker], [bytes(frame) for frame in answer.frames()]
-        link.asking = link.actor.next_request.remote((sequence, frames))
+    def send_letter(self, worker: int, letter: Letter) -> None:
+        link = self._actors[worker]
+        link.actor.deliver.remote(link.sequence, list(map(bytes, pickling.dump(letter))))
 
     def _store(self, payload: Payload) -> Payload:
         if payload not in self._stored:
@@ -109,14 +113,17 @@ class RayBackend(Backend):
         counters, own = self.counters, self.counters.rows[worker]
         return counters.total(DONE) - own[DONE], counters.total(BYTES) - own[BYTES], own[CANCEL]
 
-    def receive(self, workers: Collection[int], timeout: float) -> list[Outcome]:
+    def receive(
+        self, workers: Collection[int], timeout: float, bell: Doorbell | None
+    ) -> list[Outcome]:
         self._connection.open()
         calls = {}
         for worker in workers:
             own = self._look_after(worker)
             calls.update({call: worker for call in (own.working, own.watching, own.asking) if call})
         outcomes: list[Outcome] = []
-        for call in _finished(list(calls), min(timeout, self._look_seconds)):
+        timeout = 0 if bell and bell.is_met() else min(timeout, self._look_seconds)
+        for call in _finished(list(calls), timeout):
             worker = calls[call]
             link = self._actors.get(worker)
             if link is None or call not in (link.working, link.watching, link.asking):
@@ -151,14 +158,12 @@ class RayBackend(Backend):
             )
         return link
 
-    def _take(self, worker: int, call: Any) -> Reply | InferenceRequest | None:
+    def _take(self, worker: int, call: Any) -> Reply | Letter | None:
         link, reply = self._actors[worker], None
         if call == link.asking:
-            (sequence, frames), link.asking = ray.get(call), None
-            if sequence == link.sequence and link.queued is None and link.working is not None:
-                return wire.decode(frames)
-            link.asking = link.actor.next_request.remote(None)  # that one was cancelled
-            return None
+            (sequence, frames), link.asking = ray.get(call), link.actor.next_letter.remote()
+            is_wanted = sequence == link.sequence and link.working is not None
+            return wire.decode(frames) if is_wanted else None
         if call == link.working:
             packed, cells = ray.get(call)
             link.working = link.watching = None
@@ -186,13 +191,29 @@ class RayBackend(Backend):
         if not self._connection.is_open:
             return
         placed = [link for link in links if link.placed]
-        if gently and placed:
-            calls = [link.actor.shutdown.remote() for link in placed]
-            timeout = None if math.isinf(self._close_timeout) else self._close_timeout
-            if late := ray.wait(calls, num_returns=len(calls), timeout=timeout)[1]:
-                self.report_cut_short(f"{len(late)} of the workers", self._close_timeout)
+        if gently and placed and (late := self._shut_down(placed)):
+            self.report_cut_short(f"{late} of the workers", self._close_timeout)
         for link in links:
             ray.kill(link.actor)
+
+    def _shut_down(self, links: list[ActorCalls]) -> int:
+        """Wait while any actor gets on with closing. Returns how many have not finished."""
+        closing = {link.actor.shutdown.remote(): link for link in links}
+        seconds = keeper.seconds_to_start_closing(self._close_timeout)
+        progress: dict[object, int] = {}
+        while True:
+            timeout = None if math.isinf(seconds) else seconds
+            late = ray.wait(list(closing), num_returns=len(closing), timeout=timeout)[1]
+            looks = {closing[call].actor.closing_progress.remote(): call for call in late}
+            before, progress = progress, {}
+            for look in (
+                ray.wait(list(looks), num_returns=len(looks), timeout=1.0)[0] if looks else ()
+            ):
+                with contextlib.suppress(ray.exceptions.RayError):
+                    progress[looks[look]] = ray.get(look)
+            if all(count == before.get(call, 0) for call, count in progress.items()):
+                return len(late)
+            seconds = self._close_timeout
 
     def is_intact(self, worker: int) -> bool:
         return worker in self._actors

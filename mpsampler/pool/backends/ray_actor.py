@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from mpsampler.ipc import pickling
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
-from mpsampler.ipc.process import exiting
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
+from mpsampler.ipc.process import exiting, keeper
+from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool import wire
+from mpsampler.pool.exchange import Letter
 from mpsampler.pool.handler import USER_ERRORS, CommandHandler
 from mpsampler.pool.protocol import RUNNING, Command, Reply
 
@@ -52,8 +54,8 @@ class RayWorker:
         exiting.disown_exit_work()
         self._handler: CommandHandler | None = None
         self._worker = self._sequence = self._thread = 0
-        self._requests: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
 
     def handle(self, sequence: int, command: Command, news: News) -> tuple[Any, ...]:
         if command.updates is not None and (setup := command.updates.setup) is not None:
@@ -64,19 +66,21 @@ class RayWorker:
         cells[DONE], cells[BYTES], cells[PHASE] = 0, 0, RUNNING
         self._sequence, self._thread = sequence, threading.get_ident()
         self._hear(sequence, news)
-        reply = handler.handle(sequence, command, _Inference(self, handler, sequence))
+        reply = handler.handle(sequence, command, _Link(self, handler, sequence))
         try:
             packed = pack_reply(reply)
         except USER_ERRORS as error:
             packed = pack_reply(reply._replace(result=None, failure=handler.failure(error)))
         return packed, cells[:CANCEL].tolist()
 
-    @ray.method(concurrency_group="inference")
-    def next_request(self, answer: tuple[int, list[Any]] | None) -> tuple[int, list[Any]]:
-        """Take the answer to the last request, and wait for the next. Each has its sequence."""
-        if answer is not None:
-            self._answers.put(answer)
-        return self._requests.get()
+    @ray.method(concurrency_group="letters")
+    def next_letter(self) -> tuple[int, list[Any]]:
+        """Wait for a letter to the parent. Letters travel with their command's sequence number."""
+        return self._outbox.get()
+
+    @ray.method(concurrency_group="watch")
+    def deliver(self, sequence: int, frames: list[Any]) -> None:
+        self._inbox.put((sequence, frames))
 
     @ray.method(concurrency_group="watch")
     def watch(self, sequence: int, news: News) -> list[int] | None:
@@ -100,29 +104,35 @@ class RayWorker:
         frame = sys._current_frames().get(self._thread)
         return "".join(traceback.format_stack(frame)) if frame else ""
 
+    @ray.method(concurrency_group="watch")
+    def closing_progress(self) -> int:
+        return keeper.closing_progress
+
     def shutdown(self) -> None:
+        keeper.report_closing(starts=True)
         if self._handler is not None:
             self._handler.shutdown()
         exiting.do_exit_work()  # the parent kills the actor next
 
 
-class _Inference(NamedTuple):
-    """One command's line to a policy in the parent."""
+class _Link(NamedTuple):
+    """One command's letters."""
 
     actor: RayWorker
     handler: CommandHandler
     sequence: int
 
-    def ask(self, request: InferenceRequest) -> None:
-        self.actor._requests.put((self.sequence, list(map(bytes, wire.encode_request(request)))))
+    def send(self, letter: Letter | None) -> None:
+        self.actor._outbox.put((self.sequence, list(map(bytes, pickling.dump(letter)))))
 
-    def answer(self) -> InferenceAnswer:
-        while self.handler.heartbeat.cells[CANCEL] < self.sequence:
-            with contextlib.suppress(queue.Empty):
-                sequence, frames = self.actor._answers.get(timeout=0.05)
-                if sequence == self.sequence:
-                    return wire.load_answer(frames)
-        raise CancelledError
+    def receive(self, bell: Doorbell) -> list[Letter]:
+        if self.handler.heartbeat.cells[CANCEL] >= self.sequence:
+            raise CancelledError
+        with contextlib.suppress(queue.Empty):
+            sequence, frames = self.actor._inbox.get(timeout=0.05)
+            if sequence == self.sequence:
+                return [pickling.load(frames)]
+        return []
 
 
 def pack_reply(reply: Reply) -> tuple[list[Any], list[Any] | None]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import REWARD, DataError, as_reward
+from mpsampler.data.fields import DataError, as_reward, check_finite
 from mpsampler.data.infos import snapshot
-from mpsampler.data.multi_agent import EARLY_REWARD, MultiAgentBatch
+from mpsampler.data.multi_agent import EARLY_REWARD, JOINED_AT, MultiAgentBatch
 from mpsampler.data.worker_batch import CUT, TERMINATED, TRUNCATED
 from mpsampler.envs.adapters.pettingzoo import (
     MASK,
@@ -21,12 +21,13 @@ from mpsampler.envs.adapters.pettingzoo import (
 )
 from mpsampler.envs.group import make_spec, outline
 from mpsampler.envs.recording import Recording, with_captured
-from mpsampler.ipc.memory.progress_counters import ITEM
+from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.policies.multi_agent_runner import AgentRunner, MultiAgentRunner
 from mpsampler.pool.context import NEVER, WorkerContext
+from mpsampler.pool.protocol import Quota, Reset
 from mpsampler.seeding.generators import derive
 from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
-from mpsampler.workers.quota import Quota, QuotaTracker, Reset
+from mpsampler.workers.quota import QuotaTracker
 
 
 class Episode:
@@ -36,6 +37,7 @@ class Episode:
         self.id = episode_id
         self.seed = seed
         self.steps = self.steps_before = self.joined = 0
+        self.has_begun = False  # from its first step on, while ``steps`` does not count that yet
         self.policy_ids: dict[Any, Any] = {}
         self.trajectories: dict[Any, Trajectory] = {}
         self.acting: list[Trajectory] = []
@@ -118,6 +120,7 @@ class MultiAgentStepper:
                 episode = self._episodes[row] = Episode(self._context.new_episode_id(), seed)
                 self.envs.cells[ITEM], self._activity = row, "in reset"
                 self._take(row, self.envs.reset(row), [])
+                self.envs.cells[BEAT] += 1  # so that the first step has its own time-out
                 if not episode.acting:
                     raise DataError("no agent can act after reset().")
         self.envs.cells[ITEM] = -1
@@ -206,6 +209,7 @@ class MultiAgentStepper:
             for trajectory in episode.acting:
                 assert trajectory.waiting is not None
                 trajectory.waiting[2].update(captured)
+        episode.has_begun = True
         self._take(row, adapter.step(actions), completed)
         episode.steps += 1
         if episode.acting and episode.steps < self._limit:
@@ -258,7 +262,7 @@ class MultiAgentStepper:
         fields.write(trajectory.observation, 0, observation)
         if self._context.check_finite:
             fields.check_finite(trajectory.observation)
-            REWARD.check_finite(np.array([reward]))
+            check_finite("reward", np.array([reward]))
         if trajectory.waiting is not None:
             position, captured = trajectory.positions[-1], trajectory.waiting[2]
             buffer.rewards[position] = reward
@@ -284,6 +288,7 @@ class MultiAgentStepper:
                 f"have {theirs}. Map it to a policy of its own."
             )
         info = {key: snapshot(value) for key, value in step.info.items()}
+        info[JOINED_AT] = episode.steps + episode.has_begun
         if reward:  # there is no action to credit it to
             info[EARLY_REWARD] = reward
         trajectory = Trajectory(
@@ -314,9 +319,14 @@ class MultiAgentStepper:
             and EARLY_REWARD in trajectory.first_info
         ):
             episode.idle_rewards[trajectory.agent] = trajectory.first_info[EARLY_REWARD]
-        trajectory.buffer.close_entry(trajectory, ending)
+        self._close_entry(trajectory, ending)
         del episode.trajectories[trajectory.agent]
         self._release(trajectory)
+
+    def _close_entry(self, trajectory: Trajectory, ending: int) -> None:
+        if trajectory.positions:
+            state = self._runner_of(trajectory.buffer).state_of(trajectory.memory)
+            trajectory.buffer.close_entry(trajectory, ending, state)
 
     def _release(self, trajectory: Trajectory) -> None:
         if trajectory.has_memory:
@@ -337,7 +347,7 @@ class MultiAgentStepper:
                     )
                 if trajectory.waiting is not None:  # an override ended a turn-based rollout early
                     self._take(row, [self.envs.adapters[row].look(trajectory.agent)], [])
-                trajectory.buffer.close_entry(trajectory, CUT)
+                self._close_entry(trajectory, CUT)
         batches = {
             policy_id: buffer.batch(self._context) for policy_id, buffer in self._buffers.items()
         }

@@ -1,8 +1,9 @@
 """The steps of the agents that one policy plays, and the batch that they make."""
 
+import copy
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -40,6 +41,14 @@ class Trajectory:
     waiting: tuple[list[Array], int, dict[str, Any]] | None = None
 
 
+class _Entry(NamedTuple):
+    """A trajectory as it was when its entry was closed."""
+
+    trajectory: Trajectory
+    ending: int
+    final_state: dict[Any, Any]
+
+
 class TrajectoryBuffer:
     """Takes steps in the order in which they are acted, and gives them back agent by agent."""
 
@@ -59,7 +68,7 @@ class TrajectoryBuffer:
         self._blocks: list[list[Array]] = []
         self.rewards: list[float] = []
         self.env_infos, self.agent_infos = InfoLog(), InfoLog()
-        self._entries: list[tuple[Trajectory, list[int], int, int, list[Array]]] = []
+        self._entries: list[_Entry] = []
 
     @property
     def nbytes(self) -> int:
@@ -85,31 +94,35 @@ class TrajectoryBuffer:
         self._blocks[-1] += stored
         return stored
 
-    def close_entry(self, trajectory: Trajectory, ending: int) -> None:
-        if trajectory.positions:
-            entry = (
-                trajectory,
-                trajectory.positions,
-                trajectory.steps_before,
-                ending,
-                trajectory.observation,
-            )
-            self._entries.append(entry)
-            trajectory.steps_before += len(trajectory.positions)
-            trajectory.positions = []
+    def close_entry(self, trajectory: Trajectory, ending: int, state: dict[Any, Any]) -> None:
+        """For a trajectory that has steps in this call. ``state`` is its policy's after them."""
+        self._entries.append(_Entry(copy.copy(trajectory), ending, state))
+        trajectory.steps_before += len(trajectory.positions)
+        trajectory.positions = []
 
     def batch(self, context: WorkerContext) -> EpisodeBatch | None:
         if not self._entries:
             return None
-        self._entries.sort(key=lambda entry: (entry[0].env, entry[0].episode, entry[1][0]))
-        table, first_infos, first_states = [], InfoLog(), InfoLog()
-        for index, (trajectory, positions, start_step, ending, _) in enumerate(self._entries):
-            where = context.worker, trajectory.env, 0, len(positions), start_step
+        self._entries.sort(
+            key=lambda e: (e.trajectory.env, e.trajectory.episode, e.trajectory.positions[0])
+        )
+        table, first_infos, first_states, final_states = [], InfoLog(), InfoLog(), InfoLog()
+        for index, (trajectory, ending, state) in enumerate(self._entries):
+            where = (
+                context.worker,
+                trajectory.env,
+                0,
+                len(trajectory.positions),
+                trajectory.steps_before,
+            )
             table.append(ENTRY.pack(*where, trajectory.episode, ending, context.version, index))
             first_infos.add(index, trajectory.first_info)
             first_states.add(index, trajectory.first_state)
-        trajectories, every_positions, _, _, last = zip(*self._entries, strict=True)
-        order = np.fromiter(itertools.chain.from_iterable(every_positions), np.int64)
+            final_states.add(index, state)
+        trajectories = [entry.trajectory for entry in self._entries]
+        last = [trajectory.observation for trajectory in trajectories]
+        positions = itertools.chain.from_iterable(own.positions for own in trajectories)
+        order = np.fromiter(positions, np.int64)
         columns = [np.concatenate(arrays)[order] for arrays in zip(*self._blocks, strict=True)]
         columns.append(np.array(self.rewards)[order])
         last_observations = [np.concatenate(arrays) for arrays in zip(*last, strict=True)]
@@ -117,7 +130,7 @@ class TrajectoryBuffer:
             last_observations = self.filter.apply(last_observations)
         steps, places = len(order), order.argsort()
         infos = [log.arrays(steps, places) for log in (self.env_infos, self.agent_infos)]
-        infos += [log.arrays(len(table)) for log in (first_infos, first_states)]
+        infos += [log.arrays(len(table)) for log in (first_infos, first_states, final_states)]
         own = WorkerBatch(steps, False, b"".join(table), None, None, *infos)
         batch = build_batch([own], columns, last_observations, self.spec, self.fields)
         batch.agent_ids = object_array([trajectory.agent for trajectory in trajectories])

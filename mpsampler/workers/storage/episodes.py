@@ -32,7 +32,8 @@ class Episodes:
         self.began: dict[int, int] = {}
         self._id_of = [-1] * n
         self._reset_infos: dict[int, dict[Any, Any]] = {}
-        self.infos, self.states = InfoLog(), InfoLog()
+        #: For each entry: its reset's info, and the policy's state before and after it.
+        self.logs = self._infos, self._first, self._final = InfoLog(), InfoLog(), InfoLog()
         self.begin_call(0)
 
     def begin_call(self, ticks_before: int) -> None:
@@ -40,8 +41,8 @@ class Episodes:
         self._entries: list[tuple[int, ...]] = []
         self._last_observations: list[list[Array]] = []  # for each tick, an array for each field
         self._first_states: dict[int, dict[Any, Any]] = {}
-        if self.infos or self.states:
-            self.infos, self.states = InfoLog(), InfoLog()
+        if any(self.logs):
+            self.logs = self._infos, self._first, self._final = InfoLog(), InfoLog(), InfoLog()
 
     def start(self, rows: list[int], tick: int) -> None:
         """Number the episodes that are about to start, so that a failing reset can name them."""
@@ -61,26 +62,30 @@ class Episodes:
                     key: values[row].copy() for key, values in states.items()
                 }
 
-    def end(self, ends: list[End], tick: int, observations: list[Array]) -> list[int]:
+    def end(
+        self, ends: list[End], tick: int, observations: list[Array], states: Infos
+    ) -> list[int]:
         """End these episodes before ``tick``, and return their envs' rows."""
         began, rows, episodes = self.began, [], []
         for row, terminated in ends:
             rows.append(row)
             episodes.append((row, began.pop(row), TERMINATED if terminated else TRUNCATED))
-        self._add_entries(episodes, tick)
+        self._add_entries(episodes, tick, states)
         self._last_observations.append([array.take(rows, 0) for array in observations])
         return rows
 
-    def _add_entries(self, episodes: list[tuple[int, int, int]], tick: int) -> None:
+    def _add_entries(self, episodes: list[tuple[int, int, int]], tick: int, states: Infos) -> None:
         """End the entries of these episodes: each is its env, its step 0's tick and its ending."""
         add, ids, arrival = self._entries.append, self._id_of, len(self._entries)
         worker, version = self._context.worker, self._context.version
-        if self._reset_infos or self._first_states:
+        if self._reset_infos or self._first_states or states:
             for index, (row, _, _) in enumerate(episodes, arrival):
                 if row in self._reset_infos:
-                    self.infos.add(index, self._reset_infos[row])
+                    self._infos.add(index, self._reset_infos[row])
                 if row in self._first_states:
-                    self.states.add(index, self._first_states.pop(row))
+                    self._first.add(index, self._first_states.pop(row))
+                if states:
+                    self._final.add(index, {key: values[row] for key, values in states.items()})
         for row, began, ending in episodes:
             if began > 0:
                 add((worker, row, began, tick - began, 0, ids[row], ending, version, arrival))
@@ -89,24 +94,24 @@ class Episodes:
             arrival += 1
 
     def finish(
-        self, tick: int, steps: int, observations: list[Array]
-    ) -> tuple[bytes, list[Array], Infos, Infos]:
+        self, tick: int, steps: int, observations: list[Array], states: Infos
+    ) -> tuple[bytes, list[Array], list[Infos]]:
         """Cut the episodes that go on in the next call.
 
         Returns:
-            The table of entries in (env, time) order, and for each entry its last observation,
-            its reset's info and the policy's first state. The last observations may be
+            The table of entries in (env, time) order, and for each entry its last observation
+            and what each of ``logs`` has. The last observations may be
             ``observations`` themselves.
         """
         cut = [(row, began, CUT) for row, began in self.began.items() if began < tick and tick]
-        self._add_entries(cut, tick)
+        self._add_entries(cut, tick, states)
         count = len(self._entries)
         if not count:
-            return b"", self._observation.empty(0), {}, {}
+            return b"", self._observation.empty(0), [{}, {}, {}]
         self._entries.sort(key=_ENV_OF)  # each env's are already in the order of time
         table = b"".join(itertools.starmap(ENTRY.pack, self._entries))
-        if count == self._n and steps == tick * count and not (self.infos or self.states):
-            return table, observations, {}, {}  # each env has one entry, which has just ended
+        if count == self._n and steps == tick * count and not any(self.logs):
+            return table, observations, [{}, {}, {}]  # each env has one entry, which has just ended
         if cut:
             rows = [row for row, _, _ in cut]
             self._last_observations.append([array.take(rows, 0) for array in observations])
@@ -115,8 +120,7 @@ class Episodes:
         return (
             table,
             [np.concatenate(arrays).take(order, 0) for arrays in by_field],
-            self.infos.arrays(count, order.argsort()) if self.infos else {},
-            self.states.arrays(count, order.argsort()) if self.states else {},
+            [log.arrays(count, order.argsort()) if log else {} for log in self.logs],
         )
 
     def places(self, table: bytes, steps: int, ticks: int) -> Array:

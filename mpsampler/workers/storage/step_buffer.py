@@ -14,9 +14,9 @@ _CHUNK_BYTES = 2 << 20
 class StepBuffer:
     """Takes one step of every active env at a time, and gives them back env by env.
 
-    When the number of steps is known or can be guessed, steps go straight to their final rows,
-    in the *grid*. Whatever does not fit that pattern is staged in chunks, in order of arrival,
-    and copied to its place at the end. Chunks are kept between calls so that they stay warm.
+    With a target, steps go straight to their final rows. Without one they are staged in chunks, in
+    order of arrival, and copied to their places at the end. Chunks are kept between calls so that
+    they stay warm.
 
     A step's *position* is ``tick * n + row``, counting ticks from the start of the call.
     """
@@ -35,10 +35,9 @@ class StepBuffer:
         self._width = len(rows)
         self._filled: list[int] = []  # rows used in each chunk
         self._grid: list[Array] = []
-        self._planned = self._grid_ticks = 0
         if target is not None:
             self._chunks.clear()
-            self._planned = self._grid_ticks = ticks = len(target[0]) // len(rows)
+            ticks = len(target[0]) // len(rows)
             self._grid = [
                 array.reshape(len(rows), ticks, *array.shape[1:]).swapaxes(0, 1) for array in target
             ]
@@ -47,13 +46,12 @@ class StepBuffer:
         """From the next tick on, only ``rows`` are stored."""
         self._runs.append((self._tick, rows))
         self._width = len(rows)
-        self._grid_ticks = min(self._grid_ticks, self._tick)
 
     def advance(self) -> tuple[list[Array], Any]:
         """Room for one tick: assign field j's values to ``arrays[j][index]``."""
         tick = self._tick
         self._tick = tick + 1
-        if tick < self._grid_ticks:
+        if self._grid:
             return self._grid, tick
         filled = self._filled
         if not filled or filled[-1] + self._width > self._chunk_rows:
@@ -64,26 +62,18 @@ class StepBuffer:
         filled[-1] = stop = start + self._width
         return self._chunks[len(filled) - 1], slice(start, stop)
 
-    def finish(self, steps: int) -> bool:
-        """End the call. True if the target holds exactly its ``steps``, each in its place."""
+    def finish(self) -> bool:
+        """End the call. True if the steps are in their target."""
         del self._chunks[2 * len(self._filled) :]
-        whole_grid = self._tick == self._grid_ticks == self._planned > 0
-        return whole_grid and steps == self._planned * len(self._runs[0][1])
-
-    def release(self) -> None:
-        """Free the staged steps, which cannot be written again."""
-        self._chunks.clear()
+        return bool(self._grid)
 
     def write(self, arrays: list[Array], places: Array) -> None:
         """Copy the step at each position p to row ``places[p]``, unless that is -1."""
         by_tick = places.reshape(self._tick, self._n)
-        in_grid = min(self._grid_ticks, self._tick)
-        for index, row in enumerate(self._runs[0][1] if in_grid else ()):
-            _scatter(arrays, by_tick[:in_grid, row], [a[:in_grid, index] for a in self._grid])
         stops = [start for start, _ in self._runs[1:]] + [self._tick]
         staged = np.concatenate(
             [
-                by_tick[max(start, in_grid) : stop, rows].ravel()
+                by_tick[start:stop, rows].ravel()
                 for (start, rows), stop in zip(self._runs, stops, strict=True)
             ]
         )

@@ -219,8 +219,8 @@ def test_calls_between_the_halves_of_a_step(pair):
     with pytest.raises(ValueError, match="2 actions for 3 envs"):
         ours.step(np.zeros(2, int))
     ours.step_async(np.zeros(3, int))
-    with pytest.raises(mps.SamplerError, match="step_wait before"):
-        ours.step_async(np.zeros(3, int))
+    _, _, dones, infos = ours.step(np.zeros(3, int))  # as after an interrupt between the halves
+    assert dones.all() and all(info["episode_interrupted"] for info in infos)
     ours.seed(3), theirs.seed(3)
     assert_identical(drive(ours, 9), drive(theirs, 9))
     ours.close()
@@ -232,7 +232,7 @@ def test_a_step_that_is_interrupted_on_its_way_out_is_not_skipped(pair, monkeypa
     ours, _ = pair("CartPole-v1")
     first, actions = ours.reset(), np.zeros(3, int)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ours, "_infos_by_env", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(ours, "_as_step", Mock(side_effect=KeyboardInterrupt))
         ours.step(actions)
     _, _, dones, infos = ours.step(actions)
     assert dones.all() and all(info["episode_interrupted"] for info in infos)

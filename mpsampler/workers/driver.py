@@ -1,12 +1,18 @@
-"""The state behind a built-in worker."""
+"""The built-in worker's envs, policy and stepper, and how it does a sampler's jobs."""
 
 from typing import Any
 
+import numpy as np
+
+from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError
+from mpsampler.data.layout import Target
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs
 from mpsampler.envs.builder import EnvBuilder
+from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import EnvGroup, Envs
 from mpsampler.envs.recording import Recording
@@ -18,29 +24,39 @@ from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.protocol import COPYING, Collect, Description, Quota, Reset
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.seeding.search import find_generators
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
+from mpsampler.workers.inference import InferenceClient
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
-from mpsampler.workers.quota import Quota, QuotaTracker, Reset
+from mpsampler.workers.quota import QuotaTracker
+from mpsampler.workers.rollouts import collect_rollouts
+from mpsampler.workers.sampling import SamplingDriver
 from mpsampler.workers.stepper import Stepper
+from mpsampler.workers.worker import Worker
 
 AnyStepper = Stepper | DoubleBufferedStepper | MultiAgentStepper
 
+_MOST_INLINE = 1 << 20  # up to here, copying steps twice is quicker than a second command
+# The constructor's positional arguments leave these out, so a subclass's new batch lacks them.
+_ORIGINS = ("episode_ids", "start_steps", "env_ids")
 
-class EnvRunner:
-    """A built-in worker's envs, agent and stepper, and the seeds that keep their streams apart."""
+
+class BuiltinDriver(SamplingDriver):
+    """It is made with its worker, which may also be used alone, without a sampler."""
 
     def __init__(
         self,
+        worker: Worker,
         seed: int,
         n_envs: int | None,
         max_episode_length: int | None,
         recording: Recording,
         context: WorkerContext,
     ) -> None:
-        self.context = context
-        self.builder = EnvBuilder(n_envs, max_episode_length, recording, context.worker)
+        super().__init__(worker, seed, context)
+        self.configure(seed, n_envs, max_episode_length, recording)
         self.agent: Any = None
         #: Whether the sampler runs the stepper itself, so that no subclass sees its ticks.
         self.direct = False
@@ -48,14 +64,98 @@ class EnvRunner:
         self.quota: Quota | None = None
         #: The latest batch that ``collect_episode`` made.
         self.collected: AnyBatch | None = None
-        self._recording = recording
-        self._seed = seed
-        self._seeds_used = 0
-        self._max_episode_length = max_episode_length
         self._stepper: AnyStepper | None = None
         self._runner: PolicyRunner | MultiAgentRunner | None = None
         self._generators: list[Any] = []
-        self._prescribed = False
+        self._client: InferenceClient | None = None  # if the policy acts in the parent
+        self._needs_reset = False  # while it has rebuilt envs that may not have been reset
+
+    def configure(
+        self, seed: int, n_envs: int | None, max_episode_length: int | None, recording: Recording
+    ) -> None:
+        """While there are no envs: the settings for the next ones."""
+        self.builder = EnvBuilder(n_envs, max_episode_length, recording, self.context.worker)
+        self._seed, self._seeds_used, self._prescribed = seed, 0, False
+        self._max_episode_length, self._recording = max_episode_length, recording
+
+    def describe(self) -> Description:
+        envs, multi_agent = self.envs, isinstance(self.stepper, MultiAgentStepper)
+        return Description(
+            self.stepper.spec,
+            envs.n,
+            self.fragment_multiple(),
+            direct=self.direct and not multi_agent,
+            lockstep=envs.lockstep,
+            equal_steps=not envs.resets_by_stepping,
+            multi_agent=multi_agent,
+            built_in=True,
+            autoresets=not envs.can_cut,
+            outline=envs.outline(),
+            running_statistics=running_statistics(envs.envs),
+        )
+
+    def fragment_multiple(self) -> int:
+        """0 for whole episodes. A turn-based game has no moment when every step is complete."""
+        if isinstance(self.envs, PettingZooEnvs) and self.envs.turn_based:
+            return 0
+        return getattr(self.worker, "timesteps_per_call", None) or 0
+
+    def collect(self, job: Collect, target: Target | None) -> WorkerBatch | AnyBatch:
+        if not self.direct:
+            return collect_rollouts(self._rollout, job.quota, self.context)
+        stepper = self.stepper
+        if isinstance(stepper, MultiAgentStepper):
+            self.begin(job.quota).run()
+            self.context.heartbeat.enter(COPYING)
+            return stepper.collect()
+        layout, fields = stepper.layout, stepper.fields
+        self.begin(job.quota, target and layout.columns(target.segment.memory, target.steps)).run()
+        self.context.heartbeat.enter(COPYING)
+        batch = stepper.finish()
+        if target is not None:
+            if batch.n_entries != target.entries[2]:
+                return batch
+            memory, offset = target.segment.memory, layout.size(target.steps[0])
+            places = stepper.last_layout.columns(memory, target.entries, offset)
+            for place, array in zip(places, batch.last_observations or (), strict=True):
+                place[:] = array
+            return batch._replace(last_observations=None)
+        if job.shared and layout.shareable and batch.steps * fields.nbytes > _MOST_INLINE:
+            return batch  # its steps wait for ``place``
+        columns = [field.empty(batch.steps) for field in fields.columns]
+        stepper.write(columns)
+        return batch._replace(columns=columns)
+
+    def place(self, target: Target) -> None:
+        self.context.heartbeat.enter(COPYING)
+        stepper = self.stepper
+        assert not isinstance(stepper, MultiAgentStepper)
+        stepper.write(stepper.layout.columns(target.segment.memory, target.steps))
+
+    def _rollout(self, quota: Quota) -> object:
+        """For a subclass that overrides a part of the rollout."""
+        self._assign(quota)
+        batch, original = self.worker.rollout(), self.collected
+        if (
+            isinstance(batch, EpisodeBatch)
+            and isinstance(original, EpisodeBatch)
+            and batch is not original
+            and np.array_equal(batch.lengths, original.lengths)
+        ):
+            for name in _ORIGINS:
+                setattr(batch, name, getattr(original, name))
+            batch.initial_states = batch.initial_states or original.initial_states
+            batch.final_states = batch.final_states or original.final_states
+        return batch
+
+    def abandon_episodes(self) -> None:
+        self.stepper.abandon_episodes()
+
+    def reset_new_envs(self) -> None:
+        if self._needs_reset:
+            self.envs.reset_options = self.context.reset_options
+            self.envs.start_all()
+            self._needs_reset = False
 
     @property
     def stepper(self) -> AnyStepper:
@@ -67,8 +167,12 @@ class EnvRunner:
         if isinstance(agent, PolicyMap):
             separate_policies(agent)
         self.agent, self._runner = agent, None
+        for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
+            if isinstance(policy, RemotePolicy):
+                self._client = self._client or InferenceClient(self.context)
+                policy.connect(self._client.ask_and_wait)
         self._generators = generators_of(agent)
-        seed_generators(self._generators, self._next_seed())
+        seed_generators(self._generators, self.next_seed())
         doubled = isinstance(self._stepper, DoubleBufferedStepper)
         if self._stepper is not None and doubled != self._can_double_buffer(self._stepper.envs):
             self._stepper = self._make_stepper(self._stepper.envs)
@@ -81,33 +185,33 @@ class EnvRunner:
         if find_generators(params):  # the same in every worker, and in every call
             runner = self._runner
             self._generators = runner.generators if runner else generators_of(self.agent)
-            seed_generators(self._generators, self._next_seed())
+            seed_generators(self._generators, self.next_seed())
 
-    def update_envs(self, source: Any) -> None:
-        cells = self.context.heartbeat.cells
+    def take_envs(self, source: Any) -> None:
         if self._stepper is not None and only_sets_attributes(source):
-            self.builder.set_attributes(source, cells)
+            self.set_attributes(source)
             return
+        cells = self.context.heartbeat.cells
         self._stepper = self._runner = None
-        self._stepper = self._make_stepper(self.builder.update(source, self._next_seed(), cells))
+        self._stepper = self._make_stepper(self.builder.update(source, self.next_seed(), cells))
 
     def _make_stepper(self, envs: Envs) -> AnyStepper:
         context, limit = self.context, self._max_episode_length
         if isinstance(envs, PettingZooEnvs):
-            seeding = self._seed_episode, self._next_seed
+            seeding = self._seed_episode, self.next_seed
             return MultiAgentStepper(envs, context, *seeding, self._recording)
         assert isinstance(envs, EnvGroup)
         stepper = Stepper(envs, limit, context, self._seed_episode)
-        if isinstance(envs, EnvList) and self._can_double_buffer(envs):
+        if isinstance(envs, EnvList) and self._client and self._can_double_buffer(envs):
             second = Stepper(envs.view(), limit, context, self._seed_episode)
-            return DoubleBufferedStepper(stepper, second)
+            return DoubleBufferedStepper(stepper, second, self._client)
         return stepper
 
     def _can_double_buffer(self, envs: Envs) -> bool:
         plain = isinstance(self.agent, RemotePolicy) and not self.agent.methods
         return plain and self.direct and isinstance(envs, EnvList) and envs.n > 1
 
-    def assign(self, quota: Quota) -> None:
+    def _assign(self, quota: Quota) -> None:
         """Set the next rollout's quota. A subclass may run it without the loop, so seed it now."""
         self._leave_prescribed_streams(quota)
         tracker = QuotaTracker(quota, self.context)
@@ -124,10 +228,7 @@ class EnvRunner:
             # A subclass that starts another rollout must not get the same episodes again.
             again = tuple(tuple(derive(seed, "again") for seed in own) for own in quota.seeds)
             self.quota = quota._replace(seeds=again, resets=None)
-        if self.context.inference is not None:
-            agent = self.agent
-            for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
-                policy.connect(self.context.inference)
+        self._needs_reset = self._needs_reset and not all(quota.amounts)
         stepper.begin(quota, runner, target)  # type: ignore[arg-type]  # each has its own kind
         return stepper
 
@@ -140,14 +241,14 @@ class EnvRunner:
         else:
             self._runner = PolicyRunner(self.agent, stepper.fields, stepper.envs.n)
         self._generators = self._runner.generators  # it may have made copies of the policy
-        seed_generators(self._generators, self._next_seed())
+        seed_generators(self._generators, self.next_seed())
         return self._runner
 
     def _leave_prescribed_streams(self, quota: Quota) -> None:
         """Or each evaluation with one seed would be followed by the same training episodes."""
         if quota.seeds is None and self._prescribed:
-            self.builder.seed(self._next_seed())
-            self._seed_policy(self._next_seed())
+            self.builder.seed(self.next_seed())
+            self._seed_policy(self.next_seed())
         self._prescribed = quota.seeds is not None
 
     def locate(self, error: BaseException) -> str:
@@ -155,7 +256,8 @@ class EnvRunner:
         row = self.context.heartbeat.cells[ITEM] if row is None else row
         return "" if self._stepper is None else self._stepper.locate(row)
 
-    def close(self) -> None:
+    def close_envs(self) -> None:
+        self._needs_reset = self.context.rebuilt or bool(self.builder.envs)
         self._stepper = self._runner = None
         self.builder.close()
 
@@ -175,7 +277,3 @@ class EnvRunner:
     def _seed_policy(self, seed: int) -> None:
         self.context.seed_globals(seed)
         seed_generators(self._generators, seed)
-
-    def _next_seed(self) -> int:
-        self._seeds_used += 1
-        return derive(self._seed, self._seeds_used)

@@ -1,0 +1,188 @@
+"""One clean interpreter from which workers fork, so that they share its imports and its pages.
+
+It runs none of the user's code. Its parent sends it orders and never waits for an answer on that
+socket, so neither an interrupt nor a second thread can put the two out of step.
+"""
+
+import array
+import contextlib
+import gc
+import importlib
+import itertools
+import json
+import os
+import pkgutil
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mpsampler.ipc.channel import NO_SIGNAL
+from mpsampler.ipc.process import keeper
+from mpsampler.ipc.signals import ignoring
+
+_SIZE_BYTES = 4
+_REAP_SECONDS = 10.0
+_MAIN = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from mpsampler.ipc.process.fork_server import main; main(*sys.argv[2:])"
+)
+
+_servers: "dict[Recipe, ForkServer]" = {}
+_servers_lock = threading.RLock()
+_tickets = itertools.count(1)
+
+
+class Recipe(NamedTuple):
+    """All that a server's workers have in common. Launchers with equal recipes share a server.
+
+    Attributes:
+        command: The interpreter and its flags.
+        modules: What it imports before the first fork.
+        inherited: Whatever else a child takes from this process, only to be compared.
+    """
+
+    command: tuple[str, ...]
+    environment: tuple[tuple[str, str], ...]
+    path: tuple[str, ...]
+    modules: tuple[str, ...]
+    inherited: tuple[object, ...]
+
+
+class ForkServer:
+    """The parent's end. It ends with the last of its users."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._users: set[object] = set()
+        self._socket, far_end = socket.socketpair()
+        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+        with far_end:
+            arguments = json.dumps(recipe.path), str(far_end.fileno()), str(os.getpid())
+            self._popen = subprocess.Popen(
+                [*recipe.command, "-P", "-c", _MAIN, *arguments, *recipe.modules],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far_end.fileno()],
+                env=dict(recipe.environment),
+                process_group=0,  # so that Ctrl-C at a terminal reaches only the parent
+            )
+
+    @staticmethod
+    def shared(recipe: Recipe, user: object) -> "ForkServer":
+        """A running server for the recipe, which ``user`` must ``release``."""
+        with _servers_lock:
+            server = _servers.get(recipe)
+            if server is None or not server.is_running():
+                server = _servers[recipe] = ForkServer(recipe)
+            server._users.add(user)
+            return server
+
+    def is_running(self) -> bool:
+        return self._popen.poll() is None
+
+    def release(self, user: object) -> None:
+        """Once all of the user's workers have been reaped. It may be repeated."""
+        with _servers_lock:
+            self._users.discard(user)
+            if not self._users:
+                if _servers.get(self._recipe) is self:
+                    del _servers[self._recipe]
+                self._popen.kill()
+                self._popen.wait()
+                self._socket.close()
+
+    def fork(self, ticket: int, settings: dict[str, Any], fds: Sequence[int]) -> None:
+        """Start a keeper and its worker. If that fails, the far ends of ``fds`` are closed."""
+        with ignoring(ConnectionError):
+            self._order({"ticket": ticket, **settings}, fds)
+
+    def reap(self, ticket: int) -> None:
+        """Kill what is left of a keeper's process group, and wait until it is gone."""
+        with ignoring(OSError):  # the server has ended, and its keepers with it
+            done, far_end = socket.socketpair()
+            with done:
+                with far_end:
+                    self._order({"reap": ticket}, [far_end.fileno()])
+                poller = select.poll()
+                poller.register(done, select.POLLIN)
+                poller.poll(1000 * _REAP_SECONDS)
+
+    def _order(self, order: dict[str, Any], fds: Sequence[int]) -> None:
+        body = json.dumps(order).encode()
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
+        self._socket.sendmsg([len(body).to_bytes(_SIZE_BYTES) + body], [rights], NO_SIGNAL)
+
+
+def new_ticket() -> int:
+    """What the parent calls a keeper by, since it does not wait to be told its process id."""
+    return next(_tickets)
+
+
+def main(fd: str, parent: str, *modules: str) -> None:
+    """The server. Only a worker returns from here, and then exits as any program does."""
+    for number in signal.SIGINT, signal.SIGCHLD:
+        signal.signal(number, signal.SIG_DFL)
+    for name in modules:
+        with contextlib.suppress(Exception):  # a worker that needs it will report the error
+            importlib.import_module(name)
+    server = os.getpid()
+    with socket.socket(fileno=int(fd)) as orders:
+        orders.setblocking(True)
+        settings, (lifeline, queues, stacks) = _serve(orders, int(parent))
+    os.umask(settings["umask"])
+    with contextlib.suppress(OSError):  # it may have been removed
+        os.chdir(settings["folder"])
+    importlib.invalidate_caches()
+    sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
+    keeper.split(lifeline, queues, stacks, server, settings["close_timeout"], settings["cpus"])
+    keeper.run(pkgutil.resolve_name(settings["serve"]), queues)
+
+
+def _serve(orders: socket.socket, parent: int) -> tuple[dict[str, Any], list[int]]:
+    """Take orders until the parent is gone. In a new child, return the one that it is for."""
+    keepers: dict[int, int] = {}  # by ticket
+    poller = select.poll()
+    poller.register(orders, select.POLLIN)
+    # A forked child of the parent keeps the socket open, so end-of-file alone can miss a death.
+    while os.getppid() == parent:
+        if not poller.poll(500):
+            continue
+        size, fds, _, _ = socket.recv_fds(orders, _SIZE_BYTES, 3)
+        if not size:
+            break
+        order = json.loads(orders.recv(int.from_bytes(size), socket.MSG_WAITALL))
+        try:
+            if "reap" in order:
+                keeper.end(keepers.pop(order["reap"], 0))
+                os.write(fds[0], b".")
+            else:
+                gc.freeze()  # or each child's collector would write to every page, and so copy it
+                keepers[order["ticket"]] = pid = os.fork()
+                os.setpgid(pid, 0)
+                if not pid:
+                    return order, fds
+        except ConnectionError:
+            pass  # the parent has stopped waiting
+        except OSError:
+            traceback.print_exc()
+        for descriptor in fds:
+            os.close(descriptor)
+    os._exit(0)
+
+
+def _forget_servers() -> None:
+    """In a forked child, to which they do not belong."""
+    global _servers_lock
+    _inherited.extend(_servers.values())  # or each would warn that its process still runs
+    _servers.clear()
+    _servers_lock = threading.RLock()
+
+
+_inherited: list[ForkServer] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_servers)

@@ -1,0 +1,148 @@
+"""The calls that have changed a worker's envs, kept so that rebuilt envs get the same changes."""
+
+import hashlib
+import heapq
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mpsampler.ipc.memory.payload import Payload
+from mpsampler.pool.protocol import Call
+
+_MOST_BYTES = 64 << 20
+_ENTRY_BYTES = 1 << 10  # added for each call, which also bounds how many a new worker repeats
+# A method that is found to do the same with this many different arguments is taken to always do so.
+_ENOUGH_LOOKS = 8
+_MOST_KNOWN = 256
+#: gymnasium's and SB3's names for looking at an env. They may fill caches, which are no settings.
+_READERS = frozenset({"render", "action_masks"})
+
+
+class EnvCall(NamedTuple):
+    """What the caller asks of one worker's envs.
+
+    Attributes:
+        name: Of the method or attribute, if the caller gave one.
+        reads: Whether it is known to change nothing that rebuilt envs would need.
+        sets: If it only sets the attribute ``name``, the envs in which it does.
+    """
+
+    request: Payload
+    name: str = ""
+    reads: bool = False
+    sets: frozenset[int] | None = None
+
+
+class CallLog:
+    """One worker's. Unless the caller knows what a call does, the worker watches its envs.
+
+    That takes time, so what it finds is remembered.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[EnvCall, bool]] = []  # with whether the envs had been reset
+        self._nbytes = 0
+        #: The latest call that cannot be repeated, and the reason.
+        self._gap: tuple[EnvCall, str] | None = None
+        self._readers: dict[str, set[bytes]] = {}  # by name, digests of requests that only read
+        self._changes: dict[str, int] = {}  # by name, how often it has changed the envs
+
+    def must_watch(self, call: EnvCall) -> bool:
+        return self._is_known_to_change(call) is None
+
+    def _is_known_to_change(self, call: EnvCall) -> bool | None:
+        if call.sets is not None:
+            return True
+        if call.reads or call.name in _READERS:
+            return False
+        if call.name and self._changes.get(call.name, 0) >= _ENOUGH_LOOKS:
+            return True
+        readers = self._readers.get(call.name, ())
+        if (call.name and len(readers) >= _ENOUGH_LOOKS) or _digest(call) in readers:
+            return False
+        return None
+
+    def add(self, call: EnvCall, job: Call, changed: bool | None) -> None:
+        """Note a call that has been made, and what its worker found if it watched."""
+        if not job.watched:
+            changed = self._is_known_to_change(call)
+        elif changed:
+            self._changes[call.name] = self._changes.get(call.name, 0) + 1
+        elif changed is not None:
+            if sum(map(len, self._readers.values())) >= _MOST_KNOWN:
+                self._readers.clear()
+            if not (call.name and call.name in self._changes):
+                self._readers.setdefault(call.name, set()).add(_digest(call))
+        if changed is None:
+            self._gap = call, "its effect cannot be seen from Python"
+        elif changed:
+            self._append(call, job.after_reset)
+
+    def _append(self, call: EnvCall, after_reset: bool) -> None:
+        # A call that found a value already set would now change it.
+        self._readers = {
+            name: digests
+            for name, digests in self._readers.items()
+            if name and name != call.name and len(digests) >= _ENOUGH_LOOKS
+        }
+        entries, index = self._entries, len(self._entries)
+        while call.sets is not None and index and (sets := entries[index - 1][0].sets) is not None:
+            index -= 1
+            if entries[index][0].name == call.name and sets <= call.sets:
+                self._nbytes -= _cost(entries.pop(index)[0])
+        entries.append((call, after_reset))
+        self._nbytes += _cost(call)
+        # The envs hold each attribute's latest value, so that much can be kept here too.
+        if (
+            self._nbytes > _MOST_BYTES
+            and self._nbytes - self._bytes_of_latest_values() > _MOST_BYTES
+        ):
+            self._entries, self._nbytes = [], 0
+            self._gap = call, f"such calls have outgrown the {_MOST_BYTES >> 20} MB that are kept"
+
+    def _bytes_of_latest_values(self) -> int:
+        latest = {(call.name, call.sets): call for call, _ in self._entries if call.sets}
+        return sum(map(_cost, latest.values()))
+
+    def forget_before(self, serial: int) -> None:
+        """The envs have been replaced by an update with this serial number."""
+        if self._entries and self._entries[0][0].request.serial < serial:
+            self._keep([own for own in self._entries if own[0].request.serial > serial])
+
+    def forget(self, serial: int) -> None:
+        """Give up a call that has failed when it was repeated."""
+        self._keep([own for own in self._entries if own[0].request.serial != serial])
+
+    def _keep(self, entries: list[tuple[EnvCall, bool]]) -> None:
+        self._entries, self._nbytes = entries, sum(_cost(call) for call, _ in entries)
+
+    def take_gap(self, since: int) -> str | None:
+        """What envs that were replaced at ``since`` would lack if rebuilt. It is told once."""
+        if self._gap is None or self._gap[0].request.serial < since:
+            return None
+        (call, reason), self._gap = self._gap, None
+        what = f"the call of {call.name}" if call.name else "a call"
+        return f"what {what} may have changed in them, because {reason}"
+
+    def among(self, updates: Iterable[Payload | Call], since: int) -> tuple[Payload | Call, ...]:
+        """Env updates and the calls to repeat, in the order in which they were made."""
+        calls = [
+            Call(call.request, after_reset)
+            for call, after_reset in self._entries
+            if call.request.serial > since
+        ]
+        return tuple(heapq.merge(updates, calls, key=_serial))
+
+
+def _serial(item: Payload | Call) -> int:
+    return (item.request if isinstance(item, Call) else item).serial
+
+
+def _cost(call: EnvCall) -> int:
+    return _ENTRY_BYTES + call.request.nbytes
+
+
+def _digest(call: EnvCall) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for frame in call.request.frames():
+        digest.update(frame)
+    return digest.digest()

@@ -1,0 +1,228 @@
+"""What the caller has changed in its envs outlives their worker, or else the caller is told."""
+
+import os
+import signal
+import threading
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+
+import mpsampler as mps
+from mpsampler.pool import call_log
+from tests.doubles import CodedEnv, zero_policy
+from tests.failures.helpers import alive, start_script, wait_until
+
+
+class Simulator:
+    """Like one in C++, it does not show its state."""
+
+    def __reduce__(self):
+        raise TypeError("cannot pickle")
+
+
+class Levels(CodedEnv):
+    metadata = {"render_modes": ["ansi"]}  # noqa: RUF012
+
+    def __init__(self, opaque=False):
+        super().__init__()
+        self.config, self.looks = {"level": 1}, 0
+        self.simulator = Simulator() if opaque else None
+
+    def reset(self, **kwargs):
+        self.place = 0
+        return super().reset(**kwargs)
+
+    def level(self):
+        return self.config["level"]
+
+    def set_level(self, level):
+        self.config["level"] = level
+
+    def next_level(self):
+        self.config["level"] += 1
+        return self.config["level"]
+
+    def save(self, path):
+        with open(path, "a") as file:
+            file.write("x")
+
+    def tell_simulator(self):
+        pass
+
+    def render(self):
+        self.looks += 1
+        return f"at {self.place}"
+
+
+@pytest.fixture(params=["sampler", "vector env"])
+def make(request, closing, make_processes):
+    """Two envs in one worker, with a function that steps them."""
+
+    def make(env=Levels, **options):
+        if request.param == "sampler":
+            sampler = make_processes(zero_policy, env, n_workers=1, n_envs=2, **options)
+            return sampler, lambda: sampler.obtain_samples(0, 2)
+        envs = closing(mps.MultiprocessingVectorEnv([env] * 2, n_workers=1, **options))
+        envs.reset()
+        return envs, lambda: envs.step(np.zeros(2, int))
+
+    return make
+
+
+def kill(envs):
+    worker = psutil.Process(envs.worker_pids[0])
+    worker.kill()
+    wait_until(lambda: not alive([worker]))
+
+
+def test_changes_are_made_again_in_order_and_reads_are_not(make, tmp_path):
+    envs, step = make()
+    step()
+    for name, *arguments in [
+        ("set_level", 1),
+        ("next_level",),
+        ("set_level", 5),
+        ("set_level", 1),
+        ("next_level",),
+        ("save", tmp_path / "saved"),
+        ("next_level",),
+        *[("level",), ("render",)] * 20,
+    ]:
+        envs.call(name, *arguments)
+    for _ in range(2):
+        kill(envs)
+        step()
+        assert list(envs.call("level")) == [3, 3] and list(envs.call("looks")) == [0, 0]
+    assert (tmp_path / "saved").read_text() == "xx"
+
+
+@pytest.mark.parametrize("steps_first", [True, False])
+def test_a_rebuilt_env_is_reset_before_a_call_reaches_it(make, steps_first):
+    envs, step = make(lambda: gym.wrappers.OrderEnforcing(Levels()))
+    step()
+    kill(envs)
+    if steps_first:
+        step()
+    assert list(envs.call("render")) == ["at 0"] * 2
+
+
+def test_a_change_that_cannot_be_seen_is_an_error_once(make):
+    envs, step = make(lambda: Levels(opaque=True))
+    envs.call("level"), envs.call("set_level", 4)
+    kill(envs)
+    step()
+    envs.call("tell_simulator")
+    kill(envs)
+    with pytest.raises(mps.WorkerError, match="tell_simulator may have changed"):
+        step()
+    step()
+    assert list(envs.call("level")) == [4, 4]
+
+
+def test_changes_past_the_limit_are_let_go_and_are_an_error(make, monkeypatch):
+    monkeypatch.setattr(call_log, "_MOST_BYTES", 20_000)
+    envs, step = make()
+    for _ in range(30):
+        envs.call("next_level")
+    kill(envs)
+    with pytest.raises(mps.WorkerError, match=r"next_level.*outgrown"):
+        step()
+
+
+def test_an_attribute_is_kept_once_however_often_and_in_however_many_envs_it_is_set(closing):
+    envs = closing(mps.MultiprocessingVectorEnv([Levels] * 16, n_workers=2))
+    for value in range(30):
+        envs.set_attr("table", np.full(1 << 20, value, np.uint8))
+    kept = {call.request for own in envs._workers.pool._records for call, _ in own.calls._entries}
+    assert sum(payload.nbytes for payload in kept) < 1.1 * (1 << 20)
+    kill(envs)
+    assert [table[0] for table in envs.get_attr("table")] == [29] * 16
+
+
+def test_new_envs_do_not_get_the_changes_of_those_that_they_replace(make_processes):
+    sampler = make_processes(zero_policy, Levels, n_workers=1)
+    sampler.call("set_level", 7)
+    sampler.obtain_samples(0, 1, None, Levels)
+    sampler.call("next_level")
+    sampler.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=3))
+    kill(sampler)
+    assert sampler.call("level") == [2] and sampler.call("task") == [3]
+
+
+class Slow(CodedEnv):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def reset(self, **kwargs):
+        time.sleep(0.6)
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        time.sleep(0.6)
+        return super().step(action)
+
+
+def test_a_step_and_its_reset_each_have_the_time_out(closing, make_processes):
+    options = {"n_workers": 1, "step_timeout": 1.1}
+    envs = closing(mps.MultiprocessingVectorEnv([Slow], autoreset_mode="SameStep", **options))
+    envs.reset()
+    envs.step_async(np.zeros(1, int))
+    sampler = make_processes(zero_policy, Slow, worker_class=mps.FragmentWorker, **options)
+    sampler.obtain_samples(0, 2)
+    envs.step_wait(), envs.step(np.zeros(1, int))
+    assert envs.restarts == sampler.restarts == 0
+
+
+def test_time_for_which_the_whole_job_was_suspended_does_not_count():
+    script = start_script("""
+        import mpsampler as mps
+        from tests.failures.test_rebuilt_envs import Slow
+        envs = mps.MultiprocessingVectorEnv([Slow], step_timeout=1.5)
+        envs.reset_async()
+        print("started")
+        envs.reset_wait()
+        print(envs.restarts)
+    """)
+    assert script.stdout.readline() == "started\n"
+    time.sleep(0.2)
+    job = [parent := psutil.Process(script.pid), *parent.children(recursive=True)]
+    for process in job:
+        process.suspend()
+    time.sleep(2)
+    for process in job:
+        process.resume()
+        time.sleep(0.05)
+    assert script.communicate() == ("0\n", "")
+
+
+def test_close_from_another_thread_wakes_the_caller_and_reaps_the_workers(make, tmp_path):
+    class Stuck(CodedEnv):
+        def step(self, action):
+            (tmp_path / "stuck").touch()
+            time.sleep(600)
+
+    def close():
+        wait_until((tmp_path / "stuck").exists)
+        envs.close()
+
+    envs, step = make(Stuck)
+    worker = psutil.Process(envs.worker_pids[0])
+    family, thread = [worker, worker.parent()], threading.Thread(target=close)
+    thread.start()
+    with pytest.raises(mps.SamplerError, match="is closed"):
+        step()
+    thread.join()
+    assert not any(process.is_running() for process in family)
+
+
+def test_workers_are_rebuilt_after_the_death_of_the_process_that_they_fork_from(make, monkeypatch):
+    monkeypatch.setenv("SET_FOR_THIS_TEST", "1")
+    envs, step = make()
+    worker = psutil.Process(envs.worker_pids[0])
+    os.kill(worker.parent().ppid(), signal.SIGKILL)
+    wait_until(lambda: not alive([worker]))
+    step(), step()
+    assert envs.restarts == 1
