@@ -94,9 +94,9 @@ class ActionCoder:
         """The number of options in each choice."""
         return choice_sizes(self.space)
 
-    @property
+    @functools.cached_property
     def is_padded(self) -> bool:
-        return self.options.size != self.n_scores
+        return bool(self.options.size != self.n_scores)
 
     @property
     def is_bounded(self) -> bool:
@@ -171,7 +171,8 @@ class ActionCoder:
             # From the rounded action, not from the noise, since that is what a learner will have.
             noise = (choices.numbers - outputs[:, self.n_scores :]) / np.exp(log_std)
             terms.append(-0.5 * noise**2 - log_std - LOG_ROOT_TWO_PI)
-        log_probs: Array = (terms[0] if len(terms) == 1 else np.hstack(terms)).sum(1)
+        joined = terms[0] if len(terms) == 1 else np.hstack(terms)
+        log_probs: Array = joined[:, 0] if joined.shape[1] == 1 else joined.sum(1)
         return log_probs
 
     def decode(self, choices: Choices) -> Nest:
@@ -185,11 +186,11 @@ class ActionCoder:
         """The actions in the space's form, with the numbers as they are."""
         arrays = []
         for _, leaf, columns in self._leaves:
-            if isinstance(leaf, spaces.Box):
-                values = choices.numbers[:, columns].reshape(-1, *leaf.shape)
-            else:
-                values = choices.indices[:, columns].reshape(-1, *leaf.shape) + start_of(leaf)
-            arrays.append(values.astype(leaf.dtype))
+            source = choices.numbers if isinstance(leaf, spaces.Box) else choices.indices
+            values = source[:, columns].astype(leaf.dtype).reshape(-1, *leaf.shape)
+            if self._has_starts:
+                values += start_of(leaf)
+            arrays.append(values)
         return arrays[0] if leaf is self.space else nested(self.space, iter(arrays))
 
     def encode(self, actions: Nest) -> Choices:
@@ -219,6 +220,10 @@ class ActionCoder:
         return ", ".join(
             "".join(f"{key}: " for key in path) + _describe(leaf) for path, leaf, _ in self._leaves
         )
+
+    @functools.cached_property
+    def _has_starts(self) -> bool:
+        return any(np.any(start_of(leaf)) for _, leaf, _ in self._leaves)
 
     def _by_choice(self, scores: Array, legal: Array | None) -> Array:
         """Scores with shape ``(row, choice, option)``."""

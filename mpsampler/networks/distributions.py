@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
 
 from mpsampler.data.nest import Array, Nest, leaves, map_nest
-from mpsampler.networks.actions import ILLEGAL, LOG_ROOT_TWO_PI, ActionCoder, coder_for_logits
+from mpsampler.networks.actions import (
+    ILLEGAL,
+    LOG_ROOT_TWO_PI,
+    ActionCoder,
+    coder_for_logits,
+    refuse_nan,
+)
 from mpsampler.networks.spaces import nested
 
 
@@ -20,7 +26,8 @@ class TorchNoise:
 
     def gumbel(self, *, size: tuple[int, ...]) -> Array:
         draws = torch.empty(size, dtype=torch.float32, device="cpu").exponential_()
-        return np.asarray(-np.log(draws.numpy()))
+        logs: Array = np.log(draws.numpy())
+        return -logs
 
     def standard_normal(self, size: tuple[int, ...], dtype: type[np.float32]) -> Array:
         return torch.randn(size, dtype=torch.float32, device="cpu").numpy()
@@ -57,13 +64,15 @@ def distribution(
     coder: ActionCoder, outputs: Tensor, legal: Tensor | None, log_std: Tensor | None
 ) -> Distribution:
     """A distribution for each row. Its discrete choices count from zero."""
-    scores = _by_choice(coder, outputs[:, : coder.n_scores], legal)
+    scores, numbers = outputs.split_with_sizes([coder.n_scores, coder.n_numbers], 1)
+    if coder.n_scores:
+        scores = _by_choice(coder, scores, legal)
     parts: list[Distribution] = []
     for _, leaf, columns in coder.leaves:
         part: Distribution
         if isinstance(leaf, spaces.Box):
             assert log_std is not None
-            means = outputs[:, coder.n_scores :][:, columns].reshape(-1, *leaf.shape)
+            means = numbers[:, columns].reshape(-1, *leaf.shape)
             part = Normal(means, log_std[columns].exp().reshape(leaf.shape), False)
         else:
             width = max(coder.sizes[columns])
@@ -73,6 +82,16 @@ def distribution(
         parts.append(part if is_one else Independent(part, len(leaf.shape), False))
     nest = nested(coder.space, iter(parts))
     return nest if isinstance(nest, Distribution) else Composite(nest)
+
+
+def checked_sample(given: Distribution) -> Nest:
+    """``given.sample()``. torch meets NaN logits with an assertion, which leaves a GPU unusable."""
+    if isinstance(given, Composite):
+        return map_nest(checked_sample, given.parts)
+    base = given.base_dist if isinstance(given, Independent) else given
+    if isinstance(base, Categorical):
+        refuse_nan(base.logits.sum().item())
+    return given.sample()
 
 
 def masked(given: Distribution, masks: Nest) -> Distribution:

@@ -35,6 +35,10 @@ class _Noise(gymnasium.Env[Array, int]):
         return self.observation_space.sample(), 1.0, self._steps == 100, False, {}
 
 
+def _vectors() -> Env:
+    return _Noise((17,), np.float32)
+
+
 def _frames() -> Env:
     return gymnasium.wrappers.FrameStackObservation(_Noise((84, 84), np.uint8), 4)
 
@@ -115,7 +119,7 @@ def replay_workloads() -> list[Workload]:
             steps_per_env=16,
         )
         for name, what, env, size in [
-            ("vectors", "17 floats", partial(_Noise, (17,), np.float32), 256),
+            ("vectors", "17 floats", _vectors, 256),
             ("frames", "stacks of four 84 x 84 frames", _frames, 32),
         ]
     ]

@@ -384,7 +384,7 @@ class ReplayBuffer:
         self._allocate(observations, without_rows(state["actions"]))
         following, next_rows = state["following"][rows], state["next_rows"][rows]
         places, at_ends = (next_rows + shift) % self.capacity, next_rows >= saved
-        places[at_ends] = observations.new_ends(np.count_nonzero(at_ends))
+        places[at_ends] = observations.new_ends(int(at_ends.sum()))
         observations.load(
             state["observations"], np.r_[rows, next_rows[at_ends]], np.r_[slots, places[at_ends]]
         )

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from mpsampler.data.fields import to_numpy
 from mpsampler.data.nest import Array, Nest, map_nest
 from mpsampler.networks.actions import ActionCoder, coder_for_logits, refuse_nan, start_of
-from mpsampler.networks.distributions import Composite, TorchNoise, distribution
+from mpsampler.networks.distributions import Composite, TorchNoise, checked_sample, distribution
 from mpsampler.networks.masks import MASK
 from mpsampler.networks.numpy_forward import NumpyForward, is_unmodified, torch_is_unmodified
 from mpsampler.networks.spaces import nested
@@ -167,11 +167,7 @@ class ActorCriticPolicy(nn.Module):
     @torch.no_grad()
     def _act_in_torch(self, observations: Nest) -> tuple[Nest, Array, Array | None]:
         whole, values = self(observations)
-        chosen = whole.mode
-        if not self.greedy:
-            # torch.multinomial meets NaN with an assertion, after which a GPU cannot be used.
-            refuse_nan(whole.log_prob(chosen).sum().item())
-            chosen = whole.sample()
+        chosen = whole.mode if self.greedy else checked_sample(whole)
         actions = map_nest(
             lambda own, start: to_numpy(own) if start is None else to_numpy(own) + start,
             chosen,

@@ -148,7 +148,7 @@ class RecurrentPolicy(nn.Module):
         if self._feed_back is not None:
             feedback = self._feedback(batch.actions, batch.rewards)
             if not with_last:
-                feedback = feedback[np.roll(positions, -1) > 0]
+                feedback = feedback[torch.from_numpy(np.roll(positions, -1) > 0)]
             inputs = torch.cat(
                 [inputs, _interleave(positions > 0, feedback, state["feedback"][:, 0])], dim=1
             )

@@ -34,6 +34,8 @@ class ReplayLearner(Learner[PolicyT]):
     """
 
     terms: ClassVar[tuple[str, ...]]
+    _replay: ReplayBuffer
+    _saved: Mapping[str, Any] | None
 
     def __init__(self, policy: PolicyT, config: Mapping[str, Any]) -> None:
         super().__init__(policy, config)
@@ -53,8 +55,7 @@ class ReplayLearner(Learner[PolicyT]):
 
     def forget(self) -> None:
         """Start with an empty replay."""
-        config, self._owed = self.config, 0.0
-        self._saved: Mapping[str, Any] | None = None
+        config, self._owed, self._saved = self.config, 0.0, None
         with _naming_the_key():
             self._replay = ReplayBuffer(
                 config["buffer_size"],
@@ -112,7 +113,7 @@ class ReplayLearner(Learner[PolicyT]):
         return (errors.square() * self.floats(transitions.weights)).mean()
 
     def statistics(self, history: list[tuple[float, ...]]) -> dict[str, float]:
-        means = np.mean(history or [[np.nan] * len(self.terms)], axis=0).tolist()
+        means = np.mean(history or [(np.nan,) * len(self.terms)], axis=0).tolist()
         return dict(zip(self.terms, means, strict=True)) | {
             "lr": self.setting("lr"),
             "updates": self.updates,

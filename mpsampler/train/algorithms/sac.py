@@ -58,7 +58,7 @@ class SquashedActor(nn.Module):
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
         model, size = policy.model_config, policy.n_outputs
-        without_hidden = model | {"hidden_sizes": []}
+        without_hidden: dict[str, Any] = model | {"hidden_sizes": []}
         trunk, self.trunk_width = bodies.make_body(policy.encoder, without_hidden, policy.version)
         hidden, width = _hidden(self.trunk_width, model, "policy_model")
         self.body, self.head = nn.Sequential(trunk, hidden), layers.linear(width, 2 * size, 0.01)
