@@ -46,6 +46,8 @@ TASKS = {
     "ppo-hopper": Task(2383, "2,383 (CleanRL)", greedy=False),
     "ppo-cheetah": Task(1443, "1,443 (CleanRL)", greedy=False),
     "ppo-walker": Task(2000, greedy=False),
+    "sac-cheetah": Task(9635 - 1424, "9,635 (CleanRL)", greedy=False),
+    "sac-pendulum": Task(-200, greedy=False),
     "ppo-lstm": Task(475, "500 (SB3)"),
     "dqn-acrobot": Task(-85, "-76.6 (SB3)"),
     "ppo-cartpole": Task(475),

@@ -12,7 +12,7 @@ from mpsampler.train.registry import algorithms
 from tests.rollout.doubles import Sampled
 
 CONFIGS = {
-    **{name: (name, {}) for name in algorithms() if name != "script"},
+    **{name: (name, {}) for name in algorithms() if name not in ("script", "SAC")},  # Discrete
     "BC": ("BC", {"input": "teacher"}),
     "LSTM": ("PPO", {"model": {"use_lstm": True, "lstm_cell_size": 8}}),
 }

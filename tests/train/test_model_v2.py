@@ -44,6 +44,7 @@ class Masking(nn.Module, TorchModelV2):
 
 
 @pytest.mark.parametrize("run", ["PPO", "DQN", "PG", "A3C"])
+@pytest.mark.slow
 def test_it_trains_in_workers_and_comes_back_from_a_checkpoint_and_an_export(make, run):
     train.ModelCatalog.register_custom_model("mine", Wrapping)
     model = {"custom_model": "mine", "fcnet_hiddens": [7]}

@@ -43,6 +43,7 @@ def test_images_reach_the_convolutions_with_their_pixels_in_place(make, space, t
 
 
 @pytest.mark.parametrize("run", ["PPO", "DQN"])
+@pytest.mark.slow
 def test_images_beside_vectors_are_learnt_from(make, run):
     space = spaces.Dict(left=image(16, 16), right=image(2, 16, 16), speed=spaces.Box(0, 1, (2,)))
     trainer = make(run, Spaces, env_config={"observations": space}, minibatch_size=16)

@@ -30,6 +30,7 @@ class Recall(gymnasium.Env):
         return np.float32([0]), float(over and action == self.answer), over, False, {}
 
 
+@pytest.mark.slow
 def test_learns_to_remember_and_the_checkpoint_does_too(make, make_local):
     config = {"num_envs_per_worker": 8, "lr": 0.01, "num_epochs": 4, "evaluation_interval": 8}
     trainer = make("PPO", Recall, model=LSTM, **config)

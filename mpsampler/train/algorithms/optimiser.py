@@ -76,6 +76,7 @@ class Optimiser:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         check_size(state, len(self._gradient))
+        self._link()  # now, as the place of the weights in memory can change how sums round
         self._count = state["steps"]
         for steps in self._steps:
             steps.fill_(self._count)

@@ -43,6 +43,7 @@ def test_each_fragment_makes_one_update_and_its_gradient_is_not_stored(make):
     assert not any(batch.episode_infos_by_episode for batch in EpisodeStore("store").batches())
 
 
+@pytest.mark.slow
 def test_it_learns_cartpole_on_worker_processes(make):
     trainer = make("A3C", timesteps_per_iteration=2000)
     while not (result := trainer.train())["episode_reward_mean"] >= 40:  # a random policy gets 22

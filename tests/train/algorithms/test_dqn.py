@@ -20,6 +20,7 @@ SAMPLES = Path(__file__).parents[1] / "samples"
     "config",
     [{}, {"double_q": False, "dueling": False}, {"prioritized_replay": True, "hiddens": [32]}],
 )
+@pytest.mark.slow
 def test_dqn_finds_the_true_values_of_legal_actions(make, config):
     config |= {
         "n_step": 1,
@@ -68,6 +69,7 @@ class Lottery(gymnasium.Env):
         ({"clip_rewards": 4}, 0.3, 0.5),
     ],
 )
+@pytest.mark.slow
 def test_what_is_learnt_follows_the_weights_and_rewards(make, config, low, high):
     schedule = [[0, 0.05], [400, 0.002]]
     config |= {"lr_schedule": schedule, "updates_per_step": 0.5, "model": {"hidden_sizes": []}}
@@ -174,6 +176,7 @@ def test_each_policy_may_have_its_own_discount(make):
 
 
 @pytest.mark.parametrize("factor", [1, 2**17])
+@pytest.mark.slow
 def test_large_rewards_are_learnt_and_reported_in_the_envs_units(make, factor):
     def env():
         return gymnasium.wrappers.TransformReward(Chain(), lambda reward: reward * factor)

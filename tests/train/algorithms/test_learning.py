@@ -13,6 +13,7 @@ from mpsampler import train
         ("ES", {"seed": 2}, 12, 200),
     ],
 )
+@pytest.mark.slow
 def test_learns_cartpole(run, config, iterations, reward):
     config = {"seed": 0, "evaluation_interval": 1, "evaluation_num_episodes": 4, **config}
     with train.get_trainer_class(run)(config, "CartPole-v1") as trainer:

@@ -29,6 +29,7 @@ def test_the_gradient_weighs_each_action_by_the_rewards_after_it(make):
     torch.testing.assert_close(learner.network.head.bias.grad, torch.tensor(expected).float())
 
 
+@pytest.mark.slow
 def test_it_learns_cartpole(make):
     trainer = make("PG", lr=0.02, rollout_fragment_length=200)
     while not (result := trainer.train())["episode_reward_mean"] >= 40:  # a random policy gets 22

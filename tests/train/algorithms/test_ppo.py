@@ -23,6 +23,7 @@ class FarAim(Aim):
         return self.goal, -abs(action - 2000 + 500 * self.goal).item(), True, False, {}
 
 
+@pytest.mark.slow
 def test_learns_continuous_actions_far_from_zero(make):
     trainer = make("PPO", FarAim, **FAST)
     for _ in range(15):
@@ -52,6 +53,7 @@ class Panel(gymnasium.Env):
         return 0, right - action[1].item() / 3, True, False, {}
 
 
+@pytest.mark.slow
 def test_learns_every_part_of_a_nested_action(make):
     trainer = make("PPO", Panel, **FAST)
     for _ in range(8):

@@ -10,6 +10,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from mpsampler import train
 from mpsampler.data.replay.buffer import Transitions
 from mpsampler.networks.distributions import squashed_gaussian
+from mpsampler.rollout import run_rollout
 from tests.train.doubles import Aim, Spaces, flat_weights
 
 SMALL = {
@@ -41,6 +42,7 @@ def test_a_target_has_the_lower_value_and_the_entropy_unless_the_episode_termina
     assert learner.q_targets(steps, torch.zeros(2, 1)).tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_action_in_the_envs_units_at_the_entropy_asked_for(make):
     def env():
         return gymnasium.wrappers.RescaleAction(Aim(), np.float32(10), np.float32(30))
@@ -90,6 +92,7 @@ def test_a_checkpoint_and_an_export_hold_all_of_it(make, device):
     acted = agent.policy.get_actions(agent.observation_filter(observations))[0]
     exported = torch.export.load(trainer.export_model("model")).module()(torch.tensor(observations))
     np.testing.assert_allclose([acted, exported], [expected] * 2, atol=1e-5)
+    assert -2000 < run_rollout("out", episodes=1, backend="local").mean_return < 0
     with pytest.raises(ValueError, match="does not fit"):
         make("SAC", "Pendulum-v1", twin_q=False, **config).restore("out")
 
