@@ -77,14 +77,6 @@ class Channel:
         self.torn = False
         return len(message)
 
-    def nudge(self) -> None:
-        """Send an empty message with the tag 0, only to wake the other end if it is still there."""
-        try:
-            self._socket.send(_NUDGE, NO_SIGNAL)
-        except OSError as error:
-            if error.errno not in _BROKEN or raised_by_signal_handler(error):
-                raise
-
     def _send_with_changes(self, tag: int, body: bytes, new: dict[int, Segment]) -> bytes:
         self._deaths.clear()
         dropped = [key for key, reference in self._offered.items() if reference() is None]
@@ -174,6 +166,16 @@ class Channel:
         self._socket.close()
         self._attached.clear()
         self._leaving.clear()
+
+
+def nudge(channels: Iterable[Channel]) -> None:
+    """Send each an empty message with the tag 0, only to wake the other end if it is there."""
+    for channel in channels:
+        try:
+            channel._socket.send(_NUDGE, NO_SIGNAL)
+        except OSError as error:
+            if error.errno not in _BROKEN or raised_by_signal_handler(error):
+                raise
 
 
 def _raise_if_broken(error: OSError) -> None:

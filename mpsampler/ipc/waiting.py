@@ -8,6 +8,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
+from mpsampler.ipc.signals import ignoring
+
 #: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
 #: barrier, so elsewhere nothing in shared memory may be read before a message has announced it.
 ORDERED = platform.machine().lower() in ("x86_64", "amd64")
@@ -55,7 +57,10 @@ class Waiter:
     def __init__(self) -> None:
         self.may_spin = False
         self.home: int | None = None
-        self._poller = select.poll()
+        # epoll's cost does not grow with the number of descriptors. It counts in seconds.
+        has_epoll = hasattr(select, "epoll")
+        self._poller = select.epoll() if has_epoll else select.poll()
+        self._ticks_per_second = 1 if has_epoll else 1000
         self._was_short = False
         self._blocks_until = 0.0
         self._spins = 0
@@ -64,8 +69,35 @@ class Waiter:
         self._poller.register(fd, select.POLLIN)
 
     def forget(self, fd: int) -> None:
-        self.watch(fd)  # so that it can be repeated after an interrupt
-        self._poller.unregister(fd)
+        """It can be repeated after an interrupt."""
+        with ignoring(KeyError, FileNotFoundError):
+            self._poller.unregister(fd)
+
+    def spin(self, bell: Doorbell | None, hoped_for: int = 1) -> bool:
+        """Yield until ``bell`` is met, if the last wait was short. Returns whether it was met.
+
+        It stops early once ``hoped_for`` descriptors are ready.
+        """
+        now = perf_counter()
+        if not (self._was_short and self.may_spin and now > self._blocks_until):
+            return False
+        if self.home is not None:
+            if self._spins % _SPINS_PER_MOVE == 0:
+                _move_to(self.home)
+            self._spins += 1
+        deadline, poll = now + _SPIN_SECONDS, self._poller.poll
+        while len(poll(0)) < hoped_for:
+            if bell is not None and bell.is_met():
+                return True
+            if now > deadline:
+                self._was_short = False
+                break
+            os.sched_yield()
+            before, now = now, perf_counter()
+            if now - before > _SPIN_SECONDS:
+                start = max(self._blocks_until, now - _BURST_SECONDS / _MOST_LOST_SHARE)
+                self._blocks_until = start + min(now - before, _BURST_SECONDS) / _MOST_LOST_SHARE
+        return False
 
     def wait(
         self, timeout: float | None = None, bell: Doorbell | None = None, hoped_for: int = 1
@@ -75,40 +107,28 @@ class Waiter:
         Args:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
-        poll, now = self._poller.poll, perf_counter()
-        deadline = now + _SPIN_SECONDS
-        if self.may_spin and self._was_short and now > self._blocks_until and timeout != 0:
-            if self.home is not None:
-                if self._spins % _SPINS_PER_MOVE == 0:
-                    _move_to(self.home)
-                self._spins += 1
-            while now < deadline:
-                ready = poll(0)
-                if len(ready) >= hoped_for or (bell is not None and bell.is_met()):
-                    return ready
-                os.sched_yield()
-                before, now = now, perf_counter()
-            if now - before > _SPIN_SECONDS:
-                credit = _BURST_SECONDS / _MOST_LOST_SHARE
-                start = max(self._blocks_until, now - credit)
-                self._blocks_until = start + min(now - before, _BURST_SECONDS) / _MOST_LOST_SHARE
+        if timeout == 0:
+            return self._poller.poll(0)
+        started, spins = perf_counter(), self._spins
+        if self.spin(bell, hoped_for):
+            return []
         ready = self._block(timeout, bell)
-        if timeout != 0:
-            woken = bool(ready) or (bell is not None and bell.is_met())
-            self._was_short = woken and perf_counter() < deadline
-        self._spins = 0  # it may have woken on another CPU
+        woken = bool(ready) or (bell is not None and bell.is_met())
+        self._was_short = woken and perf_counter() < started + _SPIN_SECONDS
+        if spins == self._spins:
+            self._spins = 0  # it has slept, and may have woken on another CPU
         return ready
 
     def _block(self, timeout: float | None, bell: Doorbell | None) -> list[tuple[int, int]]:
-        milliseconds = None if timeout is None else 1000 * timeout
+        ticks = None if timeout is None else self._ticks_per_second * timeout
         if bell is None:
-            return self._poller.poll(milliseconds)
+            return self._poller.poll(ticks)
         if bell.is_met():
             return self._poller.poll(0)
         bell.cells[bell.cell] = bell.code
         fence()
         try:
-            return self._poller.poll(0 if bell.is_met() else milliseconds)
+            return self._poller.poll(0 if bell.is_met() else ticks)
         finally:
             bell.cells[bell.cell] = 0
 

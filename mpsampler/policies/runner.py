@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import StepFields, duplicate
-from mpsampler.data.infos import InfoLog, block
+from mpsampler.data.infos import InfoLog, Infos, block
 from mpsampler.data.nest import Array, Nest, take
 from mpsampler.policies import devices, interface
 from mpsampler.policies.policy_map import PolicyMap
@@ -91,23 +91,31 @@ class PolicyRunner:
         self, arrays: list[Array], n: int, infos: InfoLog, position: int, rows: Array | None = None
     ) -> list[Array]:
         """Actions for ``n`` observations, whose infos go at ``position`` plus their ``rows``."""
-        fields = self.fields.observation
-        observations = arrays[0] if fields.single else fields.nest(arrays)
         if self._act is None:
             every = range(n) if rows is None else rows.tolist()
-            return self._act_row_by_row(observations, every, infos, position)
-        result = self._act(observations)
+            return self._act_row_by_row(arrays, every, infos, position)
+        actions, blocks = self.act(arrays, n)
+        for key, values in blocks.items():
+            if rows is None:
+                infos.add_block(position, key, values)
+            else:
+                infos.add_scattered(rows + position, key, values)
+        return actions
+
+    def act(self, arrays: list[Array], n: int) -> tuple[list[Array], Infos]:
+        """Actions for ``n`` observations, and their infos as an array for each key."""
+        if self._act is None:
+            log = InfoLog()
+            return self._act_row_by_row(arrays, range(n), log, 0), log.arrays(n)
+        fields = self.fields.observation
+        result = self._act(arrays[0] if fields.single else fields.nest(arrays))
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
             result = interface.unpack_pair("get_actions", result)
-        if type(result[0]) is not np.ndarray:
-            result = devices.to_host(result)
-        actions = self.fields.action.many(result[0], n)
-        for key, values in result[1].items():
-            if rows is None:
-                infos.add_block(position, key, block("agent_infos", key, values, n))
-            else:
-                infos.add_scattered(rows + position, key, block("agent_infos", key, values, n))
-        return actions
+        actions, infos = result if type(result[0]) is np.ndarray else devices.to_host(result)
+        blocks = {}
+        for key, values in infos.items():
+            blocks[key] = block("agent_infos", key, values, n)
+        return self.fields.action.many(actions, n), blocks
 
     def copy_of(self, actions: list[Array]) -> Nest:
         return self.fields.action.nest([duplicate(array) for array in actions])
@@ -117,9 +125,12 @@ class PolicyRunner:
         self._observe(actions, np.array(rewards, np.float64))
 
     def _act_row_by_row(
-        self, observations: Nest, rows: Sequence[int], infos: InfoLog, position: int
+        self, arrays: list[Array], rows: Sequence[int], infos: InfoLog, position: int
     ) -> list[Array]:
-        actions = self.fields.action.empty(len(rows))
+        observations, actions = (
+            self.fields.observation.nest(arrays),
+            self.fields.action.empty(len(rows)),
+        )
         for index, row in enumerate(rows):
             policy = self._copies[row % len(self._copies)]
             action, info = interface.act_on_one(policy, take(observations, index))

@@ -92,9 +92,8 @@ class Exchange:
             else:
                 self.send(group, worker, None, number)
         fence()
-        asleep = self._asleep
-        if sleepers := [worker for worker in workers if asleep[worker] == group + 1]:
-            self._post.ring(sleepers)
+        if any(asleep := self._asleep):
+            self._post.ring([worker for worker in workers if asleep[worker] == group + 1])
 
     def send(self, group: int, worker: int, content: object, number: int = 0) -> None:
         """Give a worker its turn with a letter."""

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, Final
 
 from mpsampler.caller.context import CallerContext
@@ -281,6 +282,13 @@ class WorkerPool:
         Raises:
             WorkerError: If the user's code raised elsewhere, or a worker has failed too often.
         """
+        if (
+            bell
+            and timeout != 0
+            and self.backend.spin(bell)
+            and perf_counter() < self._watchdog.next_look
+        ):
+            return []
         seconds = self._poll_seconds if timeout is None else min(timeout, self._poll_seconds)
         results: list[tuple[int, Any]] = []
         for worker, outcome in self._receive(seconds, bell, self.options.step_timeout):
@@ -317,7 +325,7 @@ class WorkerPool:
             else:
                 self._end_job(worker, outcome)
                 outcomes.append((worker, outcome))
-        if self._watchdog.is_due() and self.backend.parallel:
+        if perf_counter() >= self._watchdog.next_look and self.backend.parallel:
             outcomes += self._stop_stalled(stall_seconds)
         return outcomes
 

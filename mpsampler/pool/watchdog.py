@@ -10,12 +10,12 @@ from mpsampler.pool.protocol import UNTIMED_PHASES
 #: Without a timeout, this long without progress earns a warning. It is also the least time
 #: allowed for starting an interpreter, importing and unpickling.
 STALL_SECONDS = 60.0
-_LOOK_SECONDS = 0.02
+_LOOKS_PER_TIMEOUT = 20
 
 
 def poll_seconds(timeout: float | None) -> float:
     """The longest that the parent may wait between two looks."""
-    return min(0.1, (timeout or math.inf) / 4)
+    return min(0.1, (timeout or math.inf) / _LOOKS_PER_TIMEOUT)
 
 
 class Watchdog:
@@ -25,9 +25,8 @@ class Watchdog:
         self._counters = counters
         self._seen: dict[int, tuple[tuple[int, int, int], float]] = {}
         self._last_look = 0.0
-
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._last_look + _LOOK_SECONDS
+        #: By ``time.perf_counter``.
+        self.next_look = 0.0
 
     def stalled(
         self, sequences: Mapping[int, int], timeout: float | None
@@ -37,10 +36,11 @@ class Watchdog:
         Args:
             sequences: For each worker that should be making progress, its command's number.
         """
-        now, found, seen = time.monotonic(), [], {}
+        now, found, seen = time.perf_counter(), [], {}
         # After a longer gap, the whole job may have been suspended, the workers with it.
-        watched = min(now - self._last_look, poll_seconds(timeout) + _LOOK_SECONDS)
-        self._last_look = now
+        interval = min(1.0, (timeout or math.inf) / _LOOKS_PER_TIMEOUT)
+        watched = min(now - self._last_look, interval + poll_seconds(timeout))
+        self._last_look, self.next_look = now, now + interval
         for worker, sequence in sequences.items():
             cells = self._counters.rows[worker]
             mark = sequence, cells[BEAT], cells[ITEM]

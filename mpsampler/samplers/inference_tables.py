@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ from mpsampler.samplers.gathering import BatchFormat
 _LEAST_LENT_BYTES = 32 << 10  # below this, a copy is as quick as a view
 
 
+class Seats(NamedTuple):
+    """Where some workers' observations and answers are, how many each has, and all together."""
+
+    rows: slice | Array
+    counts: list[int]
+    total: int
+
+
 class InferenceTables:
     """Each table has the rows of group 0, worker by worker, and then those of group 1.
 
@@ -26,9 +35,9 @@ class InferenceTables:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._made_for: tuple[object, ...] = ()
-        self._answer_fields: list[tuple[object, ...]] = []
+        self._answer_form: list[object] = []
         self._may_lend = True
-        self._loans: list[weakref.ref[Array]] = []
+        self.loans: list[weakref.ref[Array]] = []
 
     def prepare(self, form: BatchFormat, *, halves: bool) -> None:
         """Before a call. With ``halves``, each worker with several envs is in both groups."""
@@ -45,34 +54,30 @@ class InferenceTables:
             self._bounds = list(itertools.accumulate(itertools.chain(*self._sizes), initial=0))
             self._table = Table.create(form.fields.observation.flat, self._bounds)
             self._layout, self._observations = Layout(self._table.fields), self._table.columns()
-            self._answer_fields, self._is_pinned = [], False
+            self._answer_form, self._is_pinned = [], False
             self._exchange.tables, self._made_for = (self._table, None), (form, halves)
         if not self._is_pinned and self._lends(max(map(sum, self._sizes))):
             self._is_pinned = devices.pin(self._table.segment)
 
-    def rows_of(
-        self, group: int, workers: list[int], words: list[int]
-    ) -> tuple[slice | Array, list[int]]:
-        """Where these workers' observations are, and how many each has."""
+    def seats(self, group: int, workers: list[int], words: list[int]) -> Seats:
         first, counts = group * len(words), [words[worker] for worker in workers]
-        start = self._bounds[first + workers[0]]
-        stop = self._bounds[first + workers[-1]] + counts[-1]
-        if stop - start == sum(counts):
-            return slice(start, stop), counts
-        starts = np.array([self._bounds[first + worker] for worker in workers])
-        skipped = starts - np.cumsum(counts) + counts
-        return np.arange(sum(counts)) + np.repeat(skipped, counts), counts
+        starts, total = [self._bounds[first + worker] for worker in workers], sum(counts)
+        if starts[-1] + counts[-1] - starts[0] == total:
+            return Seats(slice(starts[0], starts[0] + total), counts, total)
+        skipped = np.array(starts) - np.cumsum(counts) + counts
+        return Seats(np.arange(total) + np.repeat(skipped, counts), counts, total)
 
-    def observations(self, rows: slice | Array) -> list[Array]:
+    def observations(self, seats: Seats) -> list[Array]:
+        rows, _, total = seats
         if not isinstance(rows, slice):
             return [column.take(rows, 0) for column in self._observations]
-        if not self._lends(count := rows.stop - rows.start):
+        if not self._lends(total):
             return [column[rows].copy() for column in self._observations]
         # Each of these is the base of every view that is made of it, and so lives as long.
         views = self._layout.columns(
-            self._table.segment.memory, (self._bounds[-1], rows.start, count)
+            self._table.segment.memory, (self._bounds[-1], rows.start, total)
         )
-        self._loans = list(map(weakref.ref, views))
+        self.loans = list(map(weakref.ref, views))
         return views
 
     def _lends(self, count: int) -> bool:
@@ -80,26 +85,29 @@ class InferenceTables:
 
     def check_loans(self) -> None:
         """Once the policy has acted, and before any worker may write there again."""
-        for loan in self._loans:
+        for loan in self.loans:
             if loan() is not None:
                 self._may_lend, self._made_for = False, ()
                 self._exchange.tables = None, self._exchange.tables[1]
-        self._loans = []
+        self.loans = []
 
-    def put(self, rows: slice | Array, actions: list[Array], infos: Infos) -> bool:
+    def put(self, seats: Seats, actions: list[Array], infos: Infos) -> bool:
         """Write an answer, unless it holds something other than numbers under names."""
-        named = [*(("", array) for array in actions), *infos.items()]
-        fields = [(name, array.shape[1:], array.dtype) for name, array in named]
-        if fields != self._answer_fields:
+        arrays, form = [*actions, *infos.values()], [*infos]
+        for array in arrays:
+            form += array.shape[1:], array.dtype
+        if form != self._answer_form:
             if not all(type(key) is str and key for key in infos):
                 return False
-            if any(array.dtype.kind not in "biufc" for _, array in named):
+            if any(array.dtype.kind not in "biufc" for array in arrays):
                 return False
-            table = Table.create(list(itertools.starmap(Field, fields)), self._bounds)
+            names = [""] * len(actions) + [*infos]
+            fields = [Field(n, a.shape[1:], a.dtype) for n, a in zip(names, arrays, strict=True)]
+            table = Table.create(fields, self._bounds)
             self._exchange.tables = self._exchange.tables[0], table
-            self._answers, self._answer_fields = table.columns(), list(fields)
-        for column, (_, array) in zip(self._answers, named, strict=True):
-            column[rows] = array
+            self._answers, self._answer_form = table.columns(), form
+        for index, column in enumerate(self._answers):
+            column[seats.rows] = arrays[index]
         return True
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpsampler.data.fields import DataError, StepFields
-from mpsampler.data.infos import InfoLog, Infos, block
+from mpsampler.data.infos import Infos, block
 from mpsampler.data.nest import Array
 from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
@@ -24,10 +24,18 @@ from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.gathering import BatchFormat
-from mpsampler.samplers.inference_tables import InferenceTables
+from mpsampler.samplers.inference_tables import InferenceTables, Seats
 from mpsampler.seeding.generators import GlobalRandomState, derive, seed_generators, seed_globals
 
 _SERVE_SECONDS = 0.1  # without a result, after which the caller may show progress or stop
+
+
+class _Part(NamedTuple):
+    """Workers that one call of a policy answers. They have no ``seats`` if they sent letters."""
+
+    runner: PolicyRunner
+    workers: list[int]
+    seats: Seats | None
 
 
 class InferenceServer:
@@ -54,6 +62,9 @@ class InferenceServer:
         """
         self._pool.backend.wait_for(every_worker=not any_order)
         self._runners.clear()
+        # By group. The same workers usually have as many rows as at the last tick.
+        self._last_words: list[list[int] | None] = [None for _ in GROUPS]
+        self._last_parts: list[list[_Part]] = [[] for _ in GROUPS]
         self._fields, self._any_order, self._group = form.fields, any_order, 0
         policy = self._pool.versions.current.policy
         assert policy is not None
@@ -112,52 +123,54 @@ class InferenceServer:
 
     def _serve(self, group: int, words: list[int]) -> None:
         """Answer the workers whose words are positive."""
-        workers = [worker for worker, word in enumerate(words) if word > IDLE]
-        mail, parts = self._exchange.mail[group], [workers]
-        if mail or self._any_order:  # in a stream, workers may be on different copies of the policy
-            parts = self._parts(workers, mail)
-        for part in parts:
-            try:
-                if part[0] in mail:
-                    self._answer_letters(group, part, [mail.pop(worker) for worker in part])
+        mail, worker = self._exchange.mail[group], 0
+        try:
+            # In a stream, workers may be on different copies of the policy.
+            if mail or self._any_order or words != self._last_words[group]:
+                self._last_words[group] = None if mail else words
+                self._last_parts[group] = self._parts(group, words)
+            for part in self._last_parts[group]:
+                if (worker := part.workers[0]) in mail:
+                    self._answer_letters(group, part, [mail.pop(own) for own in part.workers])
                 else:
-                    self._answer_table(group, part, words)
-            except Exception as error:
-                if raised_by_signal_handler(error):
-                    raise
-                what = "".join(traceback.format_exception_only(error)).strip()
-                what = str(error) if isinstance(error, DataError) else what
-                message = f"worker {part[0]}, in the policy, which acts in the parent: {what}"
-                raise WorkerError(message, part[0]) from error
+                    self._answer_table(group, part)
+        except Exception as error:
+            if raised_by_signal_handler(error):
+                raise
+            what = "".join(traceback.format_exception_only(error)).strip()
+            what = str(error) if isinstance(error, DataError) else what
+            message = f"worker {worker}, in the policy, which acts in the parent: {what}"
+            raise WorkerError(message, worker) from error
 
-    def _parts(self, workers: list[int], mail: dict[int, Any]) -> list[list[int]]:
-        """The workers that one call of a policy can answer together."""
-        parts: dict[object, list[int]] = defaultdict(list)
-        for worker in workers:
+    def _parts(self, group: int, words: list[int]) -> list[_Part]:
+        mail: dict[int, Any] = self._exchange.mail[group]
+        together: dict[tuple[PolicyRunner, bool, int], list[int]] = defaultdict(list)
+        for worker in [worker for worker, word in enumerate(words) if word > IDLE]:
             if (request := mail.get(worker)) is None:
-                parts[id(self._policy_for(worker, None))].append(worker)
+                together[self._runner_for(worker, None, self._fields), False, -1].append(worker)
                 continue
-            policy = self._policy_for(worker, request.policy_id)
-            alone = request.observations is None or not _acts_for_many(policy)
-            parts[id(policy), tuple(request.fields.columns), worker if alone else None].append(
-                worker
-            )
-        return list(parts.values())
+            runner = self._runner_for(worker, request.policy_id, request.fields)
+            alone = request.observations is None or not _acts_for_many(runner)
+            together[runner, True, worker if alone else -1].append(worker)
+        return [
+            _Part(runner, workers, None if by_letter else self._tables.seats(group, workers, words))
+            for (runner, by_letter, _), workers in together.items()
+        ]
 
-    def _answer_table(self, group: int, workers: list[int], words: list[int]) -> None:
-        runner, tables = self._runner_for(workers[0], None, self._fields), self._tables
-        rows, counts = tables.rows_of(group, workers, words)
-        actions, infos = _act(runner, tables.observations(rows), sum(counts))
-        states = _states_of(runner.policy) if runner.reports_states else None
-        tables.check_loans()
-        if states is None and tables.put(rows, actions, infos):
+    def _answer_table(self, group: int, part: _Part) -> None:
+        (runner, workers, seats), tables = part, self._tables
+        assert seats is not None
+        actions, infos = _act(runner, tables.observations(seats), seats.total)
+        if tables.loans:
+            tables.check_loans()
+        if not runner.reports_states and tables.put(seats, actions, infos):
             self._exchange.give(group, workers, len(actions))
         else:
-            self._send(group, workers, counts, InferenceAnswer(actions, infos, states))
+            answer = InferenceAnswer(actions, infos, _states_of(runner.policy))
+            self._send(group, workers, seats.counts, answer)
 
-    def _answer_letters(self, group: int, workers: list[int], requests: Sequence[Any]) -> None:
-        first: InferenceRequest = requests[0]
-        runner = self._runner_for(workers[0], first.policy_id, first.fields)
+    def _answer_letters(self, group: int, part: _Part, requests: Sequence[Any]) -> None:
+        (runner, workers, _), first = part, requests[0]
         states = [_replay(runner.policy, request) for request in requests]
         if first.observations is None:
             return self._exchange.send(group, workers[0], InferenceAnswer([], {}, states[0]))
@@ -214,16 +227,14 @@ class InferenceServer:
 
 
 def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:
-    if n > 1 and not runner.acts_in_batches and interface.is_stateful(runner.policy):
+    if not runner.acts_in_batches and n > 1 and interface.is_stateful(runner.policy):
         raise TypeError('With inference="parent", a policy with state needs get_actions.')
-    log = InfoLog()
-    return runner.act_on(observations, n, log, 0), log.arrays(n)
+    return runner.act(observations, n)
 
 
-def _acts_for_many(policy: Any) -> bool:
+def _acts_for_many(runner: PolicyRunner) -> bool:
     """Whether one call can serve several workers."""
-    in_batches = hasattr(policy, "get_actions") or not hasattr(policy, "get_action")
-    return in_batches or not interface.is_stateful(policy)
+    return runner.acts_in_batches or not interface.is_stateful(runner.policy)
 
 
 def _replay(policy: Any, request: InferenceRequest) -> Infos | None:

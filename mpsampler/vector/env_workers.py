@@ -68,7 +68,7 @@ _AFTER_RESTART = _state_table(
     BUFFER | ASKED,
 )
 _BUFFER_OF = bytes(byte & BUFFER for byte in range(256))
-_ASKED = np.uint8(ASKED)
+_WITH_ASKED = bytes(byte | ASKED for byte in range(256))
 
 
 class EnvWorkers:
@@ -112,7 +112,9 @@ class EnvWorkers:
         self._finalizer = weakref.finalize(self, pool.close)
         self.ready: list[int] = []
         self.interrupted = False
-        self._states = np.zeros(n, np.uint8)
+        # For a few envs, bytes are much quicker than an array.
+        self._state_bytes = bytearray(n)
+        self._states = np.frombuffer(self._state_bytes, np.uint8)
         self._moving: dict[int, list[int]] = {}  # by worker, the envs of its present turn
         self._resets: dict[int, tuple[int | None, Payload]] = {}  # among those, by env
         self._queued: dict[int, deque[_Turn]] = {}
@@ -125,6 +127,7 @@ class EnvWorkers:
             raise
         pool.exchange.tables = (table,)
         self._columns = Columns(self._spec, table)
+        self._order_bytes = self._columns.orders.data
         self.infos = InfoReader(self._columns)
 
     def check_usable(self) -> None:
@@ -149,8 +152,8 @@ class EnvWorkers:
             self.pool.cancel()
             return
         # No signal handler runs between these lines, since they call nothing.
-        if (taken := self._taken) is not None:
-            self._states[taken.rows] = self._columns.outcomes[taken.rows]
+        if self._taken is not None:
+            self._states[self._taken.rows] = self._columns.outcomes[self._taken.rows]
         self._taken, self.interrupted = None, False
 
     def ended(self) -> list[int]:
@@ -163,10 +166,8 @@ class EnvWorkers:
 
     def unreceived(self, chosen: Chosen) -> list[int]:
         """Those of these envs that have been asked to move, and whose results were not taken."""
-        states = self._states[chosen.rows].tobytes()
-        if max(states, default=0) < ASKED:
-            return []
-        return [env for env, state in zip(chosen.envs, states, strict=True) if state >= ASKED]
+        states = self._state_bytes
+        return [env for env in chosen.envs if states[env] >= ASKED]
 
     def freeze_actions(self, chosen: Chosen, actions: Array | Sequence[Any]) -> Actions:
         """Before the ``with`` block, so that actions that cannot be sent cost no episode."""
@@ -182,7 +183,9 @@ class EnvWorkers:
     def step(self, chosen: Chosen, actions: Actions) -> None:
         """Start a step of envs whose last results have been taken, or queue it for busy workers."""
         (code, values), index, columns = actions, chosen.rows, self._columns
-        self._states[index] = orders = self._states[index] | _ASKED
+        states, orders = self._state_bytes, self._order_bytes
+        for run in chosen.runs:
+            states[run] = states[run].translate(_WITH_ASKED)
         if code:
             columns.actions(code)[index] = values
         all_serve = len(self.pool.serving) == len(self._envs_of)
@@ -192,7 +195,8 @@ class EnvWorkers:
             and not columns.objects
             and self._moving.keys().isdisjoint(chosen.by_worker)
         ):
-            columns.orders[index] = orders  # nobody needs a letter, so all start at once
+            for run in chosen.runs:  # nobody needs a letter, so all start at once
+                orders[run] = states[run]
             self._moving.update(chosen.by_worker)
             self._exchange.give(0, chosen.by_worker, code)
             return
@@ -211,7 +215,7 @@ class EnvWorkers:
         self.infos.forget()
         chosen = self.choose(tuple(seeds))
         self._columns.outcomes[:], self._columns.layouts[:] = self._states, 0  # for the others
-        self._states[chosen.rows] |= _ASKED
+        self._states[chosen.rows] |= ASKED
         for worker, envs in chosen.by_worker.items():
             self._queue(
                 worker, _Turn(envs, 0, [], {env: (seeds[env], keywords[env]) for env in envs})
@@ -283,11 +287,13 @@ class EnvWorkers:
                 resets = {env: self._resets[env] for env in envs if env in self._resets}
                 self._start(worker, _Turn(envs, 0, [], resets))  # no env of its will need an action
         words, mail = exchange.words[0], exchange.mail[0]
-        for worker in [worker for worker in moving if words[worker] > IDLE]:
-            words[worker], envs = IDLE, moving.pop(worker)
-            self.ready += envs
-            if mail or self._resets or self._queued or self.pool.failures:
-                self._end_turn(worker, envs, mail.pop(worker, None))
+        has_more_to_do = bool(mail or self._resets or self._queued or self.pool.failures)
+        for worker in [*moving]:
+            if words[worker] > IDLE:
+                words[worker], envs = IDLE, moving.pop(worker)
+                self.ready += envs
+                if has_more_to_do:
+                    self._end_turn(worker, envs, mail.pop(worker, None))
 
     def _end_turn(self, worker: int, envs: list[int], letter: object) -> None:
         columns = self._columns
@@ -325,8 +331,11 @@ class EnvWorkers:
         columns, index, self._taken = self._columns, chosen.rows, chosen
         buffers = columns.outcomes[index].tobytes().translate(_BUFFER_OF)
         if type(index) is slice and buffers.count(buffers[0]) == len(buffers):
-            arrays = [array[buffers[0], index] for array in columns.observations]
-            arrays = [array.copy() for array in arrays] if copied else arrays
+            arrays = []
+            for array in columns.observations:
+                arrays.append(
+                    array[buffers[0], index].copy() if copied else array[buffers[0], index]
+                )
         else:
             arrays = [array[list(buffers), chosen.envs] for array in columns.observations]
         return Results(

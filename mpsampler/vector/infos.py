@@ -55,6 +55,8 @@ class InfoReader:
         """As gymnasium gives them: an array for each key, with a mask under ``_key``."""
         ids, n = self._layouts[slot][chosen.rows], len(chosen.envs)
         distinct = dict.fromkeys(ids.tolist())
+        if not (any(distinct) or self._leftovers):
+            return {}
         pieces: dict[Any, list[_Piece]] = {}
         for layout_id in distinct:
             if not layout_id:
@@ -71,7 +73,7 @@ class InfoReader:
                 row: self._leftovers.pop((env, slot), {}) for row, env in enumerate(chosen.envs)
             }
             _add_dicts(pieces, rest)
-        return _joined(pieces, n) if pieces else {}
+        return _joined(pieces, n)
 
 
 def batch_dicts(infos: Mapping[int, Info], n: int) -> Info:

@@ -45,10 +45,11 @@ _WIDEST = 8  # actions keep the dtype that the caller gave them, up to this many
 
 
 class Chosen(NamedTuple):
-    """Some envs, in order. ``rows`` picks their rows from an array."""
+    """Some envs, in order. ``rows`` picks them from an array, as do all of ``runs`` together."""
 
     envs: list[int]
     rows: slice | Array
+    runs: list[slice]
     by_worker: dict[int, list[int]]
 
 
@@ -59,9 +60,10 @@ def choose(worker_of: list[int], envs: tuple[int, ...]) -> Chosen:
     by_worker: dict[int, list[int]] = {}
     for env in envs:
         by_worker.setdefault(worker_of[env], []).append(env)
-    are_neighbours = envs and envs == tuple(range(envs[0], envs[-1] + 1))
-    index = slice(envs[0], envs[-1] + 1) if are_neighbours else np.array(envs, np.intp)
-    return Chosen(list(envs), index, by_worker)
+    if envs and envs == tuple(range(envs[0], envs[-1] + 1)):
+        rows = slice(envs[0], envs[-1] + 1)
+        return Chosen(list(envs), rows, [rows], by_worker)
+    return Chosen(list(envs), np.array(envs, np.intp), [slice(e, e + 1) for e in envs], by_worker)
 
 
 class Request(NamedTuple):

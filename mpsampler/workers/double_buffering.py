@@ -62,9 +62,10 @@ class DoubleBufferedStepper:
 
     def _ask(self, group: int, half: Stepper) -> None:
         self._current = half
-        observations, active = half.observe(), half.active
-        own = observations if active is None else [array[active] for array in observations]
-        self._client.ask(InferenceRequest(None, self.fields, None, (), own), group)
+        observations, rows = half.observe(), ... if half.active is None else half.active
+        if not self._client.ask(group, observations, rows):
+            own = [array[rows] for array in observations]
+            self._client.send(group, InferenceRequest(None, self.fields, None, (), own))
 
     def finish(self) -> WorkerBatch:
         batches = [half.finish() for half in self._working]

@@ -1,7 +1,8 @@
 """A worker's side of inference in the parent: requests and answers as turns of the exchange."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mpsampler.data.infos import Infos
 from mpsampler.data.nest import Array
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest
 from mpsampler.pool.context import WorkerContext
@@ -36,30 +37,42 @@ class InferenceClient:
         if self._left_in_job != (job := self._context.heartbeat.sequence):
             self.leave(1 - self._own_group)
             self._left_in_job = job
-        self.ask(request, self._own_group)
-        return self.answer(self._own_group)
-
-    def ask(self, request: InferenceRequest, group: int) -> None:
-        places, observations = self._seat(group).observations, request.observations
         only_observations = request.states is None and not request.calls
-        if not (places and observations and only_observations):
-            return self._port.give(group, 1, request)
-        count = self._counts[group] = len(observations[0])
-        for place, array in zip(places, observations, strict=True):
-            own = place[:count]
-            if own.shape != array.shape or own.dtype != array.dtype or not count:
-                return self._port.give(group, 1, request)
-            own[...] = array
-        return self._port.give(group, count)
+        if not (only_observations and self.ask(self._own_group, request.observations or [], ...)):
+            self.send(self._own_group, request)
+        return InferenceAnswer(*self.answer(self._own_group))
 
-    def answer(self, group: int) -> InferenceAnswer:
+    def ask(self, group: int, observations: list[Array], rows: Any) -> bool:
+        """Ask for actions for these rows, unless they do not fit the table."""
+        places, count = self._seat(group).observations, 0
+        if len(places) != len(observations):
+            return False
+        for index, place in enumerate(places):
+            count = len(array := observations[index][rows])
+            if count != len(place):
+                place = place[:count]
+            if place.shape != array.shape or place.dtype != array.dtype:
+                return False
+            place[...] = array
+        if count:
+            self._counts[group] = count
+            self._port.give(group, count)
+        return count > 0
+
+    def send(self, group: int, request: InferenceRequest) -> None:
+        self._port.give(group, 1, request)
+
+    def answer(self, group: int) -> tuple[list[Array], Infos, Infos | None]:
+        """The fields of an ``InferenceAnswer``."""
         n_actions, letter = self._port.take(group)
         if isinstance(letter, InferenceAnswer):
             return letter
-        seat, count = self._seat(group), self._counts[group]
-        arrays = [column[:count].copy() for column in seat.answers]
-        infos = dict(zip(seat.info_keys, arrays[n_actions:], strict=True)) if seat.info_keys else {}
-        return InferenceAnswer(arrays[:n_actions], infos, None)
+        seat, count, arrays = self._seat(group), self._counts[group], []
+        for column in seat.answers:
+            arrays.append(column[:count].copy())
+        if not seat.info_keys:
+            return arrays, {}, None
+        return arrays[:n_actions], dict(zip(seat.info_keys, arrays[n_actions:], strict=True)), None
 
     def _seat(self, group: int) -> _Seat:
         tables = self._port.tables[group]

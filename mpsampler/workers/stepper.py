@@ -160,8 +160,8 @@ class Stepper:
             else:
                 self._agent_infos.add_block(position + self._rows[0], key, values)
         actions = self.fields.action.empty(envs.n)
-        for every, array in zip(actions, chosen, strict=True):
-            every[... if active is None else active] = array
+        for index, array in enumerate(chosen):
+            actions[index][... if active is None else active] = array
         return actions
 
     def advance(self, actions: list[Array]) -> None:
@@ -176,8 +176,9 @@ class Stepper:
         context.env_seconds += perf_counter() - started
         if context.check_finite:
             envs.check_finite(self._rows, rewards)
-        active = self.active
-        self._columns[-1][self._index] = rewards if active is None else np.array(rewards)[active]
+        if (active := self.active) is not None:
+            own = rewards[active] if isinstance(active, slice) else np.take(rewards, active)
+        self._columns[-1][self._index] = rewards if active is None else own
         if runner.observes:
             self._activity = "in the policy"
             runner.observe(taken, rewards)

@@ -54,6 +54,10 @@ class Backend(abc.ABC):
     def send_letter(self, worker: int, letter: Letter) -> None:
         """Send a letter to the job that a worker is on."""
 
+    def spin(self, bell: Doorbell) -> bool:
+        """The quick part of ``receive``. True if ``bell`` was met before anything else came."""
+        return False
+
     def ring(self, workers: list[int]) -> None:  # noqa: B027
         """Wake workers that sleep while they wait for their turn."""
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 
 from mpsampler.errors import SamplerError
-from mpsampler.ipc.channel import Channel, ChannelClosedError
+from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
 from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import ProgressCounters
 from mpsampler.ipc.memory.segments import Segment, SegmentPool
@@ -43,6 +43,7 @@ class ProcessBackend(Backend):
         self._options = options
         self._processes: dict[int, Process] = {}
         self.waiter = Waiter()
+        self.spin = self.waiter.spin  # type: ignore[method-assign]
         #: For each descriptor, its worker, and its channel unless it is the lifeline.
         self._owners: dict[int, tuple[int, Channel | None]] = {}
         self._every_worker = True
@@ -93,8 +94,7 @@ class ProcessBackend(Backend):
         self._send(worker, -self._sequences[worker], body, segments)
 
     def ring(self, workers: list[int]) -> None:
-        for worker in workers:
-            self._processes[worker].channel.nudge()
+        nudge([self._processes[worker].channel for worker in workers])
 
     def _send(self, worker: int, tag: int, body: bytes, segments: Sequence[Segment]) -> None:
         process = self._processes[worker]

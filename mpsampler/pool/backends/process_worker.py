@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from mpsampler.ipc import pickling
-from mpsampler.ipc.channel import Channel, ChannelClosedError
+from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import CancelledError
 from mpsampler.ipc.memory.segments import Lease, SegmentPool
@@ -88,7 +88,7 @@ class _Parent:
 
     def send(self, letter: Letter | None) -> None:
         if letter is None:
-            self.channel.nudge()
+            nudge([self.channel])
         else:
             self._send(pickling.dump(letter), letter.group)
 
