@@ -135,7 +135,7 @@ class PolicySet:
         *,
         explore: bool,
         reports_value: bool = False,
-        prepare: Callable[[str, Policy], None] = lambda policy_id, policy: None,
+        prepare: Callable[[Policy], None] = lambda policy: None,
     ) -> Any:
         """A copy of the policies, for a sampler. ``prepare`` is called with each network's."""
         policies, weights = dict(self.policies), self._exploring_no_more(self.weights())
@@ -143,7 +143,7 @@ class PolicySet:
             twin = copy.deepcopy(network)
             twin.explore, twin.reports_value = explore, reports_value
             twin.set_param_values(weights[policy_id])
-            prepare(policy_id, twin)
+            prepare(twin)
             policies[policy_id] = SelfFiltering(twin) if policy_id in self.outsiders else twin
         if self.env.multi_agent:
             return PolicyMap(policies, self._mapping)

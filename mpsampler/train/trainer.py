@@ -168,8 +168,8 @@ class Trainer(Configurable, Acting):
     def foreach_env(self, function: Callable[[Any], Any]) -> list[Any]:
         """Call ``function(env)`` on each training env, in its worker, and return the results.
 
-        Running episodes go on. The envs of evaluation are not reached, and a checkpoint does not
-        hold what the function changes.
+        Running episodes go on, and a rebuilt worker gets the same changes. The envs of evaluation
+        are not reached, and a checkpoint does not hold the changes.
         """
         return self.workers.foreach_env(function)
 

@@ -1,5 +1,8 @@
 """The envs that a trainer takes, and what it says about their wrappers."""
 
+import os
+import signal
+
 import gymnasium
 import numpy as np
 import pytest
@@ -169,3 +172,12 @@ def test_a_wrapper_of_ones_own_is_known_by_its_attributes(names, adapts):
     env = gymnasium.Wrapper(Counter())
     vars(env).update(dict.fromkeys(names, 0.0))
     assert running_statistics([env]) == ("Wrapper",) * adapts
+
+
+def test_a_rebuilt_worker_keeps_what_foreach_env_changed(make):
+    trainer = make("PPO", Counter, env_config={"lengths": [1]}, num_workers=2)
+    trainer.foreach_env(lambda env: setattr(env, "lengths", [4]))
+    assert trainer.train()["episode_len_mean"] == 4
+    os.kill(trainer.sampler.worker_pids[1], signal.SIGKILL)
+    result = trainer.train()
+    assert (result["episode_len_mean"], result["episodes_this_iter"]) == (4, 16)

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 import mpsampler as mps
 from mpsampler.data.episode_log import Episode, EpisodeLog
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
@@ -256,14 +254,11 @@ class Collector:
         if env.source is None:
             raise ConfigError(f"For {purpose} the trainer needs an env that it can step itself.")
         n_workers = env.layout.get("num_workers", max(workers, 1))
-        seed = derive(self._seed, purpose)
         inference = options.get("inference") or self._inference(options["worker_class"])
 
-        def prepare(policy_id: str, policy: Policy) -> None:
-            if inference == "parent":  # where the sampler neither seeds nor moves a policy
-                policy.rng = np.random.default_rng(derive(seed, policy_id))
-                if config["device"] != "cpu":
-                    policy.to(config["device"])
+        def prepare(policy: Policy) -> None:
+            if inference == "parent" and config["device"] != "cpu":
+                policy.to(config["device"])
 
         arguments = {
             "agents": policies.agent(explore=bool(settings["explore"]), prepare=prepare),
@@ -272,7 +267,7 @@ class Collector:
             "n_workers": n_workers,
             "n_envs": settings["num_envs_per_worker"],
             "max_episode_length": settings["horizon"],
-            "seed": seed,
+            "seed": derive(self._seed, purpose),
             "observation_filter": None if policies.filters is None else mps.MeanStdFilter(),
             "check_finite": config["check_finite"],
             "progress": False,
