@@ -33,9 +33,10 @@ LAYOUTS = {
 
 
 @pytest.fixture(autouse=True)
-def _scratch_folder(tmp_path, monkeypatch):
+def _scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     """MuJoCo and others write logs into the working directory."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp()))  # for tokens
     monkeypatch.setattr(sys, "path", sys.path.copy())  # commands add that folder to it
 
 
@@ -48,7 +49,7 @@ def _kept_servers():
 
 
 @pytest.fixture(autouse=True)
-def _share_fork_servers(_kept_servers):
+def _share_fork_servers(_kept_servers, _scratch_folder):
     """Keep the clean interpreters that workers fork from, as an open sampler would."""
     os.environ.pop("PYTEST_CURRENT_TEST", None)  # or each test's would need another environment
     earlier = _kept_servers.copy()

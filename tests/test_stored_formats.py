@@ -34,6 +34,7 @@ def write_samples(version, names):
             0, 24, {"value": 7}, mps.SetTaskUpdate(CodedEnv, 3)
         )
         sampler.obtain_samples(0, 4, None, mps.SetAttrUpdate(longest=1))
+        sampler.call("set_task", 4)
         samples["sampler"] = sampler
     agents = mps.PolicyMap({"ant": Legal(3), "bee": Legal(5)}, kind_of)
     with mps.LocalSampler(agents, ComeAndGo, **options) as sampler:
@@ -89,6 +90,14 @@ def test_sampler_v2():
     check_coded(batch)
     assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {3}
     assert batch.lengths.tolist() == [1] * 8
+
+
+def test_sampler_v3():
+    with load("sampler", 3) as sampler:
+        assert (sampler.total_env_steps, sampler.agent_version, sampler.seed) == (28, 1, 5)
+        batch = sampler.obtain_samples(0, 8)
+    check_coded(batch)
+    assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {4}
 
 
 def test_sampler_with_an_env_id_and_a_filter_v1():

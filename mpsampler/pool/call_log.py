@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.pool.protocol import Call
+from mpsampler.pool.protocol import Call, Called, Failure
 
 _MOST_BYTES = 64 << 20
 _ENTRY_BYTES = 1 << 10  # added for each call, which also bounds how many a new worker repeats
@@ -61,13 +61,15 @@ class CallLog:
             return False
         return None
 
-    def add(self, call: EnvCall, job: Call, changed: bool | None) -> None:
+    def add(self, call: EnvCall, job: Call, outcome: Called) -> None:
         """Note a call that has been made, and what its worker found if it watched."""
+        changed = outcome.changed
         if not job.watched:
             changed = self._is_known_to_change(call)
         elif changed:
             self._changes[call.name] = self._changes.get(call.name, 0) + 1
-        elif changed is not None:
+        # One that returns nothing is made for its effect, and so may have one next time.
+        elif changed is not None and any(result is not None for result in outcome.results):
             if sum(map(len, self._readers.values())) >= _MOST_KNOWN:
                 self._readers.clear()
             if not (call.name and call.name in self._changes):
@@ -76,6 +78,10 @@ class CallLog:
             self._gap = call, "its effect cannot be seen from Python"
         elif changed:
             self._append(call, job.after_reset)
+
+    def add_failed(self, call: EnvCall, job: Call, failure: Failure) -> None:
+        if failure.changed_envs if job.watched else self._is_known_to_change(call):
+            self._gap = call, "it raised on the way"
 
     def _append(self, call: EnvCall, after_reset: bool) -> None:
         # A call that found a value already set would now change it.
@@ -92,27 +98,24 @@ class CallLog:
         entries.append((call, after_reset))
         self._nbytes += _cost(call)
         # The envs hold each attribute's latest value, so that much can be kept here too.
-        if (
-            self._nbytes > _MOST_BYTES
-            and self._nbytes - self._bytes_of_latest_values() > _MOST_BYTES
-        ):
-            self._entries, self._nbytes = [], 0
-            self._gap = call, f"such calls have outgrown the {_MOST_BYTES >> 20} MB that are kept"
-
-    def _bytes_of_latest_values(self) -> int:
-        latest = {(call.name, call.sets): call for call, _ in self._entries if call.sets}
-        return sum(map(_cost, latest.values()))
+        if self._nbytes > _MOST_BYTES:
+            latest = {(own.name, own.sets): own for own, _ in entries if own.sets}
+            if self._nbytes - sum(map(_cost, latest.values())) > _MOST_BYTES:
+                last = next((own for own, _ in reversed(entries) if not own.sets), None)
+                self.keep([e for e in entries if latest.get((e[0].name, e[0].sets)) is e[0]])
+                if last is not None:
+                    self._gap = last, f"such calls outgrew the {_MOST_BYTES >> 20} MB that are kept"
 
     def forget_before(self, serial: int) -> None:
         """The envs have been replaced by an update with this serial number."""
         if self._entries and self._entries[0][0].request.serial < serial:
-            self._keep([own for own in self._entries if own[0].request.serial > serial])
+            self.keep([own for own in self._entries if own[0].request.serial > serial])
 
     def forget(self, serial: int) -> None:
         """Give up a call that has failed when it was repeated."""
-        self._keep([own for own in self._entries if own[0].request.serial != serial])
+        self.keep([own for own in self._entries if own[0].request.serial != serial])
 
-    def _keep(self, entries: list[tuple[EnvCall, bool]]) -> None:
+    def keep(self, entries: list[tuple[EnvCall, bool]]) -> None:
         self._entries, self._nbytes = entries, sum(_cost(call) for call, _ in entries)
 
     def take_gap(self, since: int) -> str | None:
@@ -123,13 +126,13 @@ class CallLog:
         what = f"the call of {call.name}" if call.name else "a call"
         return f"what {what} may have changed in them, because {reason}"
 
+    def lasting(self, since: int) -> list[tuple[EnvCall, bool]]:
+        """The calls since a replacement, each with whether the envs had been reset before it."""
+        return [entry for entry in self._entries if entry[0].request.serial > since]
+
     def among(self, updates: Iterable[Payload | Call], since: int) -> tuple[Payload | Call, ...]:
         """Env updates and the calls to repeat, in the order in which they were made."""
-        calls = [
-            Call(call.request, after_reset)
-            for call, after_reset in self._entries
-            if call.request.serial > since
-        ]
+        calls = [Call(call.request, after_reset) for call, after_reset in self.lasting(since)]
         return tuple(heapq.merge(updates, calls, key=_serial))
 
 

@@ -21,6 +21,7 @@ from mpsampler.ipc.memory.progress_counters import (
     BEAT,
     PARENT_ASLEEP,
     TURN,
+    WAITING,
     ProgressCounters,
 )
 from mpsampler.ipc.waiting import Doorbell, fence
@@ -71,7 +72,7 @@ class Exchange:
         self.told: list[list[Tables | None]] = [[()] * len(first) for _ in GROUPS]
         self.by_letter = by_letter
         self._post = post
-        self._asleep = counters.columns[ASLEEP]
+        self._asleep, self._waiting = counters.columns[ASLEEP], counters.columns[WAITING]
         bell = functools.partial(Doorbell, cells=counters.rows[0], cell=PARENT_ASLEEP)
         self.any_turn = bell(lambda: max(first) > IDLE or max(second) > IDLE, code=_ANY)
         self.all_turns = [
@@ -125,8 +126,8 @@ class Exchange:
         """The workers that have a job or a turn, and are not waiting for the caller."""
         return {
             worker
-            for worker, words in enumerate(zip(*self.words, strict=True))
-            if max(words) <= IDLE and (worker in busy or min(words) < IDLE)
+            for worker, (waiting, *words) in enumerate(zip(self._waiting, *self.words, strict=True))
+            if (worker in busy or min(words) < IDLE) and not (waiting and words[waiting - 1] > IDLE)
         }
 
 
@@ -171,18 +172,21 @@ class Port:
         """A job begins."""
         self._link = link
         self._letters.clear()
+        self._cells[WAITING] = 0
         if tables is not None:
             self.tables = [tables for _ in GROUPS]
 
     def take(self, group: int) -> tuple[int, object]:
         """Wait for the turn. Returns the caller's number, and the content of any letter."""
         cells, letters, cell = self._cells, self._letters, TURN + group
-        while cells[cell] > _FIRST_REQUEST and group not in letters:
+        while (word := cells[cell]) > _FIRST_REQUEST and group not in letters:
+            cells[WAITING] = group + 1
             for letter in self._link.receive(self._bells[group]):
                 letters[letter.group] = letter
+        cells[WAITING] = 0
         cells[BEAT] += 1
         if group not in letters:
-            return _FIRST_REQUEST - cells[cell], None
+            return _FIRST_REQUEST - word, None
         _, word, content, tables = letters.pop(group)
         if tables is not None:
             self.tables[group] = tables

@@ -17,6 +17,7 @@ from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import (
     ITEM,
+    PID,
     UPDATE,
     CancelledError,
     Heartbeat,
@@ -54,9 +55,9 @@ class CommandHandler:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._pid = os.getpid()
         counters = ProgressCounters(setup.n_workers, setup.counters)
         self.heartbeat = Heartbeat(counters, setup.worker)
+        self.heartbeat.cells[PID] = os.getpid()
         self._port = Port(counters, setup.worker, by_letter=setup.by_letter)
         self._context = WorkerContext(
             setup.worker,
@@ -85,6 +86,7 @@ class CommandHandler:
         search.lending.search = self._setup.reseed_generators
         context.env_seconds = context.policy_seconds = 0.0
         heartbeat.sequence, heartbeat.cells[ITEM] = sequence, -1
+        self._call_changed_envs = False
         result: object = None
         failure = None
         updated = started = perf_counter()
@@ -112,7 +114,7 @@ class CommandHandler:
             self._updating = ""
         busy = perf_counter() - started
         seconds = context.env_seconds, context.policy_seconds, updated - started, busy
-        return Reply(self._pid, self._holdings, context.next_episode_id, seconds, failure, result)
+        return Reply(self._holdings, context.next_episode_id, seconds, failure, result)
 
     def _call(self, driver: Driver, job: Call) -> Called:
         if job.after_reset:
@@ -121,9 +123,12 @@ class CommandHandler:
         if not job.watched:
             return Called(driver.call(request), None)
         before = self._fingerprint(driver)
-        results = driver.call(request)
-        after = self._fingerprint(driver)
-        if before.digest != after.digest:
+        try:
+            results = driver.call(request)
+        except USER_ERRORS:
+            self._call_changed_envs = self._fingerprint(driver).digest != before.digest
+            raise
+        if (after := self._fingerprint(driver)).digest != before.digest:
             return Called(results, True)
         # A call that gives nothing back was made for its effect, which may lie in a hidden part.
         for_effect = all(result is None for result in results)
@@ -190,6 +195,7 @@ class CommandHandler:
             if isinstance(payload, Call):
                 self._updating = "while repeating a call that had changed the envs"
                 self.heartbeat.cells[UPDATE] = payload.request.serial
+                self.heartbeat.enter(RUNNING)  # each has a time-out of its own
                 self._call(driver, payload)
                 continue
             serial = payload.serial
@@ -200,6 +206,8 @@ class CommandHandler:
             self._seed_globals(update)
             driver.update_envs(update)
             self._seed_globals()  # an env may have seeded them the same in every worker
+        if any(isinstance(payload, Call) for payload in updates.envs):
+            driver.reseed_envs()
         if updates.outline is not None and updates.outline != (outline := driver.envs.outline()):
             raise DataError(
                 f"the rebuilt envs have {outline}, but those that they replace had "
@@ -252,6 +260,7 @@ class CommandHandler:
             "".join(traceback.format_exception(error)),
             restart_may_help=not isinstance(error, BatchTooLargeError),
             kind=kind,
+            changed_envs=self._call_changed_envs,
         )
 
     def shutdown(self) -> None:

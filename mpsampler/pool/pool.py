@@ -3,16 +3,15 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Final
 
 from mpsampler.caller.context import CallerContext
 from mpsampler.data.layout import Target
-from mpsampler.errors import SamplerError, WorkerError
+from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, UPDATE
+from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, PID, UPDATE
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.resources import available_memory
 from mpsampler.ipc.waiting import ORDERED, Doorbell
@@ -20,10 +19,12 @@ from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import CallLog, EnvCall
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.desired_state import DesiredState, WorkerState
+from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.exchange import IDLE, PENDING, Exchange, Letter
+from mpsampler.pool.failures import Failures
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import Call, Collect, Command, Failure, Job, Reply, Serve, Updates
+from mpsampler.pool.records import WorkerRecord
 from mpsampler.pool.versions import Versions
 from mpsampler.pool.watchdog import Watchdog, poll_seconds
 from mpsampler.seeding.generators import derive
@@ -36,31 +37,6 @@ _SERVE = Serve()
 
 #: In place of a result: the worker has failed, and all that it held is gone.
 LOST: Final = object()
-
-
-@dataclass(slots=True)
-class _Record:
-    """What the parent knows about one worker."""
-
-    next_episode_id: int
-    running: bool = False
-    pid: int | None = None
-    holdings: protocol.Holdings = protocol.NOTHING
-    #: The number of its latest command, the command, and the state that it was sent under.
-    sequence: int = 0
-    command: Command | None = None
-    state: DesiredState | None = None
-    #: Whatever must stay alive until it replies, because it may still use that memory.
-    pinned: object = None
-    #: The outline of its envs, and the serial number of the env update that gave them.
-    outline: tuple[str, int] = ("", 0)
-    registry: CallerContext | None = None
-    incarnations: int = 0
-    retired: bool = False
-    calls: CallLog = field(default_factory=CallLog)
-    call: EnvCall | None = None  # the latest
-    has_stepped: bool = False  # in any incarnation
-    served_as: int = 1  # the incarnation that was last given ``Serve``
 
 
 class WorkerPool:
@@ -76,11 +52,8 @@ class WorkerPool:
         versions: What the workers should hold.
         settings: The observation filters and the reset options.
         registry: The caller's env ids, if it has looked at them since the pool was made.
-        available: The workers that are not retired.
-        busy: Those that owe a reply.
+        busy: The workers that owe a reply.
         serving: Those that are in the job ``Serve``.
-        failures: By worker, how many it has had in a row, if any.
-        unsaved: What the envs of a rebuilt worker lack, for the warning about its restart.
     """
 
     def __init__(
@@ -103,13 +76,10 @@ class WorkerPool:
         self.versions = Versions(state)
         self.settings: tuple[Payload | None, Payload | None] = None, None
         self.registry: CallerContext | None = None
-        self.available = list(range(n_workers))
         self.busy: set[int] = set()
         self.serving: set[int] = set()
-        self.failures: dict[int, int] = {}
-        self.restarts = 0
+        self.failures = Failures(n_workers, options)
         self.closed = False
-        self.unsaved = ""
         self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
         # Re-entrant, so that a thread can go on after an interrupt that left it held.
         self.lock = threading.RLock()
@@ -119,14 +89,12 @@ class WorkerPool:
         self.pid = os.getpid()
         backend.on_letter = self.exchange.receive
         self._owner = owner
-        self._records = [_Record(worker) for worker in range(n_workers)]
+        self._records = [WorkerRecord(worker, worker) for worker in range(n_workers)]
         self._make_driver = make_driver
         self.context = CallerContext.capture() if backend.parallel else None
         self._watchdog = Watchdog(self.counters)
         self._poll_seconds = poll_seconds(options.step_timeout)
-        self._in_use = self._may_retire = self._settling = False
-        #: The workers that have left ``available``, and will be retired if others succeed.
-        self._retiring: dict[int, Failure] = {}
+        self._in_use = self._settling = False
 
     def begin(self, *, may_retire: bool = False) -> list[int]:
         """Returns the workers that an exception has left without their agent, and its memory.
@@ -141,36 +109,22 @@ class WorkerPool:
                 if self._records[worker].holdings[0] != state.holdings()[0]:
                     without_agent.append(worker)
         self.backend.wait_for(every_worker=True)
-        self._in_use, self._may_retire, self.versions.failed_update = True, may_retire, 0
+        self._in_use, self.failures.may_retire, self.versions.failed_update = True, may_retire, 0
         return without_agent
 
     def end(self) -> None:
         """All jobs have been done."""
         self.versions.accept()
-        self.succeeded(self.available)
+        self.failures.succeeded(self.available)
         self._in_use = False
-
-    def succeeded(self, workers: Iterable[int]) -> None:
-        """Workers are retired only once others then succeed: bad input must not cost any."""
-        for worker in workers if self.failures else ():
-            self.failures.pop(worker, None)
-        while self._retiring:
-            worker, failure = self._retiring.popitem()
-            self._records[worker].retired = True
-            _log.warning(
-                "Retiring after %d failures in a row, and the others will do its work: worker %d%s",
-                self.failures.pop(worker),
-                worker,
-                failure.summary,
-            )
 
     def confirm(self, worker: int) -> None:
         """In place of ``end``, for a worker that has done a job while the others go on."""
         state = self.sent_under(worker)
-        self.failures.pop(worker, None)
+        self.failures.in_a_row.pop(worker, None)
         # Success under an older update does not show that the failing workers are to blame.
-        if all(self.sent_under(other).version <= state.version for other in self._retiring):
-            self.succeeded([worker])
+        if all(self.sent_under(other).version <= state.version for other in self.failures.retiring):
+            self.failures.succeeded([worker])
         self.versions.confirm(worker, state, self.available)
 
     def send(self, worker: int, job: Job, target: Target | None = None, pin: object = None) -> None:
@@ -188,7 +142,7 @@ class WorkerPool:
         if not record.running:
             params, updates = own.missing_from(protocol.NOTHING)
         if updates is not None and updates.envs:
-            updates = self._complete(worker, own, updates)
+            updates = record.complete(updates, own, self.registry)
         if not record.running:
             updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
         if type(job) is Serve:
@@ -202,25 +156,6 @@ class WorkerPool:
         record.running = True
         if updates is not None and updates.registry is not None:
             record.registry = updates.registry
-
-    def _complete(self, worker: int, own: WorkerState, updates: Updates) -> Updates:
-        """Add to env updates the ids that they may need, and what rebuilt envs must be like."""
-        record = self._records[worker]
-        if updates.rebuild:
-            if gap := record.calls.take_gap(own.replaced_at()):
-                raise WorkerError(
-                    f"worker {worker} has to build its envs again, and they will lack {gap}. Make "
-                    "that change again, or use set_attr or an env update, which last. The next "
-                    "call goes on without it.",
-                    worker,
-                )
-            updates = updates._replace(envs=record.calls.among(updates.envs, own.replaced_at()))
-        outline, serial = record.outline
-        has_registry = record.running and record.registry == self.registry
-        return updates._replace(
-            registry=None if has_registry else self.registry,
-            outline=outline if serial == own.envs_serial() else None,
-        )
 
     def follow_up(self, worker: int, job: Job, target: Target, pin: object) -> None:
         """Send the second half of a job, without the updates that have come since the first.
@@ -242,6 +177,8 @@ class WorkerPool:
         self.send(worker, _SERVE)
         record = self._records[worker]
         record.served_as, record.has_stepped = record.incarnations, True
+        # No reply will say so, unless the updates fail.
+        record.holdings = self.versions.current.workers[worker].holdings()
         self.busy.discard(worker)
         self.serving.add(worker)
 
@@ -297,20 +234,13 @@ class WorkerPool:
             elif outcome.failure is not None:
                 results.append((worker, self._recover(worker, outcome.failure)))
             else:
-                results.append((worker, self._take_result(worker, outcome.result)))
+                results.append(
+                    (
+                        worker,
+                        self._records[worker].take_result(outcome.result, self.versions.accepted),
+                    )
+                )
         return results
-
-    def _take_result(self, worker: int, result: object) -> object:
-        record = self._records[worker]
-        if type(result) is protocol.Collected:
-            record.has_stepped = True
-        elif type(result) is protocol.Called:
-            job = record.command and record.command.job
-            assert record.call and type(job) is Call
-            record.calls.forget_before(self.versions.accepted.workers[worker].replaced_at())
-            record.calls.add(record.call, job, result.changed)
-            return result.results
-        return result
 
     def _receive(
         self, timeout: float, bell: Doorbell | None, stall_seconds: float | None
@@ -332,11 +262,11 @@ class WorkerPool:
     def _end_job(self, worker: int, outcome: Reply | Failure) -> None:
         record = self._records[worker]
         if isinstance(outcome, Reply):
-            record.pid, record.holdings, record.next_episode_id, seconds, _, _ = outcome
+            record.holdings, record.next_episode_id, seconds, _, _ = outcome
             self.backend.meter.add(seconds)
             self.counters.rows[worker][PHASE] = protocol.RUNNING  # a freeze from here on is timed
         else:
-            record.running, record.pid = False, None
+            record.running = False
         record.pinned = None
         self.exchange.leave(worker)
         self.serving.discard(worker)
@@ -362,11 +292,11 @@ class WorkerPool:
 
     def _start(self, worker: int) -> protocol.Setup:
         record, options = self._records[worker], self.options
-        record.holdings, record.pid, record.registry = protocol.NOTHING, None, None
+        record.holdings, record.registry = protocol.NOTHING, None
         self.backend.start(worker)
         self.exchange.leave(worker, forget_tables=True)
         cells = self.counters.rows[worker]
-        cells[PHASE], cells[UPDATE] = protocol.LOADING, self.factory.serial
+        cells[PHASE], cells[UPDATE], cells[PID] = protocol.LOADING, self.factory.serial, 0
         # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
         count, record.incarnations = record.incarnations, record.incarnations + 1
         return protocol.Setup(
@@ -387,41 +317,25 @@ class WorkerPool:
         )
 
     def _stop(self, worker: int, *, stuck: bool = False) -> None:
-        record = self._records[worker]
-        record.running, record.pid = False, None
+        self._records[worker].running = False
         self.backend.stop(worker, stuck=stuck)
 
     def _recover(self, worker: int, failure: Failure) -> object:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
-        record, options = self._records[worker], self.options
-        updating = self.counters.rows[worker][UPDATE]
-        in_call = record.command is not None and type(record.command.job) is Call and not updating
-        if in_call and not failure.died:
+        record, updating = self._records[worker], self.counters.rows[worker][UPDATE]
+        if record.job_if_call and record.call and not (updating or failure.died):
+            record.calls.add_failed(record.call, record.job_if_call, failure)
             return failure.as_error(worker, keep_type=True)
-        restartable = options.on_error == "restart" and failure.restart_may_help
-        if failure.died or restartable:
+        if self.failures.ends_worker(failure):
             self._stop(worker)
             self.clear_progress(worker)
-            count = self.failures[worker] = self.failures.get(worker, 0) + 1
-            if count <= options.max_restarts:
-                self._note_restart(worker, failure)
+            if (too_many := self.failures.count(worker, failure)) is None:
                 return LOST
-            if self._may_retire and restartable and len(self.available) > 1:
-                self._retiring[worker] = failure
-                self.available = [other for other in self.available if other != worker]
-                return LOST
-            streak = f" (Failure {count} in a row; max_restarts={options.max_restarts}.)"
-            failure = failure._replace(summary=failure.summary + streak)
+            failure = too_many
         self.versions.failed_update = updating
         record.calls.forget(updating)
         # A vector env's caller catches its envs' exceptions by type, as with gymnasium's.
         raise failure.as_error(worker, keep_type=self._owner != "sampler")
-
-    def _note_restart(self, worker: int, failure: Failure) -> None:
-        self.restarts += 1
-        lost = self.unsaved and f" {self.unsaved} start anew."
-        details = f"\n{failure.traceback.rstrip()}" if failure.traceback else ""
-        _log.warning("Restarting: worker %d%s%s%s", worker, failure.summary, lost, details)
 
     def clear_progress(self, worker: int) -> None:
         cells = self.counters.rows[worker]
@@ -445,18 +359,18 @@ class WorkerPool:
                 self._send(worker, Command(None), (record.command, record.pinned))
                 continue
             if record.running:
-                self._note_restart(worker, Failure(" was cut off in the middle of a message."))
+                self.failures.note_restart(
+                    worker, Failure(" was cut off in the middle of a message.")
+                )
             self._stop(worker, stuck=not record.running)
             self.exchange.leave(worker)
         timeout = self.options.step_timeout or _CANCEL_SECONDS
         while self.busy:
             for worker, outcome in self._receive(self._poll_seconds, None, timeout):
                 if type(outcome) is Failure:
-                    self._note_restart(worker, outcome)
+                    self.failures.note_restart(worker, outcome)
         self._settling = False
-        self._retiring.clear()
-        self.failures.clear()
-        self.available = [w for w, record in enumerate(self._records) if not record.retired]
+        self.failures.forgive(range(len(self._records)))
         wanted = [state.holdings() for state in self.versions.current.workers]
         for record, holdings in zip(self._records, wanted, strict=True):
             if record.holdings[1] > holdings[1]:  # parameters that have been undone
@@ -469,12 +383,18 @@ class WorkerPool:
             raise SamplerError(f"The {self._owner} is closed.")
 
     @property
-    def retired(self) -> list[int]:
-        return [worker for worker, record in enumerate(self._records) if record.retired]
+    def available(self) -> list[int]:
+        """The workers that are not retired."""
+        return self.failures.available
 
     @property
     def pids(self) -> list[int | None]:
-        return [None if self.closed else record.pid for record in self._records]
+        pids = zip(self._records, self.counters.columns[PID], strict=True)
+        return [pid or None if record.running and not self.closed else None for record, pid in pids]
+
+    @property
+    def call_logs(self) -> list[CallLog]:
+        return [record.calls for record in self._records]
 
     @property
     def next_episode_ids(self) -> list[int]:

@@ -156,6 +156,10 @@ class Driver(abc.ABC):
         """Reset the envs that have not been reset since they were built."""
 
     @abc.abstractmethod
+    def reseed_envs(self) -> None:
+        """After repeated calls, which may have seeded the envs as they had seeded earlier ones."""
+
+    @abc.abstractmethod
     def update_envs(self, update: Any) -> None: ...
 
     @abc.abstractmethod
@@ -286,6 +290,8 @@ class Failure(NamedTuple):
     died: bool = False
     restart_may_help: bool = True
     kind: Payload | None = None
+    #: Whether a watched call had changed some envs before it raised.
+    changed_envs: bool = False
 
     def as_error(self, worker: int, *, keep_type: bool) -> WorkerError:
         arguments = f"worker {worker}{self.summary}", worker, self.traceback
@@ -296,7 +302,6 @@ class Failure(NamedTuple):
 
 
 class Reply(NamedTuple):
-    pid: int
     holdings: Holdings
     next_episode_id: int
     #: Seconds spent in the envs, in the policy, on updates, and on the whole command.

@@ -78,7 +78,7 @@ def decode(frames: list[Any]) -> Reply | Letter:
     message = pickling.load(frames)
     if type(message) is Letter:
         return message
-    pid, holdings, next_id, seconds, failure, result, flat = message
+    holdings, next_id, seconds, failure, result, flat = message
     if flat is not None:
         steps, placed, table, columns, last, every_infos = flat
         batch = WorkerBatch(
@@ -90,7 +90,7 @@ def decode(frames: list[Any]) -> Reply | Letter:
             *map(_rebuild_infos, every_infos),
         )
         result = Collected(batch, result)
-    return Reply(pid, holdings, next_id, seconds, failure, result)
+    return Reply(holdings, next_id, seconds, failure, result)
 
 
 def is_plain(result: Any) -> bool:

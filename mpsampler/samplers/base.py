@@ -181,6 +181,7 @@ class Sampler(Generic[BatchT]):
         """Collect exactly that many whole episodes from each worker, in worker order."""
         count = whole_number("n_eps_per_worker", n_eps_per_worker)
         with self._calls, self._calls.in_order():
+            self._collector.check_none_retired()
             request = self._freeze(agent_update, env_update)
             collection = self._collector.exact_episodes(request, count)
         batch: BatchT = self._collector.commit(collection)
@@ -229,7 +230,11 @@ class Sampler(Generic[BatchT]):
         """
         count = whole_number("num_samples", num_samples)
         with self._calls:
+            if self._pool.options.inference == "parent" and env_update is None:
+                # In the background it would be too late to give the policy its weights back.
+                self._collector.form.check_size(self._pool.max_batch_bytes, count)
             request = self._freeze(agent_update, env_update, background=True)
+            _keep_parameters(request)
             version = self.agent_version + (request.changes.agents is not None)
             self._submitted = version, request.changes.policy
             return self._calls.submit(
@@ -259,6 +264,7 @@ class Sampler(Generic[BatchT]):
                     request = self._freeze(agent_update, None, background=True)
                     self._collector.transaction(request, may_retire=True)
                     dispatcher = Dispatcher(self._collector, count, max_pending)
+                    _keep_parameters(request)
                 self._calls.open_stream(dispatcher, background=self._pool.backend.parallel)
             return Stream(dispatcher, self._update_stream)
         except BaseException:
@@ -268,7 +274,9 @@ class Sampler(Generic[BatchT]):
 
     def _update_stream(self, agent_update: Any) -> None:
         if agent_update is not None:
-            self._collector.update(self._freeze(agent_update, None, background=True).changes)
+            request = self._freeze(agent_update, None, background=True)
+            _keep_parameters(request)
+            self._collector.update(request.changes)
 
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.
@@ -338,7 +346,7 @@ class Sampler(Generic[BatchT]):
     @property
     def restarts(self) -> int:
         """How many times a worker has been rebuilt."""
-        return self._pool.restarts
+        return self._pool.failures.restarts
 
     @property
     def worker_pids(self) -> list[int | None]:
@@ -392,7 +400,7 @@ class Sampler(Generic[BatchT]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._calls, self._calls.in_order():
-            if unsaved := self._pool.unsaved:
+            if unsaved := self._pool.failures.unsaved:
                 warn_caller(
                     f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "
                     "Those of an observation_filter are kept."
@@ -401,10 +409,18 @@ class Sampler(Generic[BatchT]):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         segments = SegmentPool()
-        frozen, options, state, reset_options = saving.read(saved, segments)
+        frozen, options, state, reset_options, calls = saving.read(saved, segments)
         backend, factory, seed = self._make_backend(options), frozen.load(), saved["stream_seed"]
         pool = WorkerPool(backend, options, segments, make_driver, frozen, state, seed)
         pool.settings = None, reset_options
+        for log, own in zip(pool.call_logs, calls, strict=True):
+            log.keep(own)
         self._attach(pool, Freezer(factory, segments, options, backend), factory.seed)
         saving.restore_counters(saved, self._collector)
         self._start()
+
+
+def _keep_parameters(request: Request) -> None:
+    """The request goes on in the background, where the caller's policy is not ours to change."""
+    if request.changes.policy is not None:
+        request.changes.policy.undo = None

@@ -36,6 +36,23 @@ def check_copyable(agent: Any) -> None:
             'With inference="parent", submit and stream act with copies of the policy, so a '
             "policy with reset or observe needs get_row_states and set_row_states."
         )
+    _check_holds_its_models(agent)
+
+
+def _check_holds_its_models(agent: Any) -> None:
+    """A copy of an object shares the globals of its methods, and so any model among those."""
+    torch = sys.modules.get("torch")
+    for policy in _policies_of(agent):
+        if torch and not isinstance(policy, types.FunctionType | functools.partial):
+            kinds = (torch.nn.Module,)
+            held = {id(layer) for own in find_instances(policy, kinds) for layer in own.modules()}
+            for model in find_instances(policy, kinds, in_code=True):
+                if id(model) not in held and next(model.parameters(), None) is not None:
+                    raise TypeError(
+                        'With inference="parent", submit and stream act with copies of the policy, '
+                        f"but its code reads a {type(model).__name__} from a global variable, "
+                        "which a copy would share. Keep that model in an attribute of the policy."
+                    )
 
 
 def _hides_state(agent: Any) -> bool:

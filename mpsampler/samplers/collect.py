@@ -93,10 +93,12 @@ class Collector:
                 self.planner.learn(collection.batch.lengths)
         return collection
 
-    def exact_episodes(self, request: Request, n_per_worker: int) -> Collection:
-        for worker in self.pool.retired:
+    def check_none_retired(self) -> None:
+        for worker in sorted(self.pool.failures.retired):
             message = f"worker {worker} is retired, so it cannot give its exact episodes."
             raise WorkerError(message, worker)
+
+    def exact_episodes(self, request: Request, n_per_worker: int) -> Collection:
         with self.transaction(request):
             count = n_per_worker * len(self.pool.available)
             self.form.check_size(self.pool.max_batch_bytes, count, count)
@@ -304,7 +306,7 @@ class Collector:
                 self.planner = planning.WholeEpisodePlanner(None, self.planner.turn)
         for worker, description in descriptions.items():
             pool.expect(worker, description.outline)
-        pool.unsaved = form.unsaved
+        pool.failures.unsaved = form.unsaved
         self._form, self._form_serial = form, pool.versions.current.envs_serial
 
 

@@ -103,8 +103,7 @@ class Freezer:
             if undo is not None:
                 undo()
             raise
-        # Not undone later, in the background: by then the weights are the caller's to change.
-        return changes._replace(policy=ParentPolicy(agent, acting))
+        return changes._replace(policy=ParentPolicy(agent, acting, undo))
 
     def _stand_in(self, agent: Any) -> object:
         callers_policy.check_policy(agent, self._factory.n_workers)

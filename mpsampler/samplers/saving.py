@@ -3,14 +3,16 @@
 The format is a dict. ``payloads`` is a list of pickles, each a list of byte frames as written by
 ``ipc.pickling.dump``; the other keys refer to them by index. ``recipes`` has each worker's state.
 Version 2 added ``reset_options``, ``parent_policy``, and options that version 1 lacks.
+Version 3 added to each recipe the ``calls`` that had changed the envs.
 """
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
+from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import (
     AgentChange,
@@ -24,7 +26,17 @@ from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.planning import WholeEpisodePlanner
 from mpsampler.seeding.generators import derive
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+
+class Saved(NamedTuple):
+    """What a sampler is made from again. ``calls`` are by worker."""
+
+    factory: Payload
+    options: Options
+    state: DesiredState
+    reset_options: Payload | None
+    calls: list[list[tuple[EnvCall, bool]]]
 
 
 def save(collector: Collector) -> dict[str, Any]:
@@ -34,13 +46,24 @@ def save(collector: Collector) -> dict[str, Any]:
     def index(payload: Payload) -> int:
         return payloads.setdefault(payload, len(payloads))
 
+    states = pool.versions.current.workers
+    calls = [
+        log.lasting(own.replaced_at()) for log, own in zip(pool.call_logs, states, strict=True)
+    ]
+    # In the order in which they were made, which their new serial numbers will then show too.
+    made = [*pool.versions.current.payloads(), *(call.request for own in calls for call, _ in own)]
+    for payload in sorted(made, key=lambda own: own.serial):
+        index(payload)
     recipes = [
         {
             "agent": own.agent and (index(own.agent.payload), *own.agent[1:]),
             "params": [(index(change.payload), *change[1:]) for change in own.params],
             "envs": [(index(change.payload), *change[1:]) for change in own.envs],
+            "calls": [
+                (index(call.request), call.name, call.sets, reset) for call, reset in changes
+            ],
         }
-        for own in pool.versions.current.workers
+        for own, changes in zip(states, calls, strict=True)
     ]
     options, policy = pool.settings[1], pool.versions.current.policy
     return {
@@ -53,7 +76,7 @@ def save(collector: Collector) -> dict[str, Any]:
         "payloads": [[bytes(frame) for frame in payload.frames()] for payload in payloads],
         "agent_version": pool.versions.current.version,
         "total_env_steps": collector.total_env_steps,
-        "restarts": pool.restarts,
+        "restarts": pool.failures.restarts,
         "next_episode_ids": pool.next_episode_ids,
         "mean_episode_length": collector.planner.mean_length,
         "filters": collector.filters and tuple(collector.filters),
@@ -63,16 +86,13 @@ def save(collector: Collector) -> dict[str, Any]:
     }
 
 
-def read(
-    state: dict[str, Any], segments: SegmentPool
-) -> tuple[Payload, Options, DesiredState, Payload | None]:
-    """The worker factory, the options, the workers' states and the reset options."""
+def read(state: dict[str, Any], segments: SegmentPool) -> Saved:
     if state["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"This sampler has format version {state['format_version']}. Upgrade mpsampler."
         )
     payloads = dict(enumerate(Payload(frames, segments) for frames in state["payloads"]))
-    workers = []
+    workers, calls = [], []
     for saved in state["recipes"]:
         agent = saved["agent"] and AgentChange(payloads[saved["agent"][0]], *saved["agent"][1:])
         params = tuple(AgentChange(payloads[index], *rest) for index, *rest in saved["params"])
@@ -81,17 +101,24 @@ def read(
             params = tuple(own._replace(payload=Payload(own.payload.frames())) for own in params)
         envs = tuple(EnvChange(payloads[index], *rest) for index, *rest in saved["envs"])
         workers.append(WorkerState(agent, params, envs, 0, any(own.per_env for own in envs)))
+        calls.append(
+            [
+                (EnvCall(payloads[index], name, sets=sets), reset)
+                for index, name, sets, reset in saved.get("calls", ())
+            ]
+        )
     policy = None
     if frozen := payloads.get(state.get("parent_policy", -1)):
         policy = ParentPolicy(loaded := frozen.load(), loaded)
     desired = DesiredState(tuple(workers), state["agent_version"], policy)
     reset_options = payloads.get(state.get("reset_options", -1))
-    return payloads[state["factory"]], Options(**state["options"]), desired, reset_options
+    options = Options(**state["options"])
+    return Saved(payloads[state["factory"]], options, desired, reset_options, calls)
 
 
 def restore_counters(state: dict[str, Any], collector: Collector) -> None:
     collector.total_env_steps = state["total_env_steps"]
     collector.set_filters(state["filters"] and Filters(*state["filters"]))
     collector.planner = WholeEpisodePlanner(state["mean_episode_length"], state["turn"])
-    collector.pool.restarts = state["restarts"]
+    collector.pool.failures.restarts = state["restarts"]
     collector.pool.next_episode_ids = state["next_episode_ids"]

@@ -156,6 +156,8 @@ class Dispatcher:
         return bool(self.ready) and not self._stopping
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
+        server = self.collector.server
+        callers_noise = server.seed_policy(None) if server and self._inline else None
         try:
             while not self._stopping and (self._gatherings or not self._draining):
                 if until():
@@ -166,6 +168,9 @@ class Dispatcher:
                 self._stopping = self._ended = True
                 raise
             self.error = error
+        finally:
+            if callers_noise is not None:
+                callers_noise.restore()
         # Not pool.end(), even after a drain: it would accept an update that no worker has tried.
         self._pool.cancel()
         self._gatherings.clear()

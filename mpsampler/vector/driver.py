@@ -296,6 +296,9 @@ class EnvDriver(Driver):
             for row in (rows if fields else ())
         }
 
+    def reseed_envs(self) -> None:
+        self._never_reset = set(range(self._envs.n))
+
     def reset_new_envs(self) -> None:
         if self._never_reset and self._context.rebuilt:
             self._envs.forget_episodes()  # so that the shared observations stay as they are

@@ -66,7 +66,7 @@ def describe(pool: WorkerPool) -> tuple[list[EnvDescription], EnvSpec]:
     ).results()
     for worker, (_, outline) in described.items():
         pool.expect(worker, outline)
-    pool.succeeded(pool.available)
+    pool.failures.succeeded(pool.available)
     descriptions: list[EnvDescription] = [one for own, _ in described.values() for one in own]
     specs = [EnvSpec(own.observation_space, own.action_space) for own in descriptions]
     try:

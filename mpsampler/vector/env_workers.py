@@ -287,7 +287,7 @@ class EnvWorkers:
                 resets = {env: self._resets[env] for env in envs if env in self._resets}
                 self._start(worker, _Turn(envs, 0, [], resets))  # no env of its will need an action
         words, mail = exchange.words[0], exchange.mail[0]
-        has_more_to_do = bool(mail or self._resets or self._queued or self.pool.failures)
+        has_more_to_do = bool(mail or self._resets or self._queued or self.pool.failures.in_a_row)
         for worker in [*moving]:
             if words[worker] > IDLE:
                 words[worker], envs = IDLE, moving.pop(worker)
@@ -305,11 +305,11 @@ class EnvWorkers:
         resets = [self._resets.pop(env) for env in envs if env in self._resets]
         # Only a real step counts, or an env that crashes in every one would be rebuilt for ever.
         if (
-            worker in self.pool.failures
+            worker in self.pool.failures.in_a_row
             and not resets
             and State.RUNNING in self._states[envs] & STATE
         ):
-            self.pool.succeeded([worker])
+            self.pool.failures.succeeded([worker])
         if queued := self._queued.get(worker):
             turn = queued.popleft()
             if not queued:

@@ -382,7 +382,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     @property
     def restarts(self) -> int:
         """How many times a worker has been rebuilt."""
-        return self._workers.pool.restarts
+        return self._workers.pool.failures.restarts
 
     @property
     def worker_pids(self) -> list[int | None]:

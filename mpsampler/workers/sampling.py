@@ -70,6 +70,9 @@ class SamplingDriver(protocol.Driver):
         seed_generators(generators_in_globals(request), seed)
         return self.envs.call(*request)
 
+    def reseed_envs(self) -> None:
+        self.builder.seed(self.next_seed())
+
     def update_agent(self, update: Any) -> None:
         self.worker.update_agent(update)
 

@@ -454,3 +454,44 @@ def test_a_module_that_keeps_its_last_output_acts_in_the_background():
         batch = sampler.submit(8).result()
     expected = module(torch.tensor(batch.observations)).detach()
     np.testing.assert_allclose(batch.actions, expected, atol=1e-6)
+
+
+def test_a_refused_background_request_leaves_the_weights(make_processes):
+    class Reports(Hashes):
+        def get_param_values(self):
+            return {"value": self.value}
+
+    sampler = make_processes(Reports(1), CodedEnv, inference="parent", **FRAGMENTS)
+    for background in sampler.stream, sampler.submit:
+        with pytest.raises(ValueError, match="max_batch_bytes"):
+            background(10**13, {"value": 2})
+        assert values_of(sampler.obtain_samples(0, 6)) == (1, 0)
+
+
+def test_a_local_stream_repeats(make_local):
+    def actions():
+        policy = lambda rows: np.random.randint(99, size=len(rows))  # noqa: E731
+        sampler = make_local(policy, CodedEnv, inference="parent", **FRAGMENTS)
+        with sampler.stream(6) as stream:
+            return [batch.actions.tolist() for batch in read(stream, 4)]
+
+    assert actions() == actions()
+
+
+class ReadsAGlobal:
+    def get_actions(self, observations):
+        return MODELS[0](MODELS[0].weight.new_tensor(observations)), {}
+
+
+MODELS = []
+
+
+def test_a_model_that_a_copy_would_share_is_refused_in_the_background():
+    import torch
+
+    MODELS.append(torch.nn.Linear(3, 1))
+    try:
+        with _in_parent(ReadsAGlobal()) as sampler, pytest.raises(TypeError, match="global var"):
+            sampler.submit(8)
+    finally:
+        MODELS.clear()

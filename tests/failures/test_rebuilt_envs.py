@@ -1,5 +1,6 @@
 """What the caller has changed in its envs outlives their worker, or else the caller is told."""
 
+import itertools
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.pool import call_log
-from tests.doubles import CodedEnv, zero_policy
+from tests.doubles import STEP, CodedEnv, zero_policy
 from tests.failures.helpers import alive, start_script, wait_until
 
 
@@ -128,7 +129,7 @@ def test_changes_past_the_limit_are_let_go_and_are_an_error(make, monkeypatch):
     for _ in range(30):
         envs.call("next_level")
     kill(envs)
-    with pytest.raises(mps.WorkerError, match=r"next_level.*outgrown"):
+    with pytest.raises(mps.WorkerError, match=r"next_level.*outgrew"):
         step()
 
 
@@ -226,3 +227,105 @@ def test_workers_are_rebuilt_after_the_death_of_the_process_that_they_fork_from(
     wait_until(lambda: not alive([worker]))
     step(), step()
     assert envs.restarts == 1
+
+
+def test_a_call_after_a_restart_leaves_the_new_episodes_alone(closing):
+    envs = closing(mps.MultiprocessingVectorEnv([lambda: CodedEnv(99, 99)]))
+    envs.reset()
+    envs.set_attr("task", 2)
+    kill(envs)
+    steps = [envs.step(np.zeros(1, int))[0][0, STEP] for _ in range(4)]
+    assert psutil.pid_exists(envs.worker_pids[0]) and envs.get_attr("task") == (2,)
+    assert [*steps, envs.step(np.zeros(1, int))[0][0, STEP]] == [0, 0, 1, 2, 3]
+
+
+class Unruly(Levels):
+    def note_progress(self, steps):
+        self.config["level"] = 1 + steps // 10
+
+    def slow_next_level(self):
+        time.sleep(0.3)
+        self.next_level()
+
+    def seed(self, seed):
+        self.np_random = np.random.default_rng(seed)
+
+    def reset(self, **kwargs):
+        result = super().reset(**kwargs)
+        self.draws = [*getattr(self, "draws", []), self.np_random.random()]
+        return result
+
+    def set_level_and_raise(self):
+        self.set_level(9)
+        raise KeyError
+
+
+def test_a_call_that_has_long_changed_nothing_is_still_watched(make):
+    envs, _ = make(Unruly)
+    for steps in range(12):
+        envs.call("note_progress", steps)
+    kill(envs)
+    assert list(envs.call("level")) == [2, 2]
+
+
+def test_each_repeated_call_has_the_time_out(closing):
+    envs = closing(mps.MultiprocessingVectorEnv([Unruly], step_timeout=1))
+    for _ in range(6):
+        envs.call("slow_next_level")
+    kill(envs)
+    assert envs.call("level") == (7,) and envs.restarts == 1
+
+
+def test_a_repeated_seed_does_not_repeat_episodes(make):
+    def draws():
+        for _ in range(12):
+            step()
+        return set(envs.call("draws")[0])
+
+    envs, step = make(Unruly)
+    envs.call("seed", 5)
+    before = draws()
+    kill(envs)
+    assert not before & draws()
+
+
+def test_a_call_that_raised_after_a_change_is_an_error_once(make):
+    envs, step = make(Unruly)
+    with pytest.raises(KeyError):
+        envs.call("set_level_and_raise")
+    kill(envs)
+    with pytest.raises(mps.WorkerError, match="set_level_and_raise may have changed"):
+        step()
+
+
+def test_attributes_outlast_the_limit_on_other_changes(closing, monkeypatch):
+    monkeypatch.setattr(call_log, "_MOST_BYTES", 20_000)
+    envs = closing(mps.MultiprocessingVectorEnv([Levels]))
+    envs.set_attr("task", 7)
+    for _ in range(30):
+        envs.call("next_level")
+    kill(envs)
+    with pytest.raises(mps.WorkerError, match="outgrew"):
+        envs.call("task")
+    assert envs.call("task") == (7,)
+
+
+def test_a_worker_that_rejoins_inference_out_of_phase_is_still_timed(make_processes, tmp_path):
+    class Hangs(CodedEnv):
+        """In each of two incarnations, the second half of the envs does."""
+
+        made = itertools.count()
+
+        def __init__(self):
+            super().__init__()
+            self.row = next(self.made)
+
+        def step(self, action):
+            if self.row == 1 and self.steps_taken == 2 and len(os.listdir(tmp_path)) < 2:
+                (tmp_path / str(os.getpid())).touch()
+                time.sleep(600)
+            return super().step(action)
+
+    options = {"n_workers": 1, "n_envs": 2, "worker_class": mps.FragmentWorker}
+    sampler = make_processes(zero_policy, Hangs, inference="parent", step_timeout=0.7, **options)
+    assert len(sampler.obtain_samples(0, 20).rewards) == 20 and sampler.restarts == 2

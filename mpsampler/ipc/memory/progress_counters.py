@@ -6,8 +6,9 @@ from mpsampler.ipc.memory.segments import Segment
 
 # A worker's cells. BEAT rises while it makes progress, ITEM is the env that it is working on,
 # PHASE what it is doing, and UPDATE the serial number of the payload that it is applying. DONE and
-# BYTES measure its batch so far. The parent writes CANCEL, and others only while the worker idles.
-BEAT, ITEM, PHASE, UPDATE, DONE, BYTES, CANCEL = range(7)
+# BYTES measure its batch so far. WAITING is 1 more than the group whose turn it waits for, or 0.
+# The parent writes CANCEL, and others only while the worker idles.
+BEAT, ITEM, PHASE, UPDATE, DONE, BYTES, WAITING, PID, CANCEL = range(9)
 
 # The exchange's cells lie on cache lines of their own, since the other side spins on them. There is
 # a TURN for each group of envs. Only the first worker's PARENT_ASLEEP is used.

@@ -78,7 +78,10 @@ class ForkServer:
         with _servers_lock:
             server = _servers.get(recipe)
             if server is None or not server.is_running():
-                server = _servers[recipe] = ForkServer(recipe)
+                dead, server = server, ForkServer(recipe)
+                _servers[recipe] = server
+                if dead is not None:
+                    dead._socket.close()
             server._users.add(user)
             return server
 
@@ -116,6 +119,14 @@ class ForkServer:
         body = json.dumps(order).encode()
         rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
         self._socket.sendmsg([len(body).to_bytes(_SIZE_BYTES) + body], [rights], NO_SIGNAL)
+
+
+def release(user: object) -> None:
+    """Let go of whichever servers ``user`` has asked for."""
+    with _servers_lock:
+        for server in list(_servers.values()):
+            if user in server._users or not server._users:
+                server.release(user)
 
 
 def new_ticket() -> int:

@@ -17,7 +17,7 @@ from mpsampler.ipc import pickling
 from mpsampler.ipc.channel import NO_SIGNAL, Channel
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.process import exiting, keeper, openmp, resources
-from mpsampler.ipc.process.fork_server import ForkServer, Recipe, new_ticket
+from mpsampler.ipc.process.fork_server import ForkServer, Recipe, new_ticket, release
 from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 _THREAD_LIMITS = (
@@ -68,7 +68,6 @@ class Launcher:
         self._limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
         self._cpus = sorted(resources.allowed_cpus())
         self.running: set[Process] = set()
-        self._servers: list[ForkServer] = []  # more than one only if one has died
         environment = {name: value for name, value in os.environ.items() if _is_passed_on(name)}
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._recipe = Recipe(
@@ -95,8 +94,7 @@ class Launcher:
             process.kill()
             process.wait(time.monotonic())
             process.release()
-        for server in self._servers:
-            server.release(self)
+        release(self)
 
     def start(self) -> "Process":
         try:
@@ -126,9 +124,7 @@ class Launcher:
                 if self._method == "fork":
                     self._fork(process, fds)
                 else:
-                    if not (self._servers and self._servers[-1].is_running()):
-                        self._servers.append(ForkServer.shared(self._recipe, self))
-                    process.server = self._servers[-1]
+                    process.server = ForkServer.shared(self._recipe, self)
                     process.server.fork(process.ticket, self._settings, fds)
         except BaseException:
             process.kill()

@@ -1,0 +1,69 @@
+"""What a pool knows about one worker, and so what it must send it."""
+
+from dataclasses import dataclass, field
+
+from mpsampler.caller.context import CallerContext
+from mpsampler.errors import WorkerError
+from mpsampler.pool.call_log import CallLog, EnvCall
+from mpsampler.pool.desired_state import DesiredState, WorkerState
+from mpsampler.pool.protocol import NOTHING, Call, Called, Collected, Command, Holdings, Updates
+
+
+@dataclass(slots=True)
+class WorkerRecord:
+    """It outlives the worker's incarnations."""
+
+    worker: int
+    next_episode_id: int
+    running: bool = False
+    holdings: Holdings = NOTHING
+    #: The number of its latest command, the command, and the state that it was sent under.
+    sequence: int = 0
+    command: Command | None = None
+    state: DesiredState | None = None
+    #: Whatever must stay alive until it replies, because it may still use that memory.
+    pinned: object = None
+    #: The outline of its envs, and the serial number of the env update that gave them.
+    outline: tuple[str, int] = ("", 0)
+    registry: CallerContext | None = None
+    incarnations: int = 0
+    calls: CallLog = field(default_factory=CallLog)
+    call: EnvCall | None = None  # the latest
+    has_stepped: bool = False  # in any incarnation
+    served_as: int = 1  # the incarnation that was last given ``Serve``
+
+    @property
+    def job_if_call(self) -> Call | None:
+        job = self.command and self.command.job
+        return job if isinstance(job, Call) else None
+
+    def complete(
+        self, updates: Updates, own: WorkerState, registry: CallerContext | None
+    ) -> Updates:
+        """Add to env updates the ids that they may need, and what rebuilt envs must be like."""
+        if updates.rebuild:
+            if gap := self.calls.take_gap(own.replaced_at()):
+                raise WorkerError(
+                    f"worker {self.worker} has to build its envs again, and they will lack {gap}. "
+                    "Make that change again, or use set_attr or an env update, which last. The "
+                    "next call goes on without it.",
+                    self.worker,
+                )
+            updates = updates._replace(envs=self.calls.among(updates.envs, own.replaced_at()))
+        outline, serial = self.outline
+        has_registry = self.running and self.registry == registry
+        return updates._replace(
+            registry=None if has_registry else registry,
+            outline=outline if serial == own.envs_serial() else None,
+        )
+
+    def take_result(self, result: object, accepted: DesiredState) -> object:
+        """Note what a job has done to the envs. A call's result is what each env returned."""
+        if type(result) is Collected:
+            self.has_stepped = True
+        elif type(result) is Called:
+            assert self.call and self.job_if_call
+            self.calls.forget_before(accepted.workers[self.worker].replaced_at())
+            self.calls.add(self.call, self.job_if_call, result)
+            return result.results
+        return result
