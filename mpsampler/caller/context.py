@@ -57,7 +57,7 @@ class CallerContext(NamedTuple):
     def apply(self) -> None:
         """In a worker, on the thread that will step the envs, before anything is unpickled.
 
-        It imports nothing: what concerns a module waits until the worker imports that. When it is
+        What concerns a module waits until the worker imports that. When it is
         called again on an ``extended`` context, it applies only what that has added.
         """
         forked = self.token in _captured

@@ -3,6 +3,7 @@
 import functools
 import logging
 import logging.handlers
+import os
 import sys
 from typing import NamedTuple
 
@@ -99,10 +100,10 @@ def _append_from_now_on(handler: logging.FileHandler) -> None:
     """A file opened with mode "w" writes at its own position, over what workers have added."""
     if "a" not in handler.mode:
         with handler.lock:  # type: ignore[union-attr]
-            stream = handler.stream or open(handler.baseFilename, handler.mode)  # noqa: SIM115
-            stream.close()
-            handler.mode = "a"
-            handler.stream = None  # type: ignore[assignment]  # it opens again when it is needed
+            stream, handler.mode = handler.stream, "a"
+            handler.stream = None  # it opens again when it is needed
+            if stream is not None:
+                stream.close()
 
 
 def _pickled(*objects: object) -> tuple[bytes, ...]:
@@ -127,11 +128,12 @@ def _apply_logger(name: str, setup: _Logger, _: object) -> None:
 @functools.cache
 def _make_handler(setup: _Handler) -> logging.Handler:
     handler: logging.Handler
-    if setup.file is None:
-        handler = logging.StreamHandler(getattr(sys, str(setup.stream)))
+    if setup.file is None or not os.path.isdir(os.path.dirname(setup.file)):  # another machine's
+        handler = logging.StreamHandler(getattr(sys, setup.stream or "stderr"))
     else:  # it appends, and follows the file when the caller's own handler rotates that
         handler = logging.handlers.WatchedFileHandler(setup.file, "a", setup.encoding, delay=True)
     handler.setLevel(setup.level)
     if setup.parts:
-        handler.formatter, handler.filters = pickling.load(setup.parts)
+        with ignoring(ImportError):
+            handler.formatter, handler.filters = pickling.load(setup.parts)
     return handler

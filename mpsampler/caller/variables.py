@@ -185,7 +185,7 @@ def apply(variables: Variables, name: str, module: types.ModuleType) -> bool:
     return True
 
 
-def _assign_all(variables: Variables, name: str, module: types.ModuleType) -> None:
+def _assign_all(variables: Variables, name: str, module: types.ModuleType, *_: object) -> None:
     for path, value in variables.items():
         try:
             _assign(module, path, value)
@@ -199,10 +199,8 @@ def _assign_all(variables: Variables, name: str, module: types.ModuleType) -> No
                     'to the env as an argument instead, or use start_method="fork".'
                 ) from error
             # The value's class may be in the module that is importing this one.
-            again = {path: value}
-            imports.when_imported(
-                outer, f"{name}{path}", lambda _, again=again: _assign_all(again, name, module)
-            )
+            retry = functools.partial(_assign_all, {path: value}, name, module)
+            imports.when_imported(outer, f"{name}{path}", retry)
 
 
 def _assign(module: types.ModuleType, path: tuple[str, ...], value: _Value) -> None:

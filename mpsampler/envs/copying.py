@@ -5,27 +5,17 @@ from typing import Any
 
 from gymnasium import Env
 
-from mpsampler.envs.updates import layers_of, sub_envs_of
+from mpsampler.envs.reachable import MOST_OBJECTS, held_by
+from mpsampler.envs.updates import layers_of
 
 _BESIDE_A_MEAN = "count", "n", "std", "var"
 
 
 def running_statistics(envs: Iterable[Any]) -> tuple[str, ...]:
     """The names of the wrappers that adapt to the data they see, such as NormalizeObservation."""
-    layers = [layer for env in envs for own in (env, *sub_envs_of(env)) for layer in layers_of(own)]
-    layers += [inner for layer in layers for env in _held_envs(layer) for inner in layers_of(env)]
+    layers = [layer for env in envs for layer in layers_of(env)]
+    layers += [inner for inner in held_by(layers, (), MOST_OBJECTS) if issubclass(type(inner), Env)]
     return tuple(dict.fromkeys(type(layer).__name__ for layer in layers if _adapts(layer)))
-
-
-def _held_envs(layer: Any) -> list[Env[Any, Any]]:
-    """Such as a multi-agent env keeps for its agents: in attributes, or in lists or dicts."""
-    owner = layer.env if hasattr(type(layer), "is_adapter") else layer
-    found = []
-    for name, value in getattr(owner, "__dict__", {}).items():
-        items = list(value.values()) if isinstance(value, dict) else value
-        items = items if isinstance(items, list | tuple) else [items] * (name != "env")
-        found += [item for item in items if isinstance(item, Env)]
-    return found
 
 
 def _adapts(layer: Any) -> bool:

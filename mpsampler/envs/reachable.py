@@ -19,6 +19,8 @@ import numpy as np
 
 from mpsampler.caller.imports import FRAMEWORKS, is_machinery, is_users
 
+#: For searching an env or a module. It may hold a whole data set, which nobody has had to pickle.
+MOST_OBJECTS = 100_000
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), np.float32, np.float64})
 _CONTAINERS = frozenset({list, tuple, dict})
 _DEFINITIONS = (type, types.FunctionType)

@@ -4,11 +4,14 @@ Pickled samplers refer to the class and the functions here by their names and mo
 """
 
 import sys
+import types
 from typing import Any
 
 
 def reduce(obj: Any) -> tuple[Any, ...] | None:
     """How to pickle ``obj``, or None for the usual way."""
+    if type(obj) is types.FunctionType and _is_compiled_in_place(obj):
+        return uncompiled, (vars(obj)["_torchdynamo_orig_callable"],)
     nn = getattr(sys.modules["torch"], "nn", None)
     if nn is None or not issubclass(type(obj), nn.Module):
         return None
@@ -17,6 +20,21 @@ def reduce(obj: Any) -> tuple[Any, ...] | None:
     if isinstance(obj, nn.modules.lazy.LazyModuleMixin):
         fix_lazy_weights(obj)
     return None
+
+
+def _is_compiled_in_place(function: types.FunctionType) -> bool:
+    """Whether it comes from ``torch.compile``, and importing a module would not make it again."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return False
+    found: object = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    by_value = found is not function or function.__module__ == "__main__"
+    return by_value and "_torchdynamo_orig_callable" in vars(function)
+
+
+def uncompiled(function: Any) -> Any:
+    return function
 
 
 def undistributed(module: Any, training: bool) -> Any:

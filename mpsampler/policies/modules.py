@@ -6,6 +6,7 @@ from typing import Any
 
 from mpsampler.data.nest import Nest
 from mpsampler.envs.reachable import find_instances
+from mpsampler.ipc.torch_modules import fix_lazy_weights
 
 #: The attributes under which torch's wrappers keep their module, and so the prefixes of its keys.
 _COMPILED, _PARALLEL = "_orig_mod", "module"
@@ -47,9 +48,7 @@ def with_rows_apart(policy: Any, act: Callable[[Nest], Any]) -> Callable[[Nest],
 
     On those of the batch, each env's action would depend on the other envs.
     """
-    torch = sys.modules.get("torch")
-    modules = find_instances(policy, (torch.nn.Module,), in_code=True) if torch else []
-    layers = [layer for module in modules for layer in module.modules() if _is_batch_norm(layer)]
+    layers = list(filter(_is_batch_norm, _layers_in(policy)))
     for layer in layers:
         if layer.running_mean is None:
             raise TypeError(
@@ -70,6 +69,19 @@ def with_rows_apart(policy: Any, act: Callable[[Nest], Any]) -> Callable[[Nest],
                 layer.training = True
 
     return act_on_running_statistics
+
+
+def fix_lazy_layers(policy: Any) -> None:
+    """Before a copy that is not pickled, which would otherwise draw weights of its own."""
+    for layer in _layers_in(policy):
+        if isinstance(layer, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin):
+            fix_lazy_weights(layer)
+
+
+def _layers_in(policy: Any) -> list[Any]:
+    torch = sys.modules.get("torch")
+    modules = find_instances(policy, (torch.nn.Module,), in_code=True) if torch else []
+    return [layer for module in modules for layer in module.modules()]
 
 
 def _is_batch_norm(layer: Any) -> bool:

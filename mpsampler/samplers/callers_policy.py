@@ -13,6 +13,7 @@ from mpsampler.envs.reachable import find_instances
 from mpsampler.ipc.memory.payload import freeze
 from mpsampler.ipc.signals import ignoring
 from mpsampler.policies import interface
+from mpsampler.policies.modules import fix_lazy_layers
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.seeding.generators import GlobalRandomState, seed_generators
 from mpsampler.seeding.search import without
@@ -128,6 +129,7 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
 
 def private_copy(agent: Any, seed: int) -> Any:
     """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
+    fix_lazy_layers(agent)
     result = _deep_copy(agent, _function_copies(agent))
     if torch := sys.modules.get("torch"):
         for module in find_instances(result, (torch.nn.Module,)):

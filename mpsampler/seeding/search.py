@@ -19,6 +19,7 @@ from gymnasium import Space
 
 from mpsampler.caller import imports, registries, variables
 from mpsampler.envs import reachable
+from mpsampler.envs.reachable import MOST_OBJECTS
 from mpsampler.envs.updates import layers_of, sub_envs_of
 from mpsampler.ipc.pickling import GLOBAL_GENERATORS
 from mpsampler.seeding.entropy import Unseeded
@@ -32,8 +33,6 @@ from mpsampler.seeding.generators import (
 )
 from mpsampler.seeding.jax_keys import JaxKeys, keys_in, may_be_key
 
-#: An env or a module may hold a whole data set, which nobody has had to pickle.
-_MOST_OBJECTS = 100_000
 _Places = list[tuple[tuple[str, ...], list[Any]]]
 #: By module, the ids of its variables and the generators in them: each local worker asks again.
 _searched: dict[str, tuple[list[int], _Places]] = {}
@@ -72,7 +71,7 @@ def generators_of_env(env: Any, copies: list[Any], unseeded: Unseeded) -> list[A
     if not lending.search:
         return []
     layers = [layer for each in (env, *sub_envs_of(env)) for layer in layers_of(each)]
-    held, in_code = _search(layers, reachable.own_code(layers), _MOST_OBJECTS)
+    held, in_code = _search(layers, reachable.own_code(layers), MOST_OBJECTS)
     others = [generator for generator in held if generator not in unseeded]
     own = without(others, copies + in_code)
     states = set(map(_fingerprint, copies if own else ())) - {None}
@@ -119,7 +118,7 @@ def _generators_by_place(name: str, arrival: Any) -> _Places:
         return without_globals(each for each in objects if issubclass(type(each), kinds))
 
     if type(arrival) is not types.ModuleType:
-        held = reachable.held_by([arrival], kinds, _MOST_OBJECTS)
+        held = reachable.held_by([arrival], kinds, MOST_OBJECTS)
         return [((), among(held + reachable.used_by(held, kinds, _travels_by_value)))]
     values = list(map(id, vars(arrival).values()))
     if name not in _searched or _searched[name][0] != values:
@@ -129,7 +128,7 @@ def _generators_by_place(name: str, arrival: Any) -> _Places:
                 (path, found)
                 for path, value in variables.places(arrival)
                 if not (type(value) in reachable.PLAIN or type(value) in (type, types.ModuleType))
-                if (found := among(reachable.held_by([value], kinds, _MOST_OBJECTS)))
+                if (found := among(reachable.held_by([value], kinds, MOST_OBJECTS)))
             ],
         )
     return _searched[name][1]
@@ -158,11 +157,11 @@ def _search(
     # A class may keep a list of its instances, whose generators are still each one's own.
     peers = (type(root) for root in roots if hasattr(type(root), "step"))
     stop_at = (*kinds, *arrays, *peers)
-    in_code = reachable.used_by(held, stop_at, follows, _MOST_OBJECTS)
+    in_code = reachable.used_by(held, stop_at, follows, MOST_OBJECTS)
     found = _generators_among(in_code, kinds)
     if found and lending.borrow is not None:
         callers = filter(_is_callers, filter(reachable.is_definition, held + in_code))
-        shared = reachable.used_by(callers, stop_at, follows, _MOST_OBJECTS)
+        shared = reachable.used_by(callers, stop_at, follows, MOST_OBJECTS)
         for generator in _generators_among(shared, kinds):
             lending.borrow(generator)
     return _generators_among(held, kinds), found

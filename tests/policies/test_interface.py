@@ -64,6 +64,13 @@ def test_lazy_layers_get_the_same_weights_everywhere(make_any, as_policy):
     assert b"mpsampler" not in pickle.dumps(net)
 
 
+def test_lazy_layers_agree_in_the_copy_that_a_stream_acts_with(make_processes):
+    net = nn.LazyLinear(1)
+    options = {"n_workers": 1, "inference": "parent", "max_episode_length": 5}
+    with make_processes(net, "Pendulum-v1", **options).stream(5) as stream:
+        assert_acted(net, next(stream))
+
+
 @pytest.fixture
 def distributed(tmp_path):
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
@@ -102,6 +109,15 @@ def test_a_wrapped_policy_keeps_its_own_methods(make_local, distributed):
     for wrap in wrappers(distributed):
         batch = make_local(wrap(policy), "CartPole-v1").obtain_episodes(2, wrap(other).state_dict())
         assert contents(batch) == contents(expected)
+
+
+@pytest.mark.slow
+def test_a_compiled_function_or_forward_acts_as_the_plain_one(make_local):
+    net, other = nn.Linear(3, 1), nn.Linear(3, 1)
+    function = torch.compile(lambda x: net(torch.tensor(x)).detach(), backend="eager")
+    assert_acted(net, make_local(function, "Pendulum-v1").obtain_episodes(1))
+    net.forward = torch.compile(net.forward, backend="eager")
+    assert_acted(other, make_local(net, "Pendulum-v1").obtain_episodes(1, other.state_dict()))
 
 
 def test_a_layer_that_is_named_module_keeps_its_keys(make_local):
