@@ -31,14 +31,15 @@ def test_only_what_would_be_lost_is_copied():
 
 
 @pytest.mark.slow
-def test_a_rebuilt_worker_keeps_its_monitor_files(closing):
+def test_a_rebuilt_worker_keeps_its_monitor_files(request):
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.monitor import load_results
 
     from mpsampler.integrations.sb3 import MultiprocessingVecEnv
 
     options = {"vec_env_cls": MultiprocessingVecEnv, "vec_env_kwargs": {"n_workers": 1}}
-    env = closing(make_vec_env("CartPole-v1", 2, monitor_dir="logs", **options))
+    env = make_vec_env("CartPole-v1", 2, monitor_dir="logs", **options)
+    request.addfinalizer(env.close)
     env.reset()
     lengths = []
     for step in range(80):

@@ -1,6 +1,8 @@
 """Code written for plain SB3 runs on our classes, and sees, logs and learns the same."""
 
 import copy
+import os
+import signal
 import threading
 from collections import OrderedDict
 
@@ -306,3 +308,10 @@ def test_changes_to_the_policy_reach_the_actions(walks, change):
     check = ChecksValues()
     model.learn(60, check, reset_num_timesteps=False)
     assert check.n_calls == 15
+
+
+def test_a_rebuilt_worker_keeps_what_was_set():
+    with build(ours, "A2C", "CartPole-v1") as model:
+        model.get_env().set_attr("gravity", 1.6)
+        os.kill(model.get_env().sampler.worker_pids[0], signal.SIGKILL)
+        assert model.learn(10).get_env().get_attr("gravity") == [1.6]
