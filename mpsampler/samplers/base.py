@@ -24,7 +24,7 @@ from mpsampler.samplers.call_queue import CallQueue
 from mpsampler.samplers.collect import Collector, Request
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.stream import Dispatcher, Stream
-from mpsampler.seeding.generators import derive
+from mpsampler.seeding.generators import derive, for_this_rank
 from mpsampler.workers.factory import WorkerFactory, make_driver
 
 
@@ -120,7 +120,8 @@ class Sampler(Generic[BatchT]):
         frozen = freezer.payload(
             factory, "the worker class or its arguments", inherit=backend.inherits
         )
-        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, factory.seed)
+        own_seed = for_this_rank(factory.seed)
+        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, own_seed)
         pool.settings = None, freezer.reset_options(reset_options)
         self._attach(pool, freezer, factory.seed)
         self._collector.set_filters(filters)
@@ -411,7 +412,9 @@ class Sampler(Generic[BatchT]):
         segments = SegmentPool()
         frozen, options, state, reset_options, calls = saving.read(saved, segments)
         backend, factory, seed = self._make_backend(options), frozen.load(), saved["stream_seed"]
-        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, seed)
+        pool = WorkerPool(
+            backend, options, segments, make_driver, frozen, state, for_this_rank(seed)
+        )
         pool.settings = None, reset_options
         for log, own in zip(pool.call_logs, calls, strict=True):
             log.keep(own)

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space
 
 from mpsampler.data.nest import leaves
+from mpsampler.ipc.process.resources import rank
 
 _NUMPY_AND_PYTHON = (
     np.random.Generator,
@@ -30,6 +31,11 @@ def derive(*key: int | str, index: int = 0) -> int:
     """
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     return (int.from_bytes(digest) + index) % (2**31 - 2**20)
+
+
+def for_this_rank(seed: int) -> int:
+    """The ranks of a distributed training run one script, and must not repeat each other."""
+    return derive(seed, "rank", index=own) if (own := rank()) else seed
 
 
 def seed_generators(generators: Iterable[Any], seed: int) -> None:

@@ -35,7 +35,10 @@ def allowed_cpus() -> set[int]:
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The CPUs that affinity allows, or the cgroup quota rounded up if that is fewer."""
+    """The CPUs that affinity allows, or the cgroup quota rounded up if that is fewer.
+
+    The ranks that torchrun has started on one machine get equal shares of them.
+    """
     limits = [len(allowed_cpus()) or os.cpu_count() or 1]
     for folder in _cgroups("cpu", root):
         for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
@@ -43,7 +46,17 @@ def usable_cpus(root: Path = Path("/")) -> int:
                 quota, period = (int(w) for n in names for w in (folder / n).read_text().split())
                 if quota > 0:
                     limits.append(math.ceil(quota / period))
-    return min(limits)
+    return max(1, min(limits) // max(1, _torchrun_number("LOCAL_WORLD_SIZE")))
+
+
+def rank() -> int:
+    """This process's number in a distributed training, or 0 outside one."""
+    return _torchrun_number("RANK") if _torchrun_number("WORLD_SIZE") > 1 else 0
+
+
+def _torchrun_number(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0
 
 
 def available_memory(root: Path = Path("/")) -> int:
