@@ -24,7 +24,7 @@ from mpsampler.samplers.local import LocalSampler
 from mpsampler.samplers.processes import MultiprocessingSampler
 from mpsampler.samplers.ray_sampler import RaySampler
 from mpsampler.samplers.stream import Stream
-from mpsampler.vector import MultiprocessingVectorEnv, make_vec
+from mpsampler.vector import MultiAgentVectorEnv, MultiprocessingVectorEnv, make_vec
 from mpsampler.workers.builtin import DefaultWorker, FragmentWorker, MultiAgentWorker, VecWorker
 from mpsampler.workers.factory import WorkerFactory
 from mpsampler.workers.worker import Worker
@@ -44,6 +44,7 @@ __all__ = [
     "MeanStdFilter",
     "MultiAgentBatch",
     "MultiAgentEnv",
+    "MultiAgentVectorEnv",
     "MultiAgentWorker",
     "MultiprocessingSampler",
     "MultiprocessingVectorEnv",

@@ -10,14 +10,12 @@ import numpy as np
 from mpsampler.data.fields import DataError, check_finite
 from mpsampler.data.layout import Table, Target
 from mpsampler.data.nest import leaves
-from mpsampler.envs.adapters.dict_envs import is_multi_agent_env
-from mpsampler.envs.adapters.pettingzoo import is_game
-from mpsampler.envs.adapters.vector import is_vector
+from mpsampler.data.spec import EnvSpec
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.updates import close_or_warn, is_env
+from mpsampler.envs.updates import close_or_warn, is_env, sub_envs_of
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.process.keeper import flush_output
 from mpsampler.pool.context import WorkerContext
@@ -25,6 +23,7 @@ from mpsampler.pool.protocol import Collect, Describe, Driver, Place, Serve
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.seeding.search import seed_modules_and_ids
 from mpsampler.vector import tables
+from mpsampler.vector.joint import Joint, Members, check_same_members, width_of
 from mpsampler.vector.records import RecordWriter
 from mpsampler.vector.tables import BUFFER, STATE, Columns, Leftovers, Request, State
 
@@ -35,12 +34,23 @@ _RUNNING, _ENDED = int(State.RUNNING), int(State.ENDED)
 _NO_REQUEST = Request([], {}, {})
 
 
+#: From what a function has built, to what its worker steps. It refuses what it cannot adapt.
+Adapt = Callable[[Any, WorkerContext], Any]
+
+
+class OnAdapter(NamedTuple):
+    """In a call, a function that gets what the worker steps, rather than the user's env."""
+
+    function: Callable[..., Any]
+
+
 class EnvFunctions(NamedTuple):
     """A worker's envs, the number of the first, and the generators that other workers get too."""
 
     functions: Sequence[Callable[[], Any]]
     first: int
     shared_generators: list[Any]
+    adapt: Adapt
 
 
 class EnvDescription(NamedTuple):
@@ -48,6 +58,13 @@ class EnvDescription(NamedTuple):
     action_space: gymnasium.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
+    members: Members | None
+
+    def specs(self) -> list[EnvSpec]:
+        """Those of its members, or else its own."""
+        if self.members:
+            return self.members.specs
+        return [EnvSpec(self.observation_space, self.action_space)]
 
 
 class _Envs(EnvList):
@@ -96,16 +113,20 @@ class EnvDriver(Driver):
         if self._context.n_workers > 1:  # a single worker's copies repeat nobody
             seed_modules_and_ids(self._context.seed)
         cores: set[int] = set()
+        adapted = []
         for index, function in enumerate(update.functions, update.first):
             cells[ITEM] = index
             self._built.append(env := function())
-            if not is_env(env) or is_vector(env) or is_game(env) or is_multi_agent_env(env):
-                raise TypeError(f"Each of env_fns must return one gymnasium env, not {env!r}.")
+            if not is_env(env):
+                raise TypeError(f"Each of env_fns must return an env, not {env!r}.")
+            adapted.append(update.adapt(env, self._context))
             if id(core := getattr(env, "unwrapped", env)) in cores:
                 raise ValueError("Two of env_fns returned the same env. Each must build its own.")
             cores.add(id(core))
         cells[ITEM] = -1
-        self._envs = envs = _Envs(self._built, None, Recording())
+        self._members = [env.members if isinstance(env, Joint) else None for env in adapted]
+        check_same_members(self._members, update.first)
+        self._envs = envs = _Envs(adapted, None, Recording())
         envs.cells, envs.on_end = cells, self._note_end
         envs.fields.observation.drops_extra_keys = True  # as gymnasium and SB3 do
         self._never_reset = set(range(envs.n))
@@ -119,12 +140,15 @@ class EnvDriver(Driver):
             self._serve()
         descriptions = [
             EnvDescription(
-                env.observation_space,
-                env.action_space,
+                adapted.observation_space,
+                adapted.action_space,
                 dict(getattr(env, "metadata", {})),
                 getattr(env, "render_mode", None),
+                members,
             )
-            for env in self._built
+            for env, adapted, members in zip(
+                self._built, self._envs.envs, self._members, strict=True
+            )
         ]
         return descriptions, self._envs.outline()
 
@@ -304,14 +328,25 @@ class EnvDriver(Driver):
             self._envs.forget_episodes()  # so that the shared observations stay as they are
             self._reset_envs(sorted(self._never_reset))
 
-    def call(self, request: tuple[Callable[..., Any], Mapping[int, tuple[Any, ...]]]) -> list[Any]:
-        """Call a function with each of this worker's envs that has arguments in the request."""
+    def call(self, request: tuple[Any, Mapping[int, tuple[Any, ...]]]) -> list[Any]:
+        """Call a function with the env of each of the caller's rows that has arguments.
+
+        Rows that have the same env and the same arguments share one call.
+        """
         function, arguments = request
+        envs, width = self._built, width_of(self._members[0])
+        if isinstance(function, OnAdapter):
+            envs, function = self._envs.envs, function.function
         results, self._activity = [], ""
-        for row, env in enumerate(self._built):
-            if (own := arguments.get(self._first + row)) is not None:
-                self._cells[ITEM] = row
-                results.append(function(env, *copy_of(own)))
+        for row, env in enumerate(envs):
+            self._cells[ITEM] = row
+            known: dict[tuple[int, int], Any] = {}
+            callees = sub_envs_of(env) or [env] * width
+            for index, callee in enumerate(callees, (self._first + row) * width):
+                if (own := arguments.get(index)) is not None:
+                    if (key := (id(callee), id(own))) not in known:
+                        known[key] = function(callee, *copy_of(own))
+                    results.append(known[key])
         self._cells[ITEM] = -1
         return results
 

@@ -22,7 +22,8 @@ from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.protocol import Describe
 from mpsampler.seeding.generators import derive
 from mpsampler.seeding.search import shared_generators
-from mpsampler.vector.driver import EnvDescription, EnvDriver, EnvFunctions
+from mpsampler.vector.driver import Adapt, EnvDescription, EnvDriver, EnvFunctions
+from mpsampler.vector.joint import check_same_members
 
 _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 
@@ -33,12 +34,13 @@ def make_pool(
     options: Options,
     *,
     same_step: bool,
+    adapt: Adapt,
 ) -> WorkerPool:
     backend, segments = ProcessBackend(options), SegmentPool()
     every = [functions[envs.start : envs.stop] for envs in envs_of]
     states = []
     for envs, own, shared in zip(envs_of, every, shared_generators(every), strict=True):
-        update = EnvFunctions(own, envs.start, shared)
+        update = EnvFunctions(own, envs.start, shared, adapt)
         payload = freeze(update, "env_fns", segments, inherit=backend.inherits)
         states.append(WorkerState(envs=(EnvChange(payload, "replace", True),)))
     mode, state = freeze(same_step, "the mode"), DesiredState(tuple(states))
@@ -70,6 +72,7 @@ def describe(pool: WorkerPool) -> tuple[list[EnvDescription], EnvSpec]:
     descriptions: list[EnvDescription] = [one for own, _ in described.values() for one in own]
     specs = [EnvSpec(own.observation_space, own.action_space) for own in descriptions]
     try:
+        check_same_members([own.members for own in descriptions])
         return descriptions, common_spec(specs, "env")
     except ValueError as error:
         raise SamplerError(str(error)) from None  # a RuntimeError, as from gymnasium's own

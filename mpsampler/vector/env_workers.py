@@ -22,7 +22,9 @@ from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.exchange import IDLE
 from mpsampler.pool.options import Options
 from mpsampler.vector import env_pool, tables
+from mpsampler.vector.driver import Adapt, OnAdapter
 from mpsampler.vector.infos import InfoReader
+from mpsampler.vector.joint import width_of
 from mpsampler.vector.tables import ASKED, BUFFER, STATE, Chosen, Columns, Leftovers, Request, State
 
 
@@ -81,6 +83,7 @@ class EnvWorkers:
 
     Attributes:
         descriptions: Each env's spaces, metadata and render mode.
+        width: How many of the caller's rows each env has.
         everybody: All the envs.
         ready: The envs whose results have arrived and have not been taken, oldest first.
         interrupted: Between calls, whether the last one raised.
@@ -93,6 +96,7 @@ class EnvWorkers:
         options: Options,
         *,
         same_step: bool,
+        adapt: Adapt,
     ) -> None:
         functions = list(env_fns)
         if not functions or not all(map(callable, functions)):
@@ -106,7 +110,7 @@ class EnvWorkers:
         self.choose = functools.lru_cache(256)(functools.partial(tables.choose, worker_of))
         self.everybody = self.choose(tuple(range(n)))
         self.pool = pool = env_pool.make_pool(
-            functions, self._envs_of, options, same_step=same_step
+            functions, self._envs_of, options, same_step=same_step, adapt=adapt
         )
         self.lock, self._exchange = pool.lock, pool.exchange
         self._finalizer = weakref.finalize(self, pool.close)
@@ -125,6 +129,7 @@ class EnvWorkers:
         except BaseException:
             self.close()
             raise
+        self.width = width_of(self.descriptions[0].members)
         pool.exchange.tables = (table,)
         self._columns = Columns(self._spec, table)
         self._order_bytes = self._columns.orders.data
@@ -213,8 +218,12 @@ class EnvWorkers:
         self.finish()
         self.ready = []
         self.infos.forget()
-        chosen = self.choose(tuple(seeds))
         self._columns.outcomes[:], self._columns.layouts[:] = self._states, 0  # for the others
+        self.reset_some(seeds, keywords)
+
+    def reset_some(self, seeds: Mapping[int, int | None], keywords: Mapping[int, Payload]) -> None:
+        """The same for envs whose results have been taken, while the others go on."""
+        chosen = self.choose(tuple(seeds))
         self._states[chosen.rows] |= ASKED
         for worker, envs in chosen.by_worker.items():
             self._queue(
@@ -226,7 +235,7 @@ class EnvWorkers:
             self._start(worker, turn)
             return
         queued = self._queued.setdefault(worker, deque())
-        if queued and queued[-1].code == turn.code:
+        if queued and queued[-1].code == turn.code and not (turn.resets or queued[-1].resets):
             queued[-1].envs.extend(turn.envs)
             queued[-1].actions.extend(turn.actions)
         else:
@@ -322,6 +331,14 @@ class EnvWorkers:
         del self.ready[:count]
         return chosen, self._take(chosen, copied=True)
 
+    def take(self, chosen: Chosen) -> Results:
+        """Wait for these envs, which have been asked to move. Others stay ready."""
+        wanted = set(chosen.envs)
+        while not wanted.issubset(self.ready):
+            self._poll(None, for_any=True)
+        self.ready = [env for env in self.ready if env not in wanted]
+        return self._take(chosen, copied=True)
+
     def take_all(self, *, copied: bool = True) -> Results:
         """After ``finish``: a row for every env. Without ``copied``, observations may be views."""
         self.ready = []
@@ -354,29 +371,38 @@ class EnvWorkers:
 
     def freeze_call(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | OnAdapter,
         arguments: Mapping[int, tuple[Any, ...]],
         name: str = "",
         *,
         reads: bool = False,
         sets: bool = False,
     ) -> dict[int, EnvCall]:
-        """``function(env, *arguments[index])`` for some envs, by worker. ``EnvCall`` has the rest.
+        """``function(env, *arguments[row])`` for some rows, by worker. ``EnvCall`` has the rest.
 
         Arguments that are one object for all the envs are kept once.
         """
-        by_worker, what = self.choose(tuple(sorted(arguments))).by_worker, "the arguments"
-        common = None
+        width, what, common = self.width, "the arguments", None
+        chosen = self.choose(tuple(sorted({row // width for row in arguments})))
+        by_worker = {
+            worker: [
+                row
+                for env in envs
+                for row in range(env * width, (env + 1) * width)
+                if row in arguments
+            ]
+            for worker, envs in chosen.by_worker.items()
+        }
         if len(set(map(id, arguments.values()))) == 1:
             common = freeze((function, dict(arguments)), what, self.pool.segments)
         return {
             worker: EnvCall(
-                common or freeze((function, {env: arguments[env] for env in envs}), what),
+                common or freeze((function, {row: arguments[row] for row in rows}), what),
                 name,
                 reads,
-                frozenset(envs) if sets else None,
+                frozenset(rows) if sets else None,
             )
-            for worker, envs in by_worker.items()
+            for worker, rows in by_worker.items()
         }
 
     def start_call(self, calls: dict[int, EnvCall]) -> Barrier:
@@ -385,7 +411,7 @@ class EnvWorkers:
         return Barrier(self.pool, calls, lambda worker: self.pool.call(worker, calls[worker]))
 
     def call(self, calls: dict[int, EnvCall]) -> list[Any]:
-        """A result for each env, in their order. It holds the lock, and is a block of its own."""
+        """A result for each row, in their order. It holds the lock, and is a block of its own."""
         with self.lock, self:
             (barrier := self.start_call(calls)).wait()
         return barrier.values()  # an exception in a call costs no episode

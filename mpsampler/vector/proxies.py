@@ -6,14 +6,35 @@ from typing import Any, Protocol
 
 import gymnasium
 
+from mpsampler.envs.updates import attribute_of, layers_of
+
+
+def has_attribute(env: Any, name: str) -> bool:
+    if hasattr(env, "has_wrapper_attr"):
+        return bool(env.has_wrapper_attr(name))
+    return any(hasattr(layer, name) for layer in layers_of(env))
+
+
+def get_attribute(env: Any, name: str) -> Any:
+    """PettingZoo's envs, and vector envs, lack gymnasium's methods for this."""
+    if hasattr(env, "get_wrapper_attr"):
+        return env.get_wrapper_attr(name)
+    return attribute_of(env, name)
+
 
 def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    attribute = env.get_wrapper_attr(name)
+    attribute = get_attribute(env, name)
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
-    env.set_wrapper_attr(name, value)
+    if hasattr(env, "set_wrapper_attr"):
+        env.set_wrapper_attr(name, value)
+        return
+    # PettingZoo's wrappers pass on reads, but not writes.
+    *wrappers, inner = layers_of(env)
+    for layer in [*(layer for layer in wrappers if name in vars(layer)), inner]:
+        setattr(layer, name, value)
 
 
 class RunsOnEnv(Protocol):

@@ -5,7 +5,6 @@ import multiprocessing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, error
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -17,12 +16,12 @@ from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
-from mpsampler.vector import arguments, proxies, tables
+from mpsampler.vector import arguments, joint, proxies, tables
 from mpsampler.vector.env_workers import Actions, EnvWorkers, Results
+from mpsampler.vector.members import MemberLayout, Rows, Step
 from mpsampler.vector.tables import Chosen
 
 T = TypeVar("T")
-Step = tuple[Any, Array, Array, Array, dict[str, Any]]
 Seeds = int | Sequence[int | None] | None
 ResetOptions = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
@@ -37,7 +36,10 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     a second thread waits for the one that is running.
 
     Args:
-        env_fns: A function that builds each env.
+        env_fns: A function that builds each env. One that returns a PettingZoo parallel env, or a
+            vector env with the same ``autoreset_mode``, gets a row for each agent or sub-env, and
+            ``num_envs`` counts rows. An absent agent's row has zeros and is terminated, its action
+            is ignored, and ``info["present"]`` is False.
         shared_memory: Ignored. Observations are shared whenever their space allows it.
         copy: If False, the observations that are returned are overwritten by later calls.
         context: "fork" stands for ``start_method="fork"``. Other start methods are like "exec".
@@ -48,7 +50,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         autoreset_mode: When an env whose episode has ended is reset.
         max_concurrency: The most envs that step at once, and so the most workers.
         n_workers: By default, the CPUs that this process may use. Never more than there are envs.
-        batch_size: How many envs ``recv`` returns; by default all.
+        batch_size: How many rows ``recv`` returns; by default all.
         step_timeout: Seconds after which a step, reset or construction counts as a death.
         max_restarts: How many failures of one worker in a row are survived.
         on_error: With "restart", an exception in an env is treated like its worker's death.
@@ -59,9 +61,13 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         close_timeout: Seconds that each env has to close before its worker is killed.
     """
 
+    _adapt = staticmethod(joint.as_rows)
+    #: None where each env has one agent.
+    _members: MemberLayout | None
+
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Iterable[Callable[[], Any]],
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
@@ -99,31 +105,47 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             close_timeout=close_timeout,
         )
         self.env_fns = list(env_fns)
-        self.num_envs = len(self.env_fns)
-        self.batch_size = optional_limit("batch_size", batch_size) or self.num_envs
-        if self.batch_size > self.num_envs > 0:
-            raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs.")
+        batch_size = optional_limit("batch_size", batch_size)
         self.copy, self.observation_mode = copy, observation_mode
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._never_resets = self.autoreset_mode is AutoresetMode.DISABLED
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        self._workers = EnvWorkers(self.env_fns, n_workers, options, same_step=self._same_step)
+        adapt = functools.partial(self._adapt, self.autoreset_mode)
+        self._workers = workers = EnvWorkers(
+            self.env_fns, n_workers, options, same_step=self._same_step, adapt=adapt
+        )
+        self.num_envs = workers.n * workers.width
+        self.batch_size = batch_size or self.num_envs
+        self._envs_in_batch, spare_rows = divmod(self.batch_size, workers.width)
         #: The method whose second half is due, or "recv" while envs are stepped one by one.
         self._waiting: str | None = None
         self._unreceived = 0
         self._was_reset = False
         try:
-            descriptions = self._workers.descriptions
-            spaces = arguments.observation_spaces(descriptions, observation_mode)
+            if self.batch_size > self.num_envs:
+                raise ValueError(f"batch_size is {batch_size}, but there are {self.num_envs} envs.")
+            if spare_rows:
+                raise ValueError(f"batch_size must be a multiple of an env's {workers.width} rows.")
+            self._lay_out()
         except BaseException:
             self.close()
             raise
+        first = workers.descriptions[0]
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self.copy |= self._members is not None
+
+    def _lay_out(self) -> None:
+        """Set the spaces, and ``_members``."""
+        workers = self._workers
+        has_members = workers.descriptions[0].members is not None
+        self._members = Rows(workers, same_step=self._same_step) if has_members else None
+        specs = [spec for own in workers.descriptions for spec in own.specs()]
+        spaces = arguments.observation_spaces(specs, self.observation_mode)
         self.observation_space, self.single_observation_space = spaces
-        self.single_action_space = descriptions[0].action_space
+        self.single_action_space = specs[0].action_space
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         self._has_array_actions = self.action_space.shape is not None
-        self.metadata = {**descriptions[0].metadata, "autoreset_mode": self.autoreset_mode}
-        self.render_mode = descriptions[0].render_mode
 
     def reset(
         self, *, seed: Seeds = None, options: ResetOptions = None
@@ -143,15 +165,17 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self._start_reset(seed, options, "reset")
 
     def _start_reset(self, seed: Seeds, options: ResetOptions, second_half: str) -> None:
-        seeds, keywords = arguments.resets(self.num_envs, seed, options)
+        n = self._workers.n
+        resets = self._members.resets if self._members else functools.partial(arguments.resets, n)
+        seeds, keywords = resets(seed, options)
         with self._workers.lock:
-            self._check_idle("reset", while_receiving=len(seeds) == self.num_envs)
-            if len(seeds) < self.num_envs and not self._was_reset:
+            self._check_idle("reset", while_receiving=len(seeds) == n)
+            if len(seeds) < n and not self._was_reset:
                 raise error.ResetNeeded("Reset all the envs once, before resetting some.")
             with self._workers:
                 self._workers.reset(seeds, keywords)
                 self._was_reset &= "recv" not in (self._waiting, second_half)
-                self._waiting, self._unreceived = second_half, self.num_envs
+                self._waiting, self._unreceived = second_half, n
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The second half of ``reset``. After a ``multiprocessing.TimeoutError``, call it again."""
@@ -159,9 +183,12 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
 
     def _take_reset(self) -> tuple[Any, dict[str, Any]]:
         workers = self._workers
-        observations = workers.take_all(copied=self.copy).observations
+        results = workers.take_all(copied=self.copy)
         self._was_reset = True
-        return observations, workers.infos.batched(workers.everybody, tables.INFO)
+        if self._members:
+            observations, *_, infos = self._members.as_step(workers.everybody, results, reset=True)
+            return observations, infos
+        return results.observations, workers.infos.batched(workers.everybody, tables.INFO)
 
     def step(self, actions: Any, env_id: Sequence[int] | Array | None = None) -> Step:
         """Step every env. Each gets its action as it is given, in the same dtype.
@@ -206,6 +233,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         return self._check_actions(self._workers.everybody, actions)
 
     def _check_actions(self, chosen: Chosen, actions: Any) -> Actions:
+        if self._members:
+            return self._members.freeze_actions(chosen, actions)
         if type(actions) is not np.ndarray:
             actions = arguments.without_tensors(actions)
         if not (self._has_array_actions and type(actions) is np.ndarray and actions.ndim):
@@ -218,6 +247,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         return self._as_step(self._workers.everybody, self._workers.take_all(copied=self.copy))
 
     def _as_step(self, chosen: Chosen, results: Results) -> Step:
+        if self._members:
+            return self._members.as_step(chosen, results)
         reader = self._workers.infos
         info = reader.batched(chosen, tables.INFO)
         if self._same_step and (ended := results.terminations | results.truncations).any():
@@ -255,7 +286,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
 
         After a ``multiprocessing.TimeoutError``, call it again.
         """
-        workers, count = self._workers, self.batch_size
+        workers, count = self._workers, self._envs_in_batch
         with workers.lock:
             self._check_waiting("recv")
             if self._unreceived < count:
@@ -266,8 +297,12 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                     chosen, results = workers.take_ready(count)
                     self._unreceived -= count
                     step = self._as_step(chosen, results)
-                    step[4]["env_id"] = np.array(chosen.envs, np.int32)
-                    step[4]["_env_id"] = np.frombuffer(bytearray(b"\1" * count), bool)
+                    step[4]["env_id"] = (
+                        self._members.rows_of(chosen.envs)
+                        if self._members
+                        else np.array(chosen.envs, np.int32)
+                    )
+                    step[4]["_env_id"] = np.frombuffer(bytearray(b"\1" * self.batch_size), bool)
                     return step
         raise multiprocessing.TimeoutError(f"recv has timed out after {timeout} s.")
 
@@ -286,9 +321,10 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         workers, given = self._workers, env_ids if env_id is None else env_id
         with workers.lock:
             self._check_waiting("recv")
-            chosen = (
-                workers.everybody if given is None else workers.choose(arguments.env_ids(given))
-            )
+            chosen = workers.everybody
+            if given is not None:
+                rows = arguments.env_ids(given)
+                chosen = workers.choose(self._members.envs_of(rows) if self._members else rows)
             if early := workers.unreceived(chosen):
                 raise ValueError(f"recv has not returned the envs {early} since they were started.")
             checked = self._check_actions(chosen, actions)

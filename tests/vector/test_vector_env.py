@@ -261,11 +261,11 @@ def test_make_vec_says_that_atari_is_not_preprocessed(closing):
     assert envs.single_observation_space.shape == (210, 160, 3)
 
 
-def test_a_multi_agent_env_is_refused():
+def test_an_env_in_rllibs_style_is_refused():
     class Dicts(mps.MultiAgentEnv):
         observation_space = action_space = gym.spaces.Discrete(2)
 
-    with pytest.raises(mps.WorkerError, match="must return one gymnasium env"):
+    with pytest.raises(mps.WorkerError, match=r"RLlib's style\. Give it to a sampler"):
         mps.MultiprocessingVectorEnv([Dicts])
 
 

@@ -82,7 +82,7 @@ class VectorGroup(group.EnvGroup):
         # A batch keeps infos by key, so there is no use in listing them by env first.
         self.env = env = env.env if type(env) is DictInfoToList else env
         self._envpool = is_envpool(env)
-        self._mode = _autoreset_mode(env)
+        self._mode = autoreset_mode(env)
         self.resets_by_stepping = self._mode is AutoresetMode.NEXT_STEP
         if self._envpool:
             limit = inner.config["max_episode_steps"]
@@ -104,7 +104,7 @@ class VectorGroup(group.EnvGroup):
         self._doubts_final_obs = isinstance(inner, AsyncVectorEnv)
         self._step = env.step
         self._keepers = list(map(_KeepsLastObservation, sub_envs_of(env)))
-        if self._mode is _autoreset_mode(inner) is AutoresetMode.SAME_STEP:
+        if self._mode is autoreset_mode(inner) is AutoresetMode.SAME_STEP:
             if env is inner:
                 self._step = self._step_inner
             else:
@@ -277,7 +277,7 @@ class VectorGroup(group.EnvGroup):
         return super().call(name, args, kwargs)
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
+def autoreset_mode(env: Any) -> AutoresetMode:
     *wrappers, _ = layers_of(env)
     for layer in wrappers:
         own, below = (each.metadata.get("autoreset_mode") for each in (layer, layer.env))

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from mpsampler.data.nest import Array
-from mpsampler.vector.proxies import EnvProxy, call_or_get
+from mpsampler.vector.proxies import EnvProxy, call_or_get, get_attribute, has_attribute
 
 
 class RemoteVecEnv(VecEnv):
@@ -58,10 +58,10 @@ class RemoteVecEnv(VecEnv):
         return self._map(function, env, name, reads=reads)[0]
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._map(lambda env: env.has_wrapper_attr(attr_name), None, reads=True))
+        return all(self._map(lambda env: has_attribute(env, attr_name), None, reads=True))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return self._map(lambda env: env.get_wrapper_attr(attr_name), indices, reads=True)
+        return self._map(lambda env: get_attribute(env, attr_name), indices, reads=True)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **kwargs: Any

@@ -1,11 +1,12 @@
 """A ``VecEnv`` with several envs in each worker process."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from mpsampler.data.fields import to_numpy
@@ -15,9 +16,10 @@ from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
-from mpsampler.vector import tables
+from mpsampler.vector import joint, tables
 from mpsampler.vector.arguments import frozen_keywords
 from mpsampler.vector.env_workers import EnvWorkers, Results
+from mpsampler.vector.members import Rows
 
 
 class MultiprocessingVecEnv(RemoteVecEnv):
@@ -28,7 +30,9 @@ class MultiprocessingVecEnv(RemoteVecEnv):
     and ``info["worker_restarted"]``. What ``set_attr`` and ``env_method`` had changed is kept.
 
     Args:
-        env_fns: A function that builds each env.
+        env_fns: A function that builds each env. One that returns a PettingZoo parallel env, or a
+            vector env with same-step autoreset, gets a row for each agent or sub-env. Each step of
+            an absent agent is an episode of zeros, with ``info["present"]`` False.
         start_method: "fork" copies this process, and so can pass on objects that cannot be
             pickled. None, "exec", "spawn" and "forkserver" all start fresh interpreters.
         n_workers: By default, the CPUs that this process may use. Never more than there are envs.
@@ -42,7 +46,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
 
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Iterable[Callable[[], Any]],
         start_method: Literal["exec", "fork", "spawn", "forkserver"] | None = None,
         *,
         n_workers: int | None = None,
@@ -65,11 +69,16 @@ class MultiprocessingVecEnv(RemoteVecEnv):
             reseed_generators=False,
             close_timeout=close_timeout,
         )
-        self._workers = workers = EnvWorkers(env_fns, n_workers, options, same_step=True)
+        adapt = functools.partial(joint.as_rows, AutoresetMode.SAME_STEP)
+        self._workers = workers = EnvWorkers(
+            env_fns, n_workers, options, same_step=True, adapt=adapt
+        )
         self._stepping = False
         first = workers.descriptions[0]
+        self._rows = Rows(workers, same_step=True) if first.members else None
+        spec = first.specs()[0]
         try:
-            super().__init__(workers.n, first.observation_space, first.action_space)
+            super().__init__(workers.n * workers.width, spec.observation_space, spec.action_space)
         except BaseException:
             self.close()
             raise
@@ -78,13 +87,24 @@ class MultiprocessingVecEnv(RemoteVecEnv):
     def reset(self) -> Nest:
         """Reset every env, with what ``seed`` and ``set_options`` have given since last time."""
         workers, no_options = self._workers, frozen_keywords()
-        keywords = [frozen_keywords(options=own) if own else no_options for own in self._options]
+        seeds, options, rows = self._seeds, self._options, self._rows
+        if rows:
+            # SB3's seeds count up from one number, and a game adds its own index to that.
+            seeds = seeds[: workers.n] if rows.are_agents else rows.seeds_of_sub_envs(seeds)
+            options = rows.by_env(options, "options")
+        keywords = [frozen_keywords(options=own) if own else no_options for own in options]
         with workers.lock, workers:
             self._stepping = False
-            workers.reset(dict(enumerate(self._seeds)), dict(enumerate(keywords)))
+            workers.reset(dict(enumerate(seeds)), dict(enumerate(keywords)))
             workers.finish()
             self._reset_seeds()
             self._reset_options()
+            if rows:
+                results, present, infos = rows.read(
+                    workers.everybody, workers.take_all(), reset=True
+                )
+                self.reset_infos = rows.listed(infos, present)
+                return _as_sb3(results.observations)
             self.reset_infos = workers.infos.dicts(range(self.num_envs), tables.INFO)
             return _as_sb3(workers.take_all().observations)
 
@@ -102,7 +122,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         workers = self._workers
         if len(actions) != self.num_envs:
             raise ValueError(f"Got {len(actions)} actions for {self.num_envs} envs.")
-        checked = workers.freeze_actions(workers.everybody, to_numpy(actions))
+        checked = (self._rows or workers).freeze_actions(workers.everybody, to_numpy(actions))
         with workers.lock:
             workers.interrupted |= self._stepping
             with workers:
@@ -121,15 +141,25 @@ class MultiprocessingVecEnv(RemoteVecEnv):
                 return self._as_step(workers.take_all())
 
     def _as_step(self, results: Results) -> VecEnvStepReturn:
-        reader, dones = self._workers.infos, results.terminations | results.truncations
-        infos = reader.dicts(range(self.num_envs), tables.INFO)
+        reader, rows = self._workers.infos, self._rows
+        if rows:
+            results, present, by_row = rows.read(self._workers.everybody, results)
+        dones = results.terminations | results.truncations
         ended = dones.nonzero()[0].tolist()
-        for env, info in zip(ended, reader.dicts(ended, tables.FINAL_INFO), strict=True):
+        if rows:
+            infos = rows.listed(by_row, present)
+            last_infos = [infos[row].pop(joint.FINAL_INFO) for row in ended]
+            finals = [{"observation": infos[row].pop(joint.FINAL_OBSERVATION)} for row in ended]
+        else:
+            infos = reader.dicts(range(self.num_envs), tables.INFO)
+            last_infos = reader.dicts(ended, tables.FINAL_INFO)
+            finals = reader.dicts(ended, tables.FINAL_OBSERVATION)
+        for env, info in zip(ended, last_infos, strict=True):
             self.reset_infos[env], infos[env] = infos[env], info
         timeouts = results.truncations > results.terminations
         for info, timeout in zip(infos, timeouts.tolist(), strict=True):
             info["TimeLimit.truncated"] = timeout
-        for env, final in zip(ended, reader.dicts(ended, tables.FINAL_OBSERVATION), strict=True):
+        for env, final in zip(ended, finals, strict=True):
             infos[env]["terminal_observation"] = final["observation"]
         return _as_sb3(results.observations), results.rewards.astype(np.float32), dones, infos
 
