@@ -99,6 +99,7 @@ class CallLog:
         self._nbytes += _cost(call)
         # The envs hold each attribute's latest value, so that much can be kept here too.
         if self._nbytes > _MOST_BYTES:
+            latest: dict[object, EnvCall]
             latest = {(own.name, own.sets): own for own, _ in entries if own.sets}
             if self._nbytes - sum(map(_cost, latest.values())) > _MOST_BYTES:
                 last = next((own for own, _ in reversed(entries) if not own.sets), None)

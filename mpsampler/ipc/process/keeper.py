@@ -170,11 +170,12 @@ def _keep(worker: int, lifeline: int, stacks: int, parent: int, close_timeout: f
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     poller.register(wakeups, select.POLLIN)
-    deadline, cut_short, allowed = None, False, seconds_to_start_closing(close_timeout)
+    deadline, cut_short, is_closing = None, False, False
+    allowed = seconds_to_start_closing(close_timeout)
     while (code := _reap(worker)) is None:
         ready = dict(poller.poll(500 if deadline is None else 50))
         if wakeups in ready and signal.SIGUSR1 in os.read(wakeups, 256):
-            allowed = close_timeout
+            allowed, is_closing = close_timeout, True
             if deadline is not None:
                 deadline = time.monotonic() + allowed
                 with contextlib.suppress(OSError):
@@ -189,6 +190,9 @@ def _keep(worker: int, lifeline: int, stacks: int, parent: int, close_timeout: f
             if time.monotonic() > deadline:
                 cut_short = True
                 os.kill(worker, signal.SIGKILL)
+            elif not is_closing:
+                # Python leaves a signal unhandled if it comes just before a call that blocks.
+                os.kill(worker, _STOP)
         elif orders:
             if KILL in orders:
                 os.kill(worker, signal.SIGKILL)
