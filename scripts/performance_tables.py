@@ -221,6 +221,26 @@ def many_workers(r: Results) -> str:
     return definitions(sentences)
 
 
+def other_vector_envs(r: Results) -> dict[str, str]:
+    spread = partial(r.ratio, "vector-env-spread")
+    peers = [name for name in ("SuperSuit", "AgileRL") if spread(name) != ABSENT]
+
+    def on_each(name: str) -> str:
+        first, second, third = (r.ratio(f"tianshou-{env}", name) for env in ENVS if env != "pixels")
+        return f"{first}, {second} and {third}"
+
+    return {
+        "vector-env-spread": f"On {r.envs('vector-env-spread')} envs of MPE's simple_spread with "
+        f"fixed actions, ``{VECTOR_ENV}`` has {spread(VECTOR_ENV)} times the speed of a plain "
+        f"loop, and ``MultiAgentVectorEnv`` {spread('MultiAgentVectorEnv')} times."
+        + "".join(f" {name}'s vector env has {spread(name)} times." for name in peers),
+        "tianshou-*": "Under Tianshou's ``Collector`` with fixed actions, our vector env has "
+        f"{on_each(VECTOR_ENV)} times the speed of its ``SubprocVectorEnv`` on cartpole, cheetah "
+        f"and pong. Its ``ShmemVectorEnv`` has {on_each('ShmemVectorEnv')} times. The workers and "
+        f"envs are {r.envs('tianshou-cartpole')}, and {r.envs('tianshou-pong')} on pong.",
+    }
+
+
 def envpool_table(r: Results) -> str:
     workloads = ["vector-32", "vector-512", "vector-cheetah"]
     rows = {
@@ -250,7 +270,7 @@ def in_general(result: Result) -> str:
 def other_workloads(r: Results) -> str:
     """Call it last: it takes the workloads that nothing else has quoted."""
     parent, workers = PARENT, 'inference="workers"'
-    sentences = {
+    sentences = other_vector_envs(r) | {
         "first-ready": "Eight envs sleep 1 ms a step, except one that sleeps 4 ms. Taking the "
         f"first four that are ready gives {r.ratio('first-ready', 'recv and send')} times the "
         "steps of waiting for all, and taking the first two gives "

@@ -296,3 +296,15 @@ def test_scaling_asks_for_ten_times_the_batch():
 def test_multi_agent_counts_env_steps_against_a_bare_loop():
     rows, _ = run("multi-agent", steps=8)
     assert rows["fragments"].ratio.unit == rows["whole episodes"].ratio.unit == "limit"
+
+
+@pytest.mark.slow
+def test_vector_envs_of_games_are_set_against_a_plain_loop():
+    rows, _ = run("vector-env-spread", only=["plain loop", VECTOR_ENV, "MultiAgentVectorEnv"])
+    assert rows[VECTOR_ENV].ratio.unit == rows["MultiAgentVectorEnv"].ratio.unit == "plain loop"
+
+
+@pytest.mark.slow
+def test_tianshous_collector_runs_on_its_vector_envs_and_on_ours():
+    rows, _ = run("tianshou-cartpole", steps=8)
+    assert rows[VECTOR_ENV].ratio.unit == rows["ShmemVectorEnv"].ratio.unit == "SubprocVectorEnv"

@@ -1,5 +1,6 @@
 """Tianshou's collector, with the policy in the parent."""
 
+from functools import partial
 from typing import Any
 
 from tianshou.algorithm.algorithm_base import Policy as TianshouPolicy
@@ -9,6 +10,7 @@ from tianshou.env import DummyVectorEnv, ShmemVectorEnv, SubprocVectorEnv
 from mpsampler.bench.harness.runner import Window
 from mpsampler.bench.harness.task import Policy, Space, Task
 from mpsampler.bench.peers.base import PeerRunner
+from mpsampler.integrations.tianshou import MultiprocessingVectorEnv
 
 __all__ = ["Tianshou"]
 
@@ -38,9 +40,12 @@ class Tianshou(PeerRunner):
         count = task.total_envs
         self._steps = -(-task.steps // count) * count
         self._policy = task.make_policy()
+        env_fns = [task.env] * count
+        is_ours = vector_env == MultiprocessingVectorEnv.__name__
+        ours = partial(MultiprocessingVectorEnv, n_workers=task.workers)
         self._collector: Collector[CollectStats] = Collector(
             _Adapter(self._policy, task.spaces()[1]),
-            _VECTOR_ENVS[vector_env]([task.env] * count),
+            ours(env_fns) if is_ours else _VECTOR_ENVS[vector_env](env_fns),
             VectorReplayBuffer(self._steps, count),
             raise_on_nan_in_buffer=False,
         )

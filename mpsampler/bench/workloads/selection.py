@@ -11,6 +11,7 @@ from mpsampler.bench.workloads.capabilities import capability_workloads
 from mpsampler.bench.workloads.custom import custom_workload
 from mpsampler.bench.workloads.inference import inference_workloads
 from mpsampler.bench.workloads.many_cores import many_core_workloads
+from mpsampler.bench.workloads.other_vector_envs import other_vector_env_workloads
 from mpsampler.bench.workloads.replay import replay_workloads
 from mpsampler.bench.workloads.standard import standard_workloads
 from mpsampler.bench.workloads.vector_env import vector_env_workloads
@@ -23,6 +24,7 @@ WORKLOADS = {
     for group in (
         standard_workloads,
         vector_env_workloads,
+        other_vector_env_workloads,
         caller_workloads,
         inference_workloads,
         many_core_workloads,
