@@ -9,8 +9,9 @@ import pytest
 from tests.failures.helpers import ROOT
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-ON_CARTPOLE = [path for path in EXAMPLES if path.stem != "sac"]
+ON_CARTPOLE = [path for path in EXAMPLES if path.stem not in ("sac", "mappo")]
 STEPS = {"dqn_stream": 14_000, "jax_policy": 40_000, "recurrent_ppo": 20_000, "sac": 4800}
+STEPS |= {"mappo": 20_000}
 
 
 def mean_returns(example):
@@ -24,6 +25,13 @@ def mean_returns(example):
 def test_sac_learns_pendulum():
     returns = mean_returns(ROOT / "examples/sac.py")
     assert returns[0] < -900 and max(returns) > -400  # random actions give -1200
+
+
+@pytest.mark.slow
+def test_mappo_learns_simple_spread():
+    returns = mean_returns(ROOT / "examples/mappo.py")
+    # Each is a mean of 32 episodes. Random actions give about -26.
+    assert sum(returns[:3]) / 3 < -23.5 and sum(returns[-5:]) / 5 > -22.5
 
 
 @pytest.mark.slow

@@ -182,7 +182,7 @@ class MultiprocessingVectorEnv(BaseVectorEnv):
         if idle := self._never_reset.union(self._workers.ended()).intersection(chosen.envs):
             raise error.ResetNeeded(f"The envs {sorted(idle)} have no episode. Reset them first.")
 
-    def seed(self, seed: int | Sequence[int] | None = None) -> list[Any]:  # type: ignore[override]
+    def seed(self, seed: int | Sequence[int] | None = None) -> list[Any]:
         """Reset each env with its seed, seed its action space, and call any ``seed`` method.
 
         Args:

@@ -311,7 +311,8 @@ class SubEnvs(Joint):
     def step(self, actions: Any) -> JointStep:
         count, space = len(self._rewards), self.members.specs[0].action_space
         if isinstance(actions, tuple):
-            actions = concatenate(space, actions, create_empty_array(space, count))
+            empty: Any = create_empty_array(space, count)
+            actions = concatenate(space, actions, empty)
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         self._rewards[:] = REWARD.many(rewards, count)
         self._terminated[:] = as_flags("terminated", terminated, count)

@@ -132,9 +132,10 @@ class Rows:
             seed = self.by_env(seed, "seed") if self.are_agents else self.seeds_of_sub_envs(seed)
         if isinstance(options, list | tuple) and len(options) == n * width:
             options = self.by_env(options, "options")
-        elif isinstance(options, Mapping) and np.shape(options.get("reset_mask")) == (n * width,):
-            mask = np.array(self.by_env(options["reset_mask"], "reset_mask"))
-            options = {**options, "reset_mask": mask}
+        elif isinstance(options, Mapping) and "reset_mask" in options:
+            mask = options["reset_mask"]
+            if np.shape(mask) == (n * width,):
+                options = {**options, "reset_mask": np.array(self.by_env(mask, "reset_mask"))}
         return arguments.resets(n, seed, options)
 
     def seeds_of_sub_envs(self, seeds: Sequence[Any]) -> list[Any]:
