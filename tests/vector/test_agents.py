@@ -1,6 +1,8 @@
 """Vector envs of games and of vector envs, against plain loops over the same envs."""
 
 import functools
+import os
+import signal
 from unittest.mock import Mock
 
 import gymnasium as gym
@@ -12,7 +14,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 import mpsampler as mps
 from mpsampler.vector.infos import InfoReader
 from tests import games
-from tests.doubles import CodedEnv
+from tests.doubles import STEP, TAG, CodedEnv
 from tests.vector.agent_doubles import PlainLoop, Visitors
 from tests.vector.doubles import SPACES, Echo, assert_same
 
@@ -227,3 +229,30 @@ class Fewer(Visitors):
 def test_what_cannot_be_laid_out_is_refused(kind, env_fns, words):
     with pytest.raises(mps.SamplerError, match=words):
         kind(env_fns, n_workers=1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_death_truncates_every_sub_env_of_that_worker(closing, mode):
+    inner = functools.partial(SyncVectorEnv, [lambda: CodedEnv(99, 99)] * 2, autoreset_mode=mode)
+    envs = closing(mps.MultiprocessingVectorEnv([inner] * 2, autoreset_mode=mode, n_workers=2))
+    envs.reset(seed=0)
+    last = envs.step(np.zeros(4, int))[0]
+    os.kill(envs.worker_pids[1], signal.SIGKILL)
+    observations, rewards, terminated, truncated, info = envs.step(np.zeros(4, int))
+    assert truncated.tolist() == info["worker_restarted"].tolist() == [False, False, True, True]
+    assert rewards.tolist() == [2, 2, 0, 0] and not terminated.any()
+    assert_same(np.stack((info["final_obs"] if mode is SAME else observations)[2:]), last[2:])
+    if mode is NEXT:
+        observations = envs.step(np.zeros(4, int))[0]
+    assert not observations[2:, STEP].any() and len({*observations[:, TAG], *last[:, TAG]}) == 6
+
+
+def test_without_autoreset_a_game_waits_for_its_reset(closing):
+    env_fns = [functools.partial(Visitors, churn=0, length=length) for length in (1, 9)]
+    envs = closing(mps.MultiAgentVectorEnv(env_fns, autoreset_mode="Disabled", n_workers=1))
+    envs.reset()
+    ended = envs.step(envs.action_space.sample())[3]["a"]
+    with pytest.raises(AssertionError, match=r"envs \[0\] have ended"):
+        envs.step(envs.action_space.sample())
+    observations, _ = envs.reset(options={"reset_mask": ended})
+    assert observations["a"][:, 0].tolist() == envs.state()[:, 0].tolist() == [0, 1]

@@ -61,3 +61,15 @@ def test_ppo_trains_one_policy_for_all_agents(request):
     request.addfinalizer(envs.close)
     model = PPO("MlpPolicy", envs, n_steps=14, batch_size=42, n_epochs=1, seed=0).learn(84)
     assert [episode["l"] for episode in model.ep_info_buffer] == [7] * 12
+
+
+def test_a_death_ends_each_agents_episode_as_a_time_limit_would(request, tmp_path):
+    envs = MultiprocessingVecEnv([functools.partial(Visitors, churn=0, cue=tmp_path / "cue")])
+    request.addfinalizer(envs.close)
+    envs.reset()
+    last = envs.step(np.zeros(3, int))[0]
+    (tmp_path / "cue").write_text("kill")
+    observations, rewards, dones, infos = envs.step(np.zeros(3, int))
+    assert dones.all() and not rewards.any() and not observations[:, 0].any()
+    assert_same(np.stack([info.pop("terminal_observation") for info in infos]), last)
+    assert infos == [{"worker_restarted": True, "present": True, "TimeLimit.truncated": True}] * 3
