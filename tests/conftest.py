@@ -1,11 +1,11 @@
 import contextlib
-import os
 import sys
 
 import hypothesis
 import pytest
 
 import mpsampler as mps
+from mpsampler.ipc.process import launcher
 from mpsampler.ipc.process.fork_server import ForkServer
 from mpsampler.ipc.process.launcher import Launcher
 from mpsampler.pool.backends.process_worker import serve
@@ -42,8 +42,14 @@ def _scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def _kept_servers():
-    servers = []
-    yield servers
+    servers, is_passed_on = [], launcher._is_passed_on
+    with pytest.MonkeyPatch.context() as patch:  # or each test would have its own environment
+        patch.setattr(
+            launcher,
+            "_is_passed_on",
+            lambda name: name != "PYTEST_CURRENT_TEST" and is_passed_on(name),
+        )
+        yield servers
     for server in servers:
         server.release("tests")
 
@@ -51,7 +57,6 @@ def _kept_servers():
 @pytest.fixture(autouse=True)
 def _share_fork_servers(_kept_servers, _scratch_folder):
     """Keep the clean interpreters that workers fork from, as an open sampler would."""
-    os.environ.pop("PYTEST_CURRENT_TEST", None)  # or each test's would need another environment
     earlier = _kept_servers.copy()
     _kept_servers[:] = [
         ForkServer.shared(Launcher(serve, "exec", 1, modules=modules)._recipe, "tests")
@@ -59,12 +64,6 @@ def _share_fork_servers(_kept_servers, _scratch_folder):
     ]
     for server in set(earlier) - set(_kept_servers):
         server.release("tests")
-
-
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_pyfunc_call():
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
-    return (yield)
 
 
 @pytest.fixture
