@@ -14,7 +14,7 @@ _ENTRY_BYTES = 1 << 10  # added for each call, which also bounds how many a new 
 _ENOUGH_LOOKS = 8
 _MOST_KNOWN = 256
 #: gymnasium's and SB3's names for looking at an env. They may fill caches, which are no settings.
-_READERS = frozenset({"render", "action_masks"})
+_READERS = frozenset({"render", "action_masks", "get_wrapper_attr", "has_wrapper_attr"})
 
 
 class EnvCall(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 from mpsampler.data.fields import DataError
 from mpsampler.envs.fingerprint import Fingerprint, fingerprint
 from mpsampler.envs.logs import keeping_files
-from mpsampler.envs.updates import only_sets_attributes
+from mpsampler.envs.updates import attribute_of, only_sets_attributes
 from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import (
     ITEM,
@@ -131,8 +131,8 @@ class CommandHandler:
         if (after := self._fingerprint(driver)).digest != before.digest:
             return Called(results, True)
         # A call that gives nothing back was made for its effect, which may lie in a hidden part.
-        for_effect = all(result is None for result in results)
-        return Called(results, None if for_effect and not after.is_complete else False)
+        unseen = not after.is_complete and all(result is None for result in results)
+        return Called(results, None if unseen and not _is_value(driver, job.name) else False)
 
     def _fingerprint(self, driver: Driver) -> Fingerprint:
         self.heartbeat.enter(COPYING)
@@ -282,3 +282,11 @@ def limit_torch_threads(threads: int | None) -> int | None:
     if before != threads:
         torch.set_num_threads(threads)
     return before
+
+
+def _is_value(driver: Driver, name: str) -> bool:
+    """Whether the envs have an attribute of this name that is not a method."""
+    try:
+        return not any(callable(attribute_of(env, name)) for env in driver.envs.each_env())
+    except AttributeError:
+        return False

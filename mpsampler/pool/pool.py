@@ -170,7 +170,8 @@ class WorkerPool:
         """Send a ``Call``. If it changes the envs, it is made again in any that replace them."""
         record = self._records[worker]
         record.call = call
-        self.send(worker, Call(call.request, record.has_stepped, record.calls.must_watch(call)))
+        watched = record.calls.must_watch(call)
+        self.send(worker, Call(call.request, record.has_stepped, watched, call.name))
 
     def serve(self, worker: int) -> None:
         """Have a worker take turns in the exchange until its next job."""

@@ -77,11 +77,13 @@ class Call(NamedTuple):
     Attributes:
         after_reset: Whether the envs have been reset, or those that they replace had been.
         watched: Whether to find out if the call changes the envs.
+        name: Of the method or attribute, if the caller gave one.
     """
 
     request: Payload
     after_reset: bool = False
     watched: bool = False
+    name: str = ""
 
 
 class Describe(NamedTuple):

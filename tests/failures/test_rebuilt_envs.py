@@ -123,6 +123,15 @@ def test_a_change_that_cannot_be_seen_is_an_error_once(make):
     assert list(envs.call("level")) == [4, 4]
 
 
+def test_reading_an_attribute_that_is_none_is_no_hidden_change(make):
+    envs, step = make(lambda: Levels(opaque=True))
+    assert list(envs.call("render_mode")) == [None, None]
+    assert list(envs.call("get_wrapper_attr", "render_mode")) == [None, None]
+    kill(envs)
+    step()
+    assert list(envs.call("level")) == [1, 1]
+
+
 def test_changes_past_the_limit_are_let_go_and_are_an_error(make, monkeypatch):
     monkeypatch.setattr(call_log, "_MOST_BYTES", 20_000)
     envs, step = make()

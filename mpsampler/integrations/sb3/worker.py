@@ -1,7 +1,6 @@
 """The worker's side of the envs: they are seeded, reset and monitored as a ``VecEnv``'s are."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -116,7 +115,10 @@ class SB3Worker(FragmentWorker):
                     "gymnasium.Env. Set the number of envs with n_workers and n_envs."
                 )
         first = self._worker_number * len(self.envs)
-        beat = functools.partial(self._driver.context.heartbeat.enter, RUNNING)
+
+        def beat() -> None:  # fingerprints of an env do not look into a function
+            self._driver.context.heartbeat.enter(RUNNING)
+
         indices = range(first, first + len(self.envs))
         self._update_without_reseeding(
             [_Wrap(index, self._from_factory, beat) for index in indices]

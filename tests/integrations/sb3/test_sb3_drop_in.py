@@ -19,6 +19,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch.nn.utils import parametrizations, prune
 
+from mpsampler import WorkerError
 from mpsampler.integrations import sb3 as ours
 from mpsampler.integrations.sb3.monitor import monitor_for_factory
 from mpsampler.integrations.sb3.networks import structure
@@ -149,18 +150,16 @@ def test_env_made_from_an_id_renders():
         assert env.render().shape == (400, 600, 3) and env.metadata["render_fps"] == 50
 
 
-def test_observations_are_broadcast_and_cast_as_by_a_dummy_vec_env():
+@pytest.mark.parametrize(
+    ("change", "cause"), [(lambda seen: seen[None], "shape"), (lambda seen: seen + 0.5, "int32")]
+)
+def test_an_observation_that_a_dummy_vec_env_would_alter_is_an_error(change, cause):
     def make():
         space = gymnasium.spaces.Box(-9, 9, (3,), np.int32)
-        return wrappers.TransformObservation(Walk(), lambda seen: 1.5 * seen[None], space)
+        return wrappers.TransformObservation(Walk(), change, space)
 
-    watcher = Watcher()
-    with build(ours, "A2C", make, n_workers=1, n_steps=1) as model:
-        model.learn(1, watcher)
-    plain = make_vec_env(make, seed=0)
-    plain.reset()
-    expected = plain.step(watcher.column("clipped_actions")[0])[0]
-    np.testing.assert_array_equal(watcher.column("new_obs")[0], expected, strict=True)
+    with build(ours, "A2C", make, n_workers=1) as model, pytest.raises(WorkerError, match=cause):
+        model.learn(1)
 
 
 def test_envs_with_their_own_generators_do_not_share_noise():
@@ -235,7 +234,7 @@ def test_logged_returns_are_a_factory_s_inner_ones_and_an_instance_s_outer_ones(
 
 
 def logged_episodes(env, steps):
-    row = AutoresetEnv(monitor_for_factory(env), 0)
+    row = AutoresetEnv(monitor_for_factory(env), 0, beat=lambda: None)
     row.start_episode(0)
     ends = (row.step(1)[4].get(EPISODE_END) for _ in range(steps))
     episodes = [unpack(end)[0].get("episode") for end in ends if end]
