@@ -23,6 +23,18 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+#: What learns, measures, or runs another library or whole scripts. Single tests have the mark.
+SLOW = (
+    "tests/bench/",
+    "tests/integrations/",
+    "tests/train/algorithms/",
+    "tests/external/test_learning.py",
+    "tests/failures/test_sequences.py",
+    "tests/test_docs.py",
+    "tests/test_examples.py",
+    "tests/test_types.py",
+)
+
 RAY_NODE = {"num_gpus": 0, "object_store_memory": 300 << 20}
 
 LAYOUTS = {
@@ -80,6 +92,9 @@ def pytest_collection_modifyitems(items):
         sampler = getattr(item, "callspec", None) and item.callspec.params.get("sampler_class")
         return "ray_cluster" in item.fixturenames or sampler == "RaySampler"
 
+    for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=uses_ray)
     for item in filter(uses_ray, items):
         item.add_marker(pytest.mark.slow)
