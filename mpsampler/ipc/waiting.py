@@ -73,6 +73,10 @@ class Waiter:
         with ignoring(KeyError, FileNotFoundError):
             self._poller.unregister(fd)
 
+    def close(self) -> None:
+        """Give up epoll's descriptor, which closes as soon as no thread waits on it."""
+        self._poller, self._ticks_per_second = select.poll(), 1000
+
     def spin(self, bell: Doorbell | None, hoped_for: int = 1) -> bool:
         """Yield until ``bell`` is met, if the last wait was short. Returns whether it was met.
 

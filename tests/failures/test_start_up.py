@@ -1,5 +1,6 @@
 """The places that people start a sampler from, and the limits that they run under."""
 
+import gc
 import os
 import shutil
 import socket
@@ -12,7 +13,7 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import mpsampler as mps
-from tests.doubles import CodedEnv, CodedPolicy, check_coded
+from tests.doubles import CodedEnv, CodedPolicy, check_coded, zero_policy
 from tests.failures.helpers import run_python
 
 UNGUARDED = """
@@ -179,3 +180,16 @@ def test_failed_update_is_undone_in_an_agent_that_came_through_a_fork(make_proce
     with pytest.raises(mps.WorkerError, match="undone"):
         sampler.obtain_samples(0, 10, [{"value": 7}, {"typo": 7}])
     assert set(sampler.obtain_exact_episodes(1).agent_infos["value"]) == {1}
+
+
+def test_a_closed_sampler_that_is_kept_holds_no_poller(make_processes):
+    def pollers():
+        links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        return sum("eventpoll" in link for link in links)
+
+    sampler = make_processes(zero_policy, CodedEnv, n_workers=1)
+    sampler.obtain_samples(0, 1)
+    gc.collect()
+    while_open = pollers()
+    sampler.close()
+    assert pollers() == while_open - 1

@@ -171,6 +171,7 @@ class ProcessBackend(Backend):
         for worker in list(self._processes):
             self._end(worker, stuck=False, since=since)
         self._launcher.close()
+        self.waiter.close()
         self._unread.clear()
         self._segments.clear()
 
