@@ -97,5 +97,7 @@ def tune(
     ratios = [row.ratio.median if row.ratio else 1.0 for row in rows]
     best = [first, *others][ratios.index(max(ratios))]
     summary = f"the fastest layouts, with {found.policy_name}"
-    result = Result(f"tune {env_id}", summary, best.workers, best.envs, steps, rows)
+    result = Result(
+        f"tune {env_id}", summary, best.workers, best.envs, steps, rows, turn_seconds=seconds
+    )
     return result, best.constructor(found)

@@ -124,6 +124,7 @@ def test_pattern_selects_each_workload_once():
 def test_tune_prints_a_call_that_works():
     lines = []
     result, call = tune("CartPole-v1", 1, 64, 1, lines.append, seconds=0.01)
+    assert result.turn_seconds == 0.01
     assert len(lines) == len(result.rows) == 2
     env = gymnasium.make("CartPole-v1")
     policy = mps.MLPPolicy(env.observation_space, env.action_space)
