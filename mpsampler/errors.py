@@ -79,10 +79,9 @@ def as_value_error(context: str) -> Iterator[None]:
         raise ValueError(f"{context}: {one_line(error)}") from error
 
 
-def warn_caller(message: str | None) -> None:
-    """Give any message as a warning that points to the code that called mpsampler."""
-    if message is not None:
-        level, frame = 2, sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(message, stacklevel=level)
+def warn_caller(message: str) -> None:
+    """Give a warning that points to the code that called mpsampler."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpsampler."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

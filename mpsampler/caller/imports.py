@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 FRAMEWORKS = frozenset({"gymnasium", "jax", "mpsampler", "numpy", "pettingzoo", "torch"})
-_INSTALLED = tuple(
+INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in (
         sysconfig.get_path("stdlib"),
@@ -84,7 +84,7 @@ def is_users(name: str) -> bool:
     if package in FRAMEWORKS or package in sys.stdlib_module_names:
         return False
     file = str(_attribute(name, "__file__"))
-    return not (file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file)
+    return not (file.startswith(INSTALLED) or f"{os.sep}site-packages{os.sep}" in file)
 
 
 def is_installed_variable(name: str, value: object) -> bool:

@@ -103,12 +103,17 @@ def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
     return given
 
 
+def acts_in_batches(policy: Any) -> bool:
+    return hasattr(policy, "get_actions") or not hasattr(policy, "get_action")
+
+
 def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None:
     """A function from observations to (actions, infos); None if it acts only one at a time.
 
-    ``nested`` says whether the actions themselves may be a tuple.
+    ``nested`` says whether the actions themselves may be a tuple. It searches the policy for
+    layers, so keep the result.
     """
-    if hasattr(policy, "get_action") and not hasattr(policy, "get_actions"):
+    if not acts_in_batches(policy):
         return None
     return modules.with_rows_apart(policy, _batched(policy, nested))
 

@@ -159,7 +159,7 @@ class MultiAgentRunner:
         if policy_id not in self._runners:
             policy, kind = self._map.policies[policy_id], AgentRunner
             if interface.is_stateful(policy):
-                swaps = hasattr(policy, "set_row_states") and interface.batched(policy) is not None
+                swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)
                 kind = SwappedStateRunner if swaps else CopyPerAgentRunner
             self._runners[policy_id] = kind(policy, fields)
         return self._runners[policy_id]

@@ -31,10 +31,11 @@ class Barrier:
 
     def values(self) -> list[Any]:
         """After ``wait`` for calls: each env's result, or else the first exception, raised."""
-        for result in self.results().values():
+        results = self.results().values()
+        for result in results:
             if isinstance(result, WorkerError):
                 raise result
-        return [value for own in self.results().values() for value in own]
+        return [value for own in results for value in own]
 
     def _poll(self, timeout: float | None) -> None:
         for worker, result in self._pool.poll(timeout):

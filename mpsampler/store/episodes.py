@@ -19,6 +19,7 @@ from mpsampler.data.returns import RECORD, episode_returns
 
 __all__ = [
     "ENV_STEP",
+    "INFOS",
     "concatenate",
     "copy_of",
     "cut_to",
@@ -35,7 +36,7 @@ __all__ = [
 #: In a multi-agent episode's ``env_infos``: the step of the env at which the agent acted.
 ENV_STEP = "env_step"
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
-_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states", "final_states")
+INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states", "final_states")
 
 
 def separate(batch: AnyBatch, first: int) -> Iterator[AnyBatch]:
@@ -66,7 +67,7 @@ def _alone(part: EpisodeBatch, index: int) -> EpisodeBatch:
         episode_ids=zeros + index,
         worker_ids=zeros,
         env_ids=zeros,
-        **{name: _tidy(getattr(part, name)) for name in _INFOS},
+        **{name: _tidy(getattr(part, name)) for name in INFOS},
     )
 
 
@@ -169,7 +170,7 @@ def _head(entry: EpisodeBatch, steps: int) -> EpisodeBatch:
         final_states={},
         last_observations=take(entry.observations, [steps]),
         **{name: take(getattr(entry, name), slice(steps)) for name in _STEP_ARRAYS},
-        **{name: _tidy(take(getattr(entry, name), slice(steps))) for name in _INFOS[:2]},
+        **{name: _tidy(take(getattr(entry, name), slice(steps))) for name in INFOS[:2]},
     )
 
 

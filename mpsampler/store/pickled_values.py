@@ -10,13 +10,12 @@ from mpsampler.data.fields import object_array
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.data.nest import Array, leaves, map_nest
 from mpsampler.errors import as_value_error
-from mpsampler.store.episodes import each_part, with_fields
+from mpsampler.store.episodes import INFOS, each_part, with_fields
 from mpsampler.store.tagged_json import Pickled, encode, unpickled
 
 __all__ = ["pack_objects", "unpack_objects"]
 
 _SPACE_VALUES = ("observations", "last_observations", "actions")
-_INFOS = ("env_infos", "agent_infos", "episode_infos_by_episode", "initial_states", "final_states")
 
 
 def pack_objects(episode: AnyBatch, *, in_infos: bool) -> AnyBatch:
@@ -53,11 +52,11 @@ def _map_objects(part: EpisodeBatch, change: Callable[[Any, str], Any]) -> Episo
         return object_array([change(value, field) for value in values.flat]).reshape(values.shape)
 
     def changed(name: str, nest: Any) -> Any:
-        if name in _INFOS:
+        if name in INFOS:
             return {key: column(values, f"{name}/{key}") for key, values in nest.items()}
         return map_nest(lambda values: column(values, name), nest)
 
-    nests = {name: getattr(part, name) for name in (*_SPACE_VALUES, *_INFOS)}
+    nests = {name: getattr(part, name) for name in (*_SPACE_VALUES, *INFOS)}
     if not any(values.dtype.hasobject for values in leaves(nests)):
         return part
     return with_fields(part, **{name: changed(name, nest) for name, nest in nests.items()})

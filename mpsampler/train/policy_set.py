@@ -135,15 +135,16 @@ class PolicySet:
         *,
         explore: bool,
         reports_value: bool = False,
-        prepare: Callable[[Policy], None] = lambda policy: None,
+        device: str = "cpu",
     ) -> Any:
-        """A copy of the policies, for a sampler. ``prepare`` is called with each network's."""
+        """A copy of the policies, for a sampler, which act on ``device``."""
         policies, weights = dict(self.policies), self._exploring_no_more(self.weights())
         for policy_id, network in self.networks.items():
             twin = copy.deepcopy(network)
             twin.explore, twin.reports_value = explore, reports_value
             twin.set_param_values(weights[policy_id])
-            prepare(twin)
+            if device != "cpu":
+                twin.to(device)
             policies[policy_id] = SelfFiltering(twin) if policy_id in self.outsiders else twin
         if self.env.multi_agent:
             return PolicyMap(policies, self._mapping)

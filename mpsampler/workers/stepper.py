@@ -223,10 +223,10 @@ class Stepper:
             self._filter.note(observations, list(firsts))
 
     def _store(self, arrays: list[Array], column: int) -> None:
-        active, has_objects = self.active, not self.layout.shareable
+        active = self.active
         for array in arrays:
             own = array if active is None else array[active]
-            self._columns[column][self._index] = duplicate(own) if has_objects else own
+            self._columns[column][self._index] = duplicate(own) if own.dtype.hasobject else own
             column += 1
 
     def reset_due_envs(self) -> None:

@@ -56,18 +56,20 @@ class _Hooked:
     def __getattr__(self, name: str) -> Any:
         policy = vars(self).get("policy")  # absent while unpickling
         if policy is not None:
-            if name == ("get_action" if interface.batched(policy) is None else "get_actions"):
-                return functools.partial(self._act, name)
+            if name == ("get_actions" if interface.acts_in_batches(policy) else "get_action"):
+                act = interface.batched(policy) or policy.get_action
+                return functools.partial(self._act, name, act)
             if name == "set_param_values" and interface.takes_parameters(policy):
                 return functools.partial(interface.set_parameters, policy)
             if name in (*_FORWARDED, "get_param_values", "state_dict"):
                 return getattr(policy, name)
         raise AttributeError(name)
 
-    def _act(self, method: str, observations: Nest) -> tuple[Any, dict[Any, Any]]:
+    def _act(
+        self, method: str, act: Callable[[Nest], Any], observations: Nest
+    ) -> tuple[Any, dict[Any, Any]]:
         outputs: dict[str, list[Tensor]] = {name: [] for name in self._recorded}
         with self._hooks(outputs):
-            act = interface.batched(self.policy) or self.policy.get_action
             actions, infos = interface.unpack_pair(method, act(observations))
         recorded = {}
         for name, seen in outputs.items():

@@ -55,7 +55,7 @@ class _LateHooks:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle and copy ask before there is a policy
             raise AttributeError(name)
-        if name == ("get_action" if interface.batched(self._policy) is None else "get_actions"):
+        if name == ("get_actions" if interface.acts_in_batches(self._policy) else "get_action"):
             return functools.partial(self._act, name)
         return getattr(self._policy, name)
 

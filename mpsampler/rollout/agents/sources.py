@@ -6,9 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import io
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
@@ -18,6 +16,7 @@ from typing import Any
 import cloudpickle
 from gymnasium.envs.registration import EnvSpec
 
+from mpsampler.caller.imports import INSTALLED
 from mpsampler.envs.modules import digest_of_file, digest_of_module
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.envs.updates import layers_of, sub_envs_of
@@ -129,8 +128,7 @@ def _own_sources(modules: Iterable[str]) -> dict[str, str]:
 
 @functools.cache
 def _installed_folders() -> list[Path]:
-    folders = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-    return [_PACKAGE, *(Path(folder).resolve() for folder in folders)]
+    return [_PACKAGE, *(Path(folder).resolve() for folder in INSTALLED)]
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -20,7 +20,7 @@ from mpsampler.train.envs.statistics import Statistics
 from mpsampler.train.experience.history import History
 from mpsampler.train.experience.inputs import InputReader
 from mpsampler.train.experience.output import OutputWriter, settings_of_run
-from mpsampler.train.policies import NumpyPolicy, Policy, Weights
+from mpsampler.train.policies import NumpyPolicy, Weights
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
 from mpsampler.train.rllib.preprocessors import PreprocessedEnv
 
@@ -255,13 +255,9 @@ class Collector:
             raise ConfigError(f"For {purpose} the trainer needs an env that it can step itself.")
         n_workers = env.layout.get("num_workers", max(workers, 1))
         inference = options.get("inference") or self._inference(options["worker_class"])
-
-        def prepare(policy: Policy) -> None:
-            if inference == "parent" and config["device"] != "cpu":
-                policy.to(config["device"])
-
+        device = config["device"] if inference == "parent" else "cpu"
         arguments = {
-            "agents": policies.agent(explore=bool(settings["explore"]), prepare=prepare),
+            "agents": policies.agent(explore=bool(settings["explore"]), device=device),
             "envs": env.source_with(self.env_statistics, n_workers),
             "inference": inference,
             "n_workers": n_workers,
