@@ -65,6 +65,7 @@ class MultiprocessingVectorEnv(BaseVectorEnv):
         check_finite: bool = False,
         threads_per_worker: int = 1,
         close_timeout: float = CLOSE_SECONDS,
+        concurrent_envs: bool = False,
     ) -> None:
         # The base class would start a worker of its own kind for each env.
         if context is not None:
@@ -78,6 +79,7 @@ class MultiprocessingVectorEnv(BaseVectorEnv):
             start_method="fork" if context == "fork" else "exec",
             reseed_generators=False,
             close_timeout=close_timeout,
+            concurrent_envs=concurrent_envs,
         )
         self._env_fns, self.env_num = env_fns, len(env_fns)
         self.wait_num, self.timeout = optional_limit("wait_num", wait_num) or self.env_num, timeout

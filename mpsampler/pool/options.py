@@ -22,6 +22,7 @@ class Options:
     inference: Literal["workers", "parent"] = "workers"
     reseed_generators: bool = True
     close_timeout: float = CLOSE_SECONDS
+    concurrent_envs: bool = False
 
     def __post_init__(self) -> None:
         self.max_restarts = whole_number("max_restarts", self.max_restarts, 0)
@@ -31,7 +32,7 @@ class Options:
         one_of("quota", self.quota, "fixed", "balanced")
         one_of("start_method", self.start_method, "exec", "fork")
         one_of("inference", self.inference, "workers", "parent")
-        for name in "check_finite", "reseed_generators":
+        for name in "check_finite", "reseed_generators", "concurrent_envs":
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.progress not in (True, False, None):

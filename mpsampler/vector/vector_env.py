@@ -59,6 +59,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         start_method: "exec" starts fresh interpreters. "fork" copies this process, and so can
             pass on objects that cannot be pickled.
         close_timeout: Seconds that each env has to close before its worker is killed.
+        concurrent_envs: Whether a worker's envs wait side by side, on threads or an event loop.
     """
 
     _adapt = staticmethod(joint.as_rows)
@@ -86,6 +87,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         threads_per_worker: int = 1,
         start_method: Literal["exec", "fork"] = "exec",
         close_timeout: float = CLOSE_SECONDS,
+        concurrent_envs: bool = False,
     ) -> None:
         super().__init__()
         if worker is not None:
@@ -93,6 +95,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         if context is not None:
             one_of("context", context, "fork", "spawn", "forkserver")
         if most := optional_limit("max_concurrency", max_concurrency):
+            if concurrent_envs:
+                raise ValueError("max_concurrency cannot hold with concurrent_envs=True.")
             n_workers = min(most, whole_number("n_workers", n_workers or usable_cpus()))
         options = Options(
             max_restarts,
@@ -103,6 +107,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             start_method="fork" if context == "fork" else start_method,
             reseed_generators=False,
             close_timeout=close_timeout,
+            concurrent_envs=concurrent_envs,
         )
         self.env_fns = list(env_fns)
         batch_size = optional_limit("batch_size", batch_size)

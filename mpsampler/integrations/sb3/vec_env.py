@@ -42,6 +42,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         check_finite: Whether NaN or infinity in observations, actions or rewards is an error.
         threads_per_worker: The thread limit for torch and BLAS in each worker.
         close_timeout: Seconds that each env has to close before its worker is killed.
+        concurrent_envs: Whether a worker's envs wait side by side, on threads or an event loop.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         check_finite: bool = False,
         threads_per_worker: int = 1,
         close_timeout: float = CLOSE_SECONDS,
+        concurrent_envs: bool = False,
     ) -> None:
         if start_method is None or start_method == "spawn" or start_method == "forkserver":
             start_method = "exec"
@@ -68,6 +70,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
             start_method=start_method,
             reseed_generators=False,
             close_timeout=close_timeout,
+            concurrent_envs=concurrent_envs,
         )
         adapt = functools.partial(joint.as_rows, AutoresetMode.SAME_STEP)
         self._workers = workers = EnvWorkers(
