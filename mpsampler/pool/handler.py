@@ -66,7 +66,8 @@ class CommandHandler:
             self.heartbeat,
             setup.first_episode_id,
             setup.max_batch_bytes,
-            setup.check_finite,
+            setup.options.check_finite,
+            setup.options.concurrent_envs,
             seeding.seed_globals,
             self._port,
             setup.rebuilt,
@@ -83,7 +84,7 @@ class CommandHandler:
         context, heartbeat = self._context, self.heartbeat
         job, context.version, target, params, settings, updates, tables = command
         self._port.open(link, tables)
-        search.lending.search = self._setup.reseed_generators
+        search.lending.search = self._setup.options.reseed_generators
         context.env_seconds = context.policy_seconds = 0.0
         heartbeat.sequence, heartbeat.cells[ITEM] = sequence, -1
         self._call_changed_envs = False
@@ -153,7 +154,7 @@ class CommandHandler:
         if settings != self._settings:
             self._update_settings(settings)
         if self._driver is None:
-            if setup.reseed_generators:
+            if setup.options.reseed_generators:
                 search.seed_modules_and_ids(context.seed)
             factory = self._load(setup.factory, "while building the worker")
             self._seed_globals(factory)
@@ -233,7 +234,7 @@ class CommandHandler:
         )
         seeding.seed_globals(seeding.derive(seed, "globals", count))
         self._torch_generators = len(seeding.torch_generators())
-        limit_torch_threads(self._setup.threads)
+        limit_torch_threads(self._setup.options.threads_per_worker)
 
     def _notice_torch(self) -> None:
         """Seed torch if user code has imported it, or started CUDA, since the last command."""

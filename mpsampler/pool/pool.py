@@ -292,7 +292,7 @@ class WorkerPool:
         return failures
 
     def _start(self, worker: int) -> protocol.Setup:
-        record, options = self._records[worker], self.options
+        record = self._records[worker]
         record.holdings, record.registry = protocol.NOTHING, None
         self.backend.start(worker)
         self.exchange.leave(worker, forget_tables=True)
@@ -310,10 +310,8 @@ class WorkerPool:
             self.backend.counters_segment,
             self.context,
             self.max_batch_bytes,
-            options.check_finite,
-            options.threads_per_worker,
+            self.options,
             self.exchange.by_letter,
-            options.reseed_generators,
             rebuilt=count > 0,
         )
 

@@ -16,6 +16,7 @@ from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.signals import ignoring
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.exchange import Tables
+from mpsampler.pool.options import Options
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
 LOADING, RUNNING, COPYING = range(3)
@@ -201,10 +202,8 @@ class Setup(NamedTuple):
     counters: Segment | None
     settings: CallerContext | None
     max_batch_bytes: int
-    check_finite: bool
-    threads: int
+    options: Options
     by_letter: bool
-    reseed_generators: bool
     rebuilt: bool
 
 

@@ -59,6 +59,7 @@ class Sampler(Generic[BatchT]):
         reseed_generators: Whether to look for the random generators inside envs and policies,
             and give each copy of one a stream of its own.
         close_timeout: Seconds that each env has to close before its worker is killed.
+        concurrent_envs: Whether a worker's envs wait side by side, on threads or an event loop.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ class Sampler(Generic[BatchT]):
         reset_options: Mapping[str, Any] | None = None,
         reseed_generators: bool = True,
         close_timeout: float = CLOSE_SECONDS,
+        concurrent_envs: bool = False,
     ) -> None:
         factory = arguments.choose_factory(
             worker_factory,
@@ -110,6 +112,7 @@ class Sampler(Generic[BatchT]):
             inference,
             reseed_generators,
             close_timeout,
+            concurrent_envs,
         )
         filters = arguments.initial_filters(observation_filter)
         backend, segments = self._make_backend(options), SegmentPool()
