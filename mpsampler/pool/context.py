@@ -39,12 +39,12 @@ class WorkerContext:
     next_episode_id: int = 0
     max_bytes: int = NEVER
     check_finite: bool = False
+    concurrent_envs: bool = False
     seed_globals: Callable[[int], None] = lambda seed: None
     #: This worker's end of the exchange.
     port: Port | None = None
     #: Whether it takes the place of a worker that has failed.
     rebuilt: bool = False
-    concurrent_envs: bool = False
 
     # These are set for each command.
     version: int = 0
