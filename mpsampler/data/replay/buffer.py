@@ -191,17 +191,13 @@ class ReplayBuffer:
         slots = self._sequence_starts(size, length)[:, None].repeat(length, axis=1)
         for time in range(1, length):
             slots[:, time] = self._following[slots[:, time - 1]]
-
-        def read(places: Array) -> Nest:
-            flat = self._observations.read(places.ravel())
-            return map_nest(lambda array: array.reshape(size, length, *array.shape[1:]), flat)
-
+        observations, next_observations = self._observations.read(slots, self._next_places[slots])
         terminations = self._continuations[slots] == 0
         return Sequences(
-            read(slots),
+            observations,
             take(self._actions, slots),
             self._rewards[slots],
-            read(self._next_places[slots]),
+            next_observations,
             terminations,
             self._ended[slots] & ~terminations,
             self._is_first[slots],
@@ -337,11 +333,12 @@ class ReplayBuffer:
             rewards[rows] += discounts[rows] * self._rewards[following]
             discounts[rows] *= discount * self._continuations[following]
             lasts[rows] = following
+        observations, next_observations = self._observations.read(slots, self._next_places[lasts])
         return Transitions(
-            self._observations.read(slots, has_ends=False),
+            observations,
             map_nest(lambda own: own.take(slots, axis=0), self._actions),
             rewards,
-            self._observations.read(self._next_places[lasts]),
+            next_observations,
             discounts,
             indices,
             weights,

@@ -98,19 +98,26 @@ class Observations:
                 rows = stack.split(values[own], lasts[entry], before)
                 steps[slots[own]], ends[~places[entry]] = rows[:-1], rows[-1]
 
-    def read(self, places: Array, *, has_ends: bool = True) -> Nest:
-        """The observations at a flat array of places."""
+    def read(self, slots: Array, places: Array) -> tuple[Nest, Nest]:
+        """The observations in ``slots``, and those at ``places``, which has the same shape.
+
+        The two are halves of one block. glibc gives two large blocks that are freed together back
+        to the system, and faulting them in again takes three times as long as filling them.
+        """
         arrays = []
-        at_ends = (places < 0).nonzero()[0] if has_ends else ()
+        both = np.concatenate([slots, places], axis=None)
+        at_ends = (both < 0).nonzero()[0]
         for stack, steps, ends in zip(self._stacks, self._steps, self._ends, strict=True):
-            rows = steps.take(places, axis=0, mode="clip")
+            rows = steps.take(both, axis=0, mode="clip")
             if len(at_ends):
-                rows[at_ends] = ends.take(~places[at_ends], axis=0)
-            arrays.append(rows if stack is None else stack.join(rows))
+                rows[at_ends] = ends.take(~both[at_ends], axis=0)
+            values = rows if stack is None else stack.join(rows)
+            arrays.append(values.reshape(2, *slots.shape, *values.shape[1:]))
         if type(self.example) is np.ndarray:
-            return arrays[0]
+            return arrays[0][0], arrays[0][1]
         remaining = iter(arrays)
-        return map_nest(lambda _: next(remaining), self.example)
+        pairs = map_nest(lambda _: next(remaining), self.example)
+        return take(pairs, 0), take(pairs, 1)
 
     def are_equal(self, slots: Array, places: Array) -> Array:
         """Whether the observation in each slot is the same as the end at each place."""
