@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import re
 import select
 import sys
 import time
@@ -10,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
-from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
+from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.progress_counters import ProgressCounters
 from mpsampler.ipc.memory.segments import Segment, SegmentPool
 from mpsampler.ipc.process.launcher import Launcher, Process
@@ -18,18 +17,13 @@ from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.ipc.waiting import Doorbell, Waiter
 from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
+from mpsampler.pool.backends.preloading import needs_torch
 from mpsampler.pool.backends.process_worker import serve
 from mpsampler.pool.exchange import Letter
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import Command, Failure, Job
 
 _GONE = -1, None  # the owner of a descriptor that another thread has closed
-# How a pickle names one of these packages, which all import torch, or a class or function there.
-_TORCH = re.compile(
-    rb"\x8c.(torch|stable_baselines3|mpsampler\.integrations\.sb3)(\.[\w.]+)?\x94"
-    rb"(\x85\x94R|\x8c.[\w.]+\x94\x93)",
-    re.DOTALL,
-)
 
 
 class ProcessBackend(Backend):
@@ -54,13 +48,12 @@ class ProcessBackend(Backend):
 
     def open(self, n_workers: int, payloads: Iterable[Payload]) -> ProgressCounters:
         options = self._options
-        needs_torch = "torch" in sys.modules and any(map(_names_torch, payloads))
         self._launcher = Launcher(
             serve,
             options.start_method,
             options.threads_per_worker,
             options.close_timeout,
-            ["torch"] if needs_torch else [],
+            ["torch"] if needs_torch(payloads) else [],
         )
         self._spare_cpus = usable_cpus() - n_workers
         return super().open(n_workers, payloads)
@@ -174,7 +167,3 @@ class ProcessBackend(Backend):
         self.waiter.close()
         self._unread.clear()
         self._segments.clear()
-
-
-def _names_torch(payload: Payload) -> bool:
-    return type(payload) is not Inherited and _TORCH.search(payload.frames()[0]) is not None
