@@ -14,10 +14,11 @@ from mpsampler.data.fields import object_array, to_numpy
 from mpsampler.data.infos import Infos, concatenate_infos, size_of
 from mpsampler.data.layouts import Padded, Steps, TimeMajor
 from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
+from mpsampler.data.outcomes import Outcomes
 from mpsampler.data.spec import EnvSpec, StepType
 
-#: Version 1 has no ``final_states``.
-FORMAT_VERSION = 2
+#: Version 2 added ``final_states``, and version 3 ``failures``.
+FORMAT_VERSION = 3
 
 _LABELS = ("episode_ids", "start_steps", "worker_ids", "env_ids", "policy_versions")
 _STEP_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
@@ -28,7 +29,7 @@ _ENTRY_INFOS = ("episode_infos_by_episode", "initial_states", "final_states")
 _PER_ENTRY = (*_ENTRY_ARRAYS, *_ENTRY_INFOS)
 
 
-class EpisodeBatch:
+class EpisodeBatch(Outcomes):
     """Entries (episodes, or fragments of episodes) one after another in flat arrays.
 
     The positional arguments are in garage's order, and ``episode_infos`` has a row per entry.
@@ -169,6 +170,13 @@ class EpisodeBatch:
         """The size of the arrays that the batch stores, and of the objects in them."""
         names = (*_PER_STEP, *_PER_ENTRY)
         return size_of([array for name in names for array in leaves(getattr(self, name))])
+
+    @property
+    def episode_indices(self) -> NDArray[np.int64]:
+        """For each entry, which of the episodes of ``obtain_episodes`` it is."""
+        if any(agent is not None for agent in self.agent_ids):
+            raise AttributeError("These entries are agents. Their MultiAgentBatch has the indices.")
+        return super().episode_indices
 
     @cached_property
     def step_types(self) -> NDArray[np.int8]:
@@ -312,13 +320,14 @@ class EpisodeBatch:
         return f"<EpisodeBatch of {len(self.rewards)} steps in {len(self.lengths)} entries>"
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("env_spec", *_PER_STEP, *_PER_ENTRY)
+        names = ("env_spec", "failures", *_PER_STEP, *_PER_ENTRY)
         return {"format_version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version = state.pop("format_version")
         if version > FORMAT_VERSION:
             raise ValueError(f"This batch has format version {version}. Upgrade mpsampler.")
+        self.failures = state.pop("failures", {})
         vars(self).update({"final_states": {}, **state})
 
     def _slices(self) -> list[slice]:
@@ -350,14 +359,18 @@ def in_env_order(batch: EpisodeBatch) -> EpisodeBatch:
         groups.append(first[name])
     order = np.lexsort((np.array(groups), batch.env_ids, batch.worker_ids))
     lengths = batch.lengths[order]
-    rows = np.repeat(entries.first_rows(batch.lengths)[order], lengths) + entries.offsets(lengths)
     opens = np.array(groups)[order] == order
-    result = _select(batch, order[opens], rows)
+    result = _select(batch, order[opens], entries.rows_of(batch.lengths, order))
     result.lengths = np.add.reduceat(lengths, np.flatnonzero(opens))
     closes = order[np.append(opens[1:], True)]
     result.last_observations = take(batch.last_observations, closes)
     result.final_states = take(batch.final_states, closes)
     return result
+
+
+def take_entries(batch: EpisodeBatch, which: Array) -> EpisodeBatch:
+    """A copy of the entries with these numbers, in this order."""
+    return _select(batch, which, entries.rows_of(batch.lengths, which))
 
 
 def latest_steps(batch: EpisodeBatch, count: int) -> EpisodeBatch:

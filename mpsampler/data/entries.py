@@ -21,6 +21,12 @@ def offsets(lengths: Array) -> Array:
     return steps
 
 
+def rows_of(lengths: Array, which: Array) -> Array:
+    """The steps of the entries with these numbers, in this order."""
+    rows: Array = np.repeat(first_rows(lengths)[which], lengths[which]) + offsets(lengths[which])
+    return rows
+
+
 def shift(values: Array, last_values: Array, lengths: Array) -> Array:
     """For each step the next step's value, and ``last_values`` at the entries' ends."""
     result = np.empty(values.shape, np.result_type(values, last_values))
