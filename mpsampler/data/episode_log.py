@@ -11,8 +11,8 @@ import numpy as np
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.metrics import EpisodeTracker
-from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, places_of
-from mpsampler.data.returns import entry_sums, has_ending, prefer_records, records_of
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, entry_sums, places_of
+from mpsampler.data.returns import has_ending, prefer_records, records_of
 
 
 @dataclass

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, in_env_order
+from mpsampler.data.infos import mask_of
 from mpsampler.data.layouts import AgentsByTime, grid_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # added idle_policies
 #: In an entry's episode infos: what its agent earned before there was an action to credit.
 EARLY_REWARD = "reward_before_first_action"
 #: In an entry's episode infos: how many steps its env's episode had taken when its agent joined.
@@ -27,6 +28,7 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         lengths: The env steps that each of those took in this batch.
         idle_rewards: For each of those, a dict with the reward of any agent that left without
             ever acting, and so has no entry.
+        idle_policies: Likewise, the id of the policy that would have played such an agent.
     """
 
     def __init__(
@@ -35,11 +37,13 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         episode_ids: ArrayLike,
         lengths: ArrayLike,
         idle_rewards: Sequence[dict[Any, float]] | None = None,
+        idle_policies: Sequence[dict[Any, Any]] | None = None,
     ) -> None:
         self._batches: dict[Any, EpisodeBatch] = dict(batches)
         self.episode_ids: NDArray[np.int64] = np.asarray(episode_ids, np.int64)
         self.lengths: NDArray[np.int64] = np.asarray(lengths, np.int64)
         self.idle_rewards: list[dict[Any, float]] = list(idle_rewards or [{} for _ in self.lengths])
+        self.idle_policies: list[dict[Any, Any]] = list(idle_policies or [{} for _ in self.lengths])
 
     def __getitem__(self, policy_id: Any) -> EpisodeBatch:
         return self._batches[policy_id]
@@ -71,7 +75,44 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         }
         ids = np.concatenate([batch.episode_ids for batch in batches])
         idle = [rewards for batch in batches for rewards in batch.idle_rewards]
-        return cls(joined, ids, np.concatenate([batch.lengths for batch in batches]), idle)
+        policies = [own for batch in batches for own in batch.idle_policies]
+        lengths = np.concatenate([batch.lengths for batch in batches])
+        return cls(joined, ids, lengths, idle, policies)
+
+    def results(self) -> list[dict[Any, tuple[Any, float]]]:
+        """For each of ``episode_ids``, a dict from its agents to their policy id and return.
+
+        A return is all that the agent earned in this batch, even before its first action or
+        without any. So for fragments, concatenate the batches first: each of an episode's
+        fragments then shows the sum. Episode stores do not keep ``idle_policies``, so in their
+        batches an agent that never acted has the policy id None.
+
+        Raises:
+            ValueError: If different episodes have one id, as those of two samplers may.
+        """
+        ids = self.episode_ids.tolist()
+        results: dict[int, dict[Any, tuple[Any, float]]] = {episode: {} for episode in ids}
+
+        def add(episode: int, agent: Any, policy_id: Any, reward: float) -> None:
+            _, earlier = results[episode].get(agent, (None, 0.0))
+            results[episode][agent] = policy_id, earlier + reward
+
+        starts: Counter[tuple[int, Any, int, int]] = Counter()
+        for policy_id, batch in self.items():
+            episodes, agents = batch.episode_ids.tolist(), batch.agent_ids.tolist()
+            for episode, agent, reward in zip(episodes, agents, entry_sums(batch), strict=True):
+                add(episode, agent, policy_id, float(reward))
+            if (joined := batch.episode_infos_by_episode.get(JOINED_AT)) is not None:
+                starts.update(zip(episodes, agents, joined, batch.start_steps, strict=True))
+        if repeated := [start[0] for start, count in starts.items() if count > 1]:
+            raise ValueError(
+                f"Several episodes have the id {repeated[0]}. Take the results of each sampler's "
+                "batches before you concatenate them."
+            )
+        for episode, idle, policies in zip(ids, self.idle_rewards, self.idle_policies, strict=True):
+            for agent, reward in idle.items():
+                add(episode, agent, policies.get(agent), float(reward))
+        return [dict(results[episode]) for episode in ids]
 
     def time_major(self, agent_ids: Sequence[Any] | None = None) -> AgentsByTime:
         """The steps of a parallel env with shape ``(time, env, agent, ...)``.
@@ -139,12 +180,13 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
         return f"<MultiAgentBatch of {self.env_steps} env steps; agent steps: {steps}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, self.idle_rewards
+        idle = self.idle_rewards, self.idle_policies
+        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, *idle
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] > FORMAT_VERSION:
             raise ValueError(f"This batch has format version {state[0]}. Upgrade mpsampler.")
-        _, self._batches, self.episode_ids, self.lengths, self.idle_rewards = state
+        MultiAgentBatch.__init__(self, *state[1:])
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
@@ -160,6 +202,16 @@ else:
 
 def policy_batches(batch: AnyBatch) -> list[EpisodeBatch]:
     return [batch] if isinstance(batch, EpisodeBatch) else list(batch.values())
+
+
+def entry_sums(batch: EpisodeBatch) -> NDArray[np.float64]:
+    """Each entry's rewards, with any that its agent earned before its first action."""
+    sums, infos = batch.returns(), batch.episode_infos_by_episode
+    if EARLY_REWARD in infos:  # no step holds it, and each of an episode's fragments repeats it
+        mask = mask_of(infos, EARLY_REWARD)
+        counts = (batch.start_steps == 0) & (True if mask is None else mask)
+        sums = sums + np.where(counts, infos[EARLY_REWARD], 0.0)
+    return sums
 
 
 def env_steps_of(batch: AnyBatch) -> int:
@@ -181,18 +233,18 @@ def join_rounds(batches: list[Any]) -> Any:
     joined = type(batches[0]).concatenate(*batches)
     if isinstance(joined, EpisodeBatch):
         return in_env_order(joined)
-    lengths: Counter[tuple[tuple[int, int], int]] = Counter()
-    keys = zip(places_of(joined), joined.episode_ids.tolist(), strict=True)
-    idle: dict[Any, dict[Any, float]] = {}
-    for key, length, rewards in zip(
-        keys, joined.lengths.tolist(), joined.idle_rewards, strict=True
-    ):
-        idle.setdefault(key, {}).update(rewards)
-        lengths[key] += length
-    order = sorted(lengths)
+    rows: dict[tuple[tuple[int, int], int], list[int]] = {}
+    for row, key in enumerate(zip(places_of(joined), joined.episode_ids.tolist(), strict=True)):
+        rows.setdefault(key, []).append(row)
+    groups = [rows[key] for key in sorted(rows)]
+
+    def merged(dicts: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+        return [{k: v for row in group for k, v in dicts[row].items()} for group in groups]
+
     return MultiAgentBatch(
         {policy_id: in_env_order(batch) for policy_id, batch in joined.items()},
-        [episode for _, episode in order],
-        [lengths[key] for key in order],
-        [idle[key] for key in order],
+        [joined.episode_ids[group[0]] for group in groups],
+        [joined.lengths[group].sum() for group in groups],
+        merged(joined.idle_rewards),
+        merged(joined.idle_policies),
     )

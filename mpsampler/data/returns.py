@@ -14,7 +14,7 @@ import numpy as np
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.infos import Infos, mask_of
-from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, entry_sums
 from mpsampler.data.nest import Array
 
 #: The info in which ``RecordEpisodeStatistics`` and SB3's ``Monitor`` describe an episode.
@@ -49,14 +49,6 @@ def _by_episode(batch: MultiAgentBatch, part: EpisodeBatch, values: Array | None
 def has_ending(batch: EpisodeBatch) -> Array:
     ends: Array = (batch.terminations | batch.truncations)[entries.last_rows(batch.lengths)]
     return ends
-
-
-def entry_sums(batch: EpisodeBatch) -> Array:
-    sums, infos = batch.returns(), batch.episode_infos_by_episode
-    if EARLY_REWARD in infos:  # no step holds it, and each of an episode's fragments repeats it
-        counts = (batch.start_steps == 0) & present(infos, EARLY_REWARD)
-        sums = sums + np.where(counts, infos[EARLY_REWARD], 0.0)
-    return sums
 
 
 def records_of(batch: EpisodeBatch) -> Array:

@@ -1,6 +1,5 @@
 """What counts as a policy or as parameters, and calling any policy in the same way."""
 
-import copy
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
@@ -64,8 +63,7 @@ def unwrapped(agent: Any, *, keep_compiled: bool = False) -> Any:
         for policy_id, policy in agent.policies.items()
     }
     if any(inner[policy_id] is not policy for policy_id, policy in agent.policies.items()):
-        agent = copy.copy(agent)
-        agent.policies = inner
+        return agent.with_policies(inner)
     return agent
 
 
@@ -97,8 +95,8 @@ def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
     for policy_id, own in given.items():
         if not is_parameters(own):
             raise TypeError(
-                f"The update for {policy_id!r} must be a dict, tuple or array. To replace a "
-                "policy, send a new PolicyMap."
+                f"The parameters for {policy_id!r} must be a dict, tuple or array. Only a sampler "
+                "whose workers keep the built-in update_agent takes a policy there."
             )
     return given
 

@@ -1,7 +1,8 @@
 """Driving a policy for agents that come, go and take turns, and so have no fixed rows."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.policies import interface
-from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, choose_policy
+from mpsampler.policies.filters import MeanStdFilter
+from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, match
+from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
-from mpsampler.seeding.generators import seed_generators
+from mpsampler.seeding.generators import derive, seed_generators
 
 
 class AgentRunner:
@@ -135,6 +138,59 @@ class CopyPerAgentRunner(AgentRunner):
         super().set_parameters(params)
 
 
+@dataclass(eq=False)
+class Member:
+    """A policy of a worker's map. Episodes hold on to it after it is replaced or removed.
+
+    It then keeps the agent version and the observation filter that it last had.
+    """
+
+    policy_id: Hashable
+    policy: Any
+    version: int = 0
+    filter: MeanStdFilter | None = None
+    _runner: AgentRunner | None = None
+
+    def runner(self, fields: StepFields) -> AgentRunner:
+        if self._runner is None:
+            policy, kind = self.policy, AgentRunner
+            if interface.is_stateful(policy):
+                swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)
+                kind = SwappedStateRunner if swaps else CopyPerAgentRunner
+            self._runner = kind(policy, fields)
+        return self._runner
+
+    def set_parameters(self, params: Any) -> None:
+        if self._runner is None:
+            interface.set_parameters(self.policy, params)
+        else:
+            self._runner.set_parameters(params)
+
+
+class Seats:
+    """Who plays one episode's agents, out of the ``members`` that were there when it began."""
+
+    def __init__(self, runner: "MultiAgentRunner", seed: int) -> None:
+        self._map, self.members = runner.map, runner.members
+        self._rng = np.random.default_rng(derive(seed, "matchmaker"))
+        self.taken: dict[Any, Member] = {}
+
+    def fill(self, agent_ids: Iterable[Any]) -> None:
+        """Find a policy for those of the agents that have none yet."""
+        empty = [agent for agent in dict.fromkeys(agent_ids) if agent not in self.taken]
+        for agent, policy_id in match(self._map, empty, self.members, self._rng).items():
+            self.taken[agent] = self.members[policy_id]
+
+    def move_to(self, runner: "MultiAgentRunner") -> bool:
+        """Go on with a whole new agent's policies of the same ids, if it has them all."""
+        ids = {agent: member.policy_id for agent, member in self.taken.items()}
+        if not runner.members.keys() >= set(ids.values()):
+            return False
+        self._map, self.members = runner.map, runner.members
+        self.taken = {agent: self.members[policy_id] for agent, policy_id in ids.items()}
+        return True
+
+
 class MultiAgentRunner:
     """A worker's agent, as one runner for each policy. The counterpart of ``PolicyRunner``."""
 
@@ -142,32 +198,35 @@ class MultiAgentRunner:
         self._single = not isinstance(agent, PolicyMap)
         if self._single:
             agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
-        self._map: PolicyMap = agent
-        self._runners: dict[Any, AgentRunner] = {}
+        self.map: PolicyMap = agent
+        #: The present policies. Running episodes share this dict, so it is never changed.
+        self.members: dict[Hashable, Member] = {}
 
     @property
     def generators(self) -> list[Any]:
-        return interface.generators_of(self._map)
+        return interface.generators_of(self.map)
 
-    def has_policy(self, policy_id: Any) -> bool:
-        return policy_id in self._map.policies
+    def follow_map(self) -> None:
+        """Notice the policies that have been added, replaced or removed."""
+        members = {}
+        for policy_id, policy in self.map.policies.items():
+            old = self.members.get(policy_id)
+            members[policy_id] = old if old and old.policy is policy else Member(policy_id, policy)
+        if list(members.values()) != list(self.members.values()):
+            self.members = members
 
-    def choose_policy(self, agent_id: Any) -> Any:
-        return choose_policy(self._map, agent_id)
-
-    def runner_of(self, policy_id: Any, fields: StepFields) -> AgentRunner:
-        if policy_id not in self._runners:
-            policy, kind = self._map.policies[policy_id], AgentRunner
-            if interface.is_stateful(policy):
-                swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)
-                kind = SwappedStateRunner if swaps else CopyPerAgentRunner
-            self._runners[policy_id] = kind(policy, fields)
-        return self._runners[policy_id]
+    def keep_in_parent(self, running: Iterable[Seats]) -> None:
+        """If policies act in the parent, have it keep those that only running episodes know."""
+        present = set(self.members.values())
+        older = (seats.members for seats in running if seats.members is not self.members)
+        leaving = {member for members in older for member in members.values()} - present
+        keys = frozenset(own.policy.key for own in leaving if isinstance(own.policy, RemotePolicy))
+        for member in present | leaving:
+            if isinstance(member.policy, RemotePolicy):
+                member.policy.leaving = keys
 
     def set_parameters(self, params: Any) -> None:
+        self.follow_map()
         given = {DEFAULT_POLICY_ID: params} if self._single else params
-        for policy_id, own in interface.parameters_by_policy(self._map, given).items():
-            if policy_id in self._runners:
-                self._runners[policy_id].set_parameters(own)
-            else:
-                interface.set_parameters(self._map.policies[policy_id], own)
+        for policy_id, own in interface.parameters_by_policy(self.map, given).items():
+            self.members[policy_id].set_parameters(own)

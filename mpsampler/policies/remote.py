@@ -1,6 +1,6 @@
 """A stand-in, in a worker, for a policy that acts in the parent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from mpsampler.data.fields import StepFields
@@ -11,18 +11,24 @@ from mpsampler.policies.policy_map import PolicyMap
 
 _OPTIONAL_METHODS = ("reset", "observe", "get_row_states", "set_row_states")
 
+#: A policy's id in its PolicyMap, and its number in the roster.
+PolicyKey = tuple[Hashable, int]
+
 
 class InferenceRequest(NamedTuple):
     """Load ``states``, make the ``calls`` to reset or observe, and act on any ``observations``.
 
-    ``policy_id`` is None outside a PolicyMap.
+    ``policy_id`` is None outside a PolicyMap, and ``added`` is that policy's number in the roster.
+    ``leaving`` have been replaced or removed, but the worker's running episodes may ask for them.
     """
 
-    policy_id: Any
+    policy_id: Hashable
     fields: StepFields
     states: Infos | None
     calls: Sequence[tuple[str, tuple[Any, ...]]]
     observations: list[Array] | None
+    added: int = 0
+    leaving: frozenset[PolicyKey] = frozenset()
 
 
 class InferenceAnswer(NamedTuple):
@@ -39,13 +45,19 @@ class RemotePolicy:
 
     _answer: Callable[[InferenceRequest], InferenceAnswer]
     _fields: StepFields
+    _added = 0  # stored stand-ins may lack it
+    leaving: frozenset[PolicyKey] = frozenset()
 
-    def __init__(self, policy: Any, policy_id: Any = None) -> None:
+    def __init__(self, policy: Any, policy_id: Hashable = None, added: int = 0) -> None:
         self.stateless = not is_stateful(policy)
         self.methods = [name for name in _OPTIONAL_METHODS if hasattr(policy, name)]
-        self._id = policy_id
+        self._id, self._added = policy_id, added
         self._states: Infos | None = None
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
+
+    @property
+    def key(self) -> PolicyKey:
+        return self._id, self._added
 
     def connect(self, answer: Callable[[InferenceRequest], InferenceAnswer]) -> None:
         self._answer = answer
@@ -59,9 +71,10 @@ class RemotePolicy:
 
     def _ask(self, observations: list[Array] | None) -> InferenceAnswer:
         calls, self._calls = self._calls, []
-        return self._answer(
-            InferenceRequest(self._id, self._fields, self._states, calls, observations)
+        request = InferenceRequest(
+            self._id, self._fields, self._states, calls, observations, self._added, self.leaving
         )
+        return self._answer(request)
 
     def _reset(self, do_resets: Array) -> None:
         self._calls.append(("reset", (do_resets,)))
@@ -95,5 +108,4 @@ class RemotePolicy:
 def stand_in_for(agent: Any) -> RemotePolicy | PolicyMap:
     if not isinstance(agent, PolicyMap):
         return RemotePolicy(agent)
-    policies = {key: RemotePolicy(policy, key) for key, policy in agent.policies.items()}
-    return PolicyMap(policies, agent.mapping_fn)
+    return agent.with_policies({key: RemotePolicy(own, key) for key, own in agent.policies.items()})

@@ -14,9 +14,32 @@ from mpsampler.ipc.memory.payload import freeze
 from mpsampler.ipc.signals import ignoring
 from mpsampler.policies import interface
 from mpsampler.policies.modules import fix_lazy_layers
-from mpsampler.policies.policy_map import PolicyMap
+from mpsampler.policies.policy_map import PolicyMap, Roster
+from mpsampler.policies.remote import InferenceRequest, PolicyKey
 from mpsampler.seeding.generators import GlobalRandomState, seed_generators
 from mpsampler.seeding.search import without
+
+
+class PolicyFinder:
+    """Finds the policy that a worker asks for. It keeps those that only running episodes know."""
+
+    def __init__(self) -> None:
+        self._needs: dict[int, tuple[Roster, frozenset[PolicyKey]]] = {}  # by worker
+        self._policies: dict[PolicyKey, Any] = {}
+
+    def find(self, worker: int, agent: PolicyMap, roster: Roster, request: InferenceRequest) -> Any:
+        """``agent`` and ``roster`` are those that the worker's job was sent under."""
+        policy_id, leaving = request.policy_id, request.leaving
+        key, is_present = (policy_id, request.added), roster.get(policy_id) == request.added
+        is_stale = is_present and self._policies.get(key) is not agent.policies[policy_id]
+        if is_stale or self._needs.get(worker) != (roster, leaving):
+            self._needs[worker] = roster, leaving
+            known = self._policies | {own: agent.policies[own[0]] for own in roster.items()}
+            needed = {
+                k for present, left in self._needs.values() for k in (*present.items(), *left)
+            }
+            self._policies = {own: policy for own, policy in known.items() if own in needed}
+        return self._policies[key]
 
 
 def check_policy(agent: Any, n_workers: int) -> None:
@@ -50,9 +73,10 @@ def _check_holds_its_models(agent: Any) -> None:
             for model in find_instances(policy, kinds, in_code=True):
                 if id(model) not in held and next(model.parameters(), None) is not None:
                     raise TypeError(
-                        'With inference="parent", submit and stream act with copies of the policy, '
-                        f"but its code reads a {type(model).__name__} from a global variable, "
-                        "which a copy would share. Keep that model in an attribute of the policy."
+                        'With inference="parent", submit, stream and added policies act with '
+                        f"copies, but the policy's code reads a {type(model).__name__} from a "
+                        "global variable, which a copy would share. Keep that model in an "
+                        "attribute of the policy."
                     )
 
 
@@ -125,6 +149,12 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
     if hasattr(ours, "equal"):  # a tensor
         return bool(ours.device == theirs.device and not ours.is_meta and ours.equal(theirs))
     return isinstance(ours, np.ndarray | int | float | str) and np.array_equal(ours, theirs)
+
+
+def snapshot(policy: Any, seed: int) -> Any:
+    """A policy that is added to a map stays as it is now, as it would in a worker."""
+    _check_holds_its_models(policy)
+    return private_copy(policy, seed)
 
 
 def private_copy(agent: Any, seed: int) -> Any:

@@ -129,6 +129,10 @@ class DictEnv:
             actions = {}  # the env may pass time in which no agent acts
         raise DataError(f'no agent has had an observation for long, but "{ALL}" is not set.')
 
+    def playing(self) -> list[Any]:
+        """Such an env does not say who waits for a first turn, so then any agent may."""
+        return self.possible_agents if self.turn_based else list(self._seen)
+
     def look(self, agent: Any) -> AgentStep:
         """Complete an agent's step, with the latest observation that it was given."""
         reward, info = self._rewards.pop(agent, 0.0), self._infos.pop(agent, {})

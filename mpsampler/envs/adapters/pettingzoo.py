@@ -106,6 +106,10 @@ class ParallelAdapter:
                     self._known.add(agent)
                     yield AgentStep(agent, None, rewards[agent], *flags, {})
 
+    def playing(self) -> Sequence[Any]:
+        """The agents that are in the episode now, including any that wait for their first turn."""
+        return list(self.env.agents)
+
     def look(self, agent: Any) -> AgentStep:
         raise NotImplementedError("No agent of a parallel env waits for its turn.")
 
@@ -162,6 +166,13 @@ class PettingZooEnvs(group.Envs):
                 max_episode_length,
             ),
         )
+
+    def replace_env(self, row: int, env: Any) -> None:
+        """Swap one env between two of its episodes. It has been through ``as_pettingzoo``."""
+        if not is_game(env) or is_turn_based(env) != self.adapters[row].turn_based:
+            kind = "turn-based" if self.adapters[row].turn_based else "parallel"
+            raise DataError(f"the update gave {env}, in place of a {kind} multi-agent env.")
+        self.envs[row], self.adapters[row] = env, _adapter(env)
 
     def each_env(self) -> list[Any]:
         return [adapter.env for adapter in self.adapters]

@@ -1,15 +1,17 @@
 """The stepping loop for PettingZoo envs, where the rows that act change from tick to tick."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from mpsampler.data.batch import EpisodeBatch, in_env_order
 from mpsampler.data.fields import DataError, as_reward, check_finite
 from mpsampler.data.infos import snapshot
 from mpsampler.data.multi_agent import EARLY_REWARD, JOINED_AT, MultiAgentBatch
+from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import CUT, TERMINATED, TRUNCATED
 from mpsampler.envs.adapters.pettingzoo import (
     MASK,
@@ -22,32 +24,14 @@ from mpsampler.envs.adapters.pettingzoo import (
 from mpsampler.envs.group import make_spec, outline
 from mpsampler.envs.recording import Recording, with_captured
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
-from mpsampler.policies.multi_agent_runner import AgentRunner, MultiAgentRunner
+from mpsampler.policies.filters import FilterRun
+from mpsampler.policies.multi_agent_runner import Member, MultiAgentRunner, Seats
 from mpsampler.pool.context import NEVER, WorkerContext
 from mpsampler.pool.protocol import Quota, Reset
 from mpsampler.seeding.generators import derive
+from mpsampler.workers.multi_agent.episode import Episode, Fragment
 from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
 from mpsampler.workers.quota import QuotaTracker
-
-
-class Episode:
-    """The episode that one env is in."""
-
-    def __init__(self, episode_id: int, seed: int) -> None:
-        self.id = episode_id
-        self.seed = seed
-        self.steps = self.steps_before = self.joined = 0
-        self.has_begun = False  # from its first step on, while ``steps`` does not count that yet
-        self.policy_ids: dict[Any, Any] = {}
-        self.trajectories: dict[Any, Trajectory] = {}
-        self.acting: list[Trajectory] = []
-        self.idle_rewards: dict[Any, float] = {}
-
-    def take_fragment(self, row: int) -> tuple[int, int, int, dict[Any, float]]:
-        """Its env, episode, steps and idle rewards since this was last asked."""
-        fragment = row, self.id, self.steps - self.steps_before, self.idle_rewards
-        self.steps_before, self.idle_rewards = self.steps, {}
-        return fragment
 
 
 class MultiAgentStepper:
@@ -68,7 +52,7 @@ class MultiAgentStepper:
         self._next_seed = next_seed
         self._recording = recording
         self._limit = envs.spec.max_episode_length or NEVER
-        self._buffers: dict[Any, TrajectoryBuffer] = {}
+        self._buffers: dict[Member, TrajectoryBuffer] = {}
         self._episodes: dict[int, Episode] = {}
         self._runner = MultiAgentRunner(None)
         self._resumable = False
@@ -86,30 +70,55 @@ class MultiAgentStepper:
                 for trajectory in episode.trajectories.values():
                     self._release(trajectory)
             self._episodes.clear()
-        if runner is not self._runner:  # a new agent remembers nothing, and may lack an old policy
-            for row, episode in list(self._episodes.items()):
-                for trajectory in episode.trajectories.values():
-                    trajectory.has_memory = False
-                if not all(map(runner.has_policy, episode.policy_ids.values())):
-                    del self._episodes[row]
-        in_use = {
-            trajectory.buffer
-            for episode in self._episodes.values()
-            for trajectory in episode.trajectories.values()
-        }
-        self._buffers = {
-            policy_id: buffer for policy_id, buffer in self._buffers.items() if buffer in in_use
-        }
-        self._runner, self._resumable, self.finished = runner, False, False
-        self._fragments: list[tuple[int, int, int, dict[Any, float]]] = []
+        is_new, self._runner = runner is not self._runner, runner
+        runner.follow_map()
+        filters = self._context.filters
+        for policy_id, member in runner.members.items():
+            member.version = self._context.version
+            member.filter = filters and filters.by_policy.get(policy_id, filters.common)
+        if is_new:
+            self._move_episodes()
+        episodes = self._episodes.values()
+        runner.keep_in_parent(episode.seats for episode in episodes)
+        in_use = {own.buffer for episode in episodes for own in episode.trajectories.values()}
+        self._buffers = {member: own for member, own in self._buffers.items() if own in in_use}
+        self._resumable, self.finished = False, False
+        self._fragments: list[Fragment] = []
         self._tick = self._steps = 0
         for buffer in self._buffers.values():
             self._prepare(buffer)
 
+    def _move_episodes(self) -> None:
+        """A whole new agent remembers nothing, and may lack a policy that an episode needs."""
+        for row, episode in list(self._episodes.items()):
+            if not episode.seats.move_to(self._runner):
+                del self._episodes[row]
+                continue
+            for agent, trajectory in episode.trajectories.items():
+                member, spec = episode.seats.taken[agent], trajectory.buffer.raw_spec
+                trajectory.buffer, trajectory.has_memory = self._buffer_of(member, spec), False
+
+    def _buffer_of(self, member: Member, spec: EnvSpec) -> TrajectoryBuffer:
+        if member not in self._buffers:
+            self._buffers[member] = TrajectoryBuffer(member, spec)
+            self._prepare(self._buffers[member])
+        buffer = self._buffers[member]
+        ours, theirs = outline(spec), outline(buffer.raw_spec)
+        if ours != theirs:
+            raise DataError(
+                f"the spaces are {ours}, but other running agents of the policy "
+                f"{member.policy_id!r} have {theirs}. Map it to a policy of its own."
+            )
+        return buffer
+
     def _prepare(self, buffer: TrajectoryBuffer) -> None:
         buffer.clear()
+        member = buffer.member
         space, fields = buffer.raw_spec.observation_space, buffer.raw_fields.observation
-        buffer.filter = self._context.filter_run(buffer.policy_id, space, fields)
+        if self._runner.members.get(member.policy_id) is member:
+            buffer.filter = self._context.filter_run(member.policy_id, space, fields)
+        else:  # it has left, and teaches its id's filter no more
+            buffer.filter = member.filter and FilterRun(member.filter, space, fields)
 
     def reset_due_envs(self) -> None:
         for row in self._quota.rows:
@@ -117,7 +126,8 @@ class MultiAgentStepper:
                 if start := self._quota.next_episode(row):
                     self._seed_episode(row, *start)
                 seed = start[0] if start else self._next_seed()
-                episode = self._episodes[row] = Episode(self._context.new_episode_id(), seed)
+                episode = Episode(self._context.new_episode_id(), seed, Seats(self._runner, seed))
+                self._episodes[row] = episode
                 self.envs.cells[ITEM], self._activity = row, "in reset"
                 self._take(row, self.envs.reset(row), [])
                 self.envs.cells[BEAT] += 1  # so that the first step has its own time-out
@@ -170,7 +180,7 @@ class MultiAgentStepper:
             for trajectory in self._episodes[row].acting:
                 by_policy[trajectory.buffer].append(trajectory)
         for buffer, trajectories in by_policy.items():
-            runner = self._runner_of(buffer)
+            runner = buffer.runner
             for trajectory in trajectories:
                 if not trajectory.positions:
                     if not trajectory.has_memory:
@@ -193,7 +203,8 @@ class MultiAgentStepper:
                     buffer.fields.action.check_finite(chosen)
             except DataError as error:
                 env = None if error.row is None else trajectories[error.row].env
-                raise DataError(f"for the policy {buffer.policy_id!r}, {error}", env) from None
+                policy_id = buffer.member.policy_id
+                raise DataError(f"for the policy {policy_id!r}, {error}", env) from None
             stored, action = buffer.add_actions(chosen), buffer.fields.action
             for index, trajectory in enumerate(trajectories):
                 actions[trajectory.env][trajectory.agent] = action.row(chosen, index)
@@ -271,22 +282,12 @@ class MultiAgentStepper:
 
     def _new_trajectory(self, row: int, step: AgentStep, reward: float) -> Trajectory:
         episode, env, agent = self._episodes[row], self.envs.envs[row], step.agent
-        if agent not in episode.policy_ids:
-            episode.policy_ids[agent] = self._runner.choose_policy(agent)
-        policy_id, own_space = episode.policy_ids[agent], env.observation_space(agent)
+        if agent not in episode.seats.taken:
+            self._seat(row, agent)
+        own_space = env.observation_space(agent)
         space = space_with_mask(own_space, step.info)
         spec = make_spec(space, env.action_space(agent), self.spec.max_episode_length)
-        if policy_id not in self._buffers:
-            filters = self._context.filters
-            self._buffers[policy_id] = TrajectoryBuffer(policy_id, spec, filters and filters.common)
-            self._prepare(self._buffers[policy_id])
-        buffer = self._buffers[policy_id]
-        ours, theirs = outline(spec), outline(buffer.raw_spec)
-        if ours != theirs:
-            raise DataError(
-                f"the spaces are {ours}, but other running agents of the policy {policy_id!r} "
-                f"have {theirs}. Map it to a policy of its own."
-            )
+        buffer = self._buffer_of(episode.seats.taken[agent], spec)
         info = {key: snapshot(value) for key, value in step.info.items()}
         info[JOINED_AT] = episode.steps + episode.has_begun
         if reward:  # there is no action to credit it to
@@ -297,10 +298,20 @@ class MultiAgentStepper:
         episode.trajectories[agent] = trajectory
         return trajectory
 
+    def _seat(self, row: int, agent: Any) -> None:
+        """Choose policies for a new agent and all its fellows, before another env has its turn."""
+        fellows = list(self.envs.adapters[row].playing())
+        # A mapping function need not know the agents that never come.
+        if self._runner.map.matchmaker is not None:
+            fellows = [*getattr(self.envs.envs[row], "possible_agents", ()), *fellows]
+        activity, self._activity = self._activity, "while choosing the policies"
+        self._episodes[row].seats.fill([*fellows, agent])
+        self._activity = activity
+
     def _observe(self, completed: list[tuple[Trajectory, Any, float]]) -> None:
         self._activity = "in the policy"
         for buffer in self._buffers.values():
-            if self._runner.has_policy(buffer.policy_id) and self._runner_of(buffer).observes:
+            if buffer.runner.observes:
                 own = [
                     item for item in completed if item[0].buffer is buffer and item[0].has_memory
                 ]
@@ -308,10 +319,7 @@ class MultiAgentStepper:
                     rows = [[a[i : i + 1] for a in stored] for _, (stored, i, _), _ in own]
                     actions = [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
                     memories, rewards = [item[0].memory for item in own], [item[2] for item in own]
-                    self._runner_of(buffer).observe(memories, actions, rewards)
-
-    def _runner_of(self, buffer: TrajectoryBuffer) -> AgentRunner:
-        return self._runner.runner_of(buffer.policy_id, buffer.fields)
+                    buffer.runner.observe(memories, actions, rewards)
 
     def _end_trajectory(self, episode: Episode, trajectory: Trajectory, ending: int) -> None:
         if (
@@ -325,12 +333,12 @@ class MultiAgentStepper:
 
     def _close_entry(self, trajectory: Trajectory, ending: int) -> None:
         if trajectory.positions:
-            state = self._runner_of(trajectory.buffer).state_of(trajectory.memory)
+            state = trajectory.buffer.runner.state_of(trajectory.memory)
             trajectory.buffer.close_entry(trajectory, ending, state)
 
     def _release(self, trajectory: Trajectory) -> None:
         if trajectory.has_memory:
-            self._runner_of(trajectory.buffer).leave(trajectory.memory)
+            trajectory.buffer.runner.leave(trajectory.memory)
         trajectory.has_memory = False
 
     def collect(self) -> MultiAgentBatch:
@@ -348,21 +356,28 @@ class MultiAgentStepper:
                 if trajectory.waiting is not None:  # an override ended a turn-based rollout early
                     self._take(row, [self.envs.adapters[row].look(trajectory.agent)], [])
                 self._close_entry(trajectory, CUT)
-        batches = {
-            policy_id: buffer.batch(self._context) for policy_id, buffer in self._buffers.items()
-        }
-        for buffer in self._buffers.values():
-            buffer.clear()
-        self._fragments.sort(key=lambda fragment: fragment[:2])
-        nbytes = sum(batch.nbytes for batch in batches.values() if batch is not None)
+        batches = self._take_batches()
+        self._fragments.sort(key=lambda fragment: (fragment.env, fragment.episode_id))
+        nbytes = sum(batch.nbytes for batch in batches.values())
         self._context.check_size(nbytes, fragment=self._quota.fragment or self.envs.turn_based)
         self._resumable, self.finished = self._quota.fragment, True
         return MultiAgentBatch(
-            {policy_id: batch for policy_id, batch in batches.items() if batch is not None},
-            [fragment[1] for fragment in self._fragments],
-            [fragment[2] for fragment in self._fragments],
-            [fragment[3] for fragment in self._fragments],
+            batches,
+            [fragment.episode_id for fragment in self._fragments],
+            [fragment.steps for fragment in self._fragments],
+            [fragment.idle_rewards for fragment in self._fragments],
+            [fragment.idle_policies for fragment in self._fragments],
         )
+
+    def _take_batches(self) -> dict[Hashable, EpisodeBatch]:
+        batches: dict[Hashable, EpisodeBatch] = {}
+        for member, buffer in sorted(self._buffers.items(), key=lambda item: item[0].version):
+            if (batch := buffer.batch(self._context.worker)) is not None:
+                if member.policy_id in batches:  # the one that it has replaced, in earlier episodes
+                    batch = in_env_order(EpisodeBatch.concatenate(batches[member.policy_id], batch))
+                batches[member.policy_id] = batch
+            buffer.clear()
+        return batches
 
     def locate(self, row: int) -> str:
         words = [f"env {row}"] if row >= 0 else []

@@ -14,8 +14,8 @@ from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import ENTRY, WorkerBatch, build_batch
-from mpsampler.policies.filters import FilterRun, MeanStdFilter, filtered_space
-from mpsampler.pool.context import WorkerContext
+from mpsampler.policies.filters import FilterRun, filtered_space
+from mpsampler.policies.multi_agent_runner import Member
 
 
 @dataclass(eq=False)
@@ -52,15 +52,14 @@ class _Entry(NamedTuple):
 class TrajectoryBuffer:
     """Takes steps in the order in which they are acted, and gives them back agent by agent."""
 
-    def __init__(
-        self, policy_id: Any, spec: EnvSpec, observation_filter: MeanStdFilter | None
-    ) -> None:
-        self.policy_id = policy_id
+    def __init__(self, member: Member, spec: EnvSpec) -> None:
+        self.member = member
         self.raw_spec = self.spec = spec
-        if observation_filter is not None:
-            space = filtered_space(observation_filter, spec.observation_space)
+        if member.filter is not None:
+            space = filtered_space(member.filter, spec.observation_space)
             self.spec = EnvSpec(space, spec.action_space, spec.max_episode_length)
         self.raw_fields, self.fields = StepFields(spec), StepFields(self.spec)
+        self.runner = member.runner(self.fields)
         self.filter: FilterRun | None = None
         self.clear()
 
@@ -100,7 +99,7 @@ class TrajectoryBuffer:
         trajectory.steps_before += len(trajectory.positions)
         trajectory.positions = []
 
-    def batch(self, context: WorkerContext) -> EpisodeBatch | None:
+    def batch(self, worker: int) -> EpisodeBatch | None:
         if not self._entries:
             return None
         self._entries.sort(
@@ -108,14 +107,8 @@ class TrajectoryBuffer:
         )
         table, first_infos, first_states, final_states = [], InfoLog(), InfoLog(), InfoLog()
         for index, (trajectory, ending, state) in enumerate(self._entries):
-            where = (
-                context.worker,
-                trajectory.env,
-                0,
-                len(trajectory.positions),
-                trajectory.steps_before,
-            )
-            table.append(ENTRY.pack(*where, trajectory.episode, ending, context.version, index))
+            where = worker, trajectory.env, 0, len(trajectory.positions), trajectory.steps_before
+            table.append(ENTRY.pack(*where, trajectory.episode, ending, self.member.version, index))
             first_infos.add(index, trajectory.first_info)
             first_states.add(index, trajectory.first_state)
             final_states.add(index, state)
