@@ -136,7 +136,9 @@ class ActionCoder:
         if not self.n_scores:
             return None
         has_option = np.logical_or.reduceat(legal, self.options[:, 0], axis=1)
-        return np.asarray(legal | ~has_option.repeat(self.sizes, axis=1))
+        if np.count_nonzero(has_option) < has_option.size:
+            legal |= ~has_option.repeat(self.sizes, axis=1)
+        return legal
 
     def choose(
         self,

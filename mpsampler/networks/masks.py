@@ -8,7 +8,7 @@ have that flat form, which is sb3-contrib's, or the form that the space's own ``
 - Dict and Tuple: a mask for each part. A part that has none, such as a Box, is free.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,8 @@ def read_masks(space: Space[Any], masks: Nest) -> Array:
     Raises:
         ValueError: If the masks do not fit the space.
     """
-    return _read(space, masks, len(next(_arrays(masks), [None])))
+    arrays = _arrays(masks)
+    return _read(space, masks, arrays, len(arrays[0]) if arrays else 1)
 
 
 def read_mask(space: Space[Any], mask: Any) -> Array:
@@ -43,6 +44,8 @@ def read_mask(space: Space[Any], mask: Any) -> Array:
 
 def as_rows(mask: Any) -> Nest:
     """One env's mask as a batch of one."""
+    if isinstance(mask, np.ndarray):
+        return mask[None]
     if isinstance(mask, Mapping):
         return {key: as_rows(part) for key, part in mask.items()}
     if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
@@ -50,12 +53,12 @@ def as_rows(mask: Any) -> Nest:
     return None if mask is None else np.asarray(to_numpy(mask))[None]
 
 
-def _read(space: Any, masks: Nest, n: int) -> Array:
+def _read(space: Any, masks: Nest, arrays: list[Array], n: int) -> Array:
     if masks is None:
         return np.ones((n, sum(choice_sizes(space))), bool)
     if (parts := _parts(space, masks)) is not None:
-        return np.hstack([_read(inner, own, n) for inner, own in parts])
-    flat = np.hstack([array.reshape(n, -1) for array in _arrays(masks)])
+        return np.hstack([_read(inner, own, _arrays(own), n) for inner, own in parts])
+    flat = np.concatenate([array.reshape(n, -1) for array in arrays], axis=1)
     width = sum(choice_sizes(space))
     if isinstance(space, spaces.MultiBinary) and 2 * flat.shape[1] == width:
         return np.stack([flat != 1, flat != 0], axis=2).reshape(n, width)
@@ -81,9 +84,10 @@ def _parts(space: Any, masks: Nest) -> list[tuple[Any, Nest]] | None:
     return None
 
 
-def _arrays(masks: Nest) -> Iterator[Array]:
+def _arrays(masks: Nest) -> list[Array]:
+    if isinstance(masks, np.ndarray):
+        return [masks]
     if isinstance(masks, Mapping | tuple):
-        for part in masks.values() if isinstance(masks, Mapping) else masks:
-            yield from _arrays(part)
-    elif masks is not None:
-        yield np.asarray(to_numpy(masks))
+        parts = masks.values() if isinstance(masks, Mapping) else masks
+        return [array for part in parts for array in _arrays(part)]
+    return [] if masks is None else [np.asarray(to_numpy(masks))]

@@ -46,15 +46,15 @@ def choice_sizes(space: Any) -> list[int]:
 
     A Discrete is one choice, and so is each element of a MultiDiscrete or a MultiBinary.
     """
-    sizes: list[int] = []
-    for _, leaf in leaf_spaces(space):
-        if isinstance(leaf, spaces.Discrete):
-            sizes.append(int(leaf.n))
-        elif isinstance(leaf, spaces.MultiDiscrete):
-            sizes += leaf.nvec.ravel().tolist()
-        elif isinstance(leaf, spaces.MultiBinary):
-            sizes += [2] * spaces.flatdim(leaf)
-    return sizes
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return list(space.nvec.ravel().tolist())
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * spaces.flatdim(space)
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [size for _, leaf in leaf_spaces(space) for size in choice_sizes(leaf)]
+    return []
 
 
 def describe_space(space: Any) -> str:

@@ -1,5 +1,6 @@
 """Keeping the random policy to the actions that an env has marked as legal."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping
@@ -45,29 +46,37 @@ def mask_in(holder: Any, space: Space[Any]) -> Any:
 
 def sample_legal(space: Space[Any], *masks: Any) -> Any:
     """An action that all of ``masks`` allow. A mask that is None allows anything."""
-    flags = [read_mask(space, mask) for mask in masks if mask is not None and choice_sizes(space)]
-    if not flags:  # no convention says what a mask means for a Box
+    sizes = choice_sizes(space)
+    given = [read_mask(space, mask) for mask in masks if mask is not None and sizes]
+    if not given:  # no convention says what a mask means for a Box
         return space.sample()
-    choices = np.split(np.all(flags, axis=0), np.cumsum(choice_sizes(space))[:-1])
-    return _sample(space, iter(choices))
+    flags = functools.reduce(np.logical_and, given)
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return _sample(space, (flags[start:end] for start, end in bounds))
 
 
 def _sample(space: Space[Any], choices: Iterator[Array]) -> Any:
     """``choices`` has the flags of each of the space's choices in turn."""
+    if isinstance(space, spaces.Discrete):
+        return space.start + space.dtype.type(_pick(next(choices), space.np_random))
     if isinstance(space, spaces.Dict):
         return {key: _sample(part, choices) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(_sample(part, choices) for part in space)
     own = list(itertools.islice(choices, len(choice_sizes(space))))
-    if isinstance(space, spaces.Discrete):
-        return space.sample(own[0].astype(np.int8))
     if isinstance(space, spaces.MultiBinary):
         off, on = np.transpose(own)
         return space.sample(np.where(off & on, 2, on).astype(np.int8).reshape(space.shape))
     if isinstance(space, spaces.MultiDiscrete):
-        picks = [space.np_random.choice(np.flatnonzero(p)) if p.any() else 0 for p in own]
+        picks = [_pick(flags, space.np_random) for flags in own]
         return (np.reshape(picks, space.shape) + space.start).astype(space.dtype)
     return space.sample()
+
+
+def _pick(flags: Array, rng: np.random.Generator) -> int:
+    """What gymnasium's ``sample`` draws, without its checks of the mask, which are slow."""
+    options = flags.nonzero()[0]
+    return int(options[rng.integers(len(options))]) if len(options) else 0
 
 
 def with_legal_actions(env: Any) -> Any:
