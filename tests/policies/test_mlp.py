@@ -1,11 +1,14 @@
 """The numpy policy against torch's distributions."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from mpsampler import MLPPolicy
+from mpsampler.networks.actions import ActionCoder
 
 
 def test_categorical_frequencies_and_log_probabilities():
@@ -37,3 +40,19 @@ def test_nan_is_an_error(action_space):
     policy = MLPPolicy(spaces.Box(-1, 1, (2,)), action_space)
     with pytest.raises(ValueError, match="NaN"):
         policy.get_actions(np.float32([[0, 0], [0.5, np.nan]]))
+
+
+@pytest.mark.parametrize("action_space", [spaces.Discrete(5, start=2), spaces.Box(-1, 1, (2, 3))])
+def test_it_draws_what_the_networks_coder_draws(action_space):
+    policy = MLPPolicy(spaces.Discrete(4), action_space, hidden_sizes=())
+    rng = np.random.default_rng(1)
+    shapes = {name: values.shape for name, values in policy.get_param_values().items()}
+    params = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    policy.set_param_values(params)
+    coder, outputs = ActionCoder(action_space, scaled=False), params["w0"] + params["b0"]
+    log_std = params.get("log_std", 0.0)
+    choices = coder.choose(outputs, None, copy.deepcopy(policy._rng), np.exp(log_std))
+    actions, infos = policy.get_actions(np.arange(4))
+    np.testing.assert_array_equal(actions, coder.assemble(choices))
+    expected = coder.log_probs(outputs, None, choices, log_std)
+    np.testing.assert_allclose(infos["log_prob"], expected, atol=1e-4)
