@@ -95,10 +95,11 @@ class OfflineData:
         """Endless passes over the steps. Random parts fill a buffer, which is then shuffled."""
         while True:
             count = 0
-            for steps, is_last in _buffers(map(encode, self.batches(rng)), buffer_bytes):
+            parts = map(encode, self.batches(rng))
+            for steps, is_last in _buffers(parts, len(self._parts), buffer_bytes):
                 count += 1
                 yield from _shuffled(steps, size, rng)
-                while is_last and count == 1:  # it all fits in the buffer
+                while is_last and count == 1:  # the buffer holds it all
                     yield from _shuffled(steps, size, rng)
                 del steps
             if not count:
@@ -204,16 +205,16 @@ def _keys_of(spec: EnvSpec, observations: Any) -> Any:
     )
 
 
-def _buffers(parts: Iterator[Arrays], nbytes: int) -> Iterator[tuple[Arrays, bool]]:
-    """Parts joined until they have ``nbytes``, and whether those are known to be the last."""
+def _buffers(parts: Iterator[Arrays], most: int, nbytes: int) -> Iterator[tuple[Arrays, bool]]:
+    """Up to ``most`` parts, joined until they have ``nbytes``, and whether none can follow."""
     buffer: list[Arrays] = []
     held = 0
-    for part in parts:
+    for count, part in enumerate(parts, 1):
         buffer.append(part)
         held += sum(array.nbytes for array in part.values())
         if held >= nbytes:
             held = 0
-            yield _emptied(buffer), False
+            yield _emptied(buffer), count == most
     if buffer:
         yield _emptied(buffer), True
 

@@ -195,6 +195,19 @@ def test_it_takes_the_liberties_of_published_datasets(clone, tmp_path, monkeypat
     assert choices(trainer, {"place": [-0.3, 0]}, {"place": [0.3, 0]}) == [3, 4]
 
 
+@pytest.mark.parametrize(("files", "reads"), [(1, 1), (2, 6)])
+def test_data_that_one_buffer_holds_is_read_once(files, reads):
+    data, seen = OfflineData(stored("a", *[signs(POINTS)] * files)), []
+
+    def encode(batch):
+        seen.append(batch)
+        return {"x": batch.observations}
+
+    minibatches = data.minibatches(encode, len(POINTS), 1, np.random.default_rng(0))
+    assert [len(next(minibatches)["x"]) for _ in range(6)] == [len(POINTS)] * 6
+    assert len(seen) == reads
+
+
 def test_a_stop_that_could_never_come_is_refused():
     config = json.dumps({"input": stored("a", signs(POINTS))})
     assert (
