@@ -39,7 +39,7 @@ from tests.train.doubles import Counter, flat_weights
         (
             "DQN",
             {"train_batch_size": 16, "target_network_update_freq": 500, "hiddens": [8]},
-            {"minibatch_size": 16, "target_update_interval": 125, "hiddens": [8]},
+            {"minibatch_size": 16, "target_update_interval": 126, "hiddens": [8]},
         ),
         (
             "DQN",
@@ -55,7 +55,7 @@ from tests.train.doubles import Counter, flat_weights
             "DQN",
             {"sample_batch_size": 10, "num_workers": 2, "target_network_update_freq": 500},
             {"rollout_fragment_length": 10, "num_workers": 2, "updates_per_step": 0.05}
-            | {"target_update_interval": 25},
+            | {"target_update_interval": 26},
         ),
         (
             "DQN",
@@ -86,6 +86,27 @@ from tests.train.doubles import Counter, flat_weights
             {},
         ),
         ("A3C", {"train_batch_size": 4000}, {}),
+        (
+            "PPO",
+            {"train_batch_size": 1000, "rollout_fragment_length": 200, "num_workers": 8},
+            {"rollout_fragment_length": 25, "num_workers": 8},  # 1600 steps, with 8 envs in each
+        ),
+        (
+            "DQN",
+            {"train_batch_size": 32, "rollout_fragment_length": 50, "num_workers": 2},
+            {"minibatch_size": 32, "rollout_fragment_length": 50, "num_workers": 2}
+            | {"updates_per_step": 0.01},
+        ),
+        (
+            "DQN",
+            {"sample_batch_size": 1, "n_step": 5},
+            {"rollout_fragment_length": 1, "n_step": 5, "updates_per_step": 0.2},
+        ),
+        (
+            "SAC",
+            {"model": {"fcnet_hiddens": [8]}, "target_network_update_freq": 1},
+            {"target_update_interval": 2},
+        ),
         ("PPO", {"callbacks": {"on_sample_end": None}, "model": {"free_log_std": True}}, {}),
         (
             "DQN",
@@ -96,7 +117,8 @@ from tests.train.doubles import Counter, flat_weights
 )
 def test_keys_have_rllibs_meaning(run, theirs, ours):
     kind = train.get_trainer_class(run)
-    configs = [kind(config={**own, "seed": 0}, env="CartPole-v1").config for own in (theirs, ours)]
+    env = "Pendulum-v1" if run == "SAC" else "CartPole-v1"
+    configs = [kind(config={**own, "seed": 0}, env=env).config for own in (theirs, ours)]
     assert configs[0] == configs[1]
 
 
@@ -123,7 +145,8 @@ def test_train_batch_size_is_the_steps_in_an_iteration(size):
         ),
         ("PPO", {"framework": "tf"}, "'tf', which is not offered"),
         ("PPO", {"exploration_config": {"type": "Curiosity"}}, "not offered"),
-        ("PPO", {"target_network_update_freq": 5}, "no meaning for this trainer"),
+        ("PPO", {"target_network_update_freq": 5}, "not offered for this trainer"),
+        ("ES", {"train_batch_size": 5}, "not offered for this trainer"),
         ("PPO", {"train_batch_size": "many"}, "'train_batch_size' must be a whole number"),
         ("PPO", {"num_sgd_iter": 0}, "It was given as 'num_sgd_iter'"),
         ("PPO", {"model": {"custom_model": lambda _, action_space, num_outputs: 0}}, "ModelV2"),

@@ -54,18 +54,29 @@ def _train_batch_size(found: Config, config: Config, chosen: Config) -> Iterator
     elif config.get("rollout_fragment_length") is not None:
         workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
         envs = checked("num_envs_per_worker", config["num_envs_per_worker"], whole(1))
+        if "rollout_fragment_length" in chosen:  # RLlib collects whole rounds until it has enough
+            steps = _round(config, chosen)
+            size = math.ceil(size / steps) * steps
         if "num_envs_per_worker" not in chosen and size % workers == 0:
             envs = math.gcd(envs, size // workers)  # so that the batch has exactly that size
             yield theirs, "num_envs_per_worker", envs
         yield theirs, "rollout_fragment_length", math.ceil(size / (workers * envs))
 
 
-def one_update_a_round(config: Config, chosen: Config) -> float:
-    """RLlib's DQN updates once for each ``sample_batch_size`` of every env: one in a worker."""
-    steps = checked("sample_batch_size", config["rollout_fragment_length"], whole(1))
+def _round(config: Config, chosen: Config, least_fragment: int = 1) -> int:
+    """The steps in a fragment from every env. RLlib has one env in a worker, unless told more."""
+    name = chosen["rollout_fragment_length"]
+    steps: int = checked(name, config["rollout_fragment_length"], whole(1))
     envs = config["num_envs_per_worker"] if "num_envs_per_worker" in chosen else 1
-    workers = max(checked("num_workers", config["num_workers"], whole(0)), 1)
-    return float(1 / (steps * workers * checked("num_envs_per_worker", envs, whole(1))))
+    n_envs: int = checked("num_envs_per_worker", envs, whole(1))
+    workers: int = checked("num_workers", config["num_workers"], whole(0))
+    return max(steps, least_fragment) * max(workers, 1) * n_envs
+
+
+def one_update_a_round(config: Config, chosen: Config) -> float:
+    """RLlib's pace of learning from replay. Its fragments have at least ``n_step`` steps."""
+    n_step = checked("n_step", config["n_step"], whole(1)) if "n_step" in chosen else 1
+    return 1 / _round(config, chosen, n_step)
 
 
 def _training_intensity(found: Config, config: Config, _: Config) -> Iterator[Setting]:
@@ -79,12 +90,12 @@ def _training_intensity(found: Config, config: Config, _: Config) -> Iterator[Se
 
 
 def _target_updates(found: Config, config: Config, _: Config) -> Iterator[Setting]:
-    """RLlib counts env steps between copies to the target network, and we count updates."""
+    """RLlib changes the target at the first update after more than that many env steps."""
     if "target_update_interval" in config and "updates_per_step" in config:
         theirs = "target_network_update_freq"
         steps = checked(theirs, found[theirs], whole(0))
         rate = checked("updates_per_step", config["updates_per_step"], POSITIVE)
-        yield theirs, "target_update_interval", max(round(steps * rate), 1)
+        yield theirs, "target_update_interval", math.floor(round(steps * rate, 6)) + 1
 
 
 def _apex_target_updates(found: Config, config: Config, _: Config) -> Iterator[Setting]:
@@ -92,7 +103,7 @@ def _apex_target_updates(found: Config, config: Config, _: Config) -> Iterator[S
     theirs = "target_network_update_freq"
     steps = checked(theirs, found[theirs], whole(0))
     size = checked("minibatch_size", config["minibatch_size"], whole(1))
-    yield theirs, "target_update_interval", max(round(steps / size), 1)
+    yield theirs, "target_update_interval", steps // size + 1
 
 
 def _epsilon_schedule(found: Config, config: Config, _: Config) -> Iterator[Setting]:

@@ -72,6 +72,7 @@ _SWITCHES = {"prioritized_replay_": ("prioritized_replay", True), "kl_target": (
 #: By algorithm: keys that RLlib does not read for it, though they would change something here.
 _UNREAD: dict[str | None, tuple[str, ...]] = {
     "A3C": ("train_batch_size",),
+    "SAC": ("model.fcnet_hiddens", "model.fcnet_activation"),
     "APEX": (
         *("exploration_final_eps", "exploration_fraction", "schedule_max_timesteps"),
         *(f"exploration_config.{key}" for key in ("initial_epsilon", "final_epsilon")),
@@ -189,7 +190,8 @@ def translate(
             value = flat.pop(key)
             for own in _RENAMED[key].split():
                 put(key, own, value)
-    paced = spelling.get("rollout_fragment_length") == "sample_batch_size"
+    fragment = spelling.get("rollout_fragment_length")
+    paced = fragment == "sample_batch_size" or (fragment and "train_batch_size" in flat)
     if paced and ours.get("overlap_sampling") is not None and "updates_per_step" not in spelling:
         flat["updates_per_step"] = one_update_a_round(ours | flat, spelling)
     for keys, derive in derivations(algorithm):
@@ -197,8 +199,8 @@ def translate(
             settings = list(derive(found, ours | flat, spelling))
             if not settings:
                 raise ConfigError(
-                    f"The config key {prefix + next(iter(found))!r} is RLlib's, and has no "
-                    "meaning for this trainer."
+                    f"The config key {prefix + next(iter(found))!r} is RLlib's, and is not "
+                    "offered for this trainer."
                 )
             for theirs, key, value in settings:
                 if theirs == "train_batch_size" and key == "rollout_fragment_length":
