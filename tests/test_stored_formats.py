@@ -67,8 +67,10 @@ def test_batch(version):
     assert len(mps.EpisodeBatch.concatenate(batch, batch).to_list()) == 2 * len(batch.lengths)
 
 
-def test_multi_agent_batch_v1():
-    batch = load("multi_agent_batch")
+@pytest.mark.parametrize("version", [1, 2])
+def test_multi_agent_batch(version):
+    batch = load("multi_agent_batch", version)
+    assert batch.failures == {} and batch.results()[1]["bee", 0][0] == "bee"
     assert set(batch) == {"ant", "bee"} and len(batch.lengths) == 2
     assert batch["ant"].agent_ids[0] == ("ant", 0)
     assert max(own.env_infos["t"].max() for own in batch.values()) == batch.lengths.max()

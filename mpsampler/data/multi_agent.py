@@ -11,15 +11,16 @@ from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, in_env_order
 from mpsampler.data.infos import mask_of
 from mpsampler.data.layouts import AgentsByTime, grid_of
+from mpsampler.data.outcomes import Outcomes
 
-FORMAT_VERSION = 2  # added idle_policies
+FORMAT_VERSION = 2  # added idle_policies and failures
 #: In an entry's episode infos: what its agent earned before there was an action to credit.
 EARLY_REWARD = "reward_before_first_action"
 #: In an entry's episode infos: how many steps its env's episode had taken when its agent joined.
 JOINED_AT = "joined_at_step"
 
 
-class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
+class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
     """For each policy that acted, an ``EpisodeBatch`` with one entry per agent and episode.
 
     Attributes:
@@ -181,12 +182,13 @@ class MultiAgentBatch(Mapping[Any, EpisodeBatch]):
 
     def __getstate__(self) -> tuple[Any, ...]:
         idle = self.idle_rewards, self.idle_policies
-        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, *idle
+        return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, *idle, self.failures
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] > FORMAT_VERSION:
             raise ValueError(f"This batch has format version {state[0]}. Upgrade mpsampler.")
-        MultiAgentBatch.__init__(self, *state[1:])
+        MultiAgentBatch.__init__(self, *state[1:6])
+        self.failures = state[6] if state[0] > 1 else {}
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
