@@ -55,17 +55,13 @@ class InfoReader:
         """As gymnasium gives them: an array for each key, with a mask under ``_key``."""
         ids, n = self._layouts[slot][chosen.rows], len(chosen.envs)
         distinct = dict.fromkeys(ids.tolist())
-        if not (any(distinct) or self._leftovers):
-            return {}
+        if len(distinct) == 1 and not self._leftovers:
+            (layout_id,) = distinct
+            return self._unpackers[layout_id].batched(chosen.rows, n, slot) if layout_id else {}
         pieces: dict[Any, list[_Piece]] = {}
-        for layout_id in distinct:
-            if not layout_id:
-                continue
-            rows: Any = range(n)
-            index = chosen.rows
-            if len(distinct) > 1:
-                rows = (ids == layout_id).nonzero()[0]
-                index = rows + index.start if isinstance(index, slice) else index[rows]
+        for layout_id in filter(None, distinct):
+            rows, index = (ids == layout_id).nonzero()[0], chosen.rows
+            index = rows + index.start if isinstance(index, slice) else index[rows]
             for item, values in self._unpackers[layout_id].columns[slot]:
                 pieces.setdefault(item.key, []).append(_Piece(rows, values[index], item.kind))
         if self._leftovers:
@@ -92,19 +88,11 @@ def _add_dicts(pieces: dict[Any, list[_Piece]], infos: Mapping[int, Info]) -> No
 
 def _joined(pieces: dict[Any, list[_Piece]], n: int) -> Info:
     result: Info = {}
-    everywhere = np.frombuffer(b"\1" * n, bool)
     for key, own in pieces.items():
-        rows, values, _ = own[0]
-        is_numeric = _are_numbers_of_one_form(own)
-        if is_numeric and len(rows) == n:
-            result[key], mask = values.copy(), everywhere.copy()
-        else:
-            result[key], mask = (
-                _assigned(own, n) if is_numeric else _spread(own, n),
-                np.zeros(n, bool),
-            )
-            for piece in own:
-                mask[piece.rows] = True
+        result[key] = _assigned(own, n) if _are_numbers_of_one_form(own) else _spread(own, n)
+        mask = np.zeros(n, bool)
+        for piece in own:
+            mask[piece.rows] = True
         if (name := mask_key(key)) not in pieces:  # an env's own key of that name is worth more
             result[name] = mask
     return result

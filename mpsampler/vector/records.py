@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.data.fields import DataError
-from mpsampler.data.infos import TYPE_CODES
+from mpsampler.data.fields import DataError, object_array
+from mpsampler.data.infos import TYPE_CODES, mask_key
 from mpsampler.data.nest import Array
 
 RECORD_BYTES = 8256  # not a power of two, or all envs' records would compete for one cache set
@@ -154,6 +154,8 @@ class Unpacker:
 
     def __init__(self, layout: RecordLayout, records: Array) -> None:
         self._keys = [item.key for item in layout]
+        # An env's own key of that name is worth more than a mask.
+        self._mask_keys = {k: mask_key(k) for k in self._keys if mask_key(k) not in self._keys}
         self._unpack_from = _format(layout).unpack_from
         self._memory, self._slots = records.reshape(-1).data, records.shape[1]
         self._kinds = [
@@ -169,6 +171,17 @@ class Unpacker:
             ]
             for slot in range(self._slots)
         ]
+
+    def batched(self, rows: slice | Array, n: int, slot: int) -> dict[str, Array]:
+        """In gymnasium's form, the infos of ``n`` envs that all have this layout."""
+        infos, everywhere = {}, np.frombuffer(b"\1" * n, bool)
+        for item, values in self.columns[slot]:
+            own = values[rows]
+            # gymnasium keeps numpy's booleans as objects.
+            infos[item.key] = object_array(list(own)) if item.kind is np.bool_ else own.copy()
+            if name := self._mask_keys.get(item.key):
+                infos[name] = everywhere.copy()
+        return infos
 
     def dict_of(self, env: int, slot: int) -> dict[Any, Any]:
         """With each value in the type that the env gave it."""
