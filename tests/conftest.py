@@ -8,6 +8,7 @@ import mpsampler as mps
 from mpsampler.ipc.process import launcher
 from mpsampler.ipc.process.fork_server import ForkServer
 from mpsampler.ipc.process.launcher import Launcher
+from mpsampler.ipc.system import host
 from mpsampler.pool.backends.process_worker import serve
 from tests.ray_guard import require_loopback_only
 
@@ -69,6 +70,8 @@ def _kept_servers():
 @pytest.fixture(autouse=True)
 def _share_fork_servers(_kept_servers, _scratch_folder):
     """Keep the clean interpreters that workers fork from, as an open sampler would."""
+    if not host.FORKS:
+        return
     earlier = _kept_servers.copy()
     _kept_servers[:] = [
         ForkServer.shared(Launcher(serve, "exec", 1, modules=modules)._recipe, "tests")

@@ -5,7 +5,6 @@ import enum
 import functools
 import operator
 import pickle
-import platform
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 from mpsampler.caller import imports
 from mpsampler.ipc import pickling
 from mpsampler.ipc.signals import ignoring
+from mpsampler.ipc.system import host, processes
 
 #: By module. They stay pickled until the worker imports it, which loading them would do.
 Settings = dict[str, dict[str, bytes]]
@@ -82,13 +82,13 @@ def _flushing_mode() -> tuple[str, bytes] | None:
     if sys.float_info.min / 2:
         return None
     mode = ctypes.create_string_buffer(128)  # more than any system's fenv_t
-    ctypes.CDLL(None).fegetenv(mode)
-    return sys.platform + platform.machine(), mode.raw
+    processes.c_library().fegetenv(mode)
+    return host.NAME, mode.raw
 
 
 def _set_flushing_mode(mode: tuple[str, bytes] | None) -> None:
-    if mode is not None and mode[0] == sys.platform + platform.machine():
-        ctypes.CDLL(None).fesetenv(mode[1])
+    if mode is not None and mode[0] == host.NAME:
+        processes.c_library().fesetenv(mode[1])
 
 
 def _decimal(decimal: Any) -> dict[str, _Setting]:

@@ -15,6 +15,7 @@ from mpsampler.external.acting import ActingPolicy, Memory
 from mpsampler.external.episodes import Episode, OpenEpisodes
 from mpsampler.external.protocol import Message, RequestError
 from mpsampler.external.step_queue import LOGGED, Step, StepQueue, build_batch
+from mpsampler.ipc.waiting import interruptibly
 from mpsampler.train.experience.inputs import InputReader, IOContext, filtered, fitted
 
 
@@ -61,7 +62,11 @@ class ExternalReader(InputReader):
             self._wanted = num_steps
             self._queue.allow(num_steps)
             self._announce_room()
-            self._arrived.wait_for(lambda: self._queue.n_steps >= num_steps or self._finished)
+            interruptibly(
+                lambda seconds: self._arrived.wait_for(
+                    lambda: self._queue.n_steps >= num_steps or self._finished, seconds
+                )
+            )
             if self._failure is not None:
                 raise self._failure
             if self._stopped or not self._queue.n_steps:

@@ -8,6 +8,8 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from mpsampler.ipc.system import files
+
 VARIABLE = "MPSAMPLER_TOKEN"
 
 
@@ -50,7 +52,7 @@ def make_users_token() -> str:
             f"Cannot keep the server's token in {file}: {error.strerror}. Pass token=, or set "
             f"{VARIABLE}, here and for each client."
         ) from None
-    if os.name == "posix" and (status.st_mode & 0o077 or status.st_uid != os.geteuid()):
+    if files.is_exposed(status):
         raise ValueError(f"Other users may know the token in {file}. Delete it to get a new one.")
     return _checked(text.strip(), str(file))
 

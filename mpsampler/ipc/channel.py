@@ -2,7 +2,6 @@
 
 import array
 import errno
-import os
 import socket
 import struct
 import weakref
@@ -10,16 +9,17 @@ from collections.abc import Iterable
 
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.ipc.system import memory, sockets
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
 _HEADER_SIZE = _HEADER.size
 _NUDGE = _HEADER.pack(0, 0, 0, 0)
-_MOST_DESCRIPTORS = 128
+_NEW_FIELDS = 3  # a segment that is attached has its id, its size and its handle
 # The socket's buffer takes a message of this size in one system call, so Ctrl-C cannot split it.
 _ATOMIC = 96 << 10
-# A program that restored SIGPIPE's default action must not die of writing to a dead worker.
-NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_BROKEN = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EAGAIN)
+_NO_SIGNAL = sockets.NO_SIGNAL
+_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ECONNABORTED, errno.ENOTCONN)
+_BROKEN = (*_GONE, errno.EAGAIN, errno.ETIMEDOUT)
 
 
 class ChannelClosedError(Exception):
@@ -36,14 +36,15 @@ class Channel:
 
     def __init__(self, sock: socket.socket) -> None:
         # The kernel keeps the socket's timeout, because Python would poll before every call.
-        timeout = struct.pack("ll", int(sock.gettimeout() or 0), 0)
+        timeout = sockets.timeout_option(int(sock.gettimeout() or 0))
         sock.setblocking(True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _ATOMIC)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2 * _ATOMIC)
         self._socket = sock
-        self._room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
         self._buffer = memoryview(bytearray(_ATOMIC))
+        self._receive = sockets.receiver(sock, self._buffer)
         self._offered: dict[int, weakref.ref[Segment]] = {}
         self._delivered: set[int] = set()
         self._deaths: list[weakref.ref[Segment]] = []
@@ -70,7 +71,7 @@ class Channel:
                 message = self._send_with_changes(tag, body, new)
             else:
                 message = _HEADER.pack(tag, len(body), 0, 0) + body
-                self._socket.sendall(message, NO_SIGNAL)
+                self._socket.sendall(message, _NO_SIGNAL)
         except OSError as error:
             _raise_if_broken(error)
             raise
@@ -82,13 +83,12 @@ class Channel:
         dropped = [key for key, reference in self._offered.items() if reference() is None]
         for key, segment in new.items():
             self._offered[key] = weakref.ref(segment, self._deaths.append)
-        body = array.array("q", [*new, *dropped]).tobytes() + body
+        sizes = [segment.size for segment in new.values()]
+        handles = [segment.handle for segment in new.values()]
+        changes = [*new, *sizes, *sockets.give(self._socket, handles), *dropped]
+        body = array.array("q", changes).tobytes() + body
         message = _HEADER.pack(tag, len(body), len(new), len(dropped)) + body
-        fds = array.array("i", [segment.fd for segment in new.values()])
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] if new else []
-        sent = self._socket.sendmsg([message], rights, NO_SIGNAL)
-        if sent < len(message):
-            self._socket.sendall(memoryview(message)[sent:], NO_SIGNAL)
+        sockets.send(self._socket, message, handles)
         self._delivered.update(new)
         self._delivered.difference_update(dropped)
         for key in dropped:
@@ -116,7 +116,8 @@ class Channel:
             while data:
                 data = self._read(data, _HEADER_SIZE, fds)
                 tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
-                start, stop = _HEADER_SIZE + 8 * (n_new + n_dropped), _HEADER_SIZE + size
+                start = _HEADER_SIZE + 8 * (_NEW_FIELDS * n_new + n_dropped)
+                stop = _HEADER_SIZE + size
                 data = self._read(data, stop, fds)
                 if n_new or n_dropped:
                     self._change(array.array("q", data[_HEADER_SIZE:start]), n_new, fds)
@@ -124,7 +125,7 @@ class Channel:
                 data = data[stop:]
         finally:
             for fd in fds:
-                os.close(fd)
+                memory.close(fd)
         self.torn = False
         return messages
 
@@ -141,7 +142,7 @@ class Channel:
 
     def _read_some(self, fds: list[int]) -> bytes:
         try:
-            count, rights, _, _ = self._socket.recvmsg_into([self._buffer], self._room)
+            count, rights, _, _ = self._receive()
         except OSError as error:
             _raise_if_broken(error)
             raise
@@ -151,16 +152,18 @@ class Channel:
             raise ChannelClosedError
         return self._buffer[:count].tobytes()
 
-    def _change(self, ids: "array.array[int]", n_new: int, fds: list[int]) -> None:
+    def _change(self, changes: "array.array[int]", n_new: int, fds: list[int]) -> None:
+        ids, sizes, handles = (changes[i * n_new : (i + 1) * n_new] for i in range(_NEW_FIELDS))
+        fds.extend(filter(None, handles))  # the others have come with the message
         if len(fds) < n_new:
             raise OSError("Too many open files to receive shared memory. See ulimit -n.")
-        for key in ids[n_new:]:
+        for key in changes[_NEW_FIELDS * n_new :]:
             # A message that arrived just before this one may still refer to it.
             self._leaving.append(self._attached.pop(key, None))
-        for key in ids[:n_new]:
+        for key, size in zip(ids, sizes, strict=True):
             if key not in self._attached:
-                self._attached[key] = Segment(fds[0], key)
-            os.close(fds.pop(0))
+                self._attached[key] = Segment(key, size, fds[0])
+            memory.close(fds.pop(0))
 
     def close(self) -> None:
         self._socket.close()
@@ -172,7 +175,7 @@ def nudge(channels: Iterable[Channel]) -> None:
     """Send each an empty message with the tag 0, only to wake the other end if it is there."""
     for channel in channels:
         try:
-            channel._socket.send(_NUDGE, NO_SIGNAL)
+            channel._socket.send(_NUDGE, _NO_SIGNAL)
         except OSError as error:
             if error.errno not in _BROKEN or raised_by_signal_handler(error):
                 raise

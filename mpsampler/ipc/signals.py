@@ -5,11 +5,17 @@ import inspect
 import itertools
 import os
 import signal
+import sys
 import threading
 import traceback
 from typing import Any, Self
 
 __all__ = ["StopSignals", "ignoring", "raised_by_signal_handler"]
+
+if sys.platform == "win32":
+    _HANG_UP = signal.SIGBREAK  # from Ctrl-Break, or a console that is closed
+else:
+    _HANG_UP = signal.SIGHUP
 
 
 def raised_by_signal_handler(error: BaseException) -> bool:
@@ -55,8 +61,8 @@ class StopSignals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-                numbers.append(signal.SIGHUP)
+            if signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # as it is under nohup
+                numbers.append(_HANG_UP)
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -70,7 +76,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_IGN)
 
     def _handle(self, number: int, _: object) -> None:
-        if number == signal.SIGHUP and number in self.received:
+        if number == _HANG_UP and number in self.received:
             return  # both the shell and the terminal may send one
         self.received.append(number)
         if self._defer is None or len(self.received) > 1:

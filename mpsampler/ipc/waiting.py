@@ -1,18 +1,23 @@
 """Waiting for descriptors or for shared memory, without going to sleep when the wait is short."""
 
+import concurrent.futures
+import functools
+import math
 import os
-import platform
-import select
 import threading
+import time
 from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from mpsampler.ipc.signals import ignoring
+from mpsampler.ipc.system import host, sockets
+from mpsampler.ipc.system.host import ORDERED as ORDERED
+from mpsampler.ipc.system.poller import READABLE
 
-#: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
-#: barrier, so elsewhere nothing in shared memory may be read before a message has announced it.
-ORDERED = platform.machine().lower() in ("x86_64", "amd64")
+T = TypeVar("T")
+
+yield_cpu = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
 _SPIN_SECONDS = 0.002
 _SPINS_PER_MOVE = 32
@@ -54,19 +59,16 @@ class Waiter:
             kernel would leave two on one CPU for as long as a third spins on the other.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_many: bool = True) -> None:
         self.may_spin = False
         self.home: int | None = None
-        # epoll's cost does not grow with the number of descriptors. It counts in seconds.
-        has_epoll = hasattr(select, "epoll")
-        self._poller = select.epoll() if has_epoll else select.poll()
-        self._ticks_per_second = 1 if has_epoll else 1000
+        self._poller, self._ticks_per_second = sockets.poller(for_many=for_many)
         self._was_short = False
         self._blocks_until = 0.0
         self._spins = 0
 
     def watch(self, fd: int) -> None:
-        self._poller.register(fd, select.POLLIN)
+        self._poller.register(fd, READABLE)
 
     def forget(self, fd: int) -> None:
         """It can be repeated after an interrupt."""
@@ -75,7 +77,7 @@ class Waiter:
 
     def close(self) -> None:
         """Give up epoll's descriptor, which closes as soon as no thread waits on it."""
-        self._poller, self._ticks_per_second = select.poll(), 1000
+        self._poller, self._ticks_per_second = sockets.poller()
 
     def spin(self, bell: Doorbell | None, hoped_for: int = 1) -> bool:
         """Yield until ``bell`` is met, if the last wait was short. Returns whether it was met.
@@ -96,7 +98,7 @@ class Waiter:
             if now > deadline:
                 self._was_short = False
                 break
-            os.sched_yield()
+            yield_cpu()
             before, now = now, perf_counter()
             if now - before > _SPIN_SECONDS:
                 start = max(self._blocks_until, now - _BURST_SECONDS / _MOST_LOST_SHARE)
@@ -135,6 +137,37 @@ class Waiter:
             return self._poller.poll(0 if bell.is_met() else ticks)
         finally:
             bell.cells[bell.cell] = 0
+
+
+def interruptibly(wait: Callable[[float | None], object], timeout: float | None = None) -> None:
+    """Wait for another thread, so that Ctrl-C gets through on every system.
+
+    Args:
+        wait: Blocks for at most so many seconds, and says whether what it waits for has come.
+    """
+    if host.LONGEST_WAIT is None:
+        wait(timeout)
+        return
+    deadline = perf_counter() + (math.inf if timeout is None else timeout)
+    while (left := deadline - perf_counter()) > 0 and not wait(min(left, host.LONGEST_WAIT)):
+        pass
+
+
+class Future(concurrent.futures.Future[T]):
+    """A future whose waits Ctrl-C can end on every system."""
+
+    def result(self, timeout: float | None = None) -> T:
+        interruptibly(self._wait, timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        interruptibly(self._wait, timeout)
+        return super().exception(0)
+
+    def _wait(self, seconds: float | None) -> bool:
+        with ignoring(TimeoutError):
+            super().exception(seconds)
+        return self.done()
 
 
 def _move_to(cpu: int) -> None:

@@ -1,13 +1,13 @@
 """Writing files so that a reader sees all of one or none of it, and locking them."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import shutil
-import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+from mpsampler.ipc.system import files
 
 __all__ = [
     "UNFINISHED",
@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 #: Ends the name of a file or folder that is still being written.
 UNFINISHED = ".unfinished"
+
+copy_permissions = files.copy_permissions
 
 
 @contextlib.contextmanager
@@ -49,10 +51,10 @@ def replacing(
         yield draft
         if sync:
             for written in (*draft.rglob("*"), draft):
-                _sync(written)
+                files.sync(written)
         if model:
             copy_permissions(model, draft)
-        draft.replace(path)
+        files.replace(draft, path)
     except BaseException as error:
         _remove(draft)
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):
@@ -60,21 +62,7 @@ def replacing(
         raise
     if sync:
         with contextlib.suppress(OSError):  # some file systems cannot sync a folder
-            _sync(path.parent)
-
-
-def copy_permissions(source: Path, target: Path) -> None:
-    """Open ``target`` to those who may use ``source``, and to nobody else."""
-    old, new = source.stat(), target.stat()
-    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
-        if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-            with contextlib.suppress(PermissionError):
-                os.chown(target, owner, group)
-    with contextlib.suppress(PermissionError):  # some file systems have no permissions
-        shutil.copystat(source, target)  # unlike chmod, this takes an access control list along
-        os.utime(target)
-        if target.stat().st_gid != old.st_gid:
-            target.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG)
+            files.sync(path.parent)
 
 
 def draft_of(path: Path) -> Path:
@@ -108,25 +96,10 @@ def locked(path: Path, busy: str) -> Iterator[None]:
     Raises:
         ValueError: With the message ``busy``, if another writer has the lock.
     """
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(busy) from None
-        except OSError:
-            pass  # some network file systems have no locks
+    with files.lock(path) as is_ours:
+        if not is_ours:
+            raise ValueError(busy)
         yield
-    finally:
-        os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _remove(draft: Path) -> None:

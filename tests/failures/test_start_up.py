@@ -13,6 +13,7 @@ import torch
 from jupyter_client.manager import start_new_kernel
 
 import mpsampler as mps
+from mpsampler.ipc.system import host
 from tests.doubles import CodedEnv, CodedPolicy, check_coded, zero_policy
 from tests.failures.helpers import run_python
 
@@ -111,10 +112,10 @@ def test_default_socket_timeout_does_not_end_an_idle_worker(make_processes):
     assert sampler.restarts == 0
 
 
-def test_unsupported_platform_gets_a_plain_message(monkeypatch):
-    monkeypatch.delattr(os, "fork")
-    with pytest.raises(mps.SamplerError, match=r"does not support this platform.*LocalSampler"):
-        mps.MultiprocessingSampler(CodedPolicy(), CodedEnv)
+def test_fork_is_refused_where_it_is_not_safe(monkeypatch):
+    monkeypatch.setattr(host, "FORKS", False)
+    with pytest.raises(mps.SamplerError, match=r"only on Linux.*LocalSampler"):
+        mps.MultiprocessingSampler(CodedPolicy(), CodedEnv, start_method="fork")
 
 
 @pytest.mark.parametrize("memfd", [True, False])

@@ -61,8 +61,8 @@ def test_worker_ends_when_the_parents_end_closes(workers):
     tell(process, lambda: time.sleep(600))
     workers.started.remove(process)
     process.release()
-    os.waitpid(process.keeper_pid, 0)
-    assert not alive([worker])
+    wait_until(lambda: not alive([worker]))
+    process.reap()
 
 
 @pytest.mark.parametrize("state", ["takes SIGTERM", "suspended", "interrupted"])
@@ -79,6 +79,6 @@ def test_order_to_stop_is_obeyed(workers, state):
 def test_suspended_keeper_does_not_hold_up_the_parent(workers):
     process = workers.start(close_timeout=0.1)
     worker = psutil.Process(ask(process, os.getpid))
-    os.kill(process.keeper_pid, signal.SIGSTOP)
+    os.kill(worker.ppid(), signal.SIGSTOP)
     assert stop(process) == "lost its keeper process" and process.cut_short
     wait_until(lambda: not alive([worker]))

@@ -25,10 +25,10 @@ def memfd(request, monkeypatch):
 
 def test_mappings_and_the_file_hold_the_same_bytes(memfd):
     segment = Segment.create(5000)
-    other = segment.without_descriptor()
+    other = Segment(0, segment.size, segment.handle)
     segment.memory[4996:] = b"last"
-    assert other.size == 5000 and other.memory[4996:] == os.pread(segment.fd, 9, 4996) == b"last"
-    assert os.fstat(segment.fd).st_nlink == 0
+    assert other.memory[4996:] == os.pread(segment.handle, 9, 4996) == b"last"
+    assert os.fstat(segment.handle).st_nlink == 0
 
 
 def test_only_the_maker_holds_a_descriptor_and_nothing_outlives_the_last_view(memfd):
@@ -37,8 +37,8 @@ def test_only_the_maker_holds_a_descriptor_and_nothing_outlives_the_last_view(me
             return any(line.split()[4] == str(inode) for line in maps)
 
     segment = Segment.create(4096)
-    fd, inode, before = segment.fd, os.fstat(segment.fd).st_ino, psutil.Process().num_fds()
-    view = memoryview(segment.without_descriptor().memory)
+    fd, inode, before = segment.handle, os.fstat(segment.handle).st_ino, psutil.Process().num_fds()
+    view = memoryview(Segment(0, segment.size, segment.handle).memory)
     assert psutil.Process().num_fds() <= before
     del segment
     with pytest.raises(OSError, match="Bad file descriptor"):

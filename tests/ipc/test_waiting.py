@@ -27,7 +27,7 @@ def rig(closing, monkeypatch):
         return rig.yields
 
     monkeypatch.setattr(waiting, "perf_counter", lambda: rig.now)
-    monkeypatch.setattr(os, "sched_yield", yield_cpu)
+    monkeypatch.setattr(waiting, "yield_cpu", yield_cpu)
     rig.ours, rig.theirs = map(closing, socket.socketpair())
     rig.waiter.watch(rig.ours.fileno())
     rig.waiter.may_spin, rig.yields_after_a_short_wait = True, yields_after_a_short_wait

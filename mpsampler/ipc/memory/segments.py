@@ -1,63 +1,53 @@
 """Blocks of shared memory, and a pool that reuses them once nobody can see them."""
 
-import ctypes
-import errno
 import functools
-import mmap
 import os
-import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
+from mpsampler.ipc.system import host, memory
 
 _SMALLEST = 64 << 10
 _STALE_AFTER = 32  # leases; a segment that has been free for this long is given up
 
-_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
-
 # The callbacks of these references are C functions. Python code that ran when a segment died
 # would swallow whatever a signal handler raised in it.
 _segments: "dict[int, weakref.ref[Segment]]" = {}  # by id
-_closers: "dict[int, weakref.ref[Segment]]" = {}  # by descriptor
+_closers: "dict[int, weakref.ref[Segment]]" = {}  # by handle
 _pools: "weakref.WeakSet[SegmentPool]" = weakref.WeakSet()
 
 
 class Segment:
-    """Shared memory with no name, so that it ends with the last process that maps it.
+    """Shared memory that ends with the last process that maps it.
 
     It pickles as its id, and so reaches only processes that a ``Channel`` has attached it to.
     The mapping is never closed by hand: it lives as long as any array that views it.
     """
 
-    def __init__(self, fd: int, segment_id: int) -> None:
-        self.id = segment_id
-        self.memory = _map(fd)
-        self.size = len(self.memory)
-        self.fd = -1  # only the process that made it can pass it on
+    def __init__(self, segment_id: int, size: int, handle: int) -> None:
+        self.id, self.size = segment_id, size
+        self.memory = memory.view(segment_id, size, handle)
+        self.handle = -1  # only the process that made it can pass it on
         _segments[segment_id] = weakref.ref(self, functools.partial(_segments.pop, segment_id))
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        fd = _reserve(size)
+        segment_id = int.from_bytes(os.urandom(7))  # ids from several processes meet in one table
+        handle = memory.create(segment_id, size)
         try:
-            segment = cls(fd, _new_id())
+            segment = cls(segment_id, size, handle)
         except BaseException:
-            os.close(fd)
+            memory.close(handle)
             raise
-        segment.fd = fd
-        _closers[fd] = weakref.ref(segment, functools.partial(next, map(os.close, [fd])))
+        segment.handle = handle
+        close = functools.partial(next, map(memory.close, [handle]))
+        _closers[handle] = weakref.ref(segment, close)
         return segment
-
-    def without_descriptor(self) -> "Segment":
-        """The same memory, for a holder that will not pass it on."""
-        return Segment(self.fd, _new_id())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return attached, (self.id,)
@@ -68,71 +58,6 @@ def attached(segment_id: int) -> Segment:
     if segment is None:
         raise KeyError(segment_id)
     return segment
-
-
-def _new_id() -> int:
-    """Random, because ids from several processes meet in one table."""
-    return int.from_bytes(os.urandom(7))
-
-
-def _map(fd: int) -> mmap.mmap:
-    """Map a whole file without holding a descriptor, of which a process has few.
-
-    ``mmap.mmap(fd)`` keeps a duplicate, so the file is laid over an anonymous mapping instead.
-    """
-    size = os.fstat(fd).st_size
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-    arguments = ctypes.c_void_p(address), ctypes.c_size_t(size), access, flags, fd, ctypes.c_long(0)
-    if _system_mmap()(*arguments) != address:
-        code = ctypes.get_errno()
-        raise OSError(code, f"Cannot map {size:,} bytes of shared memory: {os.strerror(code)}")
-    return memory
-
-
-@functools.cache
-def _system_mmap() -> Callable[..., int]:
-    function = ctypes.CDLL(None, use_errno=True).mmap
-    function.restype = ctypes.c_void_p
-    return function
-
-
-def _reserve(size: int) -> int:
-    """The descriptor of a new file of ``size`` bytes that no path leads to."""
-    if hasattr(os, "memfd_create"):
-        try:
-            fd = os.memfd_create("mpsampler")
-        except OSError as error:
-            # An old kernel, or a sandbox.
-            if error.errno not in (errno.ENOSYS, errno.EPERM) or raised_by_signal_handler(error):
-                raise
-        else:
-            return _grow(fd, size)
-    with ignoring(OSError):  # missing, or as small as Docker's
-        return _grow(_unlinked("/dev/shm"), size)
-    return _grow(_unlinked(None), size)
-
-
-def _unlinked(folder: str | None) -> int:
-    with tempfile.TemporaryFile(dir=folder) as file:
-        return os.dup(file.fileno())
-
-
-def _grow(fd: int, size: int) -> int:
-    try:
-        if hasattr(os, "posix_fallocate"):
-            # Without the pages reserved, a full tmpfs would kill the writer with SIGBUS.
-            os.posix_fallocate(fd, 0, size)
-        else:
-            os.ftruncate(fd, size)
-    except BaseException as error:
-        os.close(fd)
-        if not isinstance(error, OSError) or raised_by_signal_handler(error):
-            raise
-        message = f"Cannot reserve {size:,} bytes of shared memory: {error.strerror}"
-        raise OSError(error.errno, message) from None
-    return fd
 
 
 class Lease:
@@ -213,5 +138,4 @@ def _before_fork() -> None:
             pool._forget(key)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+host.register_at_fork(before=_before_fork)

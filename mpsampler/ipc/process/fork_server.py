@@ -4,27 +4,24 @@ It runs none of the user's code. Its parent sends it orders and never waits for 
 socket, so neither an interrupt nor a second thread can put the two out of step.
 """
 
-import array
 import contextlib
 import gc
 import importlib
 import itertools
 import json
 import os
-import pkgutil
 import select
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpsampler.ipc.channel import NO_SIGNAL
-from mpsampler.ipc.process import keeper
+from mpsampler.ipc.process import forking, keeper
 from mpsampler.ipc.signals import ignoring
+from mpsampler.ipc.system import host, sockets
 
 _SIZE_BYTES = 4
 _REAP_SECONDS = 10.0
@@ -60,8 +57,7 @@ class ForkServer:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._users: set[object] = set()
-        self._socket, far_end = socket.socketpair()
-        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout says
+        self._socket, far_end = sockets.pair()
         with far_end:
             arguments = json.dumps(recipe.path), str(far_end.fileno()), str(os.getpid())
             self._popen = subprocess.Popen(
@@ -99,10 +95,10 @@ class ForkServer:
                 self._popen.wait()
                 self._socket.close()
 
-    def fork(self, ticket: int, settings: dict[str, Any], fds: Sequence[int]) -> None:
+    def fork(self, ticket: int, settings: keeper.Settings, fds: Sequence[int]) -> None:
         """Start a keeper and its worker. If that fails, the far ends of ``fds`` are closed."""
         with ignoring(ConnectionError):
-            self._order({"ticket": ticket, **settings}, fds)
+            self._order({"ticket": ticket, "settings": settings}, fds)
 
     def reap(self, ticket: int) -> None:
         """Kill what is left of a keeper's process group, and wait until it is gone."""
@@ -117,8 +113,7 @@ class ForkServer:
 
     def _order(self, order: dict[str, Any], fds: Sequence[int]) -> None:
         body = json.dumps(order).encode()
-        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
-        self._socket.sendmsg([len(body).to_bytes(_SIZE_BYTES) + body], [rights], NO_SIGNAL)
+        sockets.send(self._socket, len(body).to_bytes(_SIZE_BYTES) + body, fds)
 
 
 def release(user: object) -> None:
@@ -127,6 +122,20 @@ def release(user: object) -> None:
         for server in list(_servers.values()):
             if user in server._users or not server._users:
                 server.release(user)
+
+
+def inheritance() -> tuple[object, ...]:
+    """What a child takes from this process unasked: its output, its rights and its limits."""
+    import resource  # Windows has none, and imports this module
+
+    found: list[object] = [os.geteuid(), os.getegid(), os.getpriority(os.PRIO_PROCESS, 0)]
+    found += [
+        resource.getrlimit(n) for name, n in vars(resource).items() if name.startswith("RLIMIT_")
+    ]
+    for fd in 1, 2:
+        with ignoring(OSError):  # it may be closed
+            found.append((fd, (status := os.fstat(fd)).st_dev, status.st_ino))
+    return tuple(found)
 
 
 def new_ticket() -> int:
@@ -144,14 +153,9 @@ def main(fd: str, parent: str, *modules: str) -> None:
     server = os.getpid()
     with socket.socket(fileno=int(fd)) as orders:
         orders.setblocking(True)
-        settings, (lifeline, queues, stacks) = _serve(orders, int(parent))
-    os.umask(settings["umask"])
-    with contextlib.suppress(OSError):  # it may have been removed
-        os.chdir(settings["folder"])
-    importlib.invalidate_caches()
-    sys.path[:], sys.argv[:] = settings["path"], settings["argv"]
-    keeper.split(lifeline, queues, stacks, server, settings["close_timeout"], settings["cpus"])
-    keeper.run(pkgutil.resolve_name(settings["serve"]), queues)
+        order, (lifeline, queues, stacks) = _serve(orders, int(parent))
+    settings = keeper.Settings(*order["settings"])
+    keeper.run(settings.enter(), forking.split((lifeline, queues, stacks), server, settings))
 
 
 def _serve(orders: socket.socket, parent: int) -> tuple[dict[str, Any], list[int]]:
@@ -169,7 +173,7 @@ def _serve(orders: socket.socket, parent: int) -> tuple[dict[str, Any], list[int
         order = json.loads(orders.recv(int.from_bytes(size), socket.MSG_WAITALL))
         try:
             if "reap" in order:
-                keeper.end(keepers.pop(order["reap"], 0))
+                forking.end(keepers.pop(order["reap"], 0))
                 os.write(fds[0], b".")
             else:
                 gc.freeze()  # or each child's collector would write to every page, and so copy it
@@ -195,5 +199,4 @@ def _forget_servers() -> None:
 
 
 _inherited: list[ForkServer] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_servers)
+host.register_at_fork(after_in_child=_forget_servers)

@@ -1,4 +1,4 @@
-"""How many cores, how much memory and how many descriptors this process may use."""
+"""How many cores and how much memory this process may use."""
 
 import math
 import os
@@ -9,6 +9,7 @@ import psutil
 
 from mpsampler.ipc.process import openmp
 from mpsampler.ipc.signals import ignoring
+from mpsampler.ipc.system import host
 
 # In cgroups of version 2, then 1: the limit, the usage, the page cache, and its unwritten part.
 _MEMORY_NAMES = (
@@ -29,7 +30,7 @@ _MEMORY_NAMES = (
 
 def allowed_cpus() -> set[int]:
     """The CPUs that affinity allows this process; empty where the system does not say."""
-    if not hasattr(os, "sched_getaffinity"):
+    if not (host.LINUX and hasattr(os, "sched_getaffinity")):
         return set()
     return openmp.cpus_before_binding(set(os.sched_getaffinity(0)))
 
@@ -69,17 +70,6 @@ def available_memory(root: Path = Path("/")) -> int:
                 clean = _statistics(folder, cache) - _statistics(folder, unwritten)
                 limits.append(max(0, free + max(0, clean)))
     return int(min(limits))
-
-
-def make_room_for_descriptors(highest: int) -> None:
-    """Raise the soft limit once descriptor ``highest`` is past half of it."""
-    import resource  # Windows has none, and imports this module
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < 2 * highest + 64 and soft != hard:
-        wanted = 4 * soft if hard == resource.RLIM_INFINITY else min(4 * soft, hard)
-        with ignoring(OSError, ValueError):  # a system may allow less than its hard limit
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _statistics(folder: Path, names: tuple[str, ...]) -> int:

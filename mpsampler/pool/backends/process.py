@@ -1,13 +1,9 @@
 """Workers in processes of their own."""
 
-import os
 import pickle
-import select
-import sys
 import time
 from collections.abc import Collection, Iterable, Sequence
 
-from mpsampler.errors import SamplerError
 from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.progress_counters import ProgressCounters
@@ -28,11 +24,6 @@ _GONE = -1, None  # the owner of a descriptor that another thread has closed
 
 class ProcessBackend(Backend):
     def __init__(self, options: Options) -> None:
-        if os.name != "posix" or not hasattr(os, "fork") or not hasattr(select, "poll"):
-            raise SamplerError(
-                f"A pool of worker processes does not support this platform ({sys.platform}). "
-                "Use Linux (on Windows, WSL), or LocalSampler."
-            )
         self.inherits = options.start_method == "fork"
         self._options = options
         self._processes: dict[int, Process] = {}

@@ -1,0 +1,60 @@
+"""Socket pairs, the handles that travel over them, and waiting for them."""
+
+import array
+import functools
+import select
+import socket
+import struct
+import sys
+from collections.abc import Callable, Sequence
+
+from mpsampler.ipc.system import host
+from mpsampler.ipc.system.poller import Poller, Received
+
+assert sys.platform != "win32"
+
+#: A program that restored SIGPIPE's default action must not die of writing to a dead worker.
+NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+_MOST_DESCRIPTORS = 128
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+    return ends
+
+
+def timeout_option(seconds: int) -> bytes:
+    """The value for ``SO_SNDTIMEO`` or ``SO_RCVTIMEO``."""
+    return struct.pack("ll", seconds, 0)
+
+
+def give(sock: socket.socket, handles: Sequence[int]) -> list[int]:
+    """What the other end will know these handles by; 0 for one that comes with the message."""
+    return [0] * len(handles)
+
+
+def send(sock: socket.socket, message: bytes, handles: Sequence[int]) -> None:
+    """Send a message that mentions handles, after ``give``."""
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", handles))] if handles else []
+    sent = sock.sendmsg([message], rights, NO_SIGNAL)
+    if sent < len(message):
+        sock.sendall(memoryview(message)[sent:], NO_SIGNAL)
+
+
+def receiver(sock: socket.socket, buffer: memoryview) -> Callable[[], Received]:
+    """A function that reads into ``buffer``, and answers as ``recvmsg_into`` does."""
+    return functools.partial(sock.recvmsg_into, [buffer], socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS))
+
+
+def poller(*, for_many: bool = False) -> tuple[Poller, int]:
+    """A new poll set, and how many units of its timeout make a second.
+
+    Args:
+        for_many: Spend a descriptor on one whose cost does not grow with its size.
+    """
+    if sys.platform == "linux" and host.LINUX and for_many:
+        return select.epoll(), 1
+    return select.poll(), 1000

@@ -1,0 +1,3 @@
+"""Windows."""
+
+__all__: list[str] = []
