@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler import PolicyMap
 from mpsampler.envs.resolver import NamedEnv, registered_creator
 from mpsampler.errors import as_value_error
 from mpsampler.store.files import PathLike
@@ -120,7 +119,7 @@ def load_agent(
         observation_filter = policies.sampler_filter
         if observation_filter is not None and policies.outsiders:  # whom a sampler's would reach
             own = {key: SelfFiltering(agent.policies[key]) for key in observation_filter}
-            agent, observation_filter = PolicyMap(agent.policies | own, agent.mapping_fn), None
+            agent, observation_filter = agent.with_policies(agent.policies | own), None
         return SavedAgent(
             policy=agent,
             env=policies.env.source_for_playing(trainer._collector.env_statistics),
