@@ -149,14 +149,21 @@ class ActionCoder:
     ) -> Choices:
         """The best legal choices. With ``rng``, draws from the softmax and around the means."""
         refuse_nan(outputs.sum())
-        scores, numbers = outputs[:, : self.n_scores], outputs[:, self.n_scores :]
+        return self.choose_unchecked(outputs, legal, rng, std)
+
+    def choose_unchecked(
+        self, outputs: Array, legal: Array | None, rng: Noise | None, std: Array | float
+    ) -> Choices:
+        """``choose``, for a caller that finds any NaN in the log-probabilities."""
+        scores, numbers = self._scores(outputs), outputs[:, self.n_scores :]
         if rng is not None and self.n_numbers:
             numbers = numbers + std * rng.standard_normal(numbers.shape, np.float32)
         if not self.n_scores:
             return Choices(np.empty((len(outputs), 0), np.int64), numbers)
         if rng is not None:
             scores = scores + rng.gumbel(size=scores.shape)
-        return Choices(self._by_choice(scores, legal).argmax(axis=2), numbers)
+        indices = self._by_choice(scores, legal).argmax(1)
+        return Choices(indices.reshape(-1, len(self.options)), numbers)
 
     def log_probs(
         self, outputs: Array, legal: Array | None, choices: Choices, log_std: Array | None
@@ -164,17 +171,19 @@ class ActionCoder:
         """The log-probability that ``choose`` draws each row of ``choices``."""
         terms = []
         if self.n_scores:
-            scores = self._by_choice(outputs[:, : self.n_scores], legal)
-            flat = scores.reshape(-1, scores.shape[2])
-            chosen = flat[np.arange(len(flat)), choices.indices.ravel()]
-            terms.append((chosen - np.logaddexp.reduce(flat, 1)).reshape(len(scores), -1))
+            scores = self._by_choice(self._scores(outputs), legal)
+            chosen = scores[np.arange(len(scores)), choices.indices.ravel()]
+            each: Array = chosen - np.logaddexp.reduce(scores, 1)
+            if len(self.options) == 1 and not self.n_numbers:
+                return each
+            terms.append(each.reshape(len(outputs), -1))
         if self.n_numbers:
             assert log_std is not None
             # From the rounded action, not from the noise, since that is what a learner will have.
             noise = (choices.numbers - outputs[:, self.n_scores :]) / np.exp(log_std)
             terms.append(-0.5 * noise**2 - log_std - LOG_ROOT_TWO_PI)
         joined = terms[0] if len(terms) == 1 else np.hstack(terms)
-        log_probs: Array = joined[:, 0] if joined.shape[1] == 1 else joined.sum(1)
+        log_probs: Array = np.add.reduce(joined, 1)
         return log_probs
 
     def decode(self, choices: Choices) -> Nest:
@@ -227,13 +236,18 @@ class ActionCoder:
     def _has_starts(self) -> bool:
         return any(np.any(start_of(leaf)) for _, leaf, _ in self._leaves)
 
+    def _scores(self, outputs: Array) -> Array:
+        return outputs[:, : self.n_scores] if self.n_numbers else outputs
+
     def _by_choice(self, scores: Array, legal: Array | None) -> Array:
-        """Scores with shape ``(row, choice, option)``."""
+        """A row of the options' scores for each choice of each row."""
         if legal is not None:
             scores = np.where(legal, scores, ILLEGAL)
-        if not self.is_padded:
-            return scores.reshape(len(scores), *self.options.shape)
-        return np.asarray(scores[:, self.options] + self.padding)
+        if len(self.options) == 1:
+            return scores
+        if self.is_padded:
+            scores = scores[:, self.options] + self.padding
+        return scores.reshape(-1, self.options.shape[1])
 
 
 @functools.cache

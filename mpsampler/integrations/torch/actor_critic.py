@@ -59,7 +59,8 @@ class ActorCriticPolicy(nn.Module):
         action_space: The env's. It can be left out for a Discrete space that starts at 0, and
             for a Box that has the shape of the actor's rows. With it, ``log_std`` starts at 0 by
             default.
-        greedy: Whether to take the likeliest action instead of sampling. It is also an attribute.
+        greedy: Whether to take the likeliest action instead of sampling. It is also an attribute,
+            but not in the ``state_dict``: after changing it, send the policy itself as the update.
     """
 
     stateless = True
@@ -194,7 +195,7 @@ class ActorCriticPolicy(nn.Module):
             outputs = np.pad(outputs, ((0, 0), (0, 1)))[:, coder.flat_columns]
         legal, spreads = coder.legal(masks), None if log_std is None else to_numpy(log_std).ravel()
         std = 1.0 if spreads is None else np.exp(spreads)
-        choices = coder.choose(outputs, legal, None if self.greedy else _NOISE, std)
+        choices = coder.choose_unchecked(outputs, legal, None if self.greedy else _NOISE, std)
         return coder.assemble(choices), coder.log_probs(outputs, legal, choices, spreads), values
 
     def _coder_for(self, outputs: Array | Tensor) -> ActionCoder:
