@@ -1,6 +1,8 @@
 """The ``mpsampler`` command."""
 
+import io
 import pkgutil
+import sys
 
 import click
 
@@ -39,6 +41,9 @@ def main() -> None:
       mpsampler compare runs/ppo random
     """
     quiet_simulators()
+    # On Windows, output that goes to a file or a pipe has an encoding of some 250 letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ uses the library keeps its simulators as they are.
 
 import logging
 import os
-import sys
 from typing import Any
 
 from mpsampler.caller.imports import when_imported
+from mpsampler.ipc.system import host
 
 __all__ = ["quiet_if_asked", "quiet_simulators"]
 
@@ -20,7 +20,7 @@ def quiet_simulators() -> None:
     """In this process, and in the workers that it starts from now on."""
     os.environ.setdefault(_ASKED, "1")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
+    if not host.has_display():
         # Or SDL complains of each device that it cannot open.
         os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")

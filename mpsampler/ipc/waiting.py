@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import math
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -151,6 +152,15 @@ def interruptibly(wait: Callable[[float | None], object], timeout: float | None 
     deadline = perf_counter() + (math.inf if timeout is None else timeout)
     while (left := deadline - perf_counter()) > 0 and not wait(min(left, host.LONGEST_WAIT)):
         pass
+
+
+def next_from(items: "queue.SimpleQueue[T]") -> T:
+    """``items.get()``, so that Ctrl-C gets through on every system."""
+    while True:
+        try:
+            return items.get(timeout=host.LONGEST_WAIT)
+        except queue.Empty:
+            pass
 
 
 class Future(concurrent.futures.Future[T]):

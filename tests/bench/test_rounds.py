@@ -55,11 +55,11 @@ def test_crashed_peer_is_shown_with_the_reason_and_a_busy_one_with_a_warning(tmp
         rounds=3,
         seconds=0.2,
     )
-    assert rows[1].not_run == "its process ended with code 7: out of luck"
+    assert rows[1].not_run == "its process exited with code 7: out of luck"
     result = report(1.0).results[0]
     result.rows[:] = rows
     before, after = describe_result(result).split("spinner")
-    assert "not run: its process ended" in before
+    assert "not run: its process exited" in before
     assert "WARNING" not in before
     assert "WARNING" in after
 
@@ -78,7 +78,7 @@ def test_next_window_waits_for_work_that_outlasts_a_call(tmp_path, monkeypatch):
 
 
 def test_crash_of_a_required_contender_ends_the_workload():
-    with pytest.raises(BenchError, match="limit: its process ended with code 7"):
+    with pytest.raises(BenchError, match="limit: its process exited with code 7"):
         measure([Contender("limit", [Crasher])], rounds=1)
 
 
@@ -93,7 +93,7 @@ def test_memory_counts_a_reserved_segment_once():
     size, processes = 64 * 2**20, [psutil.Process()]
     before = memory_bytes(processes)
     segment = Segment.create(size)
-    with open(os.dup(segment.fd), "wb"):
+    with open(os.dup(segment.handle), "wb"):
         assert memory_bytes(processes) - before == pytest.approx(size, rel=0.1)
 
 
@@ -117,7 +117,7 @@ def test_busy_cores_are_computing_processes_that_end_with_the_block():
     before = set(psutil.Process().children(recursive=True))
     with busy_cores(2):
         started = set(psutil.Process().children(recursive=True)) - before
-        spinning = [each for each in started if each.ppid() != os.getpid()]
+        spinning = [each for each in started if not each.children()]
         assert len(spinning) == 2
         for each in spinning:
             used = cpu_seconds([each])
@@ -145,7 +145,7 @@ def test_processes_that_share_a_launcher_have_its_imports_and_nothing_of_each_ot
     def visit(_):
         visited = hasattr(sys, "visited")
         sys.visited = True
-        return "wave" in sys.modules, visited, os.getppid()
+        return "wave" in sys.modules, visited, psutil.Process().parent().ppid()
 
     answers = []
     with shared_launchers():

@@ -4,23 +4,15 @@ import contextlib
 import platform
 from collections.abc import Iterable
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 
 from mpsampler.bench.errors import BenchError, require
 from mpsampler.bench.harness.process import BenchProcess
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.ipc.system import host
 
 __all__ = ["gpu", "hardware", "versions"]
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _name_of_gpu() -> str:
@@ -47,7 +39,7 @@ def gpu() -> str:
 
 def hardware() -> dict[str, str]:
     return {
-        "processor": _processor(),
+        "processor": host.processor(),
         "cores": f"{usable_cpus()} usable cores",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "system": f"{platform.system()} {platform.machine()}",

@@ -49,6 +49,7 @@ class Recipe(NamedTuple):
     path: tuple[str, ...]
     modules: tuple[str, ...]
     inherited: tuple[object, ...]
+    quiet: bool
 
 
 class ForkServer:
@@ -58,11 +59,14 @@ class ForkServer:
         self._recipe = recipe
         self._users: set[object] = set()
         self._socket, far_end = sockets.pair()
+        output = subprocess.DEVNULL if recipe.quiet else None
         with far_end:
             arguments = json.dumps(recipe.path), str(far_end.fileno()), str(os.getpid())
             self._popen = subprocess.Popen(
                 [*recipe.command, "-P", "-c", _MAIN, *arguments, *recipe.modules],
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 pass_fds=[far_end.fileno()],
                 env=dict(recipe.environment),
                 process_group=0,  # so that Ctrl-C at a terminal reaches only the parent

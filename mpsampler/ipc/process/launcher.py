@@ -44,6 +44,7 @@ class Launcher:
         threads: The size of each worker's numeric thread pools.
         close_timeout: Seconds that a worker gets for each part of closing; may be infinite.
         modules: What most workers will import, which a fork server does for them.
+        quiet: Give the fork server no output, for workers that will open their own.
     """
 
     def __init__(
@@ -53,6 +54,8 @@ class Launcher:
         threads: int,
         close_timeout: float = keeper.CLOSE_SECONDS,
         modules: Sequence[str] = (),
+        *,
+        quiet: bool = False,
     ) -> None:
         if method == "fork" and not host.FORKS:
             raise SamplerError(
@@ -78,6 +81,7 @@ class Launcher:
             _in_use(path),
             (serve.__module__, *modules),
             fork_server.inheritance() if host.FORKS else (),
+            quiet,
         )
         os.umask(umask := os.umask(0o077))  # the only way to read it
         self._settings = keeper.Settings(
@@ -93,9 +97,7 @@ class Launcher:
     def close(self) -> None:
         """End whatever an interrupt has left running, and let go of the fork server."""
         for process in list(self.running):
-            process.kill()
-            process.wait(time.monotonic())
-            process.release()
+            process.discard()
         fork_server.release(self)
 
     def start(self) -> "Process":
@@ -122,9 +124,7 @@ class Launcher:
                     self.running.add(process)
                     self._start_keeper(process, queues, Ends(far_lifeline, far_queues, file))
             except BaseException:
-                process.kill()
-                process.wait(time.monotonic())
-                process.release()
+                process.discard()
                 raise
         return process
 
@@ -253,6 +253,12 @@ class Process:
                 return report
             self.lifeline.recv(1)
             deadline = time.monotonic() + timeout + _KEEPER_SECONDS
+
+    def discard(self) -> None:
+        """Kill it, wait for that, and release it."""
+        self.kill()
+        self.wait(time.monotonic())
+        self.release()
 
     def release(self) -> None:
         self.channel.close()

@@ -1,6 +1,8 @@
 """What this system and its processor can be relied on for."""
 
+import contextlib
 import os
+import platform
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -14,6 +16,9 @@ LINUX = sys.platform == "linux" and not _PORTABLE
 #: Whether a process can go on after a fork. On macOS, numpy alone loads libraries that cannot.
 FORKS = LINUX
 
+#: The quickest of multiprocessing's start methods that is safe here.
+START_METHOD = "fork" if FORKS else "spawn"
+
 #: The system and its processor, such as "linux-x86_64", "darwin-arm64" or "win-amd64".
 NAME = sysconfig.get_platform() if os.name == "nt" else f"{sys.platform}-{os.uname().machine}"
 
@@ -24,6 +29,16 @@ ORDERED = NAME.endswith(("x86_64", "amd64")) and not _PORTABLE
 #: The longest that the main thread may wait for a lock or a socket, or None for no limit. On
 #: Windows a signal does not end such a wait, so Ctrl-C is noticed only between two of them.
 LONGEST_WAIT = 0.05 if sys.platform == "win32" else None
+
+
+def processor() -> str:
+    """Its model, where the system says."""
+    if LINUX:
+        with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+            for line in lines:
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def has_display() -> bool:

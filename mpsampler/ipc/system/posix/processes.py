@@ -161,8 +161,9 @@ class Child:
 
     def wait(self, lifeline: socket.socket | None, seconds: float) -> tuple[bool, bool]:
         poller = select.poll()
-        for end in filter(None, (lifeline, self._wakeups)):
-            poller.register(end, select.POLLIN)
+        poller.register(self._wakeups, select.POLLIN)
+        if lifeline is not None:
+            poller.register(lifeline, select.POLLIN)
         ready = {fd for fd, _ in poller.poll(1000 * seconds)}
         signals = os.read(self._wakeups, 256) if self._wakeups in ready else b""
         return bool(ready - {self._wakeups}), signal.SIGUSR1 in signals

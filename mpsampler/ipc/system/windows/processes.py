@@ -24,7 +24,6 @@ from typing import NamedTuple
 from mpsampler.ipc.signals import ignoring
 from mpsampler.ipc.system.ward import Ends, Ward
 from mpsampler.ipc.system.windows import api, sockets
-from mpsampler.ipc.system.windows.api import Handle
 
 assert sys.platform == "win32"
 
@@ -47,7 +46,7 @@ _keeper: tuple[socket.socket, int] | None = None  # in a worker: its link, and t
 
 class _Started(NamedTuple):
     popen: "subprocess.Popen[bytes]"
-    process: Handle
+    process: int
 
 
 def c_library() -> ctypes.CDLL:
@@ -83,7 +82,7 @@ def spawn(
     Returns:
         A function that kills what is left of both, and waits for that. It may be repeated.
     """
-    job = Handle(api.create_job(None, None))
+    job = api.Handle(api.create_job(None, None))
     limits = api.JobLimits(flags=_KILL_ON_CLOSE | _DIE_WITHOUT_A_DIALOG)
     api.set_job(job, limits.KIND, ctypes.byref(limits), ctypes.sizeof(limits))
     keepers_end, workers_end = sockets.pair()
@@ -126,7 +125,7 @@ def _start(arguments: Sequence[str], environment: Mapping[str, str]) -> _Started
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # which Ctrl-C does not reach
     )
     return _Started(
-        popen, Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, popen.pid))
+        popen, api.Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, popen.pid))
     )
 
 
@@ -170,7 +169,7 @@ def join_keeper(arguments: Sequence[int | str]) -> socket.socket:
     (link, queues), (stacks, parent) = _take_over()
     _keeper = link, msvcrt.open_osfhandle(stacks, os.O_NOINHERIT)
     faulthandler.enable(_keeper[1])
-    sockets.peers[queues] = Handle(parent)
+    sockets.peers[queues] = api.Handle(parent)
     return queues
 
 
