@@ -63,9 +63,9 @@ def _without_new_keys(
 ) -> dict[str, Any]:
     """An upgrade adds keys to a trainer's config, with defaults that keep what it did before."""
     result = {key: value for key, value in config.items() if key in stored or key in given}
-    if isinstance(stored.get("model"), dict) and isinstance(config.get("model"), dict):
-        own = given.get("model") or {}
-        result["model"] = _without_new_keys(config["model"], stored["model"], own)
+    for key in "model", "multiagent":
+        if isinstance(stored.get(key), dict) and isinstance(config.get(key), dict):
+            result[key] = _without_new_keys(config[key], stored[key], given.get(key) or {})
     return result
 
 
