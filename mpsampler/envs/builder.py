@@ -1,16 +1,20 @@
 """Building, updating and closing the envs of one worker."""
 
+import functools
 from typing import Any
 
 from mpsampler.envs import updates
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs, is_game
 from mpsampler.envs.adapters.vector import VectorGroup, check_flavour, is_envpool, is_vector
+from mpsampler.envs.calls import check_async
+from mpsampler.envs.concurrent import ConcurrentEnvs
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import Envs
 from mpsampler.envs.recording import Recording
 from mpsampler.envs.resolver import as_update, with_rendering
+from mpsampler.envs.threads import EnvThreads, WorkerThread
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.seeding.entropy import watching_entropy
@@ -35,6 +39,8 @@ class EnvBuilder:
         self._recording = recording
         self.envs: list[Any] = []
         self.group: Envs | None = None
+        #: Where the envs run. It may be replaced while there are none.
+        self.threads = WorkerThread()
         self._n_envs = n_envs
         self._max_episode_length = max_episode_length
         self._generators: dict[int, list[Any]] = {}
@@ -70,14 +76,25 @@ class EnvBuilder:
         self.seed(seed)
         return self.group
 
+    def update_row(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
+        """Update one env between two of its episodes, while those of the others go on."""
+        assert self.group is not None
+        self.group.is_whole = False
+        self._apply(row, update, derive(seed, "make"))
+        self.group.replace_env(row, self.envs[row])
+        self.group.is_whole = True
+        self.seed_own_generators(row, derive(seed, "copy"))
+        self.group.seed_env(row, derive(seed, "reset"))
+
     def set_attributes(self, source: Any, cells: Any) -> None:
         """Like ``update`` for ``SetAttrUpdate``s, but nothing is seeded and episodes go on."""
         if self.group is None:
             raise ValueError("SetAttrUpdate changes an env, so it cannot be a worker's first.")
         items = source if isinstance(source, list) else [source] * len(self.envs)
-        for cells[ITEM], (env, update) in enumerate(zip(self.envs, items, strict=True)):
+        for row, (env, update) in enumerate(zip(self.envs, items, strict=True)):
+            cells[ITEM] = row
             if update is not None:
-                update(env)
+                self.threads.run(row, functools.partial(update, env))
         cells[ITEM] = -1
 
     def _apply(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
@@ -89,10 +106,12 @@ class EnvBuilder:
             self.envs[row] = None  # the update closes it, even if it then fails
             self._generators.pop(row, None)
         copies = self._generators.get(row, []) + find_generators(update)
+        place = self._worker_index + 1, row
         with watching_entropy() as unseeded:
-            env = updates.apply_update(update, old, seed, (self._worker_index + 1, row))
+            env = self.threads.build(row, lambda: updates.apply_update(update, old, seed, place))
             self.envs[row] = env
         check_flavour(env)
+        check_async(updates.layers_of(env), concurrent=isinstance(self.threads, EnvThreads))
         # Searched at every update, because a class that is sent again brings new globals.
         self._generators[row] = generators_of_env(env, copies, unseeded)
         if is_envpool(env) and env is not old and not updates.takes_seed(update):
@@ -103,7 +122,12 @@ class EnvBuilder:
 
     def _make_group(self) -> Envs:
         first = self.envs[0]
+        threads = self.threads if isinstance(self.threads, EnvThreads) else None
         if is_vector(first):
+            if threads:
+                raise ValueError(
+                    "concurrent_envs cannot reach into a vector env. Give ordinary envs and n_envs."
+                )
             if self._n_envs not in (None, first.num_envs):
                 raise ValueError(
                     f"n_envs is {self._n_envs}, but the vector env has {first.num_envs} envs. "
@@ -117,9 +141,13 @@ class EnvBuilder:
                 "The env factory returned the same env twice. Make a new one each time."
             )
         if is_game(first := as_pettingzoo(first)):
+            if threads:
+                raise ValueError("concurrent_envs does not work with a sampler's multi-agent envs.")
             return PettingZooEnvs(
                 [first, *map(as_pettingzoo, self.envs[1:])], self._max_episode_length
             )
+        if threads:
+            return ConcurrentEnvs(self.envs, self._max_episode_length, self._recording, threads)
         return EnvList(self.envs, self._max_episode_length, self._recording)
 
     def seed(self, seed: int) -> None:
@@ -137,9 +165,9 @@ class EnvBuilder:
         self._close_from(0)
 
     def _close_from(self, first: int) -> None:
-        while len(self.envs) > first:
-            self._generators.pop(len(self.envs) - 1, None)
-            updates.close_or_warn(self.envs.pop())
+        for row in range(first, len(self.envs)):
+            self._generators.pop(row, None)
+        self.threads.close(self.envs, first)
 
 
 def _shares_state(update: updates.EnvUpdate, other: updates.EnvUpdate | None) -> bool:

@@ -8,11 +8,12 @@ from typing import Any, Protocol, Self
 import gymnasium
 import numpy as np
 
-from mpsampler.data.fields import DataError, StepFields, as_flag, as_reward
+from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
+from mpsampler.envs.copies import copy_of
 from mpsampler.envs.recording import RecordedSteps, Recording
 from mpsampler.envs.updates import layers_of
 from mpsampler.ipc.memory.progress_counters import ITEM
@@ -31,7 +32,10 @@ class EnvList(group.EnvGroup):
     ) -> None:
         specs = [_spec_of(env, max_episode_length) for env in envs]
         super().__init__(envs, group.common_spec(specs, "env"))
-        self._stepped = [RecordedSteps(env, recording) if recording else env for env in envs]
+        self._limit, self._recording = max_episode_length, recording
+        # Whose ``step`` and whose ``reset`` are called.
+        self._stepped = [self._recorded(env) for env in envs]
+        self._reset = self.envs
         # Most observations are arrays that already match their space. These three recognise
         # such a one in a few comparisons; for other spaces they match nothing.
         field = self.fields.observation.single
@@ -41,6 +45,22 @@ class EnvList(group.EnvGroup):
     def view(self) -> Self:
         """The same envs, with arrays of observations of its own."""
         return copy.copy(self)
+
+    def _recorded(self, env: Any) -> Any:
+        return RecordedSteps(env, self._recording) if self._recording else env
+
+    def replace_env(self, row: int, env: Any) -> None:
+        spec, limit = _spec_of(env, self._limit), self.spec.max_episode_length
+        if (new := group.outline(spec)) != (old := group.outline(self.spec)):
+            raise DataError(f"the updated env has {new}, but the running ones have {old}.")
+        if limit and not 0 < (spec.max_episode_length or 0) <= limit:
+            raise DataError(
+                f"the updated env's episodes may outlast the running ones' limit of {limit} steps."
+            )
+        self._put(row, env)
+
+    def _put(self, row: int, env: Any) -> None:
+        self.envs[row], self._stepped[row] = env, self._recorded(env)  # views share both lists
 
     def seed_env(self, row: int, seed: int) -> None:
         super().seed_env(row, seed)
@@ -63,7 +83,7 @@ class EnvList(group.EnvGroup):
             if row in self._seeds or row in self._options or self.reset_options is not None:
                 result = self._reset_with_keywords(row)
             else:
-                result = self.envs[row].reset()
+                result = self._reset[row].reset()
             if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
                 result = group.unpack_reset(result)
             first, info = result
@@ -75,12 +95,19 @@ class EnvList(group.EnvGroup):
         self.cells[ITEM] = -1
         return infos
 
+    def _keywords(self, row: int) -> dict[str, Any]:
+        """Those of the env's next reset. The env may change its options."""
+        keywords = {"seed": self._seeds[row]} if row in self._seeds else {}
+        options = self._options.get(row, self.reset_options)
+        return keywords if options is None else {**keywords, "options": copy_of(options)}
+
     def _reset_with_keywords(self, row: int) -> Any:
-        keywords, seed = self.take_options(row), self._seeds.pop(row, None)
+        keywords, seed = self._keywords(row), self._seeds.pop(row, None)
+        self._options.pop(row, None)
         if seed is None:
-            return self.envs[row].reset(**keywords)
+            return self._reset[row].reset(**keywords)
         try:
-            return self.envs[row].reset(seed=seed, **keywords)
+            return self._reset[row].reset(**keywords)
         except BaseException as error:
             self._seeds[row] = derive(seed, "again")
             if isinstance(error, TypeError) and not all(
@@ -97,8 +124,11 @@ class EnvList(group.EnvGroup):
         # With the old arrays freed first, the allocator hands back the same memory, still cached.
         self.observations = []
         self.observations = self.fields.observation.empty(self.n)
-        by_row = actions[0] if self.fields.action.single else _by_row(self.fields, actions, rows)
+        by_row = actions[0] if self.fields.action.single else self.by_row(actions, rows)
         return self.step_in_place(by_row, rows, infos, position)
+
+    def by_row(self, actions: list[Array], rows: Sequence[int]) -> dict[int, Any]:
+        return {row: self.fields.action.row(actions, row) for row in rows}
 
     def step_in_place(
         self, actions: Any, rows: Sequence[int], infos: TakesInfos, position: int
@@ -159,7 +189,3 @@ def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:
     ]
     spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
     return group.make_spec(*spaces, max_episode_length, *limits)
-
-
-def _by_row(fields: StepFields, actions: list[Array], rows: Sequence[int]) -> dict[int, Any]:
-    return {row: fields.action.row(actions, row) for row in rows}

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,9 @@ from mpsampler.data.fields import DataError, StepFields, check_finite
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.calls import ASYNC_ADVICE
 from mpsampler.envs.copies import copy_of
+from mpsampler.envs.threads import WorkerThread
 from mpsampler.envs.updates import attribute_of, sub_envs_of
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.seeding.generators import derive
@@ -40,6 +43,10 @@ class Envs:
     played_on: Array
     #: Whether an env can be reset before its episode has ended.
     can_cut = True
+    #: False while an env is being replaced, and after that has failed.
+    is_whole = True
+    #: Where the envs' methods run.
+    threads = WorkerThread()
 
     def __init__(self, envs: Sequence[Any], spec: EnvSpec) -> None:
         self.envs = list(envs)
@@ -56,7 +63,11 @@ class Envs:
     @property
     def broken(self) -> bool:
         """Whether an error has left the envs unusable, so that they must be built again."""
-        return False
+        return not self.is_whole
+
+    def replace_env(self, row: int, env: Any) -> None:
+        """Swap in an env with the same spaces, between two of that row's episodes."""
+        raise DataError("The envs inside a vector env cannot be updated one at a time.")
 
     def start_all(self) -> None:
         """Reset every env, only so that it can be looked at."""
@@ -97,16 +108,20 @@ class Envs:
         self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[Any]:
         """Call a method or read an attribute of every env, or pass every env to a function."""
-        results = []
-        for row, env in enumerate(self.each_env() if callable(name) else self.envs):
-            self.cells[ITEM] = row
+
+        def call(env: Any) -> Any:
             attribute = functools.partial(name, env) if callable(name) else attribute_of(env, name)
             if callable(attribute):
                 own_args, own_kwargs = copy_of((args, kwargs))
-                attribute = attribute(*own_args, **own_kwargs)
-            elif args or kwargs:
+                return attribute(*own_args, **own_kwargs)
+            if args or kwargs:
                 raise TypeError(f"The env's {name!r} is not a method, so it takes no arguments.")
-            results.append(attribute)
+            return attribute
+
+        results = []
+        for row, env in enumerate(self.each_env() if callable(name) else self.envs):
+            self.cells[ITEM] = row
+            results.append(self.threads.run(row, functools.partial(call, env)))
         self.cells[ITEM] = -1
         return results
 
@@ -177,7 +192,7 @@ def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
     if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
         raise DataError(
             f"reset() returned {reprlib.repr(result)}, but (observation, info) was expected. "
-            + OLD_GYM_ADVICE
+            + _advice_for(result)
         )
     return result[0], result[1]
 
@@ -186,8 +201,15 @@ def wrong_step_result(result: Any) -> DataError:
     found = f"{len(result)} values" if isinstance(result, tuple | list) else reprlib.repr(result)
     return DataError(
         f"step() returned {found}, but 5 were expected: observation, reward, terminated, "
-        f"truncated and info. {OLD_GYM_ADVICE}"
+        f"truncated and info. {_advice_for(result)}"
     )
+
+
+def _advice_for(result: Any) -> str:
+    if not inspect.iscoroutine(result):
+        return OLD_GYM_ADVICE
+    result.close()  # or Python would warn that it was never awaited
+    return ASYNC_ADVICE
 
 
 def common_spec(specs: Sequence[EnvSpec], unit: str) -> EnvSpec:

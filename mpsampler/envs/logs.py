@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,17 @@ def keeping_files() -> Iterator[None]:
         yield
     finally:
         _watch.seen = outer
+
+
+def on_any_thread(function: Callable[[], Any]) -> Callable[[], Any]:
+    """A function that keeps files if the present thread does, wherever it runs."""
+    return function if _watch.seen is None else functools.partial(_keeping, _watch.seen, function)
+
+
+def _keeping(seen: set[Path], function: Callable[[], Any]) -> Any:
+    with keeping_files():
+        _watch.seen = seen
+        return function()
 
 
 @functools.cache

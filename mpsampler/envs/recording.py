@@ -1,6 +1,7 @@
 """Recording what an env looks like, and its simulator's state, with each step."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from mpsampler.data.fields import DataError
@@ -42,9 +43,17 @@ class RecordedSteps:
         self._env = env
         self._recording = recording
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: Any) -> Any:
         captured = self._recording.capture(self._env)
         result = self._env.step(action)
-        if not isinstance(result, tuple | list) or len(result) != 5:
-            raise wrong_step_result(result)
-        return *result[:4], with_captured(result[4] or {}, captured)
+        return (_recorded_later if inspect.iscoroutine(result) else _recorded)(result, captured)
+
+
+def _recorded(result: Any, captured: dict[str, Any]) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise wrong_step_result(result)
+    return *result[:4], with_captured(result[4] or {}, captured)
+
+
+async def _recorded_later(result: Awaitable[Any], captured: dict[str, Any]) -> tuple[Any, ...]:
+    return _recorded(await result, captured)

@@ -12,6 +12,7 @@ from gymnasium.envs import registration
 
 from mpsampler.caller.registries import portable
 from mpsampler.data.arguments import parameters_of
+from mpsampler.envs.calls import awaited
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.simulator_output import quiet_if_asked
 from mpsampler.ipc.process.keeper import report_closing
@@ -102,7 +103,7 @@ class SetTaskUpdate(EnvUpdate):
             env = self.env_type()
         elif self.wrapper_constructor is None:
             env = old_env
-        attribute_of(env, "set_task")(self.task)
+        awaited(attribute_of(env, "set_task")(self.task))
         if self.wrapper_constructor is None:
             return env
         return self.wrapper_constructor(env, self.task)
@@ -247,13 +248,17 @@ def is_env(obj: Any) -> bool:
 
 def close_env(env: Any) -> None:
     if hasattr(env, "close"):
-        env.close()
+        awaited(env.close())
 
 
 def close_or_warn(env: Any) -> None:
     """For an env that is no longer needed, whose error must not keep others from closing."""
+    warn_if_raises(functools.partial(close_env, env))
+
+
+def warn_if_raises(close: Callable[[], object]) -> None:
     try:
-        close_env(env)
+        close()
     except Exception as error:
         if raised_by_signal_handler(error):
             raise

@@ -1,12 +1,13 @@
 """Driving a policy whose row i is always env i."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import StepFields, duplicate
+from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog, Infos, block
 from mpsampler.data.nest import Array, Nest, take
 from mpsampler.policies import devices, interface
@@ -36,6 +37,7 @@ class PolicyRunner:
         self.acts_in_batches = self._act is not None
         self.observes = self._observe is not None
         self.reports_states = hasattr(policy, "get_row_states")
+        self._swaps_states = self.reports_states and hasattr(policy, "set_row_states")
         self.follows_episodes = self._reset is not None or self.reports_states
         self._generators: list[Any] | None = None
         self._started = False
@@ -93,7 +95,7 @@ class PolicyRunner:
         """Actions for ``n`` observations, whose infos go at ``position`` plus their ``rows``."""
         if self._act is None:
             every = range(n) if rows is None else rows.tolist()
-            return self._act_row_by_row(arrays, every, infos, position)
+            return self._act_row_by_row(arrays, every, infos, [position + row for row in every])
         actions, blocks = self.act(arrays, n)
         for key, values in blocks.items():
             if rows is None:
@@ -106,7 +108,7 @@ class PolicyRunner:
         """Actions for ``n`` observations, and their infos as an array for each key."""
         if self._act is None:
             log = InfoLog()
-            return self._act_row_by_row(arrays, range(n), log, 0), log.arrays(n)
+            return self._act_row_by_row(arrays, range(n), log, range(n)), log.arrays(n)
         fields = self.fields.observation
         result = self._act(arrays[0] if fields.single else fields.nest(arrays))
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
@@ -117,15 +119,71 @@ class PolicyRunner:
             blocks[key] = block("agent_infos", key, values, n)
         return self.fields.action.many(actions, n), blocks
 
+    def check_rows_can_wait(self) -> None:
+        """Refuse a policy that cannot act for some rows and leave the others as they are."""
+        remembers = interface.is_stateful(self.policy) or self.reports_states
+        if remembers and not (self._stateless or self._swaps_states or len(self._copies) == self.n):
+            raise TypeError(
+                "With concurrent_envs the policy acts for whichever envs are ready, so one that "
+                "has reset or observe also needs get_row_states and set_row_states. If it "
+                "remembers nothing, give it stateless = True."
+            )
+
+    def act_for_some(
+        self, observations: list[Array], rows: Array, infos: InfoLog, positions: Array
+    ) -> list[Array]:
+        """Actions for just these rows, whose infos go at ``positions``."""
+        arrays = [array.take(rows, 0) for array in observations]
+        with self._only(rows):
+            if self._act is None:
+                return self._act_row_by_row(arrays, rows.tolist(), infos, positions.tolist())
+            actions, blocks = self.act(arrays, len(rows))
+        for key, values in blocks.items():
+            infos.add_scattered(positions, key, values)
+        return actions
+
+    def observe_for_some(self, actions: Nest, rewards: Any, rows: Array) -> None:
+        """Like ``observe``, when only these rows have stepped."""
+        if len(self._copies) > 1:
+            for row in rows.tolist():
+                own = np.array(rewards[row : row + 1], np.float64)
+                self._copies[row].observe(take(actions, slice(row, row + 1)), own)
+            return
+        with self._only(rows):
+            self.observe(take(actions, rows), np.take(rewards, rows))
+
+    @contextlib.contextmanager
+    def _only(self, rows: Array) -> Iterator[None]:
+        """In the block, a policy with row states has those of these rows alone."""
+        if not self._swaps_states or len(self._copies) > 1:
+            yield
+            return
+        states = self.row_states()
+        self.policy.set_row_states({key: values[rows] for key, values in states.items()})
+        try:
+            yield
+            new = self.row_states(len(rows))
+            if _shapes(new) != _shapes(states):
+                raise DataError(
+                    f"the policy's row states have changed from {_shapes(states)} to "
+                    f"{_shapes(new)}, but with concurrent_envs all rows need the same keys and "
+                    "shapes. Keep a state that grows in an array of objects."
+                )
+            for key, values in new.items():
+                states[key] = states[key].astype(np.result_type(states[key], values), copy=False)
+                states[key][rows] = values
+        finally:
+            self.policy.set_row_states(states)
+
     def copy_of(self, actions: list[Array]) -> Nest:
         return self.fields.action.nest([duplicate(array) for array in actions])
 
     def observe(self, actions: Nest, rewards: Any) -> None:
         assert self._observe is not None
-        self._observe(actions, np.array(rewards, np.float64))
+        self._observe(actions, np.array(rewards[: self.n], np.float64))
 
     def _act_row_by_row(
-        self, arrays: list[Array], rows: Sequence[int], infos: InfoLog, position: int
+        self, arrays: list[Array], rows: Sequence[int], infos: InfoLog, positions: Sequence[int]
     ) -> list[Array]:
         observations, actions = (
             self.fields.observation.nest(arrays),
@@ -136,7 +194,7 @@ class PolicyRunner:
             action, info = interface.act_on_one(policy, take(observations, index))
             self.fields.action.write(actions, index, action)
             if info:
-                infos.add(position + row, info)
+                infos.add(positions[index], info)
         return actions
 
     def _copy_for_each_row(self) -> None:
@@ -154,3 +212,7 @@ class PolicyRunner:
 
         self._reset = reset if self._reset else None
         self._observe = observe if self._observe else None
+
+
+def _shapes(states: Infos) -> dict[Any, tuple[int, ...]]:
+    return {key: values.shape[1:] for key, values in states.items()}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gymnasium import Space
 
 from mpsampler.data.fields import Fields
+from mpsampler.envs.threads import WorkerThread
 from mpsampler.ipc.memory.progress_counters import BYTES, DONE, Heartbeat
 from mpsampler.policies.filters import FilterRun, MeanStdFilter
 from mpsampler.pool.exchange import Port
@@ -45,6 +46,8 @@ class WorkerContext:
     port: Port | None = None
     #: Whether it takes the place of a worker that has failed.
     rebuilt: bool = False
+    #: Where its envs run. With ``concurrent_envs`` it is an ``EnvThreads``.
+    threads: WorkerThread = field(default_factory=WorkerThread)
 
     # These are set for each command.
     version: int = 0
@@ -52,6 +55,10 @@ class WorkerContext:
     reset_options: Mapping[str, Any] | None = None
     #: Whether this worker's steps make a batch alone, as in a stream.
     own_batch: bool = False
+    #: If set, a stepper may report an env's exception here, by row, and go on without that env.
+    skip_episode: Callable[[int, BaseException], None] | None = None
+    #: If set, it is called with an env's row just before its reset, and may replace that env.
+    before_reset: Callable[[int], None] | None = None
     filter_runs: dict[object, FilterRun] = field(default_factory=dict)
     env_seconds: float = 0.0
     policy_seconds: float = 0.0

@@ -1,5 +1,6 @@
 """A worker's side of a vector env: at each turn, its envs do what their states say."""
 
+import functools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -11,11 +12,14 @@ from mpsampler.data.fields import DataError, check_finite
 from mpsampler.data.layout import Table, Target
 from mpsampler.data.nest import leaves
 from mpsampler.data.spec import EnvSpec
+from mpsampler.envs.calls import check_async
+from mpsampler.envs.concurrent import ConcurrentEnvs
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import End
 from mpsampler.envs.recording import Recording
-from mpsampler.envs.updates import close_or_warn, is_env, sub_envs_of
+from mpsampler.envs.threads import EnvThreads
+from mpsampler.envs.updates import is_env, layers_of, sub_envs_of
 from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.process.keeper import flush_output
 from mpsampler.pool.context import WorkerContext
@@ -84,8 +88,12 @@ class _Envs(EnvList):
         finally:
             self._options.clear()
 
-    def _reset_with_keywords(self, row: int) -> Any:
-        return self.envs[row].reset(**self._options[row])
+    def _keywords(self, row: int) -> dict[str, Any]:
+        return dict(self._options.get(row, {}))
+
+
+class _ConcurrentEnvs(_Envs, ConcurrentEnvs):
+    pass
 
 
 class EnvDriver(Driver):
@@ -101,6 +109,7 @@ class EnvDriver(Driver):
         self._built: list[Any] = []
         self._table: Table | None = None
         self._first = 0
+        self._starts_early = context.concurrent_envs
         self._activity = ""
 
     @property
@@ -113,12 +122,13 @@ class EnvDriver(Driver):
         if self._context.n_workers > 1:  # a single worker's copies repeat nobody
             seed_modules_and_ids(self._context.seed)
         cores: set[int] = set()
-        adapted = []
+        adapted, threads = [], self._context.threads
         for index, function in enumerate(update.functions, update.first):
             cells[ITEM] = index
-            self._built.append(env := function())
+            self._built.append(env := threads.build(index - update.first, function))
             if not is_env(env):
                 raise TypeError(f"Each of env_fns must return an env, not {env!r}.")
+            check_async(layers_of(env), concurrent=self._context.concurrent_envs)
             adapted.append(update.adapt(env, self._context))
             if id(core := getattr(env, "unwrapped", env)) in cores:
                 raise ValueError("Two of env_fns returned the same env. Each must build its own.")
@@ -126,14 +136,17 @@ class EnvDriver(Driver):
         cells[ITEM] = -1
         self._members = [env.members if isinstance(env, Joint) else None for env in adapted]
         check_same_members(self._members, update.first)
-        self._envs = envs = _Envs(adapted, None, Recording())
+        self._envs: _Envs
+        if isinstance(threads, EnvThreads):
+            self._envs = envs = _ConcurrentEnvs(adapted, None, Recording(), threads)
+        else:
+            self._envs = envs = _Envs(adapted, None, Recording())
         envs.cells, envs.on_end = cells, self._note_end
         envs.fields.observation.drops_extra_keys = True  # as gymnasium and SB3 do
         self._never_reset = set(range(envs.n))
 
     def close_envs(self) -> None:
-        while self._built:
-            close_or_warn(self._built.pop(0))
+        self._context.threads.close(self._built)
 
     def run(self, job: Collect | Place | Describe | Serve, target: Target | None) -> object:
         if type(job) is Serve:
@@ -161,6 +174,7 @@ class EnvDriver(Driver):
             self._use(table)
         records = self._records
         records.start_over()
+        self._context.threads.settle()
         while True:
             code, request = port.take(0)
             moved = self._take_turn(code, request if isinstance(request, Request) else _NO_REQUEST)
@@ -194,6 +208,8 @@ class EnvDriver(Driver):
             moved = [row for rows in rows_by_order.values() for row in rows]
         columns.terminations[moved] = columns.truncations[moved] = False
         columns.layouts[moved] = 0
+        if self._starts_early and not request.resets:
+            self._start_early(rows_by_order, code, request)
         for order, rows in rows_by_order.items():
             self._buffer = buffer = 1 - (order & BUFFER)
             self._envs.observations, state = self._buffers[buffer], order & STATE
@@ -210,8 +226,20 @@ class EnvDriver(Driver):
                 self._truncate(rows, {why: True}, request)
         return moved
 
-    def _step(self, rows: list[int], code: int, request: Request) -> None:
-        envs, self._activity = self._envs, "in step"
+    def _start_early(
+        self, rows_by_order: dict[int, list[int]], code: int, request: Request
+    ) -> None:
+        """So that the turn's steps and its resets wait side by side."""
+        envs = self._envs
+        assert isinstance(envs, ConcurrentEnvs)
+        for order, rows in rows_by_order.items():
+            if order & STATE == _RUNNING:
+                self._activity = "in step"
+                envs.start_steps(self._actions(rows, code, request), rows)
+            elif order & STATE == _ENDED:
+                envs.start_resets(row for row in rows if row not in self._never_reset)
+
+    def _actions(self, rows: list[int], code: int, request: Request) -> Any:
         actions: Any
         if not code:
             loaded = (own.load().items() for own in request.actions)
@@ -220,7 +248,13 @@ class EnvDriver(Driver):
             actions = actions.copy()
         if self._context.check_finite:
             _check_finite(actions, rows)
-        rewards, ends = envs.step_in_place(actions, rows, self._records, 0)
+        return actions
+
+    def _step(self, rows: list[int], code: int, request: Request) -> None:
+        envs, self._activity = self._envs, "in step"
+        rewards, ends = envs.step_in_place(
+            self._actions(rows, code, request), rows, self._records, 0
+        )
         if self._context.check_finite:
             envs.check_finite(rows, rewards)
         paid, outcomes, running = self._rewards, self._outcomes, _RUNNING | self._buffer
@@ -345,7 +379,8 @@ class EnvDriver(Driver):
             for index, callee in enumerate(callees, (self._first + row) * width):
                 if (own := arguments.get(index)) is not None:
                     if (key := (id(callee), id(own))) not in known:
-                        known[key] = function(callee, *copy_of(own))
+                        call = functools.partial(function, callee, *copy_of(own))
+                        known[key] = self._context.threads.run(row, call)
                     results.append(known[key])
         self._cells[ITEM] = -1
         return results

@@ -118,9 +118,14 @@ def make_driver(factory: WorkerFactory, seed: int, context: WorkerContext) -> Dr
     factory.seed = seed
     worker = factory(context.worker)
     if not isinstance(worker, SteppingWorker):
+        if context.concurrent_envs:
+            raise TypeError(
+                "A worker class of your own steps its env itself, so concurrent_envs does not "
+                "apply to it. Subclass a built-in worker instead."
+            )
         return CustomDriver(worker, context)
     driver = worker._driver
-    driver.context = context
+    driver.context, driver.builder.threads = context, context.threads
     driver.direct = all(
         getattr(getattr(worker, name), "__func__", None) is getattr(SteppingWorker, name)
         for name in _STEPPING_METHODS

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog, Infos, size_of
 from mpsampler.data.layout import Layout
-from mpsampler.data.nest import Array
+from mpsampler.data.nest import Array, Nest
 from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import WorkerBatch, build_batch
 from mpsampler.envs.group import CANNOT_CUT, End, EnvGroup
@@ -181,7 +182,7 @@ class Stepper:
         self._columns[-1][self._index] = rewards if active is None else own
         if runner.observes:
             self._activity = "in the policy"
-            runner.observe(taken, rewards)
+            self._tell_rewards(taken, rewards)
 
         if self._resting and envs.may_play_on:
             self._keep_play()
@@ -198,6 +199,9 @@ class Stepper:
             self.finished = self._quota.fragment_is_complete(tick, steps)
         if tick >= self._next_check and not self.finished:
             self._check_size()
+
+    def _tell_rewards(self, actions: Nest, rewards: Any) -> None:
+        self._runner.observe(actions, rewards)
 
     def _expect_play(self) -> None:
         """Prepare for a resting env's next step to be a new episode's first, and no reset."""
@@ -218,7 +222,7 @@ class Stepper:
         self._episodes.start(list(firsts), self._tick)
         self._episodes.note_reset_infos(list(firsts), list(firsts.values()))
         if states is not None:
-            self._episodes.note_states(states, self._tick)
+            self._episodes.note_states(states, self._rows, self._tick)
         if self._filter is not None:
             self._filter.note(observations, list(firsts))
 
@@ -231,13 +235,18 @@ class Stepper:
 
     def reset_due_envs(self) -> None:
         rows, self._due = self._due, []
-        if not rows:
-            return
-        if self._quota.quota.seeds is not None:
+        if rows:
+            self._start_episodes(rows)
+            self._reset(rows)
+
+    def _start_episodes(self, rows: list[int]) -> None:
+        if self._quota.quota.seeds is not None or self._context.before_reset:
             for row in rows:
                 if start := self._quota.next_episode(row):
                     self._seed_episode(row, *start)
         self._episodes.start(rows, self._tick)
+
+    def _reset(self, rows: list[int]) -> None:
         self._activity, started = "in reset", perf_counter()
         infos = self.envs.reset(rows)
         self._context.env_seconds += perf_counter() - started
@@ -254,7 +263,7 @@ class Stepper:
         self._activity = "in the policy"
         self._runner.start_episodes(starting, everywhere=everywhere)
         if self._runner.reports_states:
-            self._episodes.note_states(self._runner.row_states(), self._tick)
+            self._episodes.note_states(self._runner.row_states(), self._rows, self._tick)
 
     def _states(self) -> Infos:
         if not self._runner.reports_states:
@@ -360,7 +369,10 @@ class Stepper:
         if not rows:
             return ""
         oldest = min(rows, key=lambda row: self._episodes.began.get(row, NEVER))
-        words = [self._episodes.describe(oldest, self._tick)]
+        words = [self._describe(oldest)]
         if len(rows) > 1:
             words.append(f"or another of {len(rows)} envs")
         return ", ".join(filter(None, [*words, self._activity]))
+
+    def _describe(self, row: int) -> str:
+        return self._episodes.describe(row, self._tick)

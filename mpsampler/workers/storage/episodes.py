@@ -54,10 +54,10 @@ class Episodes:
     def note_reset_infos(self, rows: list[int], infos: list[dict[Any, Any]]) -> None:
         self._reset_infos.update(zip(rows, infos, strict=True))
 
-    def note_states(self, states: dict[Any, Array], tick: int) -> None:
-        """Keep the policy's state for each entry that starts at ``tick``."""
-        for row, began in self.began.items():
-            if max(began, 0) == tick:
+    def note_states(self, states: dict[Any, Array], rows: list[int], tick: int) -> None:
+        """Keep the policy's state for each of these envs whose entry starts at ``tick``."""
+        for row in rows:
+            if row in self.began and max(self.began[row], 0) == tick:
                 self._first_states[row] = {
                     key: values[row].copy() for key, values in states.items()
                 }
@@ -73,6 +73,11 @@ class Episodes:
         self._add_entries(episodes, tick, states)
         self._last_observations.append([array.take(rows, 0) for array in observations])
         return rows
+
+    def cut(self, row: int, tick: int, observations: list[Array], states: Infos) -> None:
+        """End an env's entry before ``tick``, but not its episode, which leaves ``began``."""
+        self._add_entries([(row, self.began.pop(row), CUT)], tick, states)
+        self._last_observations.append([array.take([row], 0) for array in observations])
 
     def _add_entries(self, episodes: list[tuple[int, int, int]], tick: int, states: Infos) -> None:
         """End the entries of these episodes: each is its env, its step 0's tick and its ending."""
