@@ -39,6 +39,12 @@ def write_samples(version, names):
     agents = mps.PolicyMap({"ant": Legal(3), "bee": Legal(5)}, kind_of)
     with mps.LocalSampler(agents, ComeAndGo, **options) as sampler:
         samples["multi_agent_batch"] = sampler.obtain_episodes(2, seed=0)
+    with mps.LocalSampler(agents, ComeAndGo, **options) as sampler:
+        sampler.obtain_samples(0, 4, {"ant": {"value": 1}, "bee": {"value": 2}})
+        if version >= 4:
+            sampler.obtain_samples(0, 4, {"bee": Legal(5, 2), "wasp": Legal(5)})
+            sampler.remove_policy("wasp")
+        samples["league_sampler"] = sampler
     policy = mps.MLPPolicy(*_spaces("CartPole-v1"), hidden_sizes=[4])
     with mps.LocalSampler(
         policy, "CartPole-v1", observation_filter=mps.MeanStdFilter(), **fragments
@@ -100,6 +106,18 @@ def test_sampler_v3():
         batch = sampler.obtain_samples(0, 8)
     check_coded(batch)
     assert set(batch.agent_infos["value"]) == {7} and set(batch.episode_infos["task"]) == {4}
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_sampler_with_several_policies(version):
+    def values(batch):
+        return {key: set(own.agent_infos["value"]) for key, own in batch.items()}
+
+    with load("league_sampler", version) as sampler:
+        assert values(sampler.obtain_episodes(2)) == {"ant": {1}, "bee": {2}}
+        assert values(sampler.obtain_episodes(2, {"bee": Legal(5, 7)})) == {"ant": {1}, "bee": {7}}
+        with pytest.raises(ValueError, match="no policy 'wasp'"):
+            sampler.remove_policy("wasp")
 
 
 def test_sampler_with_an_env_id_and_a_filter_v1():

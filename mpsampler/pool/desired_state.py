@@ -1,11 +1,13 @@
 """What each worker should hold, kept so that any worker can be brought up to date or rebuilt."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.payload import Payload
+from mpsampler.policies.policy_map import Roster
 from mpsampler.pool.protocol import Holdings, Updates
 
 T = TypeVar("T")
@@ -15,17 +17,24 @@ WHOLE: frozenset[tuple[Any, ...]] = frozenset({()})
 
 
 class AgentChange(NamedTuple):
-    """A whole agent, or parameters.
+    """A whole agent, or parameters. A change to some of a PolicyMap's policies counts as those.
 
-    ``keys`` are the keys that a dict of parameters sets, or the ids of a PolicyMap's policies.
-    ``paths`` lead through nested dicts and tuples to each value that parameters set.
+    ``paths`` lead through nested dicts and tuples to each value that parameters set. For a
+    PolicyMap, ``roster`` is the one after the change, and ``follows`` the one that it was made for.
     """
 
     payload: Payload
     is_parameters: bool
     takes_parameters: bool
-    keys: frozenset[Any] | None
+    roster: Roster | None = None
     paths: frozenset[tuple[Any, ...]] | None = None
+    follows: Roster | None = None
+
+    def without(self, policy_ids: set[Hashable]) -> "AgentChange":
+        """With what it did to those policies no longer in force."""
+        if not (policy_ids and self.paths):
+            return self
+        return self._replace(paths=frozenset(p for p in self.paths if policy_ids.isdisjoint(p[:1])))
 
 
 class EnvChange(NamedTuple):
@@ -78,19 +87,32 @@ class WorkerState(NamedTuple):
     #: Whether any of ``envs`` tells the worker's envs apart.
     per_env: bool = False
 
+    @property
+    def roster(self) -> Roster | None:
+        """None unless the agent is a PolicyMap."""
+        return (self.params and self.params[-1].roster) or (self.agent and self.agent.roster)
+
     def with_agent(self, change: AgentChange | None) -> "WorkerState":
         if change is None:
             return self
         if not change.is_parameters:
             return WorkerState(change, (), *self[2:])
+        if change.follows != self.roster:
+            raise SamplerError(
+                "This update builds on an earlier request's change of policies, which has been "
+                "undone. Send both again."
+            )
+        before, after = change.follows or {}, change.roster or {}
+        gone = {key for key, added in before.items() if after.get(key) != added}
         # Parameters may name only some policies or layers, and then earlier ones still count.
-        kept, covered = [change], WHOLE if change.paths is None else change.paths
+        kept, covered = [change], set(WHOLE if change.paths is None else change.paths)
         for earlier in reversed(self.params):
+            earlier = earlier.without(gone)
             paths = WHOLE if earlier.paths is None else earlier.paths
             if not paths <= covered:
-                kept.insert(0, earlier)
+                kept.append(earlier)
                 covered |= paths
-        return WorkerState(self.agent, tuple(kept), *self[2:])
+        return WorkerState(self.agent, tuple(reversed(kept)), *self[2:])
 
     def with_envs(self, change: EnvChange | None) -> "WorkerState":
         if change is None:
@@ -182,20 +204,16 @@ class DesiredState(NamedTuple):
     def has(self, serial: int) -> bool:
         return any(payload.serial == serial for payload in self.payloads())
 
+    def lacks_policy(self, policy_id: Hashable) -> bool:
+        """As when it was removed while a stream's batch was on its way."""
+        return all(own.roster and policy_id not in own.roster for own in self.workers)
+
     def check_agents(self) -> None:
         """For workers that need an agent, and pass parameters on to it."""
         for worker, (agent, params, *_) in enumerate(self.workers):
             if agent is None:
                 raise ValueError(f"Worker {worker} has no agent. Pass a policy as agent_update.")
-            if not params:
-                continue
-            ids, named = agent.keys, params[-1].keys
-            if ids is not None and (named is None or not named <= ids):
-                raise ValueError(
-                    f"Parameters for a PolicyMap must be a dict with keys from {set(ids)}"
-                    + (f", but have {set(named - ids)}." if named else ".")
-                )
-            if not agent.takes_parameters:
+            if params and not agent.takes_parameters:
                 raise TypeError(
                     "A dict, tuple or array is taken as parameters, but the agent has neither "
                     "set_param_values nor load_state_dict. Pass a whole new agent instead."

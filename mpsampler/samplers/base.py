@@ -1,7 +1,7 @@
 """The interface that all samplers share."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Generic, Literal, Self
@@ -13,9 +13,10 @@ from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.policies.filters import MeanStdFilter
+from mpsampler.policies.map_update import Removal
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import EnvCall
-from mpsampler.pool.desired_state import Changes, DesiredState, WorkerState
+from mpsampler.pool.desired_state import DesiredState, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.stats import Meter, SamplerStats
@@ -142,8 +143,7 @@ class Sampler(Generic[BatchT]):
         self._pool, self._freezer, self._seed = pool, freezer, seed
         self._collector = Collector(pool, knows_agents=freezer.knows_agents)
         self._calls = CallQueue(pool.lock)
-        #: The version and the parent's policy after all that has been submitted.
-        self._submitted = pool.versions.current.version, pool.versions.current.policy
+        self._submitted: DesiredState | None = None
         self._private_copies = 0
         self._finalizer = weakref.finalize(self, pool.close, self._calls.stop_stream)
 
@@ -167,7 +167,8 @@ class Sampler(Generic[BatchT]):
             itr: Ignored; it is there for code written against garage.
             num_samples: The fewest steps to return.
             agent_update: Parameters (a dict, tuple or array), a new policy, None for no change,
-                or a list with one of those for each worker.
+                or a list with one of those for each worker. For a ``PolicyMap``, a dict by
+                policy id of parameters, or of policies to add or replace.
             env_update: Anything that ``envs`` can be, with None for no change.
         """
         if num_samples is None:
@@ -239,8 +240,7 @@ class Sampler(Generic[BatchT]):
                 self._collector.form.check_size(self._pool.max_batch_bytes, count)
             request = self._freeze(agent_update, env_update, background=True)
             _keep_parameters(request)
-            version = self.agent_version + (request.changes.agents is not None)
-            self._submitted = version, request.changes.policy
+            self._submitted = self._expected().after(request.changes)
             return self._calls.submit(
                 lambda: self._collector.commit(self._collector.samples(request, count)),
                 background=self._pool.backend.parallel,
@@ -282,6 +282,19 @@ class Sampler(Generic[BatchT]):
             _keep_parameters(request)
             self._collector.update(request.changes)
 
+    def remove_policy(self, policy_id: Hashable) -> None:
+        """Take a policy and its filter out of the ``PolicyMap``, even while a stream is open.
+
+        Running episodes finish with it. It counts as an update in ``agent_version``.
+        """
+        if self._calls.is_streaming:
+            self._update_stream(Removal(policy_id))
+            self._collector.drop_filter(policy_id)
+            return
+        with self._calls, self._calls.in_order():
+            self._collector.update(self._freeze(Removal(policy_id), None).changes)
+            self._collector.drop_filter(policy_id)
+
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.
 
@@ -305,22 +318,27 @@ class Sampler(Generic[BatchT]):
         pool, meter = self._pool, Meter()
         pool.check_open()
         meter.allocated_before = pool.segments.allocated
+        state, form = self._expected(), self._collector.form
+        if form.multi_agent and form.built_in:
+            agent_update = self._freezer.for_multi_agent_envs(agent_update, state)
         if pool.options.inference == "workers":
-            changes = self._freezer.changes(agent_update, env_update)
+            changes = self._freezer.changes(agent_update, env_update, state)
         else:
-            changes = self._freeze_for_parent(agent_update, env_update, background)
+            seed = self._copy_seed() if background and pool.backend.parallel else None
+            changes = self._freezer.changes_in_parent(agent_update, env_update, state, seed)
         if env_update is not None and pool.context is not None:
             pool.registry = (pool.registry or pool.context).extended()
         meter.serialising = perf_counter() - meter.started
         return Request(changes, meter)
 
-    def _freeze_for_parent(self, agent_update: Any, env_update: Any, background: bool) -> Changes:
-        pool, copy_seed = self._pool, None
-        if background and pool.backend.parallel:
-            self._private_copies += 1
-            copy_seed = derive(pool.seed, "private copy", self._private_copies)
-        policy = self._submitted[1] if self._calls.busy else pool.versions.current.policy
-        return self._freezer.changes_in_parent(agent_update, env_update, policy, copy_seed)
+    def _expected(self) -> DesiredState:
+        """The state after all that has been submitted."""
+        submitted = self._submitted
+        return submitted if submitted and self._calls.busy else self._pool.versions.current
+
+    def _copy_seed(self) -> int:
+        self._private_copies += 1
+        return derive(self._pool.seed, "private copy", self._private_copies)
 
     def close(self) -> None:
         """Close the envs and stop the workers. It works from any thread, and may be repeated."""
@@ -345,7 +363,7 @@ class Sampler(Generic[BatchT]):
     @property
     def agent_version(self) -> int:
         """0 for the first agent, plus one for each update, including those only submitted."""
-        return self._submitted[0] if self._calls.busy else self._pool.versions.current.version
+        return self._expected().version
 
     @property
     def restarts(self) -> int:

@@ -35,7 +35,7 @@ class CallQueue:
                 "The sampler belongs to the process that made it, and this is a forked child. "
                 "Make a new sampler here."
             )
-        if self._stream is not None and self._stream.blocks_calls:
+        if self.is_streaming:
             raise SamplerError("A stream is open. Leave its with block, or drain it, first.")
         if not self._caller.acquire(blocking=False):
             raise SamplerError(
@@ -44,6 +44,10 @@ class CallQueue:
 
     def __exit__(self, *_: object) -> None:
         self._caller.release()
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._stream is not None and self._stream.blocks_calls
 
     @property
     def busy(self) -> bool:

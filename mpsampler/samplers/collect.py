@@ -1,6 +1,6 @@
 """One call of a sampler from start to end: take the updates, plan, gather, keep the counters."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -225,6 +225,11 @@ class Collector:
         settings = self._frozen(filters), self.pool.settings[1]
         self.filters, self.pool.settings = filters, settings
 
+    def drop_filter(self, policy_id: Hashable) -> None:
+        if self.filters is not None:
+            kept = {key: own for key, own in self.filters.by_policy.items() if key != policy_id}
+            self.set_filters(self.filters._replace(by_policy=kept))
+
     def shown(self, filters: Filters | None) -> Any:
         """Filters as the caller sees them."""
         if filters is not None and self.form.multi_agent:
@@ -236,10 +241,10 @@ class Collector:
         try:
             for key in dict.fromkeys(key for seen in statistics for key in seen):
                 own = [seen[key] for seen in statistics if key in seen]
-                if self.form.multi_agent:
-                    by_policy[key] = merged(by_policy.get(key, filters.common), own)
-                else:
+                if not self.form.multi_agent:
                     common = merged(common, own)
+                elif key in by_policy or not self.pool.versions.current.lacks_policy(key):
+                    by_policy[key] = merged(by_policy.get(key, filters.common), own)
         except DataError as error:
             raise SamplerError(str(error)) from None
         return Filters(common, by_policy)
@@ -265,7 +270,7 @@ class Collector:
         return self
 
     def update(self, changes: Changes) -> None:
-        """Put agent updates in force while a stream runs."""
+        """Put agent updates in force outside a call, or while a stream runs."""
         state = self.pool.versions.current.after(changes)
         if self._knows_agents:
             state.check_agents()

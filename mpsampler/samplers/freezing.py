@@ -10,10 +10,23 @@ from mpsampler.envs.resolver import as_update
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.policies import interface
-from mpsampler.policies.policy_map import PolicyMap
-from mpsampler.policies.remote import stand_in_for
+from mpsampler.policies.map_update import (
+    MapChanges,
+    MapUpdate,
+    Removal,
+    for_single_policy,
+    sort_out,
+)
+from mpsampler.policies.policy_map import PolicyMap, Roster
+from mpsampler.policies.remote import RemotePolicy, stand_in_for
 from mpsampler.pool.backends.base import Backend
-from mpsampler.pool.desired_state import AgentChange, Changes, EnvChange, ParentPolicy
+from mpsampler.pool.desired_state import (
+    AgentChange,
+    Changes,
+    DesiredState,
+    EnvChange,
+    ParentPolicy,
+)
 from mpsampler.pool.options import Options
 from mpsampler.samplers import callers_policy
 from mpsampler.workers.builtin import SteppingWorker
@@ -71,30 +84,53 @@ class Freezer:
             raise TypeError("agents must be a policy or a PolicyMap; a dict is only parameters.")
         return changes._replace(policy=policy)
 
-    def changes(self, agents: Any, envs: Any) -> Changes:
-        """Freeze one call's updates."""
-        return self._changes(agents, envs, self._in_process, True)
+    def changes(self, agents: Any, envs: Any, state: DesiredState) -> Changes:
+        """Freeze one call's updates, which will follow on ``state``."""
+        rosters = [own.roster for own in state.workers]
+        if agents is None or not (any(rosters) or isinstance(agents, Removal)):
+            return self._changes(agents, envs, self._in_process, True)
+        given = self._for_each_worker(agents, "agents")
+        frozen: dict[object, AgentChange | None] = {}
+        changes = []
+        for update, roster in zip(given, rosters, strict=True):
+            key = id(update), roster and tuple(roster.items())
+            if key not in frozen:
+                shared = sum(other is update for other in given) > 1
+                frozen[key] = self._agent_after(update, roster, state.version + 1, shared)
+            changes.append(frozen[key])
+        return self.changes(None, envs, state)._replace(agents=changes if any(changes) else None)
+
+    def for_multi_agent_envs(self, agents: Any, state: DesiredState) -> Any:
+        """The agent update, without the id under which a single policy plays in such envs."""
+        single = [own.agent is not None and own.roster is None for own in state.workers]
+        if not any(single):
+            return agents
+        if all(single) and not isinstance(agents, list):
+            return for_single_policy(agents)
+        given = zip(self._for_each_worker(agents, "agents"), single, strict=True)
+        return [for_single_policy(update) if alone else update for update, alone in given]
 
     def changes_in_parent(
-        self, update: Any, envs: Any, policy: ParentPolicy | None, copy_seed: int | None
+        self, update: Any, envs: Any, state: DesiredState, copy_seed: int | None
     ) -> Changes:
-        """The same for inference in the parent, whose ``policy`` takes any parameters at once.
+        """The same for inference in the parent, whose policy takes any parameters at once.
 
         Args:
             copy_seed: If not None, a copy of the policy acts, and this seeds its noise.
         """
-        update = interface.unwrapped(update, keep_compiled=True)
+        update, policy = interface.unwrapped(update, keep_compiled=True), state.policy
         replaces = update is not None and not interface.is_parameters(update)
-        changes = self.changes(self._stand_in(update) if replaces else None, envs)
+        changes = self.changes(self._stand_in(update) if replaces else None, envs, state)
         if not replaces and policy is None:
             raise ValueError("The sampler has no agent. Pass a policy as agent_update.")
         agent = update if replaces or policy is None else policy.original
+        parameters = None
+        if update is not None and not replaces:
+            agent, parameters, change = self._change_in_parent(agent, update, state)
+            changes = changes._replace(agents=[change] * self._factory.n_workers)
         if copy_seed is not None:
             callers_policy.check_copyable(agent)
-        undo = None
-        if update is not None and not replaces:
-            undo = callers_policy.set_parameters(agent, update)
-            changes = changes._replace(agents=[None] * self._factory.n_workers)
+        undo = None if parameters is None else callers_policy.set_parameters(agent, parameters)
         if copy_seed is None:
             return changes._replace(policy=ParentPolicy(agent, agent, undo))
         try:
@@ -104,6 +140,25 @@ class Freezer:
                 undo()
             raise
         return changes._replace(policy=ParentPolicy(agent, acting, undo))
+
+    def _change_in_parent(
+        self, agent: Any, update: Any, state: DesiredState
+    ) -> tuple[Any, Any, AgentChange | None]:
+        """The agent with the policies that it now has, its parameters, and what workers need."""
+        roster, version = state.workers[0].roster, state.version + 1
+        if (parts := self._sorted_out(update, roster, version)) is None:
+            return agent, update, None
+        if parts.roster == roster:
+            return agent, parts.parameters, None
+        policies, stand_ins = dict(agent.policies), {}
+        for key, own in parts.policies.items():
+            own = interface.unwrapped(own, keep_compiled=True)
+            callers_policy.check_policy(own, self._factory.n_workers)
+            policies[key] = callers_policy.snapshot(own, version)
+            stand_ins[key] = RemotePolicy(own, key, version)
+        change = self._map_change(MapChanges(parts.roster, stand_ins, {}), roster)
+        agent = agent.with_policies({key: policies[key] for key in parts.roster})
+        return agent, parts.parameters, change
 
     def _stand_in(self, agent: Any) -> object:
         callers_policy.check_policy(agent, self._factory.n_workers)
@@ -144,11 +199,7 @@ class Freezer:
         n = self._factory.n_workers
         if not isinstance(given, list):
             return [freeze(given, inherit, shared and n > 1)] * n
-        if len(given) != n:
-            raise ValueError(
-                f"A list of {name} needs one item for each of the {n} workers, but has "
-                f"{len(given)}." + " Pass parameters as a tuple or a dict." * (name == "agents")
-            )
+        given = self._for_each_worker(given, name)
         frozen: dict[int, T] = {}
         for item in given:
             if item is not None and id(item) not in frozen:
@@ -156,21 +207,61 @@ class Freezer:
                 frozen[id(item)] = freeze(item, inherit, shared and repeated)
         return [frozen.get(id(item)) for item in given] if frozen else None
 
+    def _for_each_worker(self, given: Any, name: str) -> list[Any]:
+        n = self._factory.n_workers
+        if not isinstance(given, list):
+            return [given] * n
+        if len(given) != n:
+            raise ValueError(
+                f"A list of {name} needs one item for each of the {n} workers, but has "
+                f"{len(given)}." + " Pass parameters as a tuple or a dict." * (name == "agents")
+            )
+        return given
+
+    def _sorted_out(self, update: Any, roster: Roster | None, version: int) -> MapChanges | None:
+        """None unless the update is for the policies of a PolicyMap."""
+        if roster is not None and self.knows_agents and interface.is_parameters(update):
+            return sort_out(update, roster, version)
+        if isinstance(update, Removal):
+            raise TypeError(
+                "remove_policy needs a PolicyMap, in workers that keep the built-in update_agent."
+            )
+        return None
+
+    def _agent_after(
+        self, update: Any, roster: Roster | None, version: int, shared: bool
+    ) -> AgentChange | None:
+        if update is None:
+            return None
+        if (parts := self._sorted_out(update, roster, version)) is not None:
+            return self._map_change(parts, roster)
+        change = self._agent(update, self._in_process, shared)
+        return change._replace(roster=roster, follows=roster) if change.is_parameters else change
+
+    def _map_change(self, parts: MapChanges, follows: Roster | None) -> AgentChange:
+        policies = {
+            key: freeze(interface.unwrapped(own), f"the policy {key!r}")
+            for key, own in parts.policies.items()
+        }
+        update = MapUpdate(parts.roster, policies, parts.parameters)
+        # New policies are sent once and kept for long, so they would only use up the segments.
+        segments = None if policies else self._pool
+        payload = freeze(update, "the parameters", segments, fast_tensors=True)
+        # No parameters have the path of a whole policy, so that stays until the policy leaves.
+        paths = frozenset([*_paths(parts.parameters), *((key, ...) for key in policies)])
+        return AgentChange(payload, True, False, parts.roster, paths, follows)
+
     def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
         if interface.is_parameters(update):
-            payload = self.payload(update, "the parameters")
-            if type(update) is np.ndarray:
-                return AgentChange(payload, True, False, None, None)
-            paths = frozenset(_paths(update))
-            keys = frozenset(path[0] for path in paths) if isinstance(update, Mapping) else None
-            return AgentChange(payload, True, False, keys, paths)
+            paths = None if type(update) is np.ndarray else frozenset(_paths(update))
+            return AgentChange(self.payload(update, "the parameters"), True, False, None, paths)
         update = interface.unwrapped(update)
         if self.knows_agents:
             interface.check_agent(update)
         payload = self.payload(update, "the agent", inherit=inherit and not shared)
         if isinstance(update, PolicyMap):
-            return AgentChange(payload, False, True, frozenset(update.policies))
-        return AgentChange(payload, False, interface.takes_parameters(update), None)
+            return AgentChange(payload, False, True, dict.fromkeys(update.policies, 0))
+        return AgentChange(payload, False, interface.takes_parameters(update))
 
     def _envs(self, source: Any, inherit: bool, shared: bool) -> EnvChange:
         per_env = isinstance(source, list)

@@ -4,6 +4,7 @@ The format is a dict. ``payloads`` is a list of pickles, each a list of byte fra
 ``ipc.pickling.dump``; the other keys refer to them by index. ``recipes`` has each worker's state.
 Version 2 added ``reset_options``, ``parent_policy``, and options that version 1 lacks.
 Version 3 added to each recipe the ``calls`` that had changed the envs.
+Version 4 has the roster of a PolicyMap where its agent and parameters had a set of keys.
 """
 
 import dataclasses
@@ -26,7 +27,7 @@ from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.planning import WholeEpisodePlanner
 from mpsampler.seeding.generators import derive
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Saved(NamedTuple):
@@ -96,6 +97,10 @@ def read(state: dict[str, Any], segments: SegmentPool) -> Saved:
     for saved in state["recipes"]:
         agent = saved["agent"] and AgentChange(payloads[saved["agent"][0]], *saved["agent"][1:])
         params = tuple(AgentChange(payloads[index], *rest) for index, *rest in saved["params"])
+        if state["format_version"] < 4:
+            ids = agent and agent.roster
+            agent = agent and agent._replace(roster=ids and dict.fromkeys(sorted(ids, key=repr), 0))
+            params = tuple(own._replace(roster=None) for own in params)
         if any(a.payload.serial > b.payload.serial for a, b in itertools.pairwise(params)):
             # A worker is sent the parameters whose serial numbers follow the one that it holds.
             params = tuple(own._replace(payload=Payload(own.payload.frames())) for own in params)

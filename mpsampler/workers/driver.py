@@ -19,6 +19,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.envs.updates import only_sets_attributes
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.policies.interface import generators_of, set_parameters
+from mpsampler.policies.map_update import MapUpdate
 from mpsampler.policies.multi_agent_runner import MultiAgentRunner
 from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
@@ -167,17 +168,26 @@ class BuiltinDriver(SamplingDriver):
         if isinstance(agent, PolicyMap):
             separate_policies(agent)
         self.agent, self._runner = agent, None
+        self._admit_policies()
+        doubled = isinstance(self._stepper, DoubleBufferedStepper)
+        if self._stepper is not None and doubled != self._can_double_buffer(self._stepper.envs):
+            self._stepper = self._make_stepper(self._stepper.envs)
+
+    def _admit_policies(self) -> None:
+        agent = self.agent
         for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
             if isinstance(policy, RemotePolicy):
                 self._client = self._client or InferenceClient(self.context)
                 policy.connect(self._client.ask_and_wait)
         self._generators = generators_of(agent)
         seed_generators(self._generators, self.next_seed())
-        doubled = isinstance(self._stepper, DoubleBufferedStepper)
-        if self._stepper is not None and doubled != self._can_double_buffer(self._stepper.envs):
-            self._stepper = self._make_stepper(self._stepper.envs)
 
     def set_parameters(self, params: Any) -> None:
+        if isinstance(params, MapUpdate):
+            before = list(map(id, self.agent.policies.values()))
+            params = params.change_policies(self.agent)
+            if before != list(map(id, self.agent.policies.values())):
+                self._admit_policies()
         if self._runner is not None:
             self._runner.set_parameters(params)
         else:

@@ -29,7 +29,7 @@ def with_hooks(policy: Any, *, record: bool, masks: Mapping[str, Any] | None = N
             key: with_hooks(own, record=record, masks=masks) for key, own in policy.policies.items()
         }
         hooked = {key: own for key, own in hooked.items() if own is not None}
-        return PolicyMap({**policy.policies, **hooked}, policy.mapping_fn) if hooked else None
+        return policy.with_policies(policy.policies | hooked) if hooked else None
     if not (layers := _layers(policy)):
         return None
     for name, mask in (masks or {}).items():

@@ -39,7 +39,7 @@ def with_filter(policy: Any, observation_filter: Any) -> Any:
             key: with_filter(own, observation_filter.get(key) if by_policy else observation_filter)
             for key, own in policy.policies.items()
         }
-        return PolicyMap(policies, policy.mapping_fn)
+        return policy.with_policies(policies)
     if by_policy:
         return with_filter(policy, observation_filter.get(DEFAULT_POLICY_ID))
     return _Filtered(policy, observation_filter)
