@@ -307,11 +307,16 @@ class Sampler(Generic[BatchT]):
             raise ValueError(f"call({name!r}) would corrupt the episodes that workers record.")
         return self._call((name, args, kwargs), name if isinstance(name, str) else "")
 
-    def _call(self, request: tuple[Any, ...], name: str, *, reads: bool = False) -> list[Any]:
+    def _call(
+        self, request: tuple[Any, ...], name: str, *, reads: bool = False, sets: bool = False
+    ) -> list[Any]:
+        """A call that ``sets`` something in all envs makes earlier ones of its name needless."""
         with self._calls, self._calls.in_order():
             self._pool.check_open()
             payload = self._freezer.payload(request, "the arguments")
-            return self._collector.call(EnvCall(payload, name, reads))
+            return self._collector.call(
+                EnvCall(payload, name, reads, frozenset({0}) if sets else None)
+            )
 
     def _freeze(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
         """The updates as they are now. During ``background`` work the caller may change them."""

@@ -97,10 +97,11 @@ def _contents(agent: LoadedAgent, module: types.ModuleType | None) -> Iterator[b
 def _unnamed_settings(agent: LoadedAgent) -> Iterator[Any]:
     """What decides the episodes, but is no weight and has only a name in the config's JSON."""
     yield getattr(agent.policy, "_scaling", None)  # an SB3 model's VecNormalize
-    mapping = agent.config.get("multiagent", {}).get("policy_mapping_fn")
-    yield from (
-        own for own in (agent.config.get("env"), mapping) if not isinstance(own, str | dict)
-    )
+    multiagent = agent.config.get("multiagent", {})
+    settings = [agent.config.get("env"), multiagent.get("policy_mapping_fn")]
+    yield from (own for own in settings if not isinstance(own, str | dict))
+    if (matchmaker := multiagent.get("matchmaker")) is not None:
+        yield matchmaker
 
 
 def _inside(value: Any, module: types.ModuleType | None, in_policy: bool) -> list[Any]:
