@@ -13,6 +13,7 @@ from typing import Any
 from mpsampler.data.fields import DataError
 from mpsampler.envs.fingerprint import Fingerprint, fingerprint
 from mpsampler.envs.logs import keeping_files
+from mpsampler.envs.threads import EnvThreads, StepTimeoutError
 from mpsampler.envs.updates import attribute_of, only_sets_attributes
 from mpsampler.ipc.memory.payload import Inherited, Payload, freeze
 from mpsampler.ipc.memory.progress_counters import (
@@ -72,6 +73,8 @@ class CommandHandler:
             self._port,
             setup.rebuilt,
         )
+        if setup.options.concurrent_envs:
+            self._context.threads = EnvThreads(self.heartbeat, setup.options.step_timeout)
         self._driver: Driver | None = None
         self._holdings = NOTHING
         self._settings: Sequence[Payload | None] = None, None
@@ -92,7 +95,9 @@ class CommandHandler:
         failure = None
         updated = started = perf_counter()
         try:
-            if job is not None:
+            if job is None:  # the last one may have ended while envs were in their steps
+                context.threads.settle()
+            else:
                 heartbeat.cells[UPDATE] = 0
                 if updates is not None or params or settings != self._settings:
                     self._update(updates, params, settings)
@@ -251,7 +256,7 @@ class CommandHandler:
             where = "" if self._driver is None else self._driver.locate(error)
         # format_exception_only copes with an exception whose own __str__ raises.
         what = "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, DataError | BatchTooLargeError):
+        if isinstance(error, DataError | BatchTooLargeError | StepTimeoutError):
             what = str(error)
         kind = None
         with ignoring(TypeError):
@@ -259,6 +264,7 @@ class CommandHandler:
         return Failure(
             f"{', ' if where else ''}{where}: {what}",
             "".join(traceback.format_exception(error)),
+            died=isinstance(error, StepTimeoutError),
             restart_may_help=not isinstance(error, BatchTooLargeError),
             kind=kind,
             changed_envs=self._call_changed_envs,

@@ -12,6 +12,7 @@ from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.envs.adapters.pettingzoo import PettingZooEnvs
 from mpsampler.envs.builder import EnvBuilder
+from mpsampler.envs.concurrent import ConcurrentEnvs
 from mpsampler.envs.copying import running_statistics
 from mpsampler.envs.env_list import EnvList
 from mpsampler.envs.group import EnvGroup, Envs
@@ -28,6 +29,7 @@ from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.protocol import COPYING, Collect, Description, Quota, Reset
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.seeding.search import find_generators
+from mpsampler.workers.concurrent_stepper import ConcurrentStepper
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
 from mpsampler.workers.inference import InferenceClient
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
@@ -211,6 +213,9 @@ class BuiltinDriver(SamplingDriver):
             seeding = self._seed_episode, self.next_seed
             return MultiAgentStepper(envs, context, *seeding, self._recording)
         assert isinstance(envs, EnvGroup)
+        # A subclass may use its envs between two ticks, so there a tick waits for all of them.
+        if isinstance(envs, ConcurrentEnvs) and self.direct:
+            return ConcurrentStepper(envs, limit, context, self._seed_episode)
         stepper = Stepper(envs, limit, context, self._seed_episode)
         if isinstance(envs, EnvList) and self._client and self._can_double_buffer(envs):
             second = Stepper(envs.view(), limit, context, self._seed_episode)
@@ -219,7 +224,7 @@ class BuiltinDriver(SamplingDriver):
 
     def _can_double_buffer(self, envs: Envs) -> bool:
         plain = isinstance(self.agent, RemotePolicy) and not self.agent.methods
-        return plain and self.direct and isinstance(envs, EnvList) and envs.n > 1
+        return plain and self.direct and type(envs) is EnvList and envs.n > 1
 
     def _assign(self, quota: Quota) -> None:
         """Set the next rollout's quota. A subclass may run it without the loop, so seed it now."""
