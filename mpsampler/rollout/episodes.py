@@ -146,7 +146,7 @@ class EpisodeRunner:
         while (left := budget.total - budget.used(episodes, steps)) > 0:
             if budget.steps and episodes:
                 left = workers * math.ceil(left * episodes / steps / workers)
-            count, started = int(min(rounds * workers, left)), time.monotonic()
+            count, started = int(min(rounds * workers, left)), time.perf_counter()
             group = self.episodes(episodes, count)
             nbytes = sum(e.nbytes + sum(len(f.compressed) for f in frames) for e, frames in group)
             if budget.steps:
@@ -155,7 +155,7 @@ class EpisodeRunner:
             steps += sum(env_steps_of(recorded.episode) for recorded in group)
             yield group
             group.clear()
-            growth = min(4, _CALL_SECONDS / (time.monotonic() - started), _CALL_BYTES / nbytes)
+            growth = min(4, _CALL_SECONDS / (time.perf_counter() - started), _CALL_BYTES / nbytes)
             rounds = max(1, round(min(count * growth, _CALL_EPISODES) / workers))
 
     def episodes(self, first: int, count: int) -> list[RecordedEpisode]:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import secrets
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.envs.adapters.vector import is_vector
 from mpsampler.errors import as_value_error
 from mpsampler.ipc.process.resources import usable_cpus
+from mpsampler.ipc.system import host
 from mpsampler.rollout import resuming
 from mpsampler.rollout.agents.envs import built, spec_as_json
 from mpsampler.rollout.agents.layers import with_hooks
@@ -289,4 +289,4 @@ def _with_activations(agent: LoadedAgent) -> LoadedAgent:
 def _has_display() -> bool:
     if os.environ.get("SDL_VIDEODRIVER") not in (None, "", "offscreen"):
         return True
-    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+    return host.has_display()

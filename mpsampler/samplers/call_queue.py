@@ -5,11 +5,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.ipc.waiting import Future
 from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")

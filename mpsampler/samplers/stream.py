@@ -9,6 +9,7 @@ from typing import Any, Generic, Self
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
+from mpsampler.ipc.waiting import next_from
 from mpsampler.samplers.collect import Collection, Collector
 from mpsampler.samplers.gathering import Assignment, Gathering
 from mpsampler.samplers.planning import WholeEpisodePlanner
@@ -110,7 +111,7 @@ class _Signal:
             self._queue.put(None)
 
     def wait(self) -> None:
-        self._queue.get()
+        next_from(self._queue)
 
 
 class Dispatcher:

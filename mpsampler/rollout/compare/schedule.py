@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of
+from mpsampler.ipc.system import host
 from mpsampler.rollout.compare.evaluation import Evaluation, Job
 from mpsampler.rollout.compare.pool import JobPool
 from mpsampler.samplers.progress import Progress
@@ -44,7 +45,7 @@ def run_evaluations(evaluations: Sequence[Evaluation], pool: JobPool) -> None:
                 if evaluation.failed or not queues[evaluation]:
                     del queues[evaluation]
             else:
-                wait(running, return_when=FIRST_COMPLETED)
+                wait(running, host.LONGEST_WAIT, FIRST_COMPLETED)
     finally:
         progress.close()
         for evaluation in evaluations:
