@@ -60,6 +60,8 @@ class InferenceServer:
             any_order: Whether to answer whoever is waiting. Otherwise the same workers are
                 answered together and in the same order in every run, so that a seed repeats.
         """
+        concurrent = self._pool.options.concurrent_envs
+        any_order = any_order or concurrent  # or one worker's slow envs would hold up the others'
         self._pool.backend.wait_for(every_worker=not any_order)
         self._runners.clear()
         # By group. The same workers usually have as many rows as at the last tick.
@@ -70,7 +72,7 @@ class InferenceServer:
         assert policy is not None
         # A worker that can ask for half of its envs at a time always has some to step.
         halves = form.direct and not form.lockstep and not RemotePolicy(policy.acting).methods
-        self._tables.prepare(form, halves=halves)
+        self._tables.prepare(form, halves=halves and not concurrent)
         return self._poll
 
     def seed_policy(self, seed: int | None) -> GlobalRandomState | None:

@@ -77,6 +77,10 @@ class StepBuffer:
                 for (start, rows), stop in zip(self._runs, stops, strict=True)
             ]
         )
+        self.write_staged(arrays, staged)
+
+    def write_staged(self, arrays: list[Array], staged: Array) -> None:
+        """Copy the i-th step that was staged to row ``staged[i]``, unless that is -1."""
         start = 0
         for chunk, size in zip(self._chunks, self._filled, strict=False):
             _scatter(arrays, staged[start : start + size], [array[:size] for array in chunk])
