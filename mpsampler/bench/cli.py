@@ -84,7 +84,7 @@ def _measure(
 ) -> int:
     status = 0
     for workload in workloads:
-        start = time.monotonic()
+        start = time.perf_counter()
         try:
             result = workload.run(
                 rounds, peers=peers, seconds=seconds, earlier=outputs.report.results
@@ -94,7 +94,7 @@ def _measure(
             status = _FAILED
         else:
             outputs.add(result)
-            click.echo(f"  (measured in {time.monotonic() - start:.0f} s)")
+            click.echo(f"  (measured in {time.perf_counter() - start:.0f} s)")
     return status
 
 

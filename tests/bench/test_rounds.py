@@ -85,7 +85,7 @@ def test_crash_of_a_required_contender_ends_the_workload():
 def test_limit_counts_each_step_once_and_resets_finished_envs(tmp_path):
     log = tmp_path / "log"
     loop = BareLoop(Task(partial(LoggingEnv, log), VersionPolicy, envs_per_worker=3), 0)
-    steps = sum(loop.window(time.monotonic(), 0.001).steps for _ in range(5))
+    steps = sum(loop.window(time.perf_counter(), 0.001).steps for _ in range(5))
     assert steps == log.stat().st_size >= 15
 
 

@@ -60,7 +60,7 @@ def test_stream_counts_no_step_from_outside_its_window(tmp_path):
     runner = Streaming(task, sampler_class=mps.LocalSampler)
     for _ in range(2):
         log.write_bytes(b"")
-        window = runner.window(time.monotonic(), 0.02)
+        window = runner.window(time.perf_counter(), 0.02)
         assert 16 <= window.steps == 8 * window.calls <= log.stat().st_size
         assert window.seconds >= 0.02
 
@@ -139,7 +139,7 @@ def test_gain_of_overlapping_is_not_swollen_by_sampling_that_is_slow_after_a_pau
         submit=lambda *_: sample(), obtain_samples=lambda *_: sample().result(), stats=real.stats
     )
     fake = SimpleNamespace(
-        monotonic=lambda: clock.now,
+        perf_counter=lambda: clock.now,
         process_time=lambda: 0.0,
         sleep=lambda seconds: setattr(clock, "now", clock.now + seconds),
     )

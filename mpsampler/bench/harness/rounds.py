@@ -80,7 +80,7 @@ class _Running:
     def _window(self, seconds: float) -> list[Window]:
         self._ask(methodcaller("prepare"))
         # One start for all the processes: one that is scheduled late has been slow, not absent.
-        return self._ask(methodcaller("window", time.monotonic(), seconds))
+        return self._ask(methodcaller("window", time.perf_counter(), seconds))
 
     def _pause(self, seconds: float) -> None:
         """Wait for work that outlasts the window, which would slow the next contender.
@@ -88,14 +88,14 @@ class _Running:
         OpenMP and EnvPool threads spin after their last job, and garage's workers finish rollouts
         that nobody will read.
         """
-        deadline = time.monotonic() + _MOST_WINDOWS_TO_SETTLE * seconds
+        deadline = time.perf_counter() + _MOST_WINDOWS_TO_SETTLE * seconds
         cpu = cpu_seconds(self._processes)
         while True:
             time.sleep(_QUIET_SECONDS)
             before, cpu = cpu, cpu_seconds(self._processes)
-            if cpu <= before or time.monotonic() >= deadline:
+            if cpu <= before or time.perf_counter() >= deadline:
                 break
-        self._paused = time.monotonic(), cpu
+        self._paused = time.perf_counter(), cpu
 
     def _receive_watching_memory(self) -> int:
         """The most memory in use until the one driver answers."""
@@ -140,7 +140,7 @@ class _Running:
             return
         with self._noting_failure():
             paused_at, cpu = self._paused
-            self._idle_seconds += time.monotonic() - paused_at
+            self._idle_seconds += time.perf_counter() - paused_at
             cpu_at_start = cpu_seconds(self._processes)
             self._idle_cpu += cpu_at_start - cpu
             windows = self._window(seconds)

@@ -43,11 +43,11 @@ class Runner(ABC):
         return {}
 
     def window(self, start: float, seconds: float) -> Window:
-        """Make whole calls, at least one, until ``seconds`` after the monotonic time ``start``.
+        """Make whole calls, at least one, until ``seconds`` after ``start`` on ``perf_counter``.
 
         The last call's overrun counts in both the steps and the time.
         """
-        collect, clock, deadline = self.collect, time.monotonic, start + seconds
+        collect, clock, deadline = self.collect, time.perf_counter, start + seconds
         cpu = time.process_time()
         steps, calls = collect(), 1
         while (now := clock()) < deadline:

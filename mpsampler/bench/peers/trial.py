@@ -22,7 +22,7 @@ _TORCH_POLICY = "mpsampler.bench.workloads.torch_policy"
 def _window(runner: PeerRunner, torch_threads: int | None = None) -> Window:
     if torch_threads:
         sys.modules["torch"].set_num_threads(torch_threads)
-    return runner.trial_window(time.monotonic(), _WINDOW_SECONDS)
+    return runner.trial_window(time.perf_counter(), _WINDOW_SECONDS)
 
 
 def _beats(rival: Callable[[], Window], holder: Callable[[], Window]) -> bool:

@@ -8,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.base import StepLoop, env_counts
+from mpsampler.ipc.system.host import START_METHOD
 
 __all__ = ["Async", "Sync", "VectorLoop"]
 
@@ -75,6 +76,6 @@ class Async(VectorLoop):
     def __init__(self, task: Task, envs: int, autoreset: str, **options: Any) -> None:
         mode = AutoresetMode(autoreset)
         vector = AsyncVectorEnv(
-            [task.env] * envs, copy=False, context="fork", autoreset_mode=mode, **options
+            [task.env] * envs, copy=False, context=START_METHOD, autoreset_mode=mode, **options
         )
         super().__init__(task, vector, mode)

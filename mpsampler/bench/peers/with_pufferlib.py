@@ -67,7 +67,7 @@ class PufferLib(StepLoop):
 
     def trial_window(self, start: float, seconds: float) -> Window:
         self.prepare()
-        window = super().trial_window(time.monotonic(), seconds)
+        window = super().trial_window(time.perf_counter(), seconds)
         time.sleep(_SPIN_SECONDS)  # or its processes would slow the setting that is tried next
         return window
 

@@ -6,6 +6,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from mpsampler.bench.harness.task import Task
 from mpsampler.bench.peers.base import StepLoop, env_counts
+from mpsampler.ipc.system.host import START_METHOD
 
 __all__ = ["Dummy", "Subproc"]
 
@@ -50,4 +51,4 @@ class Subproc(_VecEnvLoop):
         return {"envs": env_counts(task)}
 
     def __init__(self, task: Task, envs: int) -> None:
-        super().__init__(task, SubprocVecEnv([task.env] * envs, start_method="fork"))
+        super().__init__(task, SubprocVecEnv([task.env] * envs, start_method=START_METHOD))

@@ -17,6 +17,7 @@ from torchrl.envs import GymWrapper, SerialEnv
 from mpsampler.bench.errors import BenchError
 from mpsampler.bench.harness.task import EnvFactory, Policy, Task
 from mpsampler.bench.peers.base import PeerRunner
+from mpsampler.ipc.system.host import START_METHOD
 
 __all__ = ["TorchRL"]
 
@@ -75,7 +76,7 @@ class TorchRL(PeerRunner):
         if task.device:
             raise BenchError("runs the policy in its workers, not in the caller")
         # TorchRL follows the global start method. Spawning would import it again for each trial.
-        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method(START_METHOD, force=True)
         policy = task.make_policy()
         _, infos = policy.get_actions(np.array([task.spaces()[0].sample()]))
         self._adapter = _Adapter(policy)

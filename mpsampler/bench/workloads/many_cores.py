@@ -72,7 +72,7 @@ class _Starting(Runner):
         self._task, self._policy = task, task.make_policy()
 
     def collect(self) -> int:
-        task, start = self._task, time.monotonic()
+        task, start = self._task, time.perf_counter()
         with mps.MultiprocessingSampler(
             self._policy,
             task.env,
@@ -82,7 +82,7 @@ class _Starting(Runner):
         ) as started:
             started.obtain_samples(0, task.total_envs)
             self._details = {
-                "seconds": time.monotonic() - start,
+                "seconds": time.perf_counter() - start,
                 "bytes": memory_bytes(psutil.Process().children(recursive=True)),
             }
         return task.total_envs

@@ -15,6 +15,7 @@ from mpsampler.bench.workloads.limit import BareMultiAgentLoop
 from mpsampler.bench.workloads.policies import FixedActions
 from mpsampler.bench.workloads.standard import ENVS, on_env
 from mpsampler.bench.workloads.workload import VECTOR_ENV, Workload
+from mpsampler.ipc.system.host import START_METHOD
 
 __all__ = ["other_vector_env_workloads"]
 
@@ -58,7 +59,7 @@ def _supersuit(task: Task) -> Any:
 def _agilerl(task: Task) -> Any:
     from agilerl.vector.pz_async_vec_env import AsyncPettingZooVecEnv
 
-    return AsyncPettingZooVecEnv([task.env] * task.total_envs, context="fork")
+    return AsyncPettingZooVecEnv([task.env] * task.total_envs, context=START_METHOD)
 
 
 def _spread(task: Task) -> list[Contender]:

@@ -43,9 +43,9 @@ class Sampling(Runner):
             options["n_envs"] = task.envs_per_worker
         if fragments:
             options["worker_class"] = mps.FragmentWorker
-        created = time.monotonic()
+        created = time.perf_counter()
         self._sampler = sampler_class(self._policy, envs, n_workers=task.workers, seed=0, **options)
-        self._startup = time.monotonic() - created
+        self._startup = time.perf_counter() - created
 
     def collect(self) -> int:
         has_parameters = hasattr(self._policy, "get_param_values")
@@ -124,7 +124,7 @@ class Streaming(Sampling):
                 worker = batch.worker_ids[0]
                 if elapsed[worker] < seconds:
                     steps[worker] += env_steps_of(batch)
-                    elapsed[worker] = time.monotonic() - start
+                    elapsed[worker] = time.perf_counter() - start
                     batches += 1
                 if min(elapsed) >= seconds:
                     break
@@ -146,9 +146,9 @@ class Learning(Sampling):
         # The machine's speed drifts, and the comparison holds only while the two times are equal.
         times = []
         for _ in range(3):
-            start = time.monotonic()
+            start = time.perf_counter()
             super().collect()
-            times.append(time.monotonic() - start)
+            times.append(time.perf_counter() - start)
         self._wait = statistics.median(times)
 
     def window(self, start: float, seconds: float) -> Window:

@@ -21,6 +21,7 @@ from mpsampler.bench.workloads.envs import SleepingEnv
 from mpsampler.bench.workloads.policies import FixedActions, numpy_mlp
 from mpsampler.bench.workloads.standard import ENVS, on_env
 from mpsampler.bench.workloads.workload import VECTOR_ENV, Workload
+from mpsampler.ipc.system.host import START_METHOD
 
 __all__ = ["Receiving", "Stepping", "storing_vector_env", "vector_env_workloads"]
 
@@ -107,7 +108,7 @@ def _busy(task: Task) -> list[Contender]:
     return [
         Contender(VECTOR_ENV, [partial(Stepping, task)]),
         peer(_SYNC.name, SyncVectorEnv),
-        peer(_ASYNC.name, partial(AsyncVectorEnv, context="fork")),
+        peer(_ASYNC.name, partial(AsyncVectorEnv, context=START_METHOD)),
     ]
 
 
