@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.data.fields import DataError, StepFields
+from mpsampler.data.fields import DataError
 from mpsampler.data.infos import Infos, block
 from mpsampler.data.nest import Array
 from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Doorbell
 from mpsampler.policies import interface
-from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
+from mpsampler.samplers.callers_policy import PolicyFinder
 from mpsampler.samplers.gathering import BatchFormat
 from mpsampler.samplers.inference_tables import InferenceTables, Seats
 from mpsampler.seeding.generators import GlobalRandomState, derive, seed_generators, seed_globals
@@ -44,7 +44,8 @@ class InferenceServer:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._exchange = pool, pool.exchange
         self._tables = InferenceTables(pool.exchange)
-        self._runners: dict[object, PolicyRunner] = {}  # by policy id
+        self._runners: dict[object, PolicyRunner] = {}  # by policy id, and when added
+        self._finder = PolicyFinder()
         self._in_use: set[ParentPolicy] = set()
         self._generators: tuple[object, list[Any]] = None, []  # a policy, and those in it
         self._times_seeded = self._group = 0
@@ -149,9 +150,9 @@ class InferenceServer:
         together: dict[tuple[PolicyRunner, bool, int], list[int]] = defaultdict(list)
         for worker in [worker for worker, word in enumerate(words) if word > IDLE]:
             if (request := mail.get(worker)) is None:
-                together[self._runner_for(worker, None, self._fields), False, -1].append(worker)
+                together[self._runner_for(worker, None), False, -1].append(worker)
                 continue
-            runner = self._runner_for(worker, request.policy_id, request.fields)
+            runner = self._runner_for(worker, request)
             alone = request.observations is None or not _acts_for_many(runner)
             together[runner, True, worker if alone else -1].append(worker)
         return [
@@ -202,22 +203,26 @@ class InferenceServer:
             )
             self._exchange.send(group, worker, own)
 
-    def _runner_for(self, worker: int, policy_id: object, fields: StepFields) -> PolicyRunner:
-        policy, runner = self._policy_for(worker, policy_id), self._runners.get(policy_id)
+    def _runner_for(self, worker: int, request: InferenceRequest | None) -> PolicyRunner:
+        key = (request.policy_id, request.added) if request else (None, 0)
+        fields = request.fields if request else self._fields
+        policy, runner = self._policy_for(worker, request), self._runners.get(key)
         fits = runner is not None and (
             runner.fields is fields or runner.fields.columns == fields.columns
         )
         if runner is None or runner.policy is not policy or not fits:
-            runner = self._runners[policy_id] = PolicyRunner(policy, fields, 1)
+            runner = self._runners[key] = PolicyRunner(policy, fields, 1)
         return runner
 
-    def _policy_for(self, worker: int, policy_id: object) -> Any:
-        policy = self._pool.sent_under(worker).policy
-        assert policy is not None
-        if policy not in self._in_use:
+    def _policy_for(self, worker: int, request: InferenceRequest | None) -> Any:
+        state = self._pool.sent_under(worker)
+        assert state.policy is not None
+        if state.policy not in self._in_use:
             self._free_old_copies()
-        agent = policy.acting
-        return agent.policies[policy_id] if isinstance(agent, PolicyMap) else agent
+        agent, roster = state.policy.acting, state.workers[worker].roster
+        if request is None or roster is None:
+            return agent
+        return self._finder.find(worker, agent, roster, request)
 
     def _free_old_copies(self) -> None:
         """Earlier states are kept for undoing, and must not each keep a copy of a large model."""
@@ -226,6 +231,7 @@ class InferenceServer:
         for policy in self._in_use - in_use:
             policy.acting = policy.original
         self._in_use = in_use
+        self._runners.clear()
 
 
 def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:
