@@ -23,6 +23,10 @@ def log_performance(
 ) -> tuple[Array, dict[str, float]]:
     """Each episode's undiscounted return, and statistics with keys ``<prefix>/<name>``.
 
+    The names are ``Iteration``, ``NumEpisodes``, ``AverageReturn``, ``StdReturn`` (of the
+    population), ``MaxReturn``, ``MinReturn``, ``TerminationRate`` (as against truncation), and
+    ``AverageDiscountedReturn``, which always uses the batch's rewards.
+
     ``SuccessRate`` is among them if the env infos have ``success``. An episode succeeds if any
     of its steps did.
 
@@ -48,7 +52,8 @@ def log_multitask_performance(
 
     An episode's task is its ``task_name`` info, or else its ``task_id`` info looked up in
     ``name_map``, or else ``__unnamed_task__``. A task in ``name_map`` that has no episodes gets
-    a count of 0 and NaNs.
+    a count of 0 and NaNs. An id with no name is ``Task #<id>``. The info is that of the first step
+    that has it, or else of the reset. ``Average`` weighs episodes equally, not tasks.
 
     Raises:
         ValueError: If an entry is only a fragment of an episode.

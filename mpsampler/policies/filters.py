@@ -49,6 +49,9 @@ class MeanStdFilter:
     has seen data, a filter changes no value. Workers always store its Boxes as floats: float64
     stays, and the rest become float32.
 
+    If a call's observations would make the statistics NaN or infinite, the call raises an error
+    and the filter stays as it was.
+
     Args:
         clip: Normalised values are limited to plus or minus this. None for no limit.
         epsilon: Keeps a constant observation from being divided by zero.

@@ -21,10 +21,17 @@ class RaySampler(Sampler[BatchT]):
     ends with the last sampler that uses it. ``n_workers`` defaults to as many as there is
     room for: in the caller's placement group if it has any, or else on the cluster's nodes.
 
+    In a task or actor of a placement group, such as a Ray Tune trial, the workers go into that
+    group if it has room for them all, unless ``actor_options`` has a ``scheduling_strategy``.
+
+    Unlike ``MultiprocessingSampler``, it leaves an env's child processes to Ray, its warnings
+    cannot name a signal, and envs run off the main thread, where ``signal.signal`` fails.
+
     Args:
         actor_options: Ray's options for each actor, such as ``num_gpus``, ``resources`` or
             ``scheduling_strategy``. By default each takes ``threads_per_worker`` CPUs.
-        placement_timeout: Seconds to wait for the cluster to find room for a worker.
+        placement_timeout: Seconds to wait for the cluster to find room for a worker, at the start
+            or after a loss. Raise it for a cluster that autoscales.
     """
 
     def __init__(

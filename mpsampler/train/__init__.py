@@ -1,4 +1,26 @@
-"""Trainers that learn on the samplers."""
+"""Trainers that learn on the samplers.
+
+Beside those of RLlib's keys that :doc:`/rllib` explains, they take these:
+
+- ``sgd_minibatch_size``, ``num_sgd_iter``, ``lambda`` and ``grad_norm_clipping``, for
+  ``minibatch_size``, ``num_epochs``, ``gae_lambda`` and ``grad_clip``.
+- ``timesteps_per_iteration`` for ``min_timesteps_per_iteration``, if the algorithm lacks it, and
+  ``min_time_s_per_reporting`` for ``min_iter_time_s``.
+- ``exploration_final_eps`` for ``final_epsilon``. The product of ``exploration_fraction`` (0.1) and
+  ``schedule_max_timesteps`` (100,000) is ``epsilon_timesteps``. Ape-X reads none of these, nor the
+  epsilons in ``exploration_config``.
+- ``final_prioritized_replay_beta``, with ``prioritized_replay_beta_annealing_timesteps`` or
+  ``beta_annealing_fraction``, for ``prioritized_replay_beta_schedule``.
+- ``episodes_per_batch`` and ``stepsize``, for ES's ``population_size`` and ``lr``.
+- ``clip_rewards`` None, which clips on Atari games.
+- ``multiagent.policy_graphs`` for ``policies``, and ``vf_share_layers`` for that of ``model``.
+- Under ``model``: ``fcnet_hiddens`` and ``fcnet_activation``, which SAC does not read, for
+  ``hidden_sizes`` and ``activation``; ``custom_options`` for ``custom_model_config``; and
+  ``lstm_use_prev_action_reward`` for both of its parts.
+
+The modules ``ppo``, ``dqn`` and ``es`` have a ``DEFAULT_CONFIG``, and ``get_agent_class`` is
+``get_trainer_class``.
+"""
 
 from typing import TYPE_CHECKING, Any
 

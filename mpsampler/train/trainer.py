@@ -131,7 +131,14 @@ class Trainer(Configurable, Acting):
 
     @property
     def config(self) -> dict[str, Any]:
-        """The whole config. An edit takes effect in the next call, or is undone with a warning."""
+        """The whole config. An edit takes effect in the next call, or is undone with a warning.
+
+        It is undone if its value is bad, or its key is read only once, as ``model`` is. A new
+        ``lr`` rescales its schedule, and any other new value ends its schedule.
+
+        A ``preset`` lies between the defaults and the config given. In a copy of the defaults it
+        replaces the values left unchanged, and ``applied_preset`` notes that it has.
+        """
         return self._config
 
     @config.setter
@@ -174,7 +181,16 @@ class Trainer(Configurable, Acting):
         return self.workers.foreach_env(function)
 
     def train(self) -> dict[str, Any]:
-        """Run one iteration, and return its statistics."""
+        """Run one iteration, and return its statistics.
+
+        ``episodes_total``, ``timesteps_total`` and ``time_total_s`` also have a ``this_iter`` form,
+        and ``timers`` divides the iteration. ``episode_reward_source`` is "recorded" for returns
+        from ``RecordEpisodeStatistics``, "summed" for sums of what ``step`` gave, or "mixed".
+
+        With several agents, an episode's reward is their sum, and ``policy_reward_mean`` is per
+        agent that acted. With fragments of a parallel env, an episode is counted once the env's
+        next one has begun.
+        """
         self._check_running()
         self._watcher.apply()
         history = self._history
@@ -213,6 +229,11 @@ class Trainer(Configurable, Acting):
         """Add a checkpoint to ``directory``, by default ``logdir``, and return its path.
 
         ``checkpoint_dir`` is RLlib's name for ``directory``.
+
+        It holds the statistics of the envs' wrappers: any attribute with a ``mean``, a ``var`` and
+        a ``count``, except inside an ``AsyncVectorEnv``. A restore gives each env its own again.
+        Evaluations and rollouts get those of all envs together, which gymnasium's wrappers then
+        keep fixed. A warning names a wrapper that seems to keep statistics in another form.
         """
         self._watcher.apply()
         # Callbacks, and a server that it runs, belong to this process.
@@ -235,6 +256,13 @@ class Trainer(Configurable, Acting):
 
     def restore(self, path: PathLike, *, allow_pickle: bool = False) -> None:
         """Continue from a checkpoint, or from the latest in a folder, with this trainer's config.
+
+        A policy that ``describe_checkpoint`` lists without a ``version`` keeps its conventions: its
+        Box actions and its rewards are not scaled, and only a lone byte image with 3 axes is
+        convolved. Bare weights do not say so, so move it this way or with its ``get_state``.
+
+        A saved replay is dropped, with a warning, if ``clip_rewards`` has changed; and so is one of
+        finished n-step transitions, from an old checkpoint, if ``gamma`` has.
 
         Args:
             allow_pickle: Whether to load objects of your own from ``get_state``, which can run

@@ -27,6 +27,12 @@ def to_tensordict(
 ) -> "TensorDict":
     """A ``TensorDict`` with a row for each step, for TorchRL's losses and replay buffers.
 
+    - ``observation`` and ``action``. A Dict observation's entries stand under their own keys, and
+      Discrete actions are indices.
+    - ``action_log_prob`` is the policy's ``log_prob``. Its other infos keep their names.
+    - Under ``next``: ``observation``, ``reward``, ``terminated``, ``truncated`` and ``done``.
+    - ``is_init``, ``step_count`` and ``("collector", "traj_ids")`` place the step in its episode.
+
     The last step of every entry is ``done``. If the entry is a fragment whose episode goes on,
     that step is marked ``truncated``, so that advantages bootstrap there and never reach into
     the next entry. The tensors are copies, and float64 becomes torch's default dtype.

@@ -93,7 +93,13 @@ class A3CLearner(ActorCriticLearner):
 
 
 class A3CTrainer(TorchTrainer[A3CLearner]):
-    """Applies each worker's gradient as it arrives, while the other workers carry on."""
+    """Applies each worker's gradient as it arrives, while the other workers carry on.
+
+    A worker takes the newest weights before each fragment. By default 2 workers each compute a
+    gradient from 10 steps of 8 envs, ``timesteps_per_iteration`` is 8,000, ``lr`` and
+    ``entropy_coeff`` are 0.001, and ``gae_lambda`` is 1, which gives the paper's n-step returns.
+    ``normalize_rewards``, ``vf_loss_coeff``, ``grad_clip`` and ``model.use_lstm`` are as in PPO.
+    """
 
     name = "A3C"
     default_config: ClassVar[dict[str, Any]] = {

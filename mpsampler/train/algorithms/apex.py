@@ -34,6 +34,20 @@ class ApexTrainer(DQNTrainer):
     """DQN whose workers each keep one epsilon, and sample without waiting for updates.
 
     A learner that falls behind makes fewer updates for each step, so results depend on timing.
+
+    On a fast env, more envs or workers therefore make learning take more steps. Judge it by
+    ``evaluation``, since ``episode_reward_mean`` includes the workers that explore most. A new
+    transition gets the highest priority so far, where the paper has workers estimate one.
+
+    By default 2 workers each have one env, and send 50 steps at a time. It has DQN's keys, except
+    ``epsilon_timesteps`` and ``overlap_sampling``, with these differences:
+
+    - ``initial_epsilon`` (0.4), ``final_epsilon`` (0.4 ** 8): those of the first worker and the
+      last. The others fall in equal ratios.
+    - ``updates_per_step`` (0.1): the most that it makes.
+    - ``max_pending_batches`` (100): a worker pauses when that many of its batches are unread.
+    - Other defaults: ``prioritized_replay`` true, ``timesteps_per_iteration`` 5,000, ``n_step`` 5,
+      ``buffer_size`` 200,000, ``minibatch_size`` 256 and ``target_update_interval`` 50.
     """
 
     name = "APEX"

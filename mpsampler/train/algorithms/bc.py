@@ -33,7 +33,27 @@ class BCLearner(ActorLearner):
 
 
 class BCTrainer(TorchTrainer[BCLearner]):
-    """Learns from the episodes under ``input``. It steps an env only to evaluate."""
+    """Learns from the episodes under ``input``. It steps an env only to evaluate.
+
+    ``input`` is an episode store, a Minari dataset on this machine (its id, its folder or the
+    object), or a list of those. Without an env, the spaces come from the data. Of a Dict
+    observation it reads only the keys that the env or ``observation_space`` has, which is how to
+    leave out text. Of a Minari episode it needs only the actions and the observation before each.
+
+    By default ``lr`` is 0.003, and the network has two layers of 128 ReLU units. Its own keys:
+
+    - ``timesteps_per_iteration`` (64,000), ``minibatch_size`` (256): the recorded steps in an
+      iteration and in an update. They are what ``timesteps_total`` counts.
+    - ``shuffle_buffer_bytes`` (32 MiB): files are read in random order until this much is held,
+      and then shuffled together. Raise it when one episode fills much of it, as images do.
+
+    An ``observation_filter`` is fitted to all the data in the first iteration, and then stays. The
+    data must hold one agent's raw observations. Other spaces, a NaN or an action outside a discrete
+    space is an error that names its source, and Box actions are cut to their bounds.
+
+    A checkpoint notes where the data is, and needs it only to train on. It cannot note a dataset
+    that was passed as an object, so give ``input`` again then.
+    """
 
     name = "BC"
     default_config: ClassVar[dict[str, Any]] = {

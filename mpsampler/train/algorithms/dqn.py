@@ -160,7 +160,19 @@ class QLearner(ReplayLearner[DQNPolicy]):
 
 
 class DQNTrainer(ReplayTrainer[QLearner]):
-    """Alternates short fragments with updates from replay."""
+    """Alternates short fragments with updates from replay.
+
+    By default it takes 16 steps from each of 4 envs between updates, and ``lr`` is 1e-3. Beside the
+    :ref:`keys of replay <replay-keys>`, it has these:
+
+    - ``double_q``, ``dueling`` (true): double Q-learning, and a dueling head.
+    - ``hiddens`` (``[]``): the widths of ReLU layers in each head.
+    - ``initial_epsilon`` (1), ``final_epsilon`` (0.02), ``epsilon_timesteps`` (10,000): the chance
+      of a random action falls linearly from the one to the other in that many steps.
+
+    If the first rewards other than 0 have a median size above 10, the learner divides all rewards
+    by that size. Returns, ``mean_q`` and a rollout's values stay in the env's units.
+    """
 
     name = "DQN"
     default_config: ClassVar[dict[str, Any]] = {

@@ -42,7 +42,14 @@ class PGLearner(ActorLearner):
 
 
 class PGTrainer(TorchTrainer[PGLearner]):
-    """Collects whole episodes, and makes one update from them."""
+    """Collects whole episodes, and makes one update from them.
+
+    An action is weighted by the discounted rewards that follow it, standardised over the batch.
+    There is no critic, so an episode or a fragment that is cut short is taken to go on at its mean
+    reward. For an env that never ends, set ``batch_mode`` to "truncate_episodes".
+
+    By default a batch has at least 400 steps for each of 2 envs, and ``lr`` is 0.004.
+    """
 
     name = "PG"
     default_config: ClassVar[dict[str, Any]] = {

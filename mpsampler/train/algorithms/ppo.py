@@ -122,7 +122,25 @@ def _means(history: list[_Terms]) -> dict[str, float]:
 
 
 class PPOTrainer(OnPolicyTrainer[PPOLearner]):
-    """Collects a fragment from every env, then makes several passes over them in minibatches."""
+    """Collects a fragment from every env, then makes several passes over them in minibatches.
+
+    By default it takes 256 steps from each of 8 envs, and ``lr`` is 3e-4. Its own keys:
+
+    - ``num_epochs`` (10), ``minibatch_size`` (64): the passes over a batch, and an update's steps.
+    - ``gae_lambda`` (0.95): for advantage estimates.
+    - ``normalize_rewards`` (true): divides rewards by the running standard deviation of their
+      discounted sum. Logged returns and a rollout's values stay in the env's units.
+    - ``clip_param`` (0.2): the limit on the probability ratio.
+    - ``vf_clip_param`` (null): how far a value gains by moving, in units of the normalised rewards.
+    - ``vf_loss_coeff`` (0.5), ``entropy_coeff`` (0): the weights of those terms.
+    - ``target_kl`` (null): ends an iteration's updates when a minibatch's KL divergence from the
+      old policy exceeds 1.5 times this.
+    - ``kl_coeff`` (0), ``kl_target`` (0.01): the first weight of a penalty on that divergence,
+      which is estimated from the actions taken. After an iteration it grows by half if the
+      divergence was over twice the target, and halves if that was under half of it. Giving only
+      ``kl_target`` sets it to 0.2, as in RLlib.
+    - ``clip_param_schedule``, ``entropy_coeff_schedule``, ``gamma_schedule``: replace those keys.
+    """
 
     name = "PPO"
     default_config: ClassVar[dict[str, Any]] = {

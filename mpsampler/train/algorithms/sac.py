@@ -217,6 +217,22 @@ class SACTrainer(ReplayTrainer[SACLearner]):
 
     The defaults are the paper's for MuJoCo, except that the actor learns at every second update,
     as in TD3 (Fujimoto et al., 2018). That saves a fifth of the arithmetic.
+
+    It takes 8 steps from one env between updates, ``lr`` is 3e-4, and each network has two layers
+    of 256 ReLU units. Beside the :ref:`keys of replay <replay-keys>`, it has these:
+
+    - ``tau`` (0.005): how far the target critics move towards the critics.
+    - ``twin_q`` (true): two critics, of which the lower value counts.
+    - ``initial_alpha`` (1): the first weight of the entropy, which is then learnt.
+    - ``target_entropy`` ("auto", or minus the actions' size): for actions from -1 to 1.
+    - ``actor_update_interval`` (2): the updates between those of the actor and of that weight.
+    - ``optimization``: ``actor_learning_rate``, ``critic_learning_rate`` and
+      ``entropy_learning_rate``, each in place of ``lr``.
+    - ``policy_model``, ``Q_model``: ``fcnet_hiddens`` and ``fcnet_activation`` for the actor or the
+      critics, in place of ``model``'s ``hidden_sizes`` and ``activation``.
+
+    The policy and its weights are the actor alone; the critics are in checkpoints. The actor and
+    the critics each have their own convolutions or custom model, before their hidden layers.
     """
 
     name = "SAC"

@@ -24,7 +24,17 @@ _KEY = "The config key 'model.custom_model'"
 class TorchModelV2:
     """A base for custom models that were written for RLlib. Also inherit ``torch.nn.Module``.
 
-    Define ``forward``, and for PPO and A3C also ``value_function``.
+    Define ``forward``, and for PPO and A3C also ``value_function``. Give the class as
+    ``model.custom_model``, or the name that it has from ``ModelCatalog.register_custom_model``.
+
+    - It gets pixels from 0 to 255, and an ``action_mask`` among the observations. The trainer
+      applies that mask too. A model may also mask actions itself, by adding minus infinity.
+    - For each Box of actions it gives the means and then the logarithms of the spreads. -1 and 1
+      stand for the bounds, as with RLlib's ``normalize_actions``.
+    - For DQN it gives the Q values if ``hiddens`` is empty and ``dueling`` is false. Otherwise, and
+      under ``use_lstm``, it gives features, and the trainer adds the layers above them.
+    - A recurrent state of its own, ``custom_loss``, ``input_dict["prev_actions"]`` and
+      ``free_log_std`` are refused. It stays in eval mode.
 
     Args:
         obs_space: A ``Box``. For any other space it is the flat form, and that space is its
