@@ -34,11 +34,14 @@ from mpsampler.pool.protocol import (
     RUNNING,
     Call,
     Called,
+    Collected,
     Command,
     Driver,
     Failure,
+    PartlyCollected,
     Reply,
     Setup,
+    Tasks,
     Updates,
 )
 from mpsampler.seeding import generators as seeding
@@ -106,6 +109,8 @@ class CommandHandler:
                 assert self._driver is not None
                 if isinstance(job, Call):
                     result = self._call(self._driver, job)
+                elif type(job) is Tasks:
+                    result = self._play(self._driver, job)
                 else:
                     result = self._driver.run(job, target)
         except CancelledError:
@@ -114,13 +119,44 @@ class CommandHandler:
             if self._setup.settings is None and raised_by_signal_handler(error):
                 raise  # this is the caller's own thread, and the exception is the caller's
             failure = self.failure(error)
-            if not self._updating and self._driver is not None and self._driver.envs.broken:
-                self._holdings = (*self._holdings[:2], 0)
+            if not self._updating and self._driver is not None:
+                self._drop_broken_envs(self._driver)
         finally:
             self._updating = ""
         busy = perf_counter() - started
         seconds = context.env_seconds, context.policy_seconds, updated - started, busy
         return Reply(self._holdings, context.next_episode_id, seconds, failure, result)
+
+    def _drop_broken_envs(self, driver: Driver) -> None:
+        if driver.envs.broken:
+            self._holdings = (*self._holdings[:2], 0)
+
+    def _play(self, driver: Driver, job: Tasks) -> Collected | PartlyCollected | None:
+        setup, context, cells = self._setup, self._context, self.heartbeat.cells
+        skipped: dict[int, Failure] = {}
+
+        def skip(row: int, error: BaseException) -> None:
+            cells[ITEM] = row
+            skipped[row] = self.failure(error)
+            cells[ITEM] = -1
+
+        context.threads.settle()  # the last job may have failed while envs were in their steps
+        if job.lends_agent:
+            self._holdings = 0, 0, self._holdings[2]
+        if job.parameters is not None:
+            driver.update_agent(self._load(job.parameters, "while taking an episode's parameters"))
+            self._updating, cells[UPDATE] = "", 0
+        if job.collect.quota.seeds is not None:
+            context.seed = seeding.derive(setup.seed, job.next_episode_id, index=setup.worker)
+            self._times_seeded = 0
+        try:
+            context.skip_episode = skip if job.skips else None
+            collected = driver.play(job)
+        finally:
+            context.skip_episode = None
+        self._drop_broken_envs(driver)
+        context.next_episode_id = job.next_episode_id
+        return PartlyCollected(collected, skipped) if skipped else collected
 
     def _call(self, driver: Driver, job: Call) -> Called:
         if job.after_reset:

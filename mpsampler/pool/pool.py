@@ -23,7 +23,17 @@ from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.exchange import IDLE, PENDING, Exchange, Letter
 from mpsampler.pool.failures import Failures
 from mpsampler.pool.options import Options
-from mpsampler.pool.protocol import Call, Collect, Command, Failure, Job, Reply, Serve, Updates
+from mpsampler.pool.protocol import (
+    Call,
+    Collect,
+    Command,
+    Failure,
+    Job,
+    Reply,
+    Serve,
+    Tasks,
+    Updates,
+)
 from mpsampler.pool.records import WorkerRecord
 from mpsampler.pool.versions import Versions
 from mpsampler.pool.watchdog import Watchdog, poll_seconds
@@ -147,7 +157,7 @@ class WorkerPool:
             updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
         if type(job) is Serve:
             tables = self.exchange.join(worker, IDLE)
-        elif type(job) is Collect and self.options.inference == "parent":
+        elif self.options.inference == "parent" and type(job) in (Collect, Tasks):
             tables = self.exchange.join(worker, PENDING)
         record.state = state
         self._send(
@@ -156,6 +166,17 @@ class WorkerPool:
         record.running = True
         if updates is not None and updates.registry is not None:
             record.registry = updates.registry
+
+    def is_up_to_date(self, worker: int) -> bool:
+        """Whether the worker's next job will come without updates."""
+        record = self._records[worker]
+        wanted = self.versions.current.workers[worker].holdings()
+        return record.running and record.holdings == wanted
+
+    def keep_agent(self, worker: int) -> None:
+        """Do not send the agent anew with the next job, which lends it again."""
+        record = self._records[worker]
+        record.holdings = *self.versions.current.workers[worker].holdings()[:2], record.holdings[2]
 
     def follow_up(self, worker: int, job: Job, target: Target, pin: object) -> None:
         """Send the second half of a job, without the updates that have come since the first.
@@ -215,7 +236,8 @@ class WorkerPool:
         """Wait for some workers' results, each of which may be ``LOST``, or for a turn's ``bell``.
 
         It may return early with neither. A lost worker is rebuilt by its next ``send``, unless it
-        has left ``available``. What an env raises in a ``Call`` is that call's result.
+        has left ``available``. What an env raises in a ``Call`` is that call's result, and the
+        ``Failure`` of ``Tasks`` that skip is theirs.
 
         Raises:
             WorkerError: If the user's code raised elsewhere, or a worker has failed too often.
@@ -322,9 +344,14 @@ class WorkerPool:
     def _recover(self, worker: int, failure: Failure) -> object:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
         record, updating = self._records[worker], self.counters.rows[worker][UPDATE]
-        if record.job_if_call and record.call and not (updating or failure.died):
-            record.calls.add_failed(record.call, record.job_if_call, failure)
+        if isinstance(record.job, Call) and record.call and not (updating or failure.died):
+            record.calls.add_failed(record.call, record.job, failure)
             return failure.as_error(worker, keep_type=True)
+        if isinstance(record.job, Tasks) and record.job.skips and failure.restart_may_help:
+            if self.failures.ends_worker(failure):
+                self._stop(worker)
+                self.failures.note_restart(worker, failure)
+            return failure
         if self.failures.ends_worker(failure):
             self._stop(worker)
             self.clear_progress(worker)
@@ -334,7 +361,10 @@ class WorkerPool:
         self.versions.failed_update = updating
         record.calls.forget(updating)
         # A vector env's caller catches its envs' exceptions by type, as with gymnasium's.
-        raise failure.as_error(worker, keep_type=self._owner != "sampler")
+        error = failure.as_error(worker, keep_type=self._owner != "sampler")
+        if isinstance(record.job, Tasks) and record.job.index is not None:
+            error.add_note(f"The worker had the episode with index {record.job.index} in the call.")
+        raise error
 
     def clear_progress(self, worker: int) -> None:
         cells = self.counters.rows[worker]

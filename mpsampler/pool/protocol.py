@@ -68,6 +68,25 @@ class Collect(NamedTuple):
     own_batch: bool
 
 
+class Tasks(NamedTuple):
+    """Some of the episodes of ``obtain_episodes``.
+
+    Attributes:
+        next_episode_id: Where the worker's ids go on afterwards. Its random streams start anew
+            from this too, so that no later call depends on which tasks it happened to get.
+        index: Which episode of the call it is, if there is only one, for error messages.
+        skips: Whether a failure is the job's result. If so, no env has more than one episode.
+        lends_agent: Whether the agent takes ``parameters``, if any, and then counts as not held.
+    """
+
+    collect: Collect
+    next_episode_id: int
+    index: int | None
+    skips: bool
+    lends_agent: bool
+    parameters: Payload | None
+
+
 class Place(NamedTuple):
     """Copy the steps of the latest ``Collect`` into the command's target."""
 
@@ -95,7 +114,7 @@ class Serve(NamedTuple):
     """Step the envs at each turn of the exchange, until another command comes. It has no reply."""
 
 
-Job = Collect | Place | Call | Describe | Serve
+Job = Collect | Tasks | Place | Call | Describe | Serve
 
 
 class Collected(NamedTuple):
@@ -103,6 +122,13 @@ class Collected(NamedTuple):
 
     data: WorkerBatch | AnyBatch
     statistics: dict[object, Any]
+
+
+class PartlyCollected(NamedTuple):
+    """The result of ``Tasks`` in which some envs failed while the others went on."""
+
+    collected: Collected | None
+    failures: "dict[int, Failure]"  # by env
 
 
 class Called(NamedTuple):
@@ -169,6 +195,9 @@ class Driver(abc.ABC):
     def close_envs(self) -> None: ...
 
     def update_agent(self, update: Any) -> None:
+        raise NotImplementedError
+
+    def play(self, job: Tasks) -> Collected | None:
         raise NotImplementedError
 
     def set_attributes(self, update: Any) -> None:
@@ -248,6 +277,8 @@ class Command(NamedTuple):
         def converted(item: Any) -> Any:
             if isinstance(item, Call):
                 return item._replace(request=convert(item.request))
+            if isinstance(item, Tasks):
+                return item._replace(parameters=converted(item.parameters))
             return convert(item) if isinstance(item, Payload) else item
 
         if (updates := self.updates) is not None:
@@ -270,6 +301,8 @@ class Command(NamedTuple):
         found = []
         if type(self.job) is Call:
             holders.append(self.job.request)
+        elif type(self.job) is Tasks:
+            holders.append(self.job.parameters)
         if (updates := self.updates) is not None:
             holders += [own.request if isinstance(own, Call) else own for own in updates.envs]
             holders += [updates.agent, updates.setup and updates.setup.factory]

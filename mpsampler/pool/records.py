@@ -6,7 +6,17 @@ from mpsampler.caller.context import CallerContext
 from mpsampler.errors import WorkerError
 from mpsampler.pool.call_log import CallLog, EnvCall
 from mpsampler.pool.desired_state import DesiredState, WorkerState
-from mpsampler.pool.protocol import NOTHING, Call, Called, Collected, Command, Holdings, Updates
+from mpsampler.pool.protocol import (
+    NOTHING,
+    Call,
+    Called,
+    Collected,
+    Command,
+    Holdings,
+    Job,
+    PartlyCollected,
+    Updates,
+)
 
 
 @dataclass(slots=True)
@@ -33,9 +43,8 @@ class WorkerRecord:
     served_as: int = 1  # the incarnation that was last given ``Serve``
 
     @property
-    def job_if_call(self) -> Call | None:
-        job = self.command and self.command.job
-        return job if isinstance(job, Call) else None
+    def job(self) -> Job | None:
+        return self.command.job if self.command else None
 
     def complete(
         self, updates: Updates, own: WorkerState, registry: CallerContext | None
@@ -59,11 +68,11 @@ class WorkerRecord:
 
     def take_result(self, result: object, accepted: DesiredState) -> object:
         """Note what a job has done to the envs. A call's result is what each env returned."""
-        if type(result) is Collected:
+        if type(result) is Collected or type(result) is PartlyCollected:
             self.has_stepped = True
         elif type(result) is Called:
-            assert self.call and self.job_if_call
+            assert self.call and isinstance(self.job, Call)
             self.calls.forget_before(accepted.workers[self.worker].replaced_at())
-            self.calls.add(self.call, self.job_if_call, result)
+            self.calls.add(self.call, self.job, result)
             return result.results
         return result

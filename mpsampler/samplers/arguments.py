@@ -3,13 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mpsampler.data.arguments import whole_number
+from mpsampler.data.arguments import one_of, whole_number
 from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.context import Filters
 from mpsampler.pool.protocol import Reset
 from mpsampler.samplers.freezing import Freezer
+from mpsampler.samplers.requests import Requests
+from mpsampler.samplers.tasks import Candidates, TaskList
 from mpsampler.workers.factory import WorkerFactory
 
 # Well below what any real one takes, so that only a hopeless number is refused.
@@ -64,7 +66,25 @@ def replaced_filters(old: Filters | None, given: Any, multi_agent: bool) -> Filt
     return Filters(old.common, dict(given)) if multi_agent else Filters(given, {})
 
 
-def resets(count: int, seeds: Any, options: Any, freezer: Freezer) -> Sequence[Reset]:
+def task_list(
+    count: int, seeds: Any, options: Any, parameters: Any, errors: str, requests: Requests
+) -> TaskList:
+    one_of("errors", errors, "raise", "skip")
+    resets = _resets(count, seeds, options, requests.freezer)
+    candidates = None if parameters is None else _candidates(count, parameters, requests)
+    literal_seeds = [seed for seed, _ in resets if seed is not None]
+    return TaskList(count, literal_seeds, resets, candidates, skips=errors == "skip")
+
+
+def _candidates(count: int, parameters: Any, requests: Requests) -> Candidates:
+    given = _one_for_each("parameters", parameters, count)
+    for index, own in enumerate(given):
+        if isinstance(own, list):  # in an update, it would stand for the workers
+            raise TypeError(f"parameters[{index}] is a list. Pass a dict, a tuple or an array.")
+    return Candidates(given, lambda own: requests.make(own, None).changes)
+
+
+def _resets(count: int, seeds: Any, options: Any, freezer: Freezer) -> Sequence[Reset]:
     """What each episode's reset is given; empty if the caller has not said."""
     if seeds is None and options is None:
         return ()

@@ -1,9 +1,8 @@
 """The interface that all samplers share."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from time import perf_counter
 from typing import Any, Generic, Literal, Self
 
 from mpsampler.data.arguments import whole_number
@@ -19,13 +18,14 @@ from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.desired_state import DesiredState, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.pool import WorkerPool
-from mpsampler.pool.stats import Meter, SamplerStats
+from mpsampler.pool.stats import SamplerStats
 from mpsampler.samplers import arguments, saving
 from mpsampler.samplers.call_queue import CallQueue
-from mpsampler.samplers.collect import Collector, Request
+from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.freezing import Freezer
+from mpsampler.samplers.requests import Requests, keep_parameters
 from mpsampler.samplers.stream import Dispatcher, Stream
-from mpsampler.seeding.generators import derive, for_this_rank
+from mpsampler.seeding.generators import for_this_rank
 from mpsampler.workers.factory import WorkerFactory, make_driver
 
 
@@ -143,8 +143,7 @@ class Sampler(Generic[BatchT]):
         self._pool, self._freezer, self._seed = pool, freezer, seed
         self._collector = Collector(pool, knows_agents=freezer.knows_agents)
         self._calls = CallQueue(pool.lock)
-        self._submitted: DesiredState | None = None
-        self._private_copies = 0
+        self._requests = Requests(self._collector, freezer, self._calls)
         self._finalizer = weakref.finalize(self, pool.close, self._calls.stop_stream)
 
     def _start(self) -> None:
@@ -175,7 +174,7 @@ class Sampler(Generic[BatchT]):
             raise TypeError("obtain_samples needs num_samples, as its second argument or by name.")
         count = whole_number("num_samples", num_samples)
         with self._calls, self._calls.in_order():
-            request = self._freeze(agent_update, env_update)
+            request = self._requests.make(agent_update, env_update)
             collection = self._collector.samples(request, count)
         batch: BatchT = self._collector.commit(collection)
         return batch
@@ -187,7 +186,7 @@ class Sampler(Generic[BatchT]):
         count = whole_number("n_eps_per_worker", n_eps_per_worker)
         with self._calls, self._calls.in_order():
             self._collector.check_none_retired()
-            request = self._freeze(agent_update, env_update)
+            request = self._requests.make(agent_update, env_update)
             collection = self._collector.exact_episodes(request, count)
         batch: BatchT = self._collector.commit(collection)
         return batch
@@ -202,6 +201,9 @@ class Sampler(Generic[BatchT]):
         first: int = 0,
         reset_seeds: Sequence[int] | None = None,
         reset_options: Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None = None,
+        parameters: Collection[Any] | None = None,
+        errors: Literal["raise", "skip"] = "raise",
+        update_filter: bool = False,
     ) -> BatchT:
         """Collect exactly that many whole episodes; entry k is seeded from ``(seed, first + k)``.
 
@@ -213,15 +215,23 @@ class Sampler(Generic[BatchT]):
                 that number. Without ``seed``, the policy's noise follows from it too.
             reset_options: In place of the sampler's ``reset_options``: one dict for all the
                 episodes, or a list with one for each.
+            parameters: One set, or a policy, for each episode alone; None for the sampler's own.
+                Each worker takes the next episode when it is free. See :doc:`/tasks`.
+            errors: With "skip", an episode that fails is left out, and is in ``batch.failures``.
+            update_filter: Whether the observation filter learns from these episodes.
         """
         count = whole_number("n_episodes", n_episodes)
         seed = None if seed is None else whole_number("seed", seed, 0)
         first = whole_number("first", first, 0)
         with self._calls, self._calls.in_order():
             self._collector.check_episodes(count)
-            resets = arguments.resets(count, reset_seeds, reset_options, self._freezer)
-            request = self._freeze(agent_update, env_update)
-            collection = self._collector.episodes(request, count, seed, first, resets)
+            tasks = arguments.task_list(
+                count, reset_seeds, reset_options, parameters, errors, self._requests
+            )
+            request = self._requests.make(agent_update, env_update)
+            collection = self._collector.episodes(request, tasks, seed, first)
+        if not update_filter:
+            collection = collection._replace(statistics=())
         batch: BatchT = self._collector.commit(collection)
         return batch
 
@@ -238,9 +248,7 @@ class Sampler(Generic[BatchT]):
             if self._pool.options.inference == "parent" and env_update is None:
                 # In the background it would be too late to give the policy its weights back.
                 self._collector.form.check_size(self._pool.max_batch_bytes, count)
-            request = self._freeze(agent_update, env_update, background=True)
-            _keep_parameters(request)
-            self._submitted = self._expected().after(request.changes)
+            request = self._requests.submit(agent_update, env_update)
             return self._calls.submit(
                 lambda: self._collector.commit(self._collector.samples(request, count)),
                 background=self._pool.backend.parallel,
@@ -265,22 +273,16 @@ class Sampler(Generic[BatchT]):
         try:
             with self._calls:
                 with self._calls.in_order():
-                    request = self._freeze(agent_update, None, background=True)
+                    request = self._requests.make(agent_update, None, background=True)
                     self._collector.transaction(request, may_retire=True)
                     dispatcher = Dispatcher(self._collector, count, max_pending)
-                    _keep_parameters(request)
+                    keep_parameters(request)
                 self._calls.open_stream(dispatcher, background=self._pool.backend.parallel)
-            return Stream(dispatcher, self._update_stream)
+            return Stream(dispatcher, self._requests.update_stream)
         except BaseException:
             if dispatcher is not None:  # the caller has no stream to close
                 dispatcher.stop()
             raise
-
-    def _update_stream(self, agent_update: Any) -> None:
-        if agent_update is not None:
-            request = self._freeze(agent_update, None, background=True)
-            _keep_parameters(request)
-            self._collector.update(request.changes)
 
     def remove_policy(self, policy_id: Hashable) -> None:
         """Take a policy and its filter out of the ``PolicyMap``, even while a stream is open.
@@ -288,11 +290,11 @@ class Sampler(Generic[BatchT]):
         Running episodes finish with it. It counts as an update in ``agent_version``.
         """
         if self._calls.is_streaming:
-            self._update_stream(Removal(policy_id))
+            self._requests.update_stream(Removal(policy_id))
             self._collector.drop_filter(policy_id)
             return
         with self._calls, self._calls.in_order():
-            self._collector.update(self._freeze(Removal(policy_id), None).changes)
+            self._collector.update(self._requests.make(Removal(policy_id), None).changes)
             self._collector.drop_filter(policy_id)
 
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -318,33 +320,6 @@ class Sampler(Generic[BatchT]):
                 EnvCall(payload, name, reads, frozenset({0}) if sets else None)
             )
 
-    def _freeze(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
-        """The updates as they are now. During ``background`` work the caller may change them."""
-        pool, meter = self._pool, Meter()
-        pool.check_open()
-        meter.allocated_before = pool.segments.allocated
-        state, form = self._expected(), self._collector.form
-        if form.multi_agent and form.built_in:
-            agent_update = self._freezer.for_multi_agent_envs(agent_update, state)
-        if pool.options.inference == "workers":
-            changes = self._freezer.changes(agent_update, env_update, state)
-        else:
-            seed = self._copy_seed() if background and pool.backend.parallel else None
-            changes = self._freezer.changes_in_parent(agent_update, env_update, state, seed)
-        if env_update is not None and pool.context is not None:
-            pool.registry = (pool.registry or pool.context).extended()
-        meter.serialising = perf_counter() - meter.started
-        return Request(changes, meter)
-
-    def _expected(self) -> DesiredState:
-        """The state after all that has been submitted."""
-        submitted = self._submitted
-        return submitted if submitted and self._calls.busy else self._pool.versions.current
-
-    def _copy_seed(self) -> int:
-        self._private_copies += 1
-        return derive(self._pool.seed, "private copy", self._private_copies)
-
     def close(self) -> None:
         """Close the envs and stop the workers. It works from any thread, and may be repeated."""
         self._pool.close(self._calls.stop_stream)
@@ -368,7 +343,7 @@ class Sampler(Generic[BatchT]):
     @property
     def agent_version(self) -> int:
         """0 for the first agent, plus one for each update, including those only submitted."""
-        return self._expected().version
+        return self._requests.expected.version
 
     @property
     def restarts(self) -> int:
@@ -447,9 +422,3 @@ class Sampler(Generic[BatchT]):
         self._attach(pool, Freezer(factory, segments, options, backend), factory.seed)
         saving.restore_counters(saved, self._collector)
         self._start()
-
-
-def _keep_parameters(request: Request) -> None:
-    """The request goes on in the background, where the caller's policy is not ours to change."""
-    if request.changes.policy is not None:
-        request.changes.policy.undo = None

@@ -1,6 +1,7 @@
 """One call of a sampler from start to end: take the updates, plan, gather, keep the counters."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -8,14 +9,13 @@ from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload, freeze
-from mpsampler.ipc.memory.progress_counters import DONE
 from mpsampler.policies.filters import merged
 from mpsampler.pool.barrier import Barrier
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import Changes
 from mpsampler.pool.pool import WorkerPool
-from mpsampler.pool.protocol import Describe, Reset
+from mpsampler.pool.protocol import Describe
 from mpsampler.pool.stats import Meter
 from mpsampler.samplers import planning
 from mpsampler.samplers.gathering import (
@@ -27,6 +27,7 @@ from mpsampler.samplers.gathering import (
 )
 from mpsampler.samplers.parent_inference import InferenceServer
 from mpsampler.samplers.progress import Progress
+from mpsampler.samplers.tasks import HandOut, TaskList, check_can_lend_agents
 from mpsampler.seeding.generators import derive
 
 _NOBODY: frozenset[int] = frozenset()
@@ -84,7 +85,8 @@ class Collector:
         with self.transaction(request, may_retire=True):
             stale, missing, rounds = self.stale, num_samples, []
             while missing > 0:  # more than once only if a worker was retired on the way
-                collection = self._gather(self._assign_samples(missing, stale), missing)
+                assignment = self._assign_samples(missing, stale)
+                collection = self._gather(partial(Gathering, self.pool, assignment), missing)
                 if collection is not None:
                     rounds.append(collection)
                     stale, missing = _NOBODY, missing - env_steps_of(collection.batch)
@@ -102,32 +104,55 @@ class Collector:
         with self.transaction(request):
             count = n_per_worker * len(self.pool.available)
             self.form.check_size(self.pool.max_batch_bytes, count, count)
-            return self._gather_all(self.planner.plan_exact(self.n_envs(), n_per_worker))
+            plan = self.planner.plan_exact(self.n_envs(), n_per_worker)
+            assignment = Assignment.of_plan(plan, self.form, self.stale, self.pool.max_batch_bytes)
+            collection = self._gather(partial(Gathering, self.pool, assignment))
+        assert collection is not None
+        return collection
 
     def check_episodes(self, count: int) -> None:
         """Refuse a number of episodes that no env's would fit, before any is planned."""
         check_bytes(self.pool.max_batch_bytes, count, count * LEAST_EPISODE_BYTES)
 
     def episodes(
-        self, request: Request, count: int, seed: int | None, first: int, resets: Sequence[Reset]
+        self, request: Request, tasks: TaskList, seed: int | None, first: int
     ) -> Collection:
+        """``tasks`` has as ``seeds`` only those that the caller has given for the resets."""
         with self.transaction(request):
-            if self.form.lockstep:
+            pool, form = self.pool, self.form
+            form.check_size(pool.max_batch_bytes, tasks.n, tasks.n)
+            if form.lockstep and (seed is not None or tasks.resets or not tasks.candidates):
                 raise ValueError(
                     "obtain_episodes seeds each episode, which a vector env does not allow. "
                     "Use obtain_exact_episodes, or ordinary envs."
                 )
-            self.form.check_size(self.pool.max_batch_bytes, count, count)
-            if resets:
-                self.form.check_resets("reset_seeds or reset_options")
-            seeds: Sequence[int] = [own for own, _ in resets if own is not None]
-            if seed is not None or len(seeds) < count:
-                root = derive(self.pool.seed, "call", self.calls) if seed is None else seed
-                seeds = planning.episode_seeds(root, first, count)
-            plan = planning.plan_episodes(self.n_envs(), seeds, resets)
-            return Collection(
-                self._gather_all(plan, seeds[0]).batch, ()
-            )  # evaluation teaches no filter
+            if tasks.resets:
+                form.check_resets("reset_seeds or reset_options")
+            if not form.lockstep and (seed is not None or not tasks.seeds):
+                root = derive(pool.seed, "call", self.calls) if seed is None else seed
+                tasks = tasks._replace(seeds=planning.episode_seeds(root, first, tasks.n))
+            queues = self._plan_tasks(tasks)
+            in_waves = self.server is not None and not self._balanced
+            start = partial(HandOut, pool, form, tasks, queues, self.stale, in_waves=in_waves)
+            collection = self._gather(start, seed=next(iter(tasks.seeds), None))
+        assert collection is not None
+        return collection
+
+    def _plan_tasks(self, tasks: TaskList) -> planning.Queues:
+        """Jobs are bound to workers wherever it is known to matter who plays an episode.
+
+        It also matters to envs that remember earlier episodes, which cannot be known. So jobs are
+        free only if the caller has given parameters, or has given up repeatable runs.
+        """
+        pool, form, n_envs = self.pool, self.form, self.n_envs()
+        are_alike = len(set(n_envs.values())) == 1 and not (
+            form.lockstep or form.unsaved or pool.versions.current.holds_different_tasks()
+        )
+        if tasks.candidates is not None:
+            check_can_lend_agents(pool)
+            return planning.plan_candidates(n_envs, tasks.candidates.given, anywhere=are_alike)
+        anywhere = are_alike and self._balanced
+        return planning.plan_episodes(n_envs, tasks.n, anywhere=anywhere, one_each=tasks.skips)
 
     def call(self, call: EnvCall) -> list[Any]:
         pool = self.pool
@@ -160,7 +185,7 @@ class Collector:
         if self._fragments is not None and self._fragments[0] == key:
             return self._fragments[1]
         plan = self.plan_samples(self.n_envs(), num_samples, self.planner, self._balanced)
-        assignment = Assignment(plan, form, stale, pool.max_batch_bytes)
+        assignment = Assignment.of_plan(plan, form, stale, pool.max_batch_bytes)
         self._fragments = (key, assignment) if form.fragment_multiple else None
         return assignment
 
@@ -183,31 +208,28 @@ class Collector:
         )
         return planner.plan_steps(n_envs, num_samples, limit, use_all=use_all, balanced=balanced)
 
-    def _gather_all(self, plan: planning.Plan, seed: int | None = None) -> Collection:
-        assignment = Assignment(plan, self.form, self.stale, self.pool.max_batch_bytes)
-        collection = self._gather(assignment, None, seed)
-        assert collection is not None
-        return collection
-
     def _gather(
-        self, assignment: Assignment, steps: int | None, seed: int | None = None
+        self,
+        start: Callable[[], Gathering | HandOut],
+        steps: int | None = None,
+        seed: int | None = None,
     ) -> Collection | None:
-        """Wait until every worker has met its quota. ``seed`` is for a policy in the parent."""
+        """Start the jobs, and wait until all are done. ``seed`` is for a policy in the parent."""
         pool, progress = self.pool, Progress(self.pool.options.progress, steps)
         poll, callers_noise = pool.poll, None
-        pool.backend.on_progress = lambda: progress.show(pool.counters.total(DONE))
         self.stale = self.everybody
         try:
             if self.server is not None:
                 poll = self.server.serving(self.form, any_order=self._balanced)
                 callers_noise = self.server.seed_policy(seed)
-            gathering = Gathering(pool, assignment)
+            gathering = start()
+            pool.backend.on_progress = lambda: progress.show(gathering.steps_so_far())
             while not gathering.done:
                 results = poll()
                 for worker, result in results:
                     gathering.take(worker, result)
-                if not results:
-                    progress.show(pool.counters.total(DONE))
+                if not results or type(gathering) is HandOut:
+                    progress.show(gathering.steps_so_far())
         finally:
             pool.backend.on_progress = None
             progress.close()

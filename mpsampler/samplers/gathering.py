@@ -1,20 +1,22 @@
 """Carrying out a plan, and turning the workers' replies into one batch."""
 
+from collections.abc import Mapping
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from mpsampler.data.fields import REWARD, StepFields
 from mpsampler.data.layout import Layout, Rows, Target
-from mpsampler.data.multi_agent import AnyBatch, policy_batches
+from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch, build_batch
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
+from mpsampler.ipc.memory.progress_counters import DONE
 from mpsampler.ipc.memory.segments import Lease
 from mpsampler.pool.pool import LOST, WorkerPool
-from mpsampler.pool.protocol import Collect, Collected, Description, Place
+from mpsampler.pool.protocol import Collect, Collected, Description, Job, Place
 from mpsampler.samplers.planning import Plan
 
 # A batch that views a segment pins a descriptor. So small batches, which are cheap to copy and
@@ -68,6 +70,14 @@ class BatchFormat:
         least += episodes * (_LABEL_BYTES + self.last_layout.row_bytes * (not self.multi_agent))
         check_bytes(most, steps, least)
 
+    def empty_batch(self) -> AnyBatch:
+        if self.multi_agent:
+            return MultiAgentBatch({}, [], [])
+        columns = [field.empty(0) for field in self.fields.columns]
+        nothing = WorkerBatch(0, False, b"", None, None, {}, {}, {}, {}, {})
+        last = self.fields.observation.empty(0)
+        return build_batch([nothing], columns, last, self.spec, self.fields)
+
     def check_resets(self, what: str) -> None:
         if not self.built_in:
             raise ValueError(
@@ -82,30 +92,32 @@ class BatchFormat:
 
 
 class Assignment:
-    """A plan as jobs, and as rows of a segment if it foresees them. Calls that repeat reuse it.
+    """Jobs by worker, and rows of a segment if those are foreseen. Calls that repeat reuse it."""
 
-    Args:
-        stale: The workers that must first abandon their episodes.
-        own_batch: Whether other workers are collecting for other batches.
-    """
+    def __init__(self, jobs: Mapping[int, Job], form: BatchFormat) -> None:
+        self.jobs, self.form = jobs, form
+        #: Each worker's rows of the steps, and of the last observations if each env has one entry.
+        self.rows: dict[int, tuple[Rows, Rows]] = {}
+        self.steps = self.entries = self.size = 0
 
-    def __init__(
-        self,
+    @classmethod
+    def of_plan(
+        cls,
         plan: Plan,
         form: BatchFormat,
         stale: frozenset[int],
         max_bytes: int,
         *,
         own_batch: bool = False,
-    ) -> None:
-        self.plan, self.form, self.stale = plan, form, stale
-        self.jobs = {
-            worker: Collect(quota, worker in stale, form.shared, own_batch)
-            for worker, quota in plan.quotas.items()
-        }
-        #: Each worker's rows of the steps, and of the last observations if each env has one entry.
-        self.rows: dict[int, tuple[Rows, Rows]] = {}
-        self.steps = self.entries = self.size = 0
+    ) -> Self:
+        """The jobs of a plan.
+
+        Args:
+            stale: The workers that must first abandon their episodes.
+            own_batch: Whether other workers are collecting for other batches.
+        """
+        jobs = {w: Collect(q, w in stale, form.shared, own_batch) for w, q in plan.quotas.items()}
+        self = cls(jobs, form)
         envs = {w: len(q.amounts) - q.amounts.count(0) for w, q in plan.quotas.items()}
         ticks, total = plan.steps_per_env or 0, sum(envs.values())
         if form.in_place and 0 < ticks * total * form.fields.nbytes <= max_bytes:
@@ -116,6 +128,7 @@ class Assignment:
                     (self.steps, start * ticks, count * ticks),
                     (total, start, count),
                 )
+        return self
 
 
 class Gathering:
@@ -138,6 +151,9 @@ class Gathering:
             pool.clear_progress(worker)
         for worker in assignment.jobs:
             self._collect(worker)
+
+    def steps_so_far(self) -> int:
+        return self._pool.counters.total(DONE)
 
     def _collect(self, worker: int) -> None:
         lease, rows = self._lease, self._assignment.rows.get(worker)

@@ -2,15 +2,20 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpsampler.data.nest import Array
-from mpsampler.pool.protocol import Quota, Reset
+from mpsampler.pool.protocol import Quota
 from mpsampler.seeding.generators import derive
 
 #: For each worker that can work, its number of envs.
 EnvCounts = Mapping[int, int]
+#: One job's episodes, by index: some for each of a worker's first envs.
+Share = tuple[range, ...]
+#: For each worker, the jobs that wait for it. Workers that can do each other's share one queue.
+Queues = dict[int, deque[Share]]
 
 
 class Plan(NamedTuple):
@@ -32,19 +37,47 @@ def plan_fragments(n_envs: EnvCounts, num_samples: int, multiple: int, *, balanc
     )
 
 
-def plan_episodes(
-    n_envs: EnvCounts, seeds: Sequence[int], resets: Sequence[Reset] | None = None
-) -> Plan:
-    """An episode for each seed. The k-th goes to the k-th place in (worker, env, time) order."""
-    quotas, first = {}, 0
-    for (worker, n), count in zip(n_envs.items(), _spread(len(seeds), len(n_envs)), strict=True):
-        amounts = _spread(count, n)
-        bounds = list(itertools.accumulate(amounts, initial=first))
-        own = [slice(*pair) for pair in itertools.pairwise(bounds)]
-        own_resets = tuple(resets[rows] for rows in own) if resets else None
-        quotas[worker] = Quota("episodes", amounts, 0, tuple(seeds[r] for r in own), own_resets)
-        first = bounds[-1]
-    return Plan(quotas, None, len(seeds))
+def plan_episodes(n_envs: EnvCounts, count: int, *, anywhere: bool, one_each: bool) -> Queues:
+    """Divide episodes into jobs. That never depends on timing, though who gets a job may.
+
+    Args:
+        anywhere: Whether any worker may take any job. If not, episode k has the k-th place in
+            (worker, env, time) order.
+        one_each: Whether no env may have more than one episode in a job.
+    """
+    queues: Queues = {worker: deque() for worker in n_envs}
+    if anywhere:
+        queue, n, left = deque[Share](), min(n_envs.values()), range(count)
+        least = min(n, _ceil_div(count, len(n_envs)))
+        while left:
+            # Large jobs save messages, and small ones at the end let the workers finish together.
+            size = least if one_each else max(least, len(left) // (4 * len(n_envs) * n) * n)
+            queue.append(_divide(left[:size], n))
+            left = left[size:]
+        return dict.fromkeys(n_envs, queue)
+    for (worker, n), own in zip(n_envs.items(), _divide(range(count), len(n_envs)), strict=True):
+        share = _divide(own, n)
+        size = 1 if one_each else count
+        for first in range(0, len(share[0]), size):
+            queues[worker].append(tuple(episodes[first : first + size] for episodes in share))
+    return queues
+
+
+def plan_candidates(n_envs: EnvCounts, parameters: Sequence[object], *, anywhere: bool) -> Queues:
+    """A job has one set of parameters, and so only neighbours with the same one share a job.
+
+    Unless jobs can go ``anywhere``, all the envs take an episode in turn.
+    """
+    shared, n = deque[Share](), min(n_envs.values())
+    queues: Queues = {worker: shared if anywhere else deque() for worker in n_envs}
+    places = [(worker, env) for worker, own in n_envs.items() for env in range(own)]
+    worker, env = places[0][0], -1
+    for index, own in enumerate(parameters):
+        is_same = index > 0 and own is parameters[index - 1]
+        worker, env = (worker, (env + 1) % n * is_same) if anywhere else places[index % len(places)]
+        earlier = queues[worker].pop() if env and is_same else (range(0),) * env
+        queues[worker].append((*earlier, range(index, index + 1)))
+    return queues
 
 
 def episode_seeds(seed: int, first: int, count: int) -> Sequence[int]:
@@ -117,6 +150,11 @@ class WholeEpisodePlanner:
             flags[worker][env] = True
         self.turn += active
         return flags
+
+
+def _divide(episodes: range, places: int) -> Share:
+    bounds = itertools.accumulate(_spread(len(episodes), places), initial=0)
+    return tuple(episodes[start:stop] for start, stop in itertools.pairwise(bounds))
 
 
 def _spread(count: int, places: int) -> tuple[int, ...]:

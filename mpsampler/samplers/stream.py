@@ -208,7 +208,8 @@ class Dispatcher:
         collector, form = self.collector, self.collector.form
         n_envs, planner = {worker: form.n_envs[worker]}, self._planners[worker]
         plan = collector.plan_samples(n_envs, self._num_samples, planner, False)
-        return Assignment(plan, form, self._stale, self._pool.max_batch_bytes, own_batch=True)
+        most = self._pool.max_batch_bytes
+        return Assignment.of_plan(plan, form, self._stale, most, own_batch=True)
 
     def _complete(self, worker: int) -> None:
         gathering, pool = self._gatherings.pop(worker), self._pool

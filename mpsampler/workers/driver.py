@@ -26,7 +26,7 @@ from mpsampler.policies.policy_map import PolicyMap, separate_policies
 from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.protocol import COPYING, Collect, Description, Quota, Reset
+from mpsampler.pool.protocol import COPYING, Collect, Collected, Description, Quota, Reset, Tasks
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.seeding.search import find_generators
 from mpsampler.workers.concurrent_stepper import ConcurrentStepper
@@ -69,6 +69,7 @@ class BuiltinDriver(SamplingDriver):
         self.collected: AnyBatch | None = None
         self._stepper: AnyStepper | None = None
         self._runner: PolicyRunner | MultiAgentRunner | None = None
+        self._policy_rows: int | None = None  # if fewer than the envs
         self._generators: list[Any] = []
         self._client: InferenceClient | None = None  # if the policy acts in the parent
         self._needs_reset = False  # while it has rebuilt envs that may not have been reset
@@ -128,6 +129,17 @@ class BuiltinDriver(SamplingDriver):
         columns = [field.empty(batch.steps) for field in fields.columns]
         stepper.write(columns)
         return batch._replace(columns=columns)
+
+    def play(self, job: Tasks) -> Collected | None:
+        if job.lends_agent and not self.envs.lockstep:
+            # Rows for idle envs would cost time, and shift the noise of the episode's own row.
+            self._policy_rows = 1 + int(np.flatnonzero(job.collect.quota.amounts)[-1])
+            if isinstance(self._runner, PolicyRunner) and self._runner.n != self._policy_rows:
+                self._runner = None
+        try:
+            return super().play(job)
+        finally:
+            self._policy_rows = None
 
     def place(self, target: Target) -> None:
         self.context.heartbeat.enter(COPYING)
@@ -254,7 +266,8 @@ class BuiltinDriver(SamplingDriver):
         if isinstance(stepper, MultiAgentStepper):
             self._runner = MultiAgentRunner(self.agent)
         else:
-            self._runner = PolicyRunner(self.agent, stepper.fields, stepper.envs.n)
+            rows = self._policy_rows or stepper.envs.n
+            self._runner = PolicyRunner(self.agent, stepper.fields, rows)
         self._generators = self._runner.generators  # it may have made copies of the policy
         seed_generators(self._generators, self.next_seed())
         return self._runner

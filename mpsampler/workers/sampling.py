@@ -1,7 +1,7 @@
 """What the drivers of built-in and of custom workers have in common."""
 
 import abc
-from typing import Any
+from typing import Any, cast
 
 from mpsampler.data.layout import Target
 from mpsampler.data.multi_agent import AnyBatch
@@ -10,7 +10,7 @@ from mpsampler.envs.builder import EnvBuilder
 from mpsampler.envs.group import Envs
 from mpsampler.pool import protocol
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.protocol import Collect, Collected, Describe, Description, Place, Serve
+from mpsampler.pool.protocol import Collect, Collected, Describe, Description, Place, Serve, Tasks
 from mpsampler.seeding.generators import derive, seed_generators
 from mpsampler.seeding.search import generators_in_globals
 from mpsampler.workers.worker import Worker
@@ -60,6 +60,13 @@ class SamplingDriver(protocol.Driver):
         runs.clear()
         data = self.collect(job, target)
         return Collected(data, {key: run.statistics() for key, run in runs.items()} if runs else {})
+
+    def play(self, job: Tasks) -> Collected | None:
+        try:
+            return cast(Collected | None, self.run(job.collect, None))
+        finally:
+            if job.collect.quota.seeds is not None:
+                self._seed, self._seeds_used = derive(self.context.seed, "driver"), 0
 
     def call(self, request: Any) -> list[Any]:
         """The request is a name or a function, its arguments and its keywords."""

@@ -37,17 +37,33 @@ def test_whole_episodes_overshoot_little_and_take_turns(team, request, length, u
     assert len(set(used)) == 1
 
 
-@given(teams, st.integers(1, 100))
-def test_episode_k_has_the_same_seed_in_any_layout(team, count):
-    def seeds(plan):
-        return [seed for share in plan.quotas.values() for own in share.seeds for seed in own]
+def jobs_of(queues):
+    distinct = {id(queue): queue for queue in queues.values()}
+    return [share for queue in distinct.values() for share in queue]
 
-    plan = planning.plan_episodes(team, planning.episode_seeds(7, 0, count))
-    assert sum(amounts(plan)) == count == len(set(seeds(plan)))
-    assert (
-        seeds(plan)
-        == seeds(planning.plan_episodes({0: 1}, planning.episode_seeds(7, 0, 100)))[:count]
-    )
+
+@given(teams, st.integers(1, 300), st.booleans(), st.booleans())
+def test_every_episode_is_in_one_job(team, count, anywhere, one_each):
+    queues = planning.plan_episodes(team, count, anywhere=anywhere, one_each=one_each)
+    jobs = jobs_of(queues)
+    assert sorted(k for share in jobs for own in share for k in own) == list(range(count))
+    assert all(len(share) <= team[worker] for worker in team for share in queues[worker])
+    assert all(any(share) for share in jobs)
+    assert not one_each or max(len(own) for share in jobs for own in share) == 1
+
+
+@given(teams, st.lists(st.sampled_from("ab"), min_size=1, max_size=40), st.booleans())
+def test_a_job_has_one_set_of_parameters(team, parameters, anywhere):
+    queues = planning.plan_candidates(team, parameters, anywhere=anywhere)
+    jobs = [[k for own in share for k in own] for share in jobs_of(queues)]
+    assert sorted(k for job in jobs for k in job) == list(range(len(parameters)))
+    assert all(len({parameters[k] for k in job}) == 1 for job in jobs)
+    assert all(len(share) <= team[worker] for worker in team for share in queues[worker])
+
+
+def test_episode_k_has_the_same_seed_in_any_call():
+    seeds = list(planning.episode_seeds(7, 0, 100))
+    assert len(set(seeds)) == 100 and list(planning.episode_seeds(7, 40, 9)) == seeds[40:49]
 
 
 @given(teams, st.integers(1, 20))

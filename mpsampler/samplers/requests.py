@@ -1,0 +1,67 @@
+"""Turning a call's updates into a request, which may have to wait behind others."""
+
+from time import perf_counter
+from typing import Any
+
+from mpsampler.pool.desired_state import DesiredState
+from mpsampler.pool.stats import Meter
+from mpsampler.samplers.call_queue import CallQueue
+from mpsampler.samplers.collect import Collector, Request
+from mpsampler.samplers.freezing import Freezer
+from mpsampler.seeding.generators import derive
+
+
+class Requests:
+    """Makes one sampler's requests, each for the state that those before it will leave."""
+
+    def __init__(self, collector: Collector, freezer: Freezer, calls: CallQueue) -> None:
+        self.freezer = freezer
+        self._collector, self._pool, self._calls = collector, collector.pool, calls
+        self._submitted: DesiredState | None = None
+        self._private_copies = 0
+
+    @property
+    def expected(self) -> DesiredState:
+        """The state after all that has been submitted."""
+        submitted = self._submitted
+        return submitted if submitted and self._calls.busy else self._pool.versions.current
+
+    def make(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
+        """The updates as they are now. During ``background`` work the caller may change them."""
+        pool, meter = self._pool, Meter()
+        pool.check_open()
+        meter.allocated_before = pool.segments.allocated
+        state, form = self.expected, self._collector.form
+        if form.multi_agent and form.built_in:
+            agent_update = self.freezer.for_multi_agent_envs(agent_update, state)
+        if pool.options.inference == "workers":
+            changes = self.freezer.changes(agent_update, env_update, state)
+        else:
+            seed = self._copy_seed() if background and pool.backend.parallel else None
+            changes = self.freezer.changes_in_parent(agent_update, env_update, state, seed)
+        if env_update is not None and pool.context is not None:
+            pool.registry = (pool.registry or pool.context).extended()
+        meter.serialising = perf_counter() - meter.started
+        return Request(changes, meter)
+
+    def submit(self, agent_update: Any, env_update: Any) -> Request:
+        request = self.make(agent_update, env_update, background=True)
+        keep_parameters(request)
+        self._submitted = self.expected.after(request.changes)
+        return request
+
+    def update_stream(self, agent_update: Any, env_update: Any = None) -> None:
+        if agent_update is not None:
+            request = self.make(agent_update, None, background=True)
+            keep_parameters(request)
+            self._collector.update(request.changes)
+
+    def _copy_seed(self) -> int:
+        self._private_copies += 1
+        return derive(self._pool.seed, "private copy", self._private_copies)
+
+
+def keep_parameters(request: Request) -> None:
+    """The request goes on in the background, where the caller's policy is not ours to change."""
+    if request.changes.policy is not None:
+        request.changes.policy.undo = None
