@@ -9,16 +9,16 @@ import pytest
 from tests.failures.helpers import ROOT
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-ON_CARTPOLE = [path for path in EXAMPLES if path.stem not in ("sac", "mappo")]
+ON_CARTPOLE = [path for path in EXAMPLES if path.stem not in ("sac", "mappo", "self_play")]
 STEPS = {"dqn_stream": 14_000, "jax_policy": 40_000, "recurrent_ppo": 20_000, "sac": 4800}
-STEPS |= {"mappo": 20_000}
+STEPS |= {"mappo": 20_000, "self_play": 30_000}
 
 
-def mean_returns(example):
+def mean_returns(example, figure="mean return"):
     command = [sys.executable, example, "--steps", str(STEPS.get(example.stem, 13_000))]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return [float(found) for found in re.findall(r"mean return (\S+)", result.stdout)]
+    return [float(found) for found in re.findall(rf"{figure} (\S+)", result.stdout)]
 
 
 @pytest.mark.slow
@@ -32,6 +32,13 @@ def test_mappo_learns_simple_spread():
     returns = mean_returns(ROOT / "examples/mappo.py")
     # Each is a mean of 32 episodes. Random actions give about -26.
     assert sum(returns[:3]) / 3 < -23.5 and sum(returns[-5:]) / 5 > -22.5
+
+
+@pytest.mark.slow
+def test_self_play_beats_a_random_player_more_and_more():
+    rates = mean_returns(ROOT / "examples/self_play.py", "win rate")
+    # Each is from 300 games, and so within 0.09 of the truth. Random moves win 0.44 of them.
+    assert rates[0] < 0.55 and rates[-1] > 0.65
 
 
 @pytest.mark.slow
