@@ -44,6 +44,13 @@ def object_array(values: Sequence[Any] | Array) -> Array:
     return np.fromiter(values, OBJECT, len(values))
 
 
+def own_copy(value: Any) -> Any:
+    """A deep copy. Text that numpy has passed on, as its ``choice`` does, is a ``str`` again."""
+    if type(value) is str:
+        return value
+    return value.item() if type(value) in (np.str_, np.bytes_) else copy.deepcopy(value)
+
+
 class Field(NamedTuple):
     """One array of a step. Text, Sequence, Graph and OneOf values have dtype ``object``."""
 
@@ -61,7 +68,7 @@ class Field(NamedTuple):
     def one(self, value: Any) -> Any:
         """Check one env's value, and return what to assign to its row."""
         if self.dtype.hasobject:
-            return copy.deepcopy(value)
+            return own_copy(value)
         array = value if type(value) is np.ndarray else self._as_array(value)
         if array.shape != self.shape:
             raise DataError(
@@ -75,7 +82,7 @@ class Field(NamedTuple):
         if self.dtype.hasobject:
             if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != n:
                 raise DataError(f"{self.name} must be {n} values, not {reprlib.repr(values)}.")
-            return object_array([copy.deepcopy(value) for value in values])
+            return object_array(list(map(own_copy, values)))
         array = values if type(values) is np.ndarray else self._as_array(values)
         if array.shape != (n, *self.shape):
             raise DataError(

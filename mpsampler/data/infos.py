@@ -9,19 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpsampler.data.fields import OBJECT, DataError, object_array, to_numpy
+from mpsampler.data.columns import NUMBERS, NUMERIC_KINDS, as_objects, join
+from mpsampler.data.columns import TYPE_CODES as TYPE_CODES
+from mpsampler.data.columns import column as column
+from mpsampler.data.fields import OBJECT, DataError, object_array, own_copy, to_numpy
 from mpsampler.data.nest import Array
-from mpsampler.ipc.signals import raised_by_signal_handler
 
 Infos: TypeAlias = dict[Any, Array]
 
-#: numpy's codes for its booleans, and for its real numbers of up to 8 bytes.
-TYPE_CODES = "?bhilqBHILQefd"
-_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in TYPE_CODES)})
-IMMUTABLE = _NUMBERS | {str, bytes, type(None)}
-_NUMERIC_KINDS = "biufc"
+IMMUTABLE = NUMBERS | {str, bytes, type(None)}
 _SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_LARGEST_EXACT = 2**53  # float64 holds every integer up to here
 
 
 def mask_key(key: Any) -> str:
@@ -195,7 +192,7 @@ def size_of(values: Sequence[Any]) -> int:
         total += value.nbytes
     else:
         return total
-    if _NUMBERS.issuperset(map(type, values)):
+    if NUMBERS.issuperset(map(type, values)):
         return 8 * len(values)
     total, seen = 0, set()
     while values:
@@ -223,33 +220,12 @@ def snapshot(value: Any) -> Any:
         return {key: snapshot(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(snapshot, value))
-    if type(value) is np.ndarray and value.dtype.kind in _NUMERIC_KINDS:
+    if type(value) is np.ndarray and value.dtype.kind in NUMERIC_KINDS:
         return value.copy()
     value = to_numpy(value)
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
-    return copy.deepcopy(value)
-
-
-def column(values: Sequence[Any]) -> Array:
-    """An array with one row per value: numeric if that keeps every value, else of objects."""
-    kinds = set(map(type, values))
-    if len(kinds) == 1 and kinds <= _NUMBERS:
-        try:
-            return np.fromiter(values, next(iter(kinds)), len(values))
-        except OverflowError:
-            return object_array(values)
-    if len(kinds) == 1 and not kinds & {np.ndarray, list, tuple}:
-        return object_array(values)
-    arrays = []
-    for value in values:
-        array = _numeric(value)
-        if array is None:
-            return object_array(values)
-        arrays.append(array[np.newaxis])
-    if not arrays or _common_dtype(arrays) == OBJECT:
-        return object_array(values)
-    return np.concatenate(arrays)
+    return own_copy(value)
 
 
 def block(name: str, key: Any, values: Any, n: int) -> Array:
@@ -270,16 +246,7 @@ def block(name: str, key: Any, values: Any, n: int) -> Array:
     if values.shape[:1] != (n,):
         raise DataError(f"{name} has shape {values.shape}, but needs a row for each of {n} envs.")
     array: Array = values
-    return array.copy() if array.dtype.kind in _NUMERIC_KINDS else copy.deepcopy(_objects(array))
-
-
-def join(arrays: Sequence[Array]) -> Array:
-    """Concatenate, as objects if the shapes differ or a common dtype would round a value."""
-    if len(arrays) == 1:
-        return arrays[0]
-    if _common_dtype(arrays) == OBJECT:
-        arrays = [_objects(array) for array in arrays]
-    return np.concatenate(arrays)
+    return array.copy() if array.dtype.kind in NUMERIC_KINDS else copy.deepcopy(as_objects(array))
 
 
 def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
@@ -330,56 +297,6 @@ def _mask_is_taken(key: Any) -> DataError:
 def _blank(n: int, like: Array) -> Array:
     shape = (n, *like.shape[1:])
     return np.empty(shape, OBJECT) if like.dtype.hasobject else np.zeros(shape, like.dtype)
-
-
-def _numeric(value: Any) -> Array | None:
-    if type(value) in _NUMBERS or type(value) is np.ndarray:
-        array = np.asarray(value)
-    elif type(value) in (list, tuple):
-        if _holds_text(value):  # numpy would first make every item as wide as the longest
-            return None
-        try:
-            array = np.array(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            if raised_by_signal_handler(error):
-                raise
-            return None
-        if array.dtype.kind in "fc" and (np.abs(array) >= _LARGEST_EXACT).any():
-            return None  # it may have been an integer
-    else:
-        return None
-    return array if array.dtype.kind in _NUMERIC_KINDS else None
-
-
-def _holds_text(items: Sequence[Any]) -> bool:
-    kinds = set(map(type, items))
-    if not kinds & {list, tuple}:
-        return bool(kinds & {str, bytes})
-    return any(_holds_text(item if type(item) in (list, tuple) else [item]) for item in items)
-
-
-def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
-    dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
-    for array in arrays:
-        if array.dtype != dtype or array.shape[1:] != shape:
-            break
-    else:
-        return dtype
-    kinds = {(array.dtype, array.shape[1:]) for array in arrays}
-    dtypes, shapes = map(set, zip(*kinds, strict=True))
-    if len(shapes) > 1 or any(dtype.kind not in _NUMERIC_KINDS for dtype in dtypes):
-        return OBJECT
-    common: np.dtype[Any] = np.result_type(*dtypes)
-    if common.kind in "fc":
-        for array in arrays:
-            integers = array.dtype.kind in "iu" and array.size
-            if integers and max(int(array.max()), -int(array.min())) > _LARGEST_EXACT:
-                return OBJECT
-    return common
-
-
-def _objects(array: Array) -> Array:
-    return array.astype(OBJECT, copy=False) if array.ndim == 1 else object_array(array)
 
 
 def _dicts(name: str, values: Mapping[Any, Any], n: int) -> Array:
