@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpsampler.data.columns import column
 from mpsampler.data.fields import object_array
-from mpsampler.data.infos import column, mask_key
+from mpsampler.data.infos import mask_key
 from mpsampler.data.nest import Array
 from mpsampler.vector.records import IN_RECORD, Unpacker, id_of
 from mpsampler.vector.tables import Chosen, Columns, Leftovers

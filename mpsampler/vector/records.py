@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpsampler.data.columns import TYPE_CODES
 from mpsampler.data.fields import DataError, object_array
-from mpsampler.data.infos import TYPE_CODES, mask_key
+from mpsampler.data.infos import mask_key
 from mpsampler.data.nest import Array
 
 RECORD_BYTES = 8256  # not a power of two, or all envs' records would compete for one cache set

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpsampler.data.columns import TYPE_CODES
 from mpsampler.data.fields import REWARD, Field, Fields
-from mpsampler.data.infos import TYPE_CODES
 from mpsampler.data.layout import Table
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import EnvSpec
