@@ -118,6 +118,8 @@ def test_other_actions_are_refused(make, actions):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_defaults_learn_pendulum():
-    with train.SACTrainer({"seed": 0, "metrics_smoothing_episodes": 5}, "Pendulum-v1") as trainer:
+@pytest.mark.parametrize("seed", range(3))
+def test_the_defaults_learn_pendulum(seed):
+    config = {"seed": seed, "metrics_smoothing_episodes": 10}
+    with train.SACTrainer(config, "Pendulum-v1") as trainer:
         assert any(trainer.train()["episode_reward_mean"] > -200 for _ in range(20))
