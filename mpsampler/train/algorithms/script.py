@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from mpsampler import EnvSpec
 from mpsampler.envs.modules import import_named
+from mpsampler.ipc.waiting import next_from
 from mpsampler.train.config.files import check_size, merge
 from mpsampler.train.config.keys import ConfigError, Rule, checked, whole
 from mpsampler.train.envs import TrainingEnv
@@ -92,7 +93,7 @@ class ScriptTrainer(Trainer):
         elif not self._waiting:  # an interrupted call has asked for this iteration already
             self._running[1]._wanted.release()
         self._waiting = True
-        result = self._running[1]._results.get()
+        result = next_from(self._running[1]._results)
         self._waiting = False
         if not isinstance(result, dict):
             self._ended = True
