@@ -72,17 +72,23 @@ class PolicySet:
         settings = config["multiagent"]
         wanted = settings["policies"] or {DEFAULT_POLICY_ID: None}
         if not env.multi_agent:
-            if list(wanted) not in ([DEFAULT_POLICY_ID], [RLLIB_POLICY_ID]) or (
-                settings["policy_mapping_fn"] and not settings["policies"]
+            if (
+                list(wanted) not in ([DEFAULT_POLICY_ID], [RLLIB_POLICY_ID])
+                or (settings["policy_mapping_fn"] and not settings["policies"])
+                or settings["matchmaker"]
             ):
                 raise ConfigError(
                     "The config key 'multiagent' needs a PettingZoo env, or one that returns "
                     "dicts with '__all__'."
                 )
             wanted = {DEFAULT_POLICY_ID: next(iter(wanted.values()))}
-        self._mapping = as_mapping_function(
-            settings["policy_mapping_fn"], list(wanted), list(env.specs)
-        )
+        self._matchmaker, self._mapping = settings["matchmaker"], None
+        if self._matchmaker is None:
+            self._mapping = as_mapping_function(
+                settings["policy_mapping_fn"], list(wanted), list(env.specs)
+            )
+        elif settings["policy_mapping_fn"] is not None:
+            raise ConfigError("Give only one of 'multiagent.matchmaker' and 'policy_mapping_fn'.")
         if settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
             self._mapping = functools.partial(_without_alias, self._mapping)
         self.own_configs: dict[str, Mapping[str, Any]] = {}
@@ -147,7 +153,7 @@ class PolicySet:
                 twin.to(device)
             policies[policy_id] = SelfFiltering(twin) if policy_id in self.outsiders else twin
         if self.env.multi_agent:
-            return PolicyMap(policies, self._mapping)
+            return PolicyMap(policies, self._mapping, matchmaker=self._matchmaker)
         return policies[DEFAULT_POLICY_ID]
 
     def weights(self) -> dict[str, Weights]:
@@ -299,7 +305,7 @@ class PolicySet:
             found = [spec for name, spec in specs.items() if name == agent]
         else:
             found = list(specs.values())
-            if any(spec != found[0] for spec in found):
+            if self._mapping and any(spec != found[0] for spec in found):
                 found = [spec for name, spec in specs.items() if self._mapping(name) == policy_id]
         if not found or any(spec != found[0] for spec in found):
             raise ConfigError(

@@ -1,6 +1,7 @@
 """The envs that a trainer takes, and what it says about their wrappers."""
 
 import os
+import pickle
 import signal
 
 import gymnasium
@@ -122,6 +123,19 @@ def test_evaluations_and_rollouts_use_the_statistics_of_all_training_envs(make):
     assert trainer.evaluate()["episode_reward_mean"] == expected
     summary = run_rollout(trainer.save("out"), config=longer, episodes=3, backend="local")
     assert summary.mean_return == expected
+
+
+def test_evaluations_keep_only_the_latest_statistics_for_rebuilt_envs(make, closing):
+    train.register_env("normalised", normalised)
+    trainer, kept = make("PPO", "normalised", evaluation_interval=1), []
+    for _ in range(3):
+        trainer.train()
+        sampler = trainer._collector._samplers["evaluation"]
+        kept.append(len(sampler._pool.call_logs[0].lasting(0)))
+    assert kept == [1, 1, 1]
+    with pytest.warns(UserWarning, match="not pickled"):
+        copy = closing(pickle.loads(pickle.dumps(sampler)))
+    assert copy.call(moments) == sampler.call(moments)
 
 
 @pytest.mark.parametrize("outside", [False, True])

@@ -78,6 +78,8 @@ def test_fixed_policy_plays_beside_a_trained_one(make):
     [
         ({}, {}, "spaces of the policy 'default' are unclear"),
         ({**BOTH, "policy_mapping_fn": {"a": "a"}}, {}, r"must map \['b'\]"),
+        ({**BOTH, "matchmaker": dict}, {}, "spaces of the policy 'a' are unclear"),
+        ({**BOTH, "matchmaker": dict, "policy_mapping_fn": str}, {}, "only one of"),
         ({**BOTH, "policies_to_train": ["c"]}, {}, r"can train: \['a', 'b'\]"),
         ({"policies": {"a": {"config": {"lr": 1}}, "b": None}}, {}, r"policies\.a\.config\.lr"),
     ],
@@ -146,6 +148,29 @@ def test_trainers_swap_weights_while_only_one_has_a_filter(make, make_local, wor
         agent = train.load_agent(trainer.save(trainer.name), allow_pickle=True)
         batch = make_local(agent.policy, agent.env).obtain_episodes(4)
         assert agent.observation_filter is None and all(batch[p].rewards.all() for p in "ab")
+
+
+def new_against_old(agent_ids, policy_ids, rng):
+    return dict(zip(rng.permutation(agent_ids), policy_ids, strict=True))
+
+
+def test_a_matchmaker_seats_the_policies_in_training_and_in_a_saved_agent(make, make_local, run):
+    multiagent = {"policies": {"new": None, "old": None}, "policies_to_train": ["new"]}
+    episodes = []
+    trainer = make(
+        run,
+        Far,
+        multiagent={**multiagent, "matchmaker": new_against_old},
+        callbacks={"on_episode_end": lambda info: episodes.append(info["episode"])},
+    )
+    trainer.train()
+    assert {tuple(sorted(own["policy_rewards"])) for own in episodes} == {("new", "old")}
+    trainer.config["callbacks"]["on_episode_end"] = None
+    trainer.set_weights({"old": trainer.get_weights()["new"]})
+    np.testing.assert_equal(*trainer.get_weights().values())
+    agent = train.load_agent(trainer.save("out"), allow_pickle=True)
+    results = make_local(agent.policy, agent.env).obtain_episodes(16).results()
+    assert {(own["a"][0], own["b"][0]) for own in results} == {("new", "old"), ("old", "new")}
 
 
 def test_a_filter_goes_along_with_its_weights_or_they_are_refused(make):

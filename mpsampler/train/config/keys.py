@@ -132,7 +132,12 @@ COMMON_DEFAULTS: dict[str, Any] = {
         "custom_model": None,
         "custom_model_config": {},
     },
-    "multiagent": {"policies": {}, "policy_mapping_fn": None, "policies_to_train": None},
+    "multiagent": {
+        "policies": {},
+        "policy_mapping_fn": None,
+        "matchmaker": None,
+        "policies_to_train": None,
+    },
 }
 COMMON_OPEN_KEYS = (
     "env_config",
@@ -194,6 +199,7 @@ COMMON_RULES = {
     "multiagent.policy_mapping_fn": optional(
         Rule("a function or a dict", lambda value: callable(value) or isinstance(value, dict))
     ),
+    "multiagent.matchmaker": optional(Rule("a function", callable)),
     "multiagent.policies_to_train": optional(_NAMES),
 }
 

@@ -57,10 +57,13 @@ def read_all(sampler: Sampler, *, vector: bool) -> list[list[Statistics]]:
 
 
 def freeze_all(sampler: Sampler, statistics: Statistics, *, vector: bool) -> None:
-    if vector:
-        sampler.call("freeze_statistics", statistics)
-    else:
-        sampler.call(functools.partial(write, statistics, frozen=True))
+    """Rebuilt envs need only the latest statistics, so the sampler is told to keep no others."""
+    function = "freeze_statistics" if vector else _freeze
+    sampler._call((function, (statistics,), {}), "freeze_statistics", sets=True)
+
+
+def _freeze(env: Any, statistics: Statistics) -> None:
+    write(statistics, env, frozen=True)
 
 
 def frozen_with(statistics: Statistics, env: Any) -> Any:
