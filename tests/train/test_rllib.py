@@ -86,6 +86,8 @@ from tests.train.doubles import Counter, flat_weights
             {},
         ),
         ("A3C", {"train_batch_size": 4000}, {}),
+        ("SAC", {"clip_actions": False}, {}),
+        ("ES", {"episodes_per_batch": 4, "noise_size": 1000}, {"population_size": 4}),
         (
             "PPO",
             {"train_batch_size": 1000, "rollout_fragment_length": 200, "num_workers": 8},

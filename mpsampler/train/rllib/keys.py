@@ -86,7 +86,7 @@ _IGNORED = (
     *("num_cpus_per_worker", "num_cpus_for_driver", "memory", "memory_per_worker"),
     *("object_store_memory", "collect_metrics_timeout", "simple_optimizer", "use_pytorch"),
     *("eager", "eager_tracing", "tf_session_args", "local_tf_session_args"),
-    *("create_env_on_driver", "disable_env_checking"),
+    *("create_env_on_driver", "disable_env_checking", "noise_size"),
 )
 _OFF_IF_NONE = (
     *("exploration_config", "min_time_s_per_reporting", "min_time_s_per_iteration"),
@@ -181,6 +181,8 @@ def translate(
         flat = {key: value for key, value in flat.items() if key not in unread}
     free_log_std = flat.get("model.free_log_std")
     only = _ONLY | {"exploration_config.type": (_EXPLORATION.get(algorithm, "StochasticSampling"),)}
+    if algorithm == "SAC":
+        only["clip_actions"] = True, False  # its actions never leave their bounds
     for key in [key for key in flat if key not in ours]:
         if key in only:
             _check_offered(prefix + key, flat.pop(key), only[key])
