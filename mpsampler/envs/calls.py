@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine
 from queue import SimpleQueue
 from typing import Any
 
+from mpsampler.data.infos import snapshot
+
 ASYNC_ADVICE = "An env with async methods needs concurrent_envs=True."
 
 
@@ -47,6 +49,11 @@ def awaited(result: Any) -> Any:
     return this_thread.run_coroutine(result)
 
 
+async def copied(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Envs on one event loop take turns, and so may share the arrays that they return."""
+    return snapshot(await coroutine)
+
+
 def is_async(env: Any) -> bool:
     return inspect.iscoroutinefunction(env.step) or inspect.iscoroutinefunction(env.reset)
 
@@ -54,11 +61,12 @@ def is_async(env: Any) -> bool:
 def check_async(layers: list[Any], *, concurrent: bool) -> None:
     """Refuse an env, given from its outermost wrapper in, that nothing would await."""
     for wrapper, inner in itertools.pairwise(layers):
-        if is_async(inner) and type(wrapper).__module__.startswith("gymnasium.wrappers"):
+        module = type(wrapper).__module__
+        if is_async(inner) and module.startswith(("gymnasium.wrappers", "pettingzoo.utils")):
             raise TypeError(
-                f"gymnasium's {type(wrapper).__name__} cannot wrap {type(inner).__name__}, whose "
-                "methods are async. Build the env without gymnasium.make, and give a sampler "
-                f"max_episode_length in place of a TimeLimit. {ASYNC_ADVICE}"
+                f"{module.partition('.')[0]}'s {type(wrapper).__name__} cannot wrap "
+                f"{type(inner).__name__}, whose methods are async. Build the env without make(), "
+                f"and give a sampler max_episode_length in place of a TimeLimit. {ASYNC_ADVICE}"
             )
     if is_async(layers[0]) and not concurrent:
         raise TypeError(f"The reset or step of {type(layers[0]).__name__} is async. {ASYNC_ADVICE}")

@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mpsampler.data.infos import InfoLog, snapshot
+from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array
-from mpsampler.envs.calls import is_async
+from mpsampler.envs.calls import copied, is_async
 from mpsampler.envs.env_list import EnvList, TakesInfos
 from mpsampler.envs.group import End
 from mpsampler.envs.recording import Recording
@@ -60,7 +60,7 @@ class ConcurrentEnvs(EnvList):
 
     def _start(self, row: int, method: Callable[[], Any]) -> None:
         def call() -> Any:
-            return _copied(result) if inspect.iscoroutine(result := method()) else result
+            return copied(result) if inspect.iscoroutine(result := method()) else result
 
         self.threads.start(row, call)
 
@@ -97,8 +97,3 @@ class _Results:
 
     def reset(self, **keywords: Any) -> Any:
         return self._threads.result(self._row)
-
-
-async def _copied(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Envs on one event loop take turns, and so may share the arrays that they return."""
-    return snapshot(await coroutine)
