@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from mpsampler.data.columns import holds_text
 from mpsampler.data.fields import DataError, Fields, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.nest import Array, Nest, map_nest
@@ -63,20 +64,6 @@ def first_row(values: Nest) -> Any:
         return int(array[0]) if array.ndim == 1 and array.dtype.kind in "iu" else array[0].copy()
 
     return map_nest(row, values)
-
-
-def holds_text(value: Any) -> bool:
-    """Ask before numpy sees a list: it would give every item the room of the longest string."""
-    todo = [[value]]
-    while todo:
-        items = todo.pop()
-        kinds = set(map(type, items))
-        if str in kinds:
-            return True
-        if kinds & {list, tuple, dict}:
-            todo += (item for item in items if type(item) in (list, tuple))
-            todo += (list(item.values()) for item in items if type(item) is dict)
-    return False
 
 
 def read_reward(value: Any, so_far: float, name: str = "reward") -> float:

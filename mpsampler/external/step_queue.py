@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch
+from mpsampler.data.columns import column, holds_text
 from mpsampler.data.fields import object_array
-from mpsampler.data.infos import InfoLog, Infos, column
+from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Nest, map_nest
 from mpsampler.data.spec import EnvSpec
-from mpsampler.external.checks import holds_text
 
 #: The version of an action that no policy of the trainer's chose.
 LOGGED = -1

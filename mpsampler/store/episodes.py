@@ -12,7 +12,8 @@ import numpy as np
 
 from mpsampler.data import entries
 from mpsampler.data.batch import EpisodeBatch, assemble
-from mpsampler.data.infos import Infos, column, mask_key, mask_of, with_own_flags_marked
+from mpsampler.data.columns import column
+from mpsampler.data.infos import Infos, mask_key, mask_of, with_own_flags_marked
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array, map_nest, take
 from mpsampler.data.returns import RECORD, episode_returns
