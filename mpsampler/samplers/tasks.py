@@ -92,6 +92,7 @@ class HandOut:
         self._jobs: dict[int, _Job] = {}
         self._reserved: dict[int, Share] = {}  # for workers that are being brought up to date
         self._lent: dict[int, WorkerState] = {}  # what each worker's last job has left it with
+        self._frozen: tuple[object, Changes] | None = None  # the latest parameters
         self._parts: dict[int, AnyBatch] = {}  # by the index of their job's first episode
         self._statistics: dict[int, list[dict[Any, Any]]] = {}
         self._failures: dict[int, WorkerError] = {}
@@ -171,9 +172,11 @@ class HandOut:
         )
 
     def _parameters_of(self, index: int, candidates: Candidates, worker: int) -> AgentChange | None:
-        own = self._pool.versions.current.workers[worker]
+        own, given = self._pool.versions.current.workers[worker], candidates.given[index]
         try:
-            changes = candidates.freeze(candidates.given[index]).agents
+            if self._frozen is None or self._frozen[0] is not given:
+                self._frozen = given, candidates.freeze(given)
+            changes = self._frozen[1].agents
             change = changes[worker] if changes else None
             DesiredState((own.with_agent(change),)).check_agents()
         except (TypeError, ValueError) as error:

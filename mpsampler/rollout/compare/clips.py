@@ -50,7 +50,9 @@ def save_clip(path: Path, batch: AnyBatch) -> None:
     shots = (
         shot for part in policy_batches(batch) for shot in part.env_infos[FrameRecorder._info_key]
     )
-    frames = {str(shot["step"]): shot["frame"] for shot in shots}
+    by_step = {shot["step"]: shot["frame"] for shot in shots}
+    first = min(by_step)  # the recorder counts on from its worker's earlier episodes
+    frames = {str(step - first): frame for step, frame in by_step.items()}
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **frames)
 

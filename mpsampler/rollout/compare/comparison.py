@@ -17,7 +17,7 @@ from mpsampler.rollout.compare.charts import Style
 from mpsampler.rollout.compare.clips import CLIPS_PER_GRID, write_grid
 from mpsampler.rollout.compare.evaluation import Evaluation
 from mpsampler.rollout.compare.fingerprints import similarity_maps
-from mpsampler.rollout.compare.pool import JobPool
+from mpsampler.rollout.compare.playing import Player
 from mpsampler.rollout.compare.report import write_report
 from mpsampler.rollout.compare.results import (
     COLUMNS,
@@ -28,7 +28,6 @@ from mpsampler.rollout.compare.results import (
     write_csv,
     write_fingerprints,
 )
-from mpsampler.rollout.compare.schedule import run_evaluations
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
 from mpsampler.rollout.compare.statistics import DIFFERENCE_COLUMNS, GROUP_COLUMNS
 from mpsampler.rollout.episodes import BACKENDS
@@ -116,11 +115,19 @@ def compare_agents(
     folder = Path(out).absolute()
     results = [Result(spec, folders.folder_of(folder, spec.name)) for spec in specs]
     with folders.claimed(folder):
-        with _importing_from(home), JobPool(backend, workers, settings.seed) as pool:
-            run_evaluations(
-                [Evaluation(result, settings, pool.workers) for result in results], pool
-            )
+        with _importing_from(home):
+            _evaluate(results, settings, backend, workers)
         return _write_outputs(folder, results, settings)
+
+
+def _evaluate(results: list[Result], settings: Settings, backend: str, workers: int | None) -> None:
+    with contextlib.ExitStack() as stack:
+        evaluations = [Evaluation(result, settings) for result in results]
+        for evaluation in evaluations:
+            stack.callback(evaluation.close)
+        most_workers = len(results) * settings.episodes
+        player = stack.enter_context(Player(backend, workers, most_workers, settings.seed))
+        player.play(task for evaluation in evaluations for task in evaluation.tasks())
 
 
 @contextlib.contextmanager

@@ -6,16 +6,14 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, policy_batches
 from mpsampler.data.returns import episode_returns
 from mpsampler.envs.resolver import as_update, name_of_env, with_render_mode
 from mpsampler.errors import as_value_error, one_line
 from mpsampler.rollout.agents import digests, sources
-from mpsampler.rollout.agents.action_masks import note_legal_actions
 from mpsampler.rollout.agents.layers import with_hooks
 from mpsampler.rollout.agents.loading import LoadedAgent, import_object, open_agent
 from mpsampler.rollout.agents.policies import with_filter
@@ -23,7 +21,7 @@ from mpsampler.rollout.compare import clips, folders
 from mpsampler.rollout.compare.curves import learning_curve
 from mpsampler.rollout.compare.fingerprints import FingerprintSum
 from mpsampler.rollout.compare.groups import run_of
-from mpsampler.rollout.compare.pool import EnvSetup
+from mpsampler.rollout.compare.playing import EnvSetup, Outcome, Task, kind_of
 from mpsampler.rollout.compare.results import Result, Settings
 from mpsampler.rollout.summary import as_json
 from mpsampler.rollout.video.encoding import check_video_support
@@ -32,23 +30,15 @@ from mpsampler.store.episodes import separate, without_infos
 from mpsampler.store.files import draft_of
 from mpsampler.train.saving.saved import is_checkpoint, saved_env
 
-_MOST_EPISODES_IN_A_JOB = 4  # more would save few messages, and hold more in memory
 _SAMPLING_SETTINGS = ("episodes", "seed", "explore", "max_episode_length", "activations")
-
-
-class Job(NamedTuple):
-    policy: Any
-    setup: EnvSetup
-    episodes: range
 
 
 class Evaluation:
     """Fills in one ``Result``. What the agent's files or code raise ends up there, as one line."""
 
-    def __init__(self, result: Result, settings: Settings, workers: int) -> None:
+    def __init__(self, result: Result, settings: Settings) -> None:
         self._result = result
         self._settings = settings
-        self._job_size = min(math.ceil(settings.episodes / workers), _MOST_EPISODES_IN_A_JOB)
         self._recipe: dict[str, Any] = {}
         self._draft = draft_of(result.folder)
         self._writer: StoreWriter | None = None
@@ -58,28 +48,18 @@ class Evaluation:
     def failed(self) -> bool:
         return self._result.error is not None
 
-    def jobs(self) -> Iterator[Job]:
+    def tasks(self) -> Iterator[Task]:
         """Loads the agent when first asked. The film comes last, as it needs the final folder."""
-        jobs: list[Job] = []
+        tasks: list[Task] = []
         with self._failing():
             agent = self._open()
             self._result.reused = self._reuse()
             if not self._result.reused:
-                jobs += self._sampling_jobs(agent)
+                tasks += self._sampling_tasks(agent)
             if self._settings.video:
                 with self._without_video():
-                    jobs += self._video_jobs(agent)
-        return (job for job in jobs if not self.failed)
-
-    def take(self, job: Job, outcome: "Future[AnyBatch]") -> None:
-        """Outcomes must come in the order of their jobs."""
-        if job.setup.record is None:
-            with self._failing():
-                self._store(job.episodes, outcome.result())
-        else:
-            with self._without_video():
-                clips.save_clip(self._clip, outcome.result())
-                self._result.clip = self._clip
+                    tasks += self._video_tasks(agent)
+        return (task for task in tasks if not self.failed)
 
     def close(self) -> None:
         """Remove what has been sampled but not finished."""
@@ -157,8 +137,8 @@ class Evaluation:
         horizon = min(filter(None, limits), default=None)
         return EnvSetup(as_update(env), self._settings.seed, horizon, record)
 
-    def _sampling_jobs(self, agent: LoadedAgent) -> list[Job]:
-        settings, size = self._settings, self._job_size
+    def _sampling_tasks(self, agent: LoadedAgent) -> list[Task]:
+        settings = self._settings
         policy = self._policy(agent, record=settings.activations)
         setup = self._env_setup(agent, agent.stepped_env(), None, None)
         shutil.rmtree(self._draft, ignore_errors=True)  # left by a run that was killed
@@ -169,27 +149,38 @@ class Evaluation:
             settings={"algorithm": agent.algorithm, **self._recipe},
             budget={"steps": None, "episodes": settings.episodes},
         )
-        every = range(settings.episodes)
-        return [Job(policy, setup, every[first : first + size]) for first in every[::size]]
+        # In one batch, each agent's steps would get a row for every other agent's layers.
+        kind = self if settings.activations else kind_of(setup)
+        return [
+            Task(policy, setup, kind, episode, functools.partial(self._store, episode))
+            for episode in range(settings.episodes)
+        ]
 
-    def _video_jobs(self, agent: LoadedAgent) -> list[Job]:
+    def _video_tasks(self, agent: LoadedAgent) -> list[Task]:
         check_video_support()
         if self._result.reused and clips.is_whole(self._clip):
             self._result.clip = self._clip
             return []
         env = with_render_mode(agent.stepped_env(), "rgb_array")
         setup = self._env_setup(agent, env, clips.CLIP_STEPS, clips.FrameRecorder())
-        return [Job(self._policy(agent, record=False), setup, range(1))]
+        return [Task(self._policy(agent, record=False), setup, kind_of(setup), 0, self._save_clip)]
 
-    def _store(self, episodes: range, batch: AnyBatch) -> None:
-        assert self._writer is not None
-        note_legal_actions(batch)
-        self._writer.add(without_infos(batch))
-        if episodes.stop == self._settings.episodes:
-            self._writer.finish()
-            self._measure(self._draft)
-            folders.commit(self._draft, self._result.folder, self._recipe)
-            self.close()
+    def _store(self, episode: int, outcome: Outcome) -> None:
+        if self._writer is None:  # an earlier episode has failed
+            return
+        with self._failing():
+            self._writer.add(without_infos(_batch_of(outcome)))
+            if episode + 1 == self._settings.episodes:
+                self._writer.finish()
+                self._measure(self._draft)
+                folders.commit(self._draft, self._result.folder, self._recipe)
+                self.close()
+
+    def _save_clip(self, outcome: Outcome) -> None:
+        if not self.failed:
+            with self._without_video():
+                clips.save_clip(self._clip, _batch_of(outcome))
+                self._result.clip = self._clip
 
     def _measure(self, folder: Path) -> None:
         """Always from the store, so that reused results are the same as fresh ones."""
@@ -234,6 +225,12 @@ class Evaluation:
             self._result.notes.append(f"No video: {_reason(error)}")
 
 
+def _batch_of(outcome: Outcome) -> AnyBatch:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
 def _wrap(wrappers: list[Callable[[Any], Any]], env: Any) -> Any:
     for wrapper in wrappers:
         env = wrapper(env)
@@ -241,8 +238,8 @@ def _wrap(wrappers: list[Callable[[Any], Any]], env: Any) -> Any:
 
 
 def _reason(error: BaseException) -> str:
-    """Every process of the pool is worker 0 of its sampler, and counts episodes in its own way."""
-    return re.sub(r"^worker 0(?:, env 0)?(?:, episode \d+)?(,|:)? ", _opening, one_line(error))
+    """Without the worker and its number for the episode, which differ from run to run."""
+    return re.sub(r"^worker \d+(?:, env 0)?(?:, episode \d+)?(,|:)? ", _opening, one_line(error))
 
 
 def _opening(match: re.Match[str]) -> str:
