@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mpsampler.data.multi_agent import MultiAgentBatch
 from mpsampler.data.nest import Array
 from mpsampler.train.algorithms.adam import Adam
 from mpsampler.train.config.keys import (
@@ -17,11 +18,14 @@ from mpsampler.train.config.keys import (
     whole,
 )
 from mpsampler.train.policies import Weights
+from mpsampler.train.policy_set import DEFAULT_POLICY_ID
 from mpsampler.train.trainer import Trainer
+
+_MEMBERS_PER_WORKER = 16  # in one call, whose episodes must all fit in memory
 
 
 class ESTrainer(Trainer):
-    """Each worker tries its own perturbation of the weights, for one episode in each env."""
+    """Tries each perturbation of the weights for one episode in each env of one worker."""
 
     name = "ES"
     default_config: ClassVar[dict[str, Any]] = {
@@ -54,9 +58,7 @@ class ESTrainer(Trainer):
 
     def training_step(self) -> dict[str, Any]:
         config, rng = self.config, np.random.default_rng(self._seed_for("noise"))
-        # Perturbations come in mirrored pairs, and every call gives one to each worker.
-        multiple = math.lcm(2, self._collector.n_workers)
-        pairs = math.ceil(config["population_size"] / multiple) * multiple // 2
+        pairs = math.ceil(config["population_size"] / 2)  # perturbations come in mirrored pairs
         weights = self._policies.weights()
         centres = {policy_id: _flatten(weights[policy_id]) for policy_id in self._optimisers}
         noise = {
@@ -71,15 +73,11 @@ class ESTrainer(Trainer):
             }
 
         fitness = {policy_id: np.full(2 * pairs, np.nan) for policy_id in centres}
-        for first in range(0, 2 * pairs, n_workers := self._collector.n_workers):
-            batches = self._collector.try_out([member(first + w) for w in range(n_workers)])
-            for policy_id in centres.keys() & batches.keys():
-                batch = batches[policy_id]
-                returns = batch.returns(config["gamma"])
-                if not np.isfinite(returns).all():
-                    raise FloatingPointError("An episode's return is NaN or infinite.")
-                for worker in np.unique(batch.worker_ids):
-                    fitness[policy_id][first + worker] = returns[batch.worker_ids == worker].mean()
+        size = _MEMBERS_PER_WORKER * self._collector.n_workers
+        for first in range(0, 2 * pairs, size):
+            members = [member(index) for index in range(2 * pairs)[first : first + size]]
+            for policy_id, own in self._try_out(members).items():
+                fitness[policy_id][first : first + size] = own
 
         statistics = {}
         for policy_id, centre in centres.items():
@@ -91,6 +89,28 @@ class ESTrainer(Trainer):
             self.set_weights({policy_id: _unflatten(centre, weights[policy_id])})
             statistics[policy_id] = {"weight_norm": float(np.linalg.norm(centre))}
         return {"learner": statistics}
+
+    def _try_out(self, members: list[dict[str, Weights]]) -> dict[str, Array]:
+        """For each trained policy that acted, each member's mean return, or NaN if it sat out."""
+        collector, episodes = self._collector, self.config["num_envs_per_worker"]
+        updates = map(self._policies.as_update, members)
+        parameters = [update for update in updates for _ in range(episodes)]
+        batches = collector.take(
+            lambda: collector.sampler.obtain_episodes(
+                len(parameters), parameters=parameters, update_filter=True
+            )
+        )
+        whole = batches if isinstance(batches, MultiAgentBatch) else batches[DEFAULT_POLICY_ID]
+        fitness = {}
+        for policy_id in self._optimisers.keys() & batches.keys():
+            returns = batches[policy_id].returns(self.config["gamma"])
+            if not np.isfinite(returns).all():
+                raise FloatingPointError("An episode's return is NaN or infinite.")
+            owners = np.searchsorted(whole.episode_ids, batches[policy_id].episode_ids) // episodes
+            counts = np.bincount(owners, minlength=len(members))
+            sums = np.bincount(owners, returns, len(members))
+            fitness[policy_id] = sums / np.where(counts, counts, np.nan)
+        return fitness
 
     def get_state(self) -> dict[str, Any]:
         return {"optimisers": {key: own.get_state() for key, own in self._optimisers.items()}}

@@ -14,7 +14,7 @@ def test_ties_share_a_rank():
     np.testing.assert_array_equal(ranks, [0.375, -0.25, np.nan, 0.375, 0, -0.5])
 
 
-def test_es_credits_each_worker_with_its_own_perturbation(make):
+def test_es_credits_each_perturbation_with_its_own_episodes(make):
     trainer = make(
         "ES",
         Aim,
@@ -24,7 +24,7 @@ def test_es_credits_each_worker_with_its_own_perturbation(make):
         population_size=16,
         model={"hidden_sizes": []},
     )
-    assert [trainer.train()["episodes_this_iter"] for _ in range(30)] == [18 * 8] * 30
+    assert [trainer.train()["episodes_this_iter"] for _ in range(30)] == [16 * 8] * 30
     assert trainer.get_weights()["default"]["w0"].item() == pytest.approx(-0.5, abs=0.12)
 
 
