@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpsampler.data.infos import column
+from mpsampler.data.columns import column
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.rollout.agents.loading import import_object, is_import_path

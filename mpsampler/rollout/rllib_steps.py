@@ -12,7 +12,8 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from mpsampler.data.batch import EpisodeBatch
-from mpsampler.data.infos import InfoLog, column
+from mpsampler.data.columns import column
+from mpsampler.data.infos import InfoLog
 from mpsampler.data.multi_agent import EARLY_REWARD, AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Nest, take
 from mpsampler.data.spec import EnvSpec
