@@ -114,7 +114,7 @@ class HandOut:
         return not self._jobs
 
     def steps_so_far(self) -> int:
-        return self._steps + sum(self._pool.counters.rows[worker][DONE] for worker in self._jobs)
+        return self._steps + self._pool.counters.total(DONE)
 
     def take(self, worker: int, result: object) -> None:
         if (job := self._jobs.get(worker)) is None:
@@ -134,6 +134,7 @@ class HandOut:
             if job.state is not None:
                 self._lent[worker] = job.state
         del self._jobs[worker]
+        self._pool.counters.rows[worker][DONE] = 0
         self._go_on()  # first, so that the worker has its next job while this one is kept
         if job.gathering.done:
             self._keep(job)
