@@ -9,9 +9,10 @@ import pytest
 from tests.failures.helpers import ROOT
 
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
-ON_CARTPOLE = [path for path in EXAMPLES if path.stem not in ("sac", "mappo", "self_play")]
+ELSEWHERE = "sac", "mappo", "self_play", "language_agent"
+ON_CARTPOLE = [path for path in EXAMPLES if path.stem not in ELSEWHERE]
 STEPS = {"dqn_stream": 14_000, "jax_policy": 40_000, "recurrent_ppo": 20_000, "sac": 4800}
-STEPS |= {"mappo": 20_000, "self_play": 30_000}
+STEPS |= {"mappo": 20_000, "self_play": 30_000, "language_agent": 22_000}
 
 
 def mean_returns(example, figure="mean return"):
@@ -39,6 +40,13 @@ def test_self_play_beats_a_random_player_more_and_more():
     rates = mean_returns(ROOT / "examples/self_play.py", "win rate")
     # Each is from 300 games, and so within 0.09 of the truth. Random moves win 0.44 of them.
     assert rates[0] < 0.55 and rates[-1] > 0.65
+
+
+@pytest.mark.slow
+def test_the_language_agent_learns_to_use_its_tool():
+    returns = mean_returns(ROOT / "examples/language_agent.py")
+    # Guessing gives 0.25, and looking up anybody 0.5. Timing makes each run differ.
+    assert sum(returns[:5]) / 5 < 0.45 and sum(returns[-5:]) / 5 > 0.6
 
 
 @pytest.mark.slow
