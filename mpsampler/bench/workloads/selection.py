@@ -15,6 +15,7 @@ from mpsampler.bench.workloads.other_vector_envs import other_vector_env_workloa
 from mpsampler.bench.workloads.replay import replay_workloads
 from mpsampler.bench.workloads.standard import standard_workloads
 from mpsampler.bench.workloads.vector_env import vector_env_workloads
+from mpsampler.bench.workloads.waiting import waiting_workloads
 from mpsampler.bench.workloads.workload import Workload
 
 __all__ = ["WORKLOADS", "select"]
@@ -30,6 +31,7 @@ WORKLOADS = {
         many_core_workloads,
         capability_workloads,
         replay_workloads,
+        waiting_workloads,
     )
     for workload in group()
 }
