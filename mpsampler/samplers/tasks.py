@@ -239,7 +239,8 @@ class HandOut:
         self._check_size(batch.nbytes)
         batch.failures = self._failures
         pool.next_episode_ids = self._next_ids
-        pool.backend.meter.gathering += perf_counter() - started
+        # Not what it took to keep each job's batch: the workers went on meanwhile.
+        pool.backend.meter.gathering = perf_counter() - started
         return batch
 
 
