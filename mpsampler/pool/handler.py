@@ -141,6 +141,7 @@ class CommandHandler:
             cells[ITEM] = -1
 
         context.threads.settle()  # the last job may have failed while envs were in their steps
+        driver.catch_up()
         if job.lends_agent:
             self._holdings = 0, 0, self._holdings[2]
         if job.parameters is not None:
@@ -159,6 +160,7 @@ class CommandHandler:
         return PartlyCollected(collected, skipped) if skipped else collected
 
     def _call(self, driver: Driver, job: Call) -> Called:
+        driver.catch_up()
         if job.after_reset:
             driver.reset_new_envs()
         request = job.request.load()
@@ -233,6 +235,8 @@ class CommandHandler:
         self._holdings = agent, params, 0
         if updates.rebuild:
             driver.close_envs()
+        elif not updates.at_next_episode:
+            driver.catch_up()
         for payload in updates.envs:
             if isinstance(payload, Call):
                 self._updating = "while repeating a call that had changed the envs"
@@ -242,18 +246,24 @@ class CommandHandler:
                 continue
             serial = payload.serial
             update = self._load(payload, "while building or updating the envs")
-            if only_sets_attributes(update):
-                driver.set_attributes(update)
+            if not (only_attributes := only_sets_attributes(update)):
+                self._seed_globals(update)
+            if updates.at_next_episode and driver.postpone(update):
                 continue
-            self._seed_globals(update)
-            driver.update_envs(update)
-            self._seed_globals()  # an env may have seeded them the same in every worker
+            if only_attributes:
+                driver.set_attributes(update)
+            else:
+                driver.update_envs(update)
+                self._seed_globals()  # an env may have seeded them the same in every worker
         if any(isinstance(payload, Call) for payload in updates.envs):
             driver.reseed_envs()
         if updates.outline is not None and updates.outline != (outline := driver.envs.outline()):
+            why = "Has the env's code or configuration changed during the run?"
+            if updates.at_next_episode:
+                why = "A stream's batches all have the same spaces, so end the stream first."
             raise DataError(
                 f"the rebuilt envs have {outline}, but those that they replace had "
-                f"{updates.outline}. Has the env's code or configuration changed during the run?"
+                f"{updates.outline}. {why}"
             )
         self._holdings = agent, params, serial
 

@@ -19,6 +19,7 @@ from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import CallLog, EnvCall
 from mpsampler.pool.context import WorkerContext
+from mpsampler.pool.curriculum import Curriculum
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.exchange import IDLE, PENDING, Exchange, Letter
 from mpsampler.pool.failures import Failures
@@ -85,6 +86,7 @@ class WorkerPool:
         self.seed = seed
         self.versions = Versions(state)
         self.settings: tuple[Payload | None, Payload | None] = None, None
+        self.curriculum: Curriculum | None = None
         self.registry: CallerContext | None = None
         self.busy: set[int] = set()
         self.serving: set[int] = set()
@@ -152,7 +154,10 @@ class WorkerPool:
         if not record.running:
             params, updates = own.missing_from(protocol.NOTHING)
         if updates is not None and updates.envs:
-            updates = record.complete(updates, own, self.registry)
+            if self.curriculum is not None and self.curriculum.is_open:
+                updates = self.curriculum.complete(updates, record, own, self.registry)
+            else:
+                updates = record.complete(updates, own, self.registry)
         if not record.running:
             updates = (updates or Updates(None, (), False))._replace(setup=self._start(worker))
         if type(job) is Serve:

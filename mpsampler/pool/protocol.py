@@ -23,6 +23,9 @@ LOADING, RUNNING, COPYING = range(3)
 #: Imports and copies of whole batches are not the env's doing, and may outlast its timeout.
 UNTIMED_PHASES = (LOADING, COPYING)
 
+#: In the UPDATE cell: an env update that has waited for the end of an episode.
+WAITING_UPDATE = -1
+
 #: The serial numbers of the agent, the parameters and the env update that a worker applied last.
 #: 0 stands for none, or for one that it applied only in part.
 Holdings = tuple[int, int, int]
@@ -149,6 +152,7 @@ class Description(NamedTuple):
         built_in: Whether the worker is a built-in one, or a subclass of one.
         autoresets: Whether its envs reset themselves.
         outline: What the envs of a rebuilt worker must match; see ``Envs.outline``.
+        updates_envs_singly: Whether one env can take an update while the others' episodes go on.
         running_statistics: The names of the wrappers whose state a rebuilt env would lack.
     """
 
@@ -163,6 +167,7 @@ class Description(NamedTuple):
     autoresets: bool
     outline: str
     running_statistics: tuple[str, ...] = ()
+    updates_envs_singly: bool = False
 
 
 class Driver(abc.ABC):
@@ -204,6 +209,13 @@ class Driver(abc.ABC):
         """Apply a ``SetAttrUpdate``, or a list of them, and leave all else as it is."""
         raise NotImplementedError
 
+    def postpone(self, update: Any) -> bool:
+        """Keep an env update for each env's next episode, if episodes run on between jobs."""
+        return False
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Apply the postponed updates now, because what follows builds on them."""
+
     def locate(self, error: BaseException) -> str:
         """In which env, episode and step an exception was raised, as far as that is known."""
         return ""
@@ -244,6 +256,7 @@ class Updates(NamedTuple):
         rebuild: Whether it closes its envs before it applies ``envs``.
         registry: The caller's context, with the ids and modules that it has added by now.
         outline: The spaces and number that its envs must have afterwards, if that is known.
+        at_next_episode: Whether ``envs`` must let the running episodes end.
     """
 
     agent: Payload | None
@@ -252,6 +265,7 @@ class Updates(NamedTuple):
     setup: Setup | None = None
     registry: CallerContext | None = None
     outline: str | None = None
+    at_next_episode: bool = False
 
     def has_inherited(self) -> bool:
         return Inherited in map(type, (self.agent, *self.envs))

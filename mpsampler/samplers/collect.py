@@ -13,6 +13,7 @@ from mpsampler.policies.filters import merged
 from mpsampler.pool.barrier import Barrier
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
+from mpsampler.pool.curriculum import Curriculum
 from mpsampler.pool.desired_state import Changes
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.protocol import Describe
@@ -280,6 +281,8 @@ class Collector:
         if without_agent := pool.begin(may_retire=may_retire):
             self.stale = self.stale.union(without_agent)
         pool.backend.meter, self._form_before = meter, self._form
+        if changes.envs is not None and pool.curriculum is not None:
+            pool.curriculum.is_open = False
         pool.versions.propose(pool.versions.current.after(changes))
         try:
             if self._knows_agents and needs_agent:
@@ -292,11 +295,16 @@ class Collector:
         return self
 
     def update(self, changes: Changes) -> None:
-        """Put agent updates in force outside a call, or while a stream runs."""
-        state = self.pool.versions.current.after(changes)
+        """Put updates in force outside a call. Those of envs come only from a stream."""
+        pool = self.pool
+        state = pool.versions.current.after(changes)
         if self._knows_agents:
             state.check_agents()
-        self.pool.versions.propose(state)
+        if changes.envs is not None:
+            if pool.curriculum is None or not pool.curriculum.is_open:
+                pool.curriculum = Curriculum(pool.versions.current)
+            pool.curriculum.latest = max(own.holdings()[2] for own in state.workers)
+        pool.versions.propose(state)
 
     def __enter__(self) -> None:
         pass
@@ -312,7 +320,12 @@ class Collector:
         self.pool.cancel()
         versions, failed = self.pool.versions, self.pool.versions.current
         versions.undo_if_to_blame(error, envs_are_checked=self._form_serial == failed.envs_serial)
+        curriculum = self.pool.curriculum
+        if curriculum and isinstance(error, WorkerError) and curriculum.undo_if_to_blame(versions):
+            error.add_note("The envs are now as they were before any update through a stream.")
         if not versions.current.has_same_envs(failed):
+            if curriculum is not None:  # a worker may hold an update that is no longer in force
+                curriculum.is_open = False
             self._form, self._form_serial = self._form_before, -1
 
     def _describe(self) -> None:

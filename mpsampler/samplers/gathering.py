@@ -50,6 +50,7 @@ class BatchFormat:
         self.fragment_multiple = every[0].fragment_multiple
         self.lockstep = any(own.lockstep for own in every)
         self.built_in = all(own.built_in for own in every)
+        self.updates_envs_singly = all(own.updates_envs_singly for own in every)
         self.autoresets = any(own.autoresets for own in every)
         names = dict.fromkeys(name for own in every for name in own.running_statistics)
         #: What envs that are built again lack, in words; empty if nothing.
@@ -69,6 +70,14 @@ class BatchFormat:
         least = steps * (REWARD.nbytes if self.multi_agent else self.fields.nbytes)
         least += episodes * (_LABEL_BYTES + self.last_layout.row_bytes * (not self.multi_agent))
         check_bytes(most, steps, least)
+
+    def check_stream_update(self) -> None:
+        if self.fragment_multiple and not self.updates_envs_singly:
+            raise ValueError(
+                "A stream updates each env between two of its episodes, which cannot be done for "
+                "fragments of a vector env, or with a worker that has its own update_env. Drain "
+                "the stream, and pass the update to the sampler's next call."
+            )
 
     def empty_batch(self) -> AnyBatch:
         if self.multi_agent:

@@ -39,8 +39,8 @@ class Requests:
         else:
             seed = self._copy_seed() if background and pool.backend.parallel else None
             changes = self.freezer.changes_in_parent(agent_update, env_update, state, seed)
-        if env_update is not None and pool.context is not None:
-            pool.registry = (pool.registry or pool.context).extended()
+        if env_update is not None:
+            self._note_registry()
         meter.serialising = perf_counter() - meter.started
         return Request(changes, meter)
 
@@ -51,10 +51,19 @@ class Requests:
         return request
 
     def update_stream(self, agent_update: Any, env_update: Any = None) -> None:
+        if env_update is not None:
+            self._collector.form.check_stream_update()
         if agent_update is not None:
-            request = self.make(agent_update, None, background=True)
+            request = self.make(agent_update, env_update, background=True)
             keep_parameters(request)
             self._collector.update(request.changes)
+        elif env_update is not None:  # the copy of a policy in the parent stays as it is
+            self._note_registry()
+            self._collector.update(self.freezer.changes(None, env_update, self.expected))
+
+    def _note_registry(self) -> None:
+        if self._pool.context is not None:
+            self._pool.registry = (self._pool.registry or self._pool.context).extended()
 
     def _copy_seed(self) -> int:
         self._private_copies += 1

@@ -25,7 +25,7 @@ class Stream(Generic[BatchT]):
     ends, and its reader gets that ``WorkerError`` once, after the batches that were ready.
     """
 
-    def __init__(self, dispatcher: "Dispatcher", update: Callable[[Any], None]) -> None:
+    def __init__(self, dispatcher: "Dispatcher", update: Callable[[Any, Any], None]) -> None:
         self._dispatcher = dispatcher
         self._update = update
         weakref.finalize(self, dispatcher.stop)
@@ -47,16 +47,19 @@ class Stream(Generic[BatchT]):
         """The number of batches that can be read without waiting."""
         return len(self._dispatcher.ready) * self._dispatcher.has_batch
 
-    def update(self, agent_update: Any) -> None:
-        """Have each worker take this before its next batch, and return at once.
+    def update(self, agent_update: Any = None, env_update: Any = None) -> None:
+        """Have each worker take these before its next batch, and return at once.
 
         Args:
             agent_update: As for ``obtain_samples``. A worker skips parameters that later ones
                 have replaced before it could take them.
+            env_update: As for ``obtain_samples``, but each env takes it only when its running
+                episode has ended, and must keep its spaces. If one still waits when the sampler
+                is next given an env update or a ``call``, it is applied as an ordinary one.
         """
         if not self._dispatcher.is_open:
             raise SamplerError("The stream has ended. Pass the update to the sampler's next call.")
-        self._update(agent_update)
+        self._update(agent_update, env_update)
 
     def observation_filter_of(self, batch: BatchT) -> Any:
         """The filter that normalised a batch from the latest ``next`` or ``drain``.

@@ -45,6 +45,8 @@ class SteppingWorker(Worker):
         recording = Recording(bool(record_frames), record_state)
         n_envs, context = optional_limit("n_envs", n_envs), WorkerContext(worker_number)
         self._driver = BuiltinDriver(self, seed, n_envs, limit, recording, context)
+        built_in = SteppingWorker.update_env, MultiAgentWorker.update_env
+        self._driver.updates_envs_itself = type(self).update_env in built_in
 
     def _reconfigure(
         self, *, seed: int, max_episode_length: int | None, recording: Recording

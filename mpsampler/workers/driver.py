@@ -37,6 +37,7 @@ from mpsampler.workers.quota import QuotaTracker
 from mpsampler.workers.rollouts import collect_rollouts
 from mpsampler.workers.sampling import SamplingDriver
 from mpsampler.workers.stepper import Stepper
+from mpsampler.workers.waiting_updates import WaitingUpdates
 from mpsampler.workers.worker import Worker
 
 AnyStepper = Stepper | DoubleBufferedStepper | MultiAgentStepper
@@ -63,6 +64,9 @@ class BuiltinDriver(SamplingDriver):
         self.agent: Any = None
         #: Whether the sampler runs the stepper itself, so that no subclass sees its ticks.
         self.direct = False
+        #: Whether env updates may go past ``update_env``, as no subclass has changed that.
+        self.updates_envs_itself = False
+        self._waiting_updates: WaitingUpdates | None = None
         #: What the next rollout collects, when a sampler has said.
         self.quota: Quota | None = None
         #: The latest batch that ``collect_episode`` made.
@@ -96,6 +100,7 @@ class BuiltinDriver(SamplingDriver):
             autoresets=not envs.can_cut,
             outline=envs.outline(),
             running_statistics=running_statistics(envs.envs),
+            updates_envs_singly=self.updates_envs_itself and not envs.lockstep,
         )
 
     def fragment_multiple(self) -> int:
@@ -219,6 +224,18 @@ class BuiltinDriver(SamplingDriver):
         self._stepper = self._runner = None
         self._stepper = self._make_stepper(self.builder.update(source, self.next_seed(), cells))
 
+    def postpone(self, update: Any) -> bool:
+        if not self.fragment_multiple():
+            return False
+        if self._waiting_updates is None:
+            self._waiting_updates = WaitingUpdates(self.builder, self.context, self.next_seed)
+        self._waiting_updates.add(update)
+        return True
+
+    def catch_up(self) -> None:
+        if self._waiting_updates is not None and not self._waiting_updates.apply_all():
+            self.abandon_episodes()
+
     def _make_stepper(self, envs: Envs) -> AnyStepper:
         context, limit = self.context, self._max_episode_length
         if isinstance(envs, PettingZooEnvs):
@@ -242,7 +259,7 @@ class BuiltinDriver(SamplingDriver):
         """Set the next rollout's quota. A subclass may run it without the loop, so seed it now."""
         self._leave_prescribed_streams(quota)
         tracker = QuotaTracker(quota, self.context)
-        for row in tracker.rows:
+        for row in tracker.rows if quota.seeds is not None else ():
             if start := tracker.next_episode(row):
                 self._seed_envs_reset(row, *start)
                 self._seed_generators_for(row, start[0])
@@ -286,7 +303,7 @@ class BuiltinDriver(SamplingDriver):
 
     def close_envs(self) -> None:
         self._needs_reset = self.context.rebuilt or bool(self.builder.envs)
-        self._stepper = self._runner = None
+        self._stepper = self._runner = self._waiting_updates = self.context.before_reset = None
         self.builder.close()
 
     def _seed_episode(self, row: int, seed: int, reset: Reset) -> None:

@@ -22,7 +22,12 @@ class QuotaTracker:
         self._context = context
 
     def next_episode(self, row: int) -> tuple[int, Reset] | None:
-        """The seed of the env's next episode and the arguments of its reset, if prescribed."""
+        """The seed of the env's next episode and the arguments of its reset, if prescribed.
+
+        Call it just before the reset: an update that has waited for that is applied now.
+        """
+        if self._context.before_reset is not None:
+            self._context.before_reset(row)
         seeds, resets, index = self.quota.seeds, self.quota.resets, -self.remaining[row]
         if seeds is None:
             return None
