@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -20,7 +20,7 @@ from mpsampler.train.envs.statistics import Statistics
 from mpsampler.train.experience.history import History
 from mpsampler.train.experience.inputs import InputReader
 from mpsampler.train.experience.output import OutputWriter, settings_of_run
-from mpsampler.train.policies import NumpyPolicy, Weights
+from mpsampler.train.policies import NumpyPolicy
 from mpsampler.train.policy_set import DEFAULT_POLICY_ID, ByPolicy, PolicySet
 from mpsampler.train.rllib.preprocessors import PreprocessedEnv
 
@@ -137,12 +137,6 @@ class Collector:
         future = self.sampler.submit(self.size(), self.update())
         spent = perf_counter() - started
         return lambda: self.take(future.result, spent)
-
-    def try_out(self, weights: Sequence[Mapping[str, Weights]]) -> Batches:
-        """One episode in each env, with other weights for each worker."""
-        updates = [self._policies.as_update(own) for own in weights]
-        count = self._config["num_envs_per_worker"]
-        return self.take(lambda: self.sampler.obtain_exact_episodes(count, updates))
 
     def take(self, obtain: Callable[[], AnyBatch], spent: float = 0.0) -> Batches:
         """Wait for ``obtain()``, count its steps and episodes, and return it by policy id."""
