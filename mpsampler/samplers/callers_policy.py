@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,7 @@ def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
     given = [(agent, params)]
     if isinstance(agent, PolicyMap):
         by_id = interface.parameters_by_policy(agent, params)
+        _check_apart(agent, by_id.keys())
         given = [(agent.policies[policy_id], own) for policy_id, own in by_id.items()]
     earlier: list[tuple[Any, Any]] = []
 
@@ -118,6 +119,18 @@ def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
         undo()
         raise
     return undo
+
+
+def _check_apart(policy_map: PolicyMap, updated: Collection[Hashable]) -> None:
+    """Workers would copy an object that has two ids, but here it is the caller's own that acts."""
+    owners = {id(policy_map.policies[policy_id]): policy_id for policy_id in updated}
+    for policy_id, policy in policy_map.policies.items():
+        if policy_id not in updated and id(policy) in owners:
+            raise ValueError(
+                f'With inference="parent", parameters for {owners[id(policy)]!r} would change '
+                f"{policy_id!r} too, which is the same object. Give the PolicyMap a copy of it, "
+                "or send parameters for both."
+            )
 
 
 def _parameters_of(policy: Any) -> Any:

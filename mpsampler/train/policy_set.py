@@ -89,7 +89,7 @@ class PolicySet:
             )
         elif settings["policy_mapping_fn"] is not None:
             raise ConfigError("Give only one of 'multiagent.matchmaker' and 'policy_mapping_fn'.")
-        if settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
+        if self._mapping and settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
             self._mapping = functools.partial(_without_alias, self._mapping)
         self.own_configs: dict[str, Mapping[str, Any]] = {}
         self.policies: dict[str, Any] = ByPolicy()

@@ -203,6 +203,15 @@ def test_an_added_policy_is_a_snapshot(make_local, inference):
     assert played(sampler.obtain_episodes(1, {"me": action(2)})) == {"me": {2}, "old": {1}}
 
 
+def test_parameters_for_one_of_an_objects_ids_are_refused_in_the_parent(make_local):
+    both = dict.fromkeys("ab", Plays(1))
+    sampler = make_local(mps.PolicyMap(both), Duel, inference="parent")
+    with pytest.raises(ValueError, match="for 'a' would change 'b' too"):
+        sampler.obtain_episodes(1, {"a": action(2)})
+    assert played(sampler.obtain_episodes(1)) == {"a": {1}, "b": {1}}
+    assert played(sampler.obtain_episodes(1, dict.fromkeys("ab", action(3))))["b"] == {3}
+
+
 def test_added_policies_get_noise_of_their_own(make_local):
     sampler = make_local(league(me=0), games.simple_spread)
     batch = sampler.obtain_exact_episodes(1, {"me": Legal(5)})["me"]
@@ -401,3 +410,18 @@ def test_bad_matches_are_named(make_local, seats, message):
     assert played(sampler.obtain_episodes(2, {"foe": Plays(2)})) == {"me": {1}, "foe": {2}}
     with pytest.raises(TypeError, match="not both"):
         mps.PolicyMap({"me": Plays(1)}, str, matchmaker=matchmaker)
+
+
+def test_each_episode_may_have_its_own_parameters_and_opponent(make_local):
+    sampler = make_local(league(me=1, foe=2), lambda: Duel(1), n_workers=1)
+    parameters = [{"me": action(3)}, {"foe": Plays(4)}, {"foe": action(5)}, {"x": Plays(6)}]
+    results = sampler.obtain_episodes(4, parameters=parameters).results()
+    assert [(game["a"][1], *game["b"]) for game in results] == [
+        (3, "foe", 2),
+        (1, "foe", 4),
+        (1, "foe", 5),
+        (1, "x", 6),
+    ]
+    assert played(sampler.obtain_episodes(1)) == {"me": {1}, "foe": {2}}
+    single = make_local(Plays(0), Duel).obtain_episodes(1, parameters=[{"default": action(7)}])
+    assert played(single) == {"default": {7}}
