@@ -81,7 +81,8 @@ class EnvBuilder:
         assert self.group is not None
         self.group.is_whole = False
         self._apply(row, update, derive(seed, "make"))
-        self.group.replace_env(row, self.envs[row])
+        is_games = isinstance(self.group, PettingZooEnvs)
+        self.group.replace_env(row, self._as_game(row) if is_games else self.envs[row])
         self.group.is_whole = True
         self.seed_own_generators(row, derive(seed, "copy"))
         self.group.seed_env(row, derive(seed, "reset"))
@@ -140,15 +141,18 @@ class EnvBuilder:
             raise ValueError(
                 "The env factory returned the same env twice. Make a new one each time."
             )
-        if is_game(first := as_pettingzoo(first)):
+        if is_game(first := self._as_game(0)):
             if threads:
                 raise ValueError("concurrent_envs does not work with a sampler's multi-agent envs.")
-            return PettingZooEnvs(
-                [first, *map(as_pettingzoo, self.envs[1:])], self._max_episode_length
-            )
+            games = [first, *map(self._as_game, range(1, len(self.envs)))]
+            return PettingZooEnvs(games, self._max_episode_length, self.threads)
         if threads:
             return ConcurrentEnvs(self.envs, self._max_episode_length, self._recording, threads)
         return EnvList(self.envs, self._max_episode_length, self._recording)
+
+    def _as_game(self, row: int) -> Any:
+        """An env in RLlib's style is reset to learn its agents, and so on its own thread."""
+        return self.threads.run(row, functools.partial(as_pettingzoo, self.envs[row]))
 
     def seed(self, seed: int) -> None:
         for row in self._generators:

@@ -12,7 +12,7 @@ from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import snapshot
 from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.adapters.pettingzoo import AgentStep
+from mpsampler.envs.adapters.pettingzoo import AgentStep, answer_of
 
 ALL, COMMON = "__all__", "__common__"
 _KINDS = ("observation", "action")
@@ -62,7 +62,7 @@ def as_pettingzoo(env: Any) -> Any:
     if joint == [True, False]:  # an ordinary Dict observation
         return env
     actions = {agent: _space(env, "action", agent).sample() for agent in observations}
-    return DictEnv(env) if isinstance(env.step(actions)[2], Mapping) else env
+    return DictEnv(env) if isinstance(answer_of(env.step(actions))[2], Mapping) else env
 
 
 class DictEnv:
@@ -117,7 +117,7 @@ class DictEnv:
 
     def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
         for _ in range(_MOST_EMPTY_STEPS):
-            result = self.env.step(actions)
+            result = answer_of(self.env.step(actions))
             if not isinstance(result, tuple | list) or len(result) not in (4, 5):
                 raise DataError("step() must return 5 dicts by agent, or 4 in the older form.")
             if len(result) == 4:
@@ -175,7 +175,7 @@ def _reset(env: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[
         keywords["seed"] = seed
     elif seed is not None and callable(getattr(env, "seed", None)):
         env.seed(seed)
-    result = env.reset(**keywords)
+    result = answer_of(env.reset(**keywords))
     return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
 

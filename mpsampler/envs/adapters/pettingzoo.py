@@ -1,6 +1,7 @@
 """PettingZoo envs, parallel and turn-based, behind one interface."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,9 @@ from mpsampler.data.fields import DataError, as_flag
 from mpsampler.data.nest import take
 from mpsampler.data.spec import EnvSpec
 from mpsampler.envs import group
+from mpsampler.envs.calls import awaited, copied
+from mpsampler.envs.recording import Recording
+from mpsampler.envs.threads import EnvThreads, WorkerThread
 from mpsampler.seeding.generators import derive
 
 MASK = "action_mask"
@@ -25,6 +29,12 @@ class AgentStep(NamedTuple):
     terminated: bool
     truncated: bool
     info: Mapping[Any, Any]
+
+
+#: By agent.
+Actions = dict[Any, Any]
+#: What was recorded before a step of an env, and what that step has told the agents.
+Move = tuple[dict[str, Any], Iterable[AgentStep]]
 
 
 def is_game(env: Any) -> bool:
@@ -43,6 +53,11 @@ def _adapter(game: Any) -> "ParallelAdapter":
     if _adapts_itself(game):
         return game  # type: ignore[no-any-return]
     return AECAdapter(game) if is_turn_based(game) else ParallelAdapter(game)
+
+
+def answer_of(result: Any) -> Any:
+    """What a game's ``reset`` or ``step`` has returned, or will return if it is async."""
+    return awaited(copied(result)) if inspect.iscoroutine(result) else result
 
 
 def _flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
@@ -66,7 +81,7 @@ class ParallelAdapter:
         self._known: set[Any] = set()
 
     def reset(self, **keywords: Any) -> Iterator[AgentStep]:
-        observations, infos = group.unpack_reset(self.env.reset(**keywords))
+        observations, infos = group.unpack_reset(answer_of(self.env.reset(**keywords)))
         self._finished, self._known = set(), set(self.env.agents)
         for agent in list(self.env.agents):
             observation = _observation_of(observations, agent)
@@ -74,7 +89,7 @@ class ParallelAdapter:
 
     def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
         acted = list(actions)
-        result = self.env.step(actions)
+        result = answer_of(self.env.step(actions))
         try:
             observations, rewards, terminations, truncations, infos = result
         except (TypeError, ValueError):
@@ -120,11 +135,11 @@ class AECAdapter(ParallelAdapter):
     turn_based = True
 
     def reset(self, **keywords: Any) -> Iterator[AgentStep]:
-        self.env.reset(**keywords)
+        answer_of(self.env.reset(**keywords))
         return self._until_someone_acts()
 
     def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
-        self.env.step(*actions.values())
+        answer_of(self.env.step(*actions.values()))
         return self._until_someone_acts()
 
     def look(self, agent: Any) -> AgentStep:
@@ -148,13 +163,16 @@ class AECAdapter(ParallelAdapter):
             if not (terminated or truncated):
                 return
             finished.add(agent)
-            env.step(None)
+            answer_of(env.step(None))
 
 
 class PettingZooEnvs(group.Envs):
     """A worker's PettingZoo envs. ``spec`` has Dict spaces with a key for each possible agent."""
 
-    def __init__(self, envs: Sequence[Any], max_episode_length: int | None) -> None:
+    def __init__(
+        self, envs: Sequence[Any], max_episode_length: int | None, threads: WorkerThread
+    ) -> None:
+        self.threads = threads
         self.adapters = list(map(_adapter, envs))
         self.turn_based = any(adapter.turn_based for adapter in self.adapters)
         first, agents = envs[0], getattr(envs[0], "possible_agents", ())
@@ -166,6 +184,10 @@ class PettingZooEnvs(group.Envs):
                 max_episode_length,
             ),
         )
+
+    @property
+    def broken(self) -> bool:
+        return super().broken or (isinstance(self.threads, EnvThreads) and bool(self.threads.stuck))
 
     def replace_env(self, row: int, env: Any) -> None:
         """Swap one env between two of its episodes. It has been through ``as_pettingzoo``."""
@@ -180,9 +202,20 @@ class PettingZooEnvs(group.Envs):
     def reset(self, row: int) -> Iterator[AgentStep]:
         return self.adapters[row].reset(seed=self._seeds.pop(row, None), **self.take_options(row))
 
+    def step(self, row: int, actions: Actions, recording: Recording) -> Move:
+        adapter = self.adapters[row]
+        return recording.capture(adapter.env), adapter.step(actions)
+
+    def look(self, row: int, agent: Any) -> AgentStep:
+        step: AgentStep = self.threads.run(row, lambda: self.adapters[row].look(agent))
+        return step
+
     def start_all(self) -> None:
+        def start(row: int) -> None:
+            self.threads.run(row, lambda: list(self.reset(row)))
+
         for row in range(self.n):
-            list(self.reset(row))
+            start(row)
 
     def seed_env(self, row: int, seed: int) -> None:
         super().seed_env(row, seed)

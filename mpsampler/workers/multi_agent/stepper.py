@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import CUT, TERMINATED, TRUNCATED
 from mpsampler.envs.adapters.pettingzoo import (
     MASK,
+    Actions,
     AgentStep,
+    Move,
     PettingZooEnvs,
     has_mask,
     observation_with_mask,
@@ -30,8 +32,16 @@ from mpsampler.pool.context import NEVER, WorkerContext
 from mpsampler.pool.protocol import Quota, Reset
 from mpsampler.seeding.generators import derive
 from mpsampler.workers.multi_agent.episode import Episode, Fragment
-from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer
+from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory, TrajectoryBuffer, Waiting
 from mpsampler.workers.quota import QuotaTracker
+
+
+class _Completed(NamedTuple):
+    """A step whose reward has come, of an agent that plays on."""
+
+    trajectory: Trajectory
+    waited: Waiting
+    reward: float
 
 
 class MultiAgentStepper:
@@ -64,6 +74,7 @@ class MultiAgentStepper:
 
     def begin(self, quota: Quota, runner: MultiAgentRunner, target: None = None) -> None:
         self._quota = QuotaTracker(quota, self._context)
+        self.envs.threads.settle()
         self.envs.reset_options = self._context.reset_options
         if not (self._quota.fragment and self._resumable):
             for episode in self._episodes.values():
@@ -117,23 +128,35 @@ class MultiAgentStepper:
         space, fields = buffer.raw_spec.observation_space, buffer.raw_fields.observation
         if self._runner.members.get(member.policy_id) is member:
             buffer.filter = self._context.filter_run(member.policy_id, space, fields)
-        else:  # it has left, and teaches its id's filter no more
-            buffer.filter = member.filter and FilterRun(member.filter, space, fields)
+        elif member.filter is not None:  # it has left, and teaches its id's filter no more
+            buffer.filter = FilterRun(member.filter, space, fields)
 
     def reset_due_envs(self) -> None:
         for row in self._quota.rows:
             if row not in self._episodes:
-                if start := self._quota.next_episode(row):
-                    self._seed_episode(row, *start)
-                seed = start[0] if start else self._next_seed()
-                episode = Episode(self._context.new_episode_id(), seed, Seats(self._runner, seed))
-                self._episodes[row] = episode
-                self.envs.cells[ITEM], self._activity = row, "in reset"
-                self._take(row, self.envs.reset(row), [])
-                self.envs.cells[BEAT] += 1  # so that the first step has its own time-out
-                if not episode.acting:
-                    raise DataError("no agent can act after reset().")
+                self._open_episode(row)
+                self._take_reset(row)
+
+    def _open_episode(self, row: int) -> None:
+        if start := self._quota.next_episode(row):
+            self._seed_episode(row, *start)
+        seed = start[0] if start else self._next_seed()
+        episode_id = self._context.new_episode_id()
+        self._episodes[row] = Episode(episode_id, seed, Seats(self._runner, seed))
+
+    def _take_reset(self, row: int) -> None:
+        self.envs.cells[ITEM], self._activity = row, "in reset"
+        self._take(row, self._reset_env(row), [])
+        self.envs.cells[BEAT] += 1  # so that the first step has its own time-out
+        if not self._episodes[row].acting:
+            raise DataError("no agent can act after reset().")
         self.envs.cells[ITEM] = -1
+
+    def _reset_env(self, row: int) -> Iterable[AgentStep]:
+        return self.envs.reset(row)
+
+    def _step_env(self, row: int, actions: Actions) -> Move:
+        return self.envs.step(row, actions, self._recording)
 
     def run(self, ticks: int = -1) -> None:
         """Let the worker's policies drive, until the quota is met or for ``ticks`` ticks."""
@@ -141,39 +164,38 @@ class MultiAgentStepper:
             ticks -= 1
             started = perf_counter()
             self.reset_due_envs()
-            reset = perf_counter()
-            actions = self._act()
-            self._context.policy_seconds += perf_counter() - reset
-            self._context.env_seconds += reset - started
-            self.advance(actions)
+            self._context.env_seconds += perf_counter() - started
+            self._tick += 1
+            self._advance(self._act(self._quota.rows))
+            if self._quota.fragment:
+                self.finished = self._quota.fragment_is_complete(self._tick, self._steps)
+            else:
+                self.finished = not self._quota.rows
+            if self._tick % 16 == 0 and not self.finished:
+                self._check_size(sum(buffer.nbytes for buffer in self._buffers.values()))
 
-    def advance(self, actions: dict[int, dict[Any, Any]]) -> None:
-        """Step each active env with its agents' actions, and note what ends."""
-        context, quota, started = self._context, self._quota, perf_counter()
-        completed: list[tuple[Trajectory, Any, float]] = []
-        ended = [row for row in quota.rows if self._step(row, actions[row], completed)]
+    def _advance(self, actions: dict[int, Actions]) -> None:
+        """Step these envs, and note what ends."""
+        context, started = self._context, perf_counter()
+        completed: list[_Completed] = []
+        ended = [row for row, own in actions.items() if self._step(row, own, completed)]
         self.envs.cells[ITEM] = -1
         context.env_seconds += perf_counter() - started
         self._observe(completed)
-        self._tick += 1
-        self._steps += len(quota.rows)
+        self._steps += len(actions)
         context.heartbeat.beat(self._steps)
-        lengths = [(row, self._episodes[row].steps) for row in ended]
+        if not self._quota.fragment:
+            self._quota.end_episodes([(row, self._episodes[row].steps) for row in ended])
         self._fragments += [self._episodes.pop(row).take_fragment(row) for row in ended]
-        if quota.fragment:
-            self.finished = quota.fragment_is_complete(self._tick, self._steps)
-        else:
-            quota.end_episodes(lengths)
-            self.finished = not quota.rows
-        if self._tick % 16 == 0 and not self.finished:
-            nbytes = sum(buffer.nbytes for buffer in self._buffers.values())
-            context.check_size(nbytes, fragment=quota.fragment or self.envs.turn_based)
 
-    def _act(self) -> dict[int, dict[Any, Any]]:
-        self._activity = "in the policy"
+    def _check_size(self, nbytes: int) -> None:
+        self._context.check_size(nbytes, fragment=self._quota.fragment or self.envs.turn_based)
+
+    def _act(self, rows: Iterable[int]) -> dict[int, Actions]:
+        self._activity, started = "in the policy", perf_counter()
         by_policy: dict[TrajectoryBuffer, list[Trajectory]] = defaultdict(list)
-        actions: dict[int, dict[Any, Any]] = {}
-        for row in self._quota.rows:
+        actions: dict[int, Actions] = {}
+        for row in rows:
             actions[row] = dict.fromkeys(
                 trajectory.agent for trajectory in self._episodes[row].acting
             )
@@ -183,18 +205,8 @@ class MultiAgentStepper:
             runner = buffer.runner
             for trajectory in trajectories:
                 if not trajectory.positions:
-                    if not trajectory.has_memory:
-                        episode = self._episodes[trajectory.env]
-                        episode.joined += 1
-                        trajectory.memory = runner.join(
-                            derive(episode.seed, "agent", episode.joined)
-                        )
-                        trajectory.has_memory = True
-                    trajectory.first_state = runner.state_of(trajectory.memory)
-            position, memories = (
-                len(buffer.rewards),
-                [trajectory.memory for trajectory in trajectories],
-            )
+                    self._open_entry(trajectory)
+            position, memories = len(buffer.rewards), [own.memory for own in trajectories]
             try:
                 chosen = runner.act(
                     memories, buffer.add_observations(trajectories), buffer.agent_infos, position
@@ -208,33 +220,43 @@ class MultiAgentStepper:
             stored, action = buffer.add_actions(chosen), buffer.fields.action
             for index, trajectory in enumerate(trajectories):
                 actions[trajectory.env][trajectory.agent] = action.row(chosen, index)
-                trajectory.waiting = stored, index, {}
+                trajectory.waiting = Waiting(stored, index, {})
+        self._context.policy_seconds += perf_counter() - started
         return actions
 
-    def _step(self, row: int, actions: dict[Any, Any], completed: list[Any]) -> bool:
+    def _open_entry(self, trajectory: Trajectory) -> None:
+        runner = trajectory.buffer.runner
+        if not trajectory.has_memory:
+            episode = self._episodes[trajectory.env]
+            episode.joined += 1
+            trajectory.memory = runner.join(derive(episode.seed, "agent", episode.joined))
+            trajectory.has_memory = True
+        trajectory.first_state = runner.state_of(trajectory.memory)
+
+    def _step(self, row: int, actions: Actions, completed: list[_Completed]) -> bool:
         """Step one env, and say whether its episode is over."""
-        episode, adapter = self._episodes[row], self.envs.adapters[row]
+        episode = self._episodes[row]
         self.envs.cells[ITEM], self._activity = row, "in step"
-        if self._recording:
-            captured = self._recording.capture(adapter.env)
-            for trajectory in episode.acting:
-                assert trajectory.waiting is not None
-                trajectory.waiting[2].update(captured)
+        captured, agent_steps = self._step_env(row, actions)
+        for trajectory in episode.acting if captured else ():
+            assert trajectory.waiting is not None
+            trajectory.waiting.captured.update(captured)
         episode.has_begun = True
-        self._take(row, adapter.step(actions), completed)
+        self._take(row, agent_steps, completed)
         episode.steps += 1
         if episode.acting and episode.steps < self._limit:
             return False
         for trajectory in list(episode.trajectories.values()):
             if trajectory.waiting is not None:  # it is not this agent's turn
-                self._take(
-                    row, [adapter.look(trajectory.agent)._replace(truncated=True)], completed
-                )
+                last = self.envs.look(row, trajectory.agent)._replace(truncated=True)
+                self._take(row, [last], completed)
             else:
                 self._end_trajectory(episode, trajectory, TRUNCATED)
         return True
 
-    def _take(self, row: int, agent_steps: Iterable[AgentStep], completed: list[Any]) -> None:
+    def _take(
+        self, row: int, agent_steps: Iterable[AgentStep], completed: list[_Completed]
+    ) -> None:
         episode = self._episodes[row]
         episode.acting = []
         for step in agent_steps:
@@ -258,7 +280,7 @@ class MultiAgentStepper:
             else:
                 episode.acting.append(trajectory)
                 if trajectory.waiting is not None:
-                    completed.append((trajectory, trajectory.waiting, reward))
+                    completed.append(_Completed(trajectory, trajectory.waiting, reward))
             trajectory.waiting = None
 
     def _record(self, trajectory: Trajectory, step: AgentStep, reward: float) -> None:
@@ -275,7 +297,7 @@ class MultiAgentStepper:
             fields.check_finite(trajectory.observation)
             check_finite("reward", np.array([reward]))
         if trajectory.waiting is not None:
-            position, captured = trajectory.positions[-1], trajectory.waiting[2]
+            position, captured = trajectory.positions[-1], trajectory.waiting.captured
             buffer.rewards[position] = reward
             if info := with_captured(step.info, captured) if captured else step.info:
                 buffer.env_infos.add(position, info)
@@ -308,18 +330,17 @@ class MultiAgentStepper:
         self._episodes[row].seats.fill([*fellows, agent])
         self._activity = activity
 
-    def _observe(self, completed: list[tuple[Trajectory, Any, float]]) -> None:
+    def _observe(self, completed: list[_Completed]) -> None:
         self._activity = "in the policy"
-        for buffer in self._buffers.values():
-            if buffer.runner.observes:
-                own = [
-                    item for item in completed if item[0].buffer is buffer and item[0].has_memory
-                ]
-                if own:
-                    rows = [[a[i : i + 1] for a in stored] for _, (stored, i, _), _ in own]
-                    actions = [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
-                    memories, rewards = [item[0].memory for item in own], [item[2] for item in own]
-                    buffer.runner.observe(memories, actions, rewards)
+        by_policy: dict[TrajectoryBuffer, list[_Completed]] = defaultdict(list)
+        for step in completed:
+            if step.trajectory.buffer.runner.observes and step.trajectory.has_memory:
+                by_policy[step.trajectory.buffer].append(step)
+        for buffer, steps in by_policy.items():
+            rows = [step.waited.action() for step in steps]
+            actions = [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
+            memories = [step.trajectory.memory for step in steps]
+            buffer.runner.observe(memories, actions, [step.reward for step in steps])
 
     def _end_trajectory(self, episode: Episode, trajectory: Trajectory, ending: int) -> None:
         if (
@@ -354,12 +375,11 @@ class MultiAgentStepper:
                         "cannot be cut into fragments. Set turn_based = True on the env."
                     )
                 if trajectory.waiting is not None:  # an override ended a turn-based rollout early
-                    self._take(row, [self.envs.adapters[row].look(trajectory.agent)], [])
+                    self._take(row, [self.envs.look(row, trajectory.agent)], [])
                 self._close_entry(trajectory, CUT)
         batches = self._take_batches()
         self._fragments.sort(key=lambda fragment: (fragment.env, fragment.episode_id))
-        nbytes = sum(batch.nbytes for batch in batches.values())
-        self._context.check_size(nbytes, fragment=self._quota.fragment or self.envs.turn_based)
+        self._check_size(sum(batch.nbytes for batch in batches.values()))
         self._resumable, self.finished = self._quota.fragment, True
         return MultiAgentBatch(
             batches,

@@ -18,6 +18,17 @@ from mpsampler.policies.filters import FilterRun, filtered_space
 from mpsampler.policies.multi_agent_runner import Member
 
 
+class Waiting(NamedTuple):
+    """A step that still waits for its reward: its row of a call's actions, and its recording."""
+
+    actions: list[Array]
+    row: int
+    captured: dict[str, Any]
+
+    def action(self) -> list[Array]:
+        return [array[self.row : self.row + 1] for array in self.actions]
+
+
 @dataclass(eq=False)
 class Trajectory:
     """One agent in one episode."""
@@ -37,8 +48,7 @@ class Trajectory:
     #: Where its steps of this call are in the buffer, and its state before the first of them.
     positions: list[int] = field(default_factory=list)
     first_state: dict[Any, Any] = field(default_factory=dict)
-    #: The action and the recording of a step that still waits for its reward.
-    waiting: tuple[list[Array], int, dict[str, Any]] | None = None
+    waiting: Waiting | None = None
 
 
 class _Entry(NamedTuple):
