@@ -76,7 +76,7 @@ def _types_in(value: Any) -> set[type]:
 def _of_one_type(values: Sequence[Any], arrays: Sequence[Array | None]) -> Array:
     """The values as objects. ``arrays`` has those that are numeric as arrays."""
     result, numeric = object_array(values), {}
-    other: Sequence[Any] | None = None  # a list or a tuple that no array can stand for
+    other: list[Any] | tuple[Any, ...] | None = None  # one that no array can stand for
     for row, (value, array) in enumerate(zip(values, arrays, strict=True)):
         if array is not None and array.ndim:
             numeric[row] = array

@@ -9,9 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpsampler.data.columns import NUMBERS, NUMERIC_KINDS, as_objects, join
-from mpsampler.data.columns import TYPE_CODES as TYPE_CODES
-from mpsampler.data.columns import column as column
+from mpsampler.data.columns import NUMBERS, NUMERIC_KINDS, as_objects, column, join
 from mpsampler.data.fields import OBJECT, DataError, object_array, own_copy, to_numpy
 from mpsampler.data.nest import Array
 
