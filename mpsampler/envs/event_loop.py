@@ -5,9 +5,28 @@ import contextvars
 import inspect
 import threading
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from mpsampler.envs.calls import PendingCall
+
+
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """For ``asyncio.to_thread``, whose own pool lets few envs wait, and holds up an exit."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
 
 
 class EventLoop:
@@ -19,6 +38,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_ThreadForEachCall())
         self._stopping = asyncio.Event()
         # Only the loop's thread changes these.
         self._inboxes: dict[int, asyncio.Queue[PendingCall | None]] = {}

@@ -136,11 +136,11 @@ class EnvDriver(Driver):
         cells[ITEM] = -1
         self._members = [env.members if isinstance(env, Joint) else None for env in adapted]
         check_same_members(self._members, update.first)
-        self._envs: _Envs
-        if isinstance(threads, EnvThreads):
-            self._envs = envs = _ConcurrentEnvs(adapted, None, Recording(), threads)
-        else:
-            self._envs = envs = _Envs(adapted, None, Recording())
+        self._envs = envs = (
+            _ConcurrentEnvs(adapted, None, Recording(), threads)
+            if isinstance(threads, EnvThreads)
+            else _Envs(adapted, None, Recording())
+        )
         envs.cells, envs.on_end = cells, self._note_end
         envs.fields.observation.drops_extra_keys = True  # as gymnasium and SB3 do
         self._never_reset = set(range(envs.n))

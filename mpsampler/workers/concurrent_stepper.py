@@ -48,8 +48,7 @@ class ConcurrentStepper(Stepper):
         self._rows, self.active = rows, np.array(rows, np.intp)
 
     def _turn_to(self, row: int) -> None:
-        self._set_rows([row])
-        self._tick = self._ticks[row]
+        self._rows, self.active, self._tick = [row], slice(row, row + 1), self._ticks[row]
 
     def run(self, ticks: int = -1) -> None:
         threads = self.envs.threads

@@ -120,6 +120,18 @@ def test_an_interrupt_does_not_wait_for_the_step(make_any, env):
     assert sampler.worker_pids == pids
 
 
+def test_after_an_interrupt_a_thread_that_hangs_costs_its_worker(make_processes, monkeypatch):
+    monkeypatch.setattr("mpsampler.pool.pool._CANCEL_SECONDS", 0.3)
+    sampler = make_processes(CodedPolicy(), [scripts(Scripted, b={4: ["never"]})], **ONE_WORKER)
+    sampler.obtain_episodes(3)
+    thread, pids = once_there_is("b-4", _thread.interrupt_main), sampler.worker_pids
+    with pytest.raises(KeyboardInterrupt):
+        sampler.obtain_episodes(3)
+    thread.join()
+    check_coded(sampler.obtain_episodes(3), whole=True)
+    assert sampler.worker_pids != pids
+
+
 @pytest.mark.parametrize("kind", [mps.LocalSampler, mps.MultiprocessingSampler])
 def test_close_ends_a_call_and_closes_even_an_env_that_hangs(kind, env):
     sampler = kind(zero_policy, [scripts(env, b={2: ["go"]})], **ONE_WORKER)

@@ -1,5 +1,6 @@
 """With concurrent_envs, a sampler's data is what it is without, however the envs' waits fall."""
 
+import asyncio
 import functools
 import threading
 from pathlib import Path
@@ -118,6 +119,30 @@ def test_a_stream_keeps_each_envs_memory(make_processes, inference):
     check_no_step_lost(batches)
 
 
+@pytest.mark.slow
+@INFERENCE
+def test_an_lstm_replays_what_it_did(make_local, inference):
+    import torch
+
+    from mpsampler.integrations.torch import RecurrentPolicy
+
+    class Head(torch.nn.Linear):
+        def forward(self, features):
+            return torch.distributions.Categorical(logits=super().forward(features))
+
+    def make_env():
+        return gymnasium.wrappers.TransformObservation(Uneven(), np.sin, None)
+
+    actions = gymnasium.spaces.Discrete(1000)
+    policy = RecurrentPolicy(torch.nn.LSTM(5 + 1000 + 1, 8), Head(8, 1000), feed_back=actions)
+    options = {"n_envs": 4, "concurrent_envs": True, "inference": inference, **FRAGMENTS}
+    sampler = make_local(policy, make_env, **options)
+    for _ in range(3):
+        batch = sampler.obtain_samples(0, 56)
+        replayed = policy.log_probs(batch).detach()
+        assert np.allclose(replayed, batch.agent_infos["log_prob"], atol=1e-5)
+
+
 def test_a_new_policy_starts_with_no_memory(make_local):
     samplers = [
         make_local(SwappableSums(), Uneven, n_envs=6, concurrent_envs=concurrent, **FRAGMENTS)
@@ -211,6 +236,17 @@ def test_an_env_stays_on_one_thread_or_in_one_task(env, caplog):
         check_coded(sampler.obtain_samples(0, 30, env_update=env))
     assert len(list(Path().glob("closed-*"))) >= 3 and not caplog.records
     wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_any_number_of_async_envs_may_block_in_threads(make_local):
+    class Meeting(CodedEnv):
+        async def step(self, action):
+            await asyncio.to_thread(self.barrier.wait, 30)
+            return super().step(action)
+
+    sampler = make_local(zero_policy, Meeting(1, 1), n_workers=1, n_envs=40, concurrent_envs=True)
+    Meeting.barrier = threading.Barrier(40)
+    check_coded(sampler.obtain_episodes(40), whole=True)
 
 
 def test_a_wrapper_may_pass_an_async_env_through(make_local):
