@@ -391,6 +391,16 @@ def test_bad_changes_are_named_and_change_nothing(make_local, inference):
         make_local(Plays(0), Duel, inference=inference).remove_policy("default")
 
 
+@everywhere
+def test_a_removal_outlasts_a_bad_request(make_local, inference):
+    sampler = make_local(league(me=1, foe=2, last=3), Duel, inference=inference)
+    sampler.remove_policy("last")
+    for steps, update in (4, {"me": action(2, 5)}), (10**15, {"x": Plays(4)}):
+        with pytest.raises((mps.WorkerError, ValueError), match=r"reshape|max_batch_bytes"):
+            sampler.obtain_samples(0, steps, update)
+        assert played(sampler.obtain_episodes(2)) == {"me": {1}, "foe": {2}}
+
+
 @pytest.mark.parametrize(
     ("seats", "message"),
     [
