@@ -45,6 +45,9 @@ def write_samples(version, names):
             sampler.obtain_samples(0, 4, {"bee": Legal(5, 2), "wasp": Legal(5)})
             sampler.remove_policy("wasp")
         samples["league_sampler"] = sampler
+    with mps.LocalSampler(CodedPolicy(), CodedEnv, **options) as sampler:
+        samples["skipping_batch"] = batch = sampler.obtain_episodes(2)
+        batch.failures = {1: mps.WorkerError("worker 0 gave up", 0, "A traceback")}
     policy = mps.MLPPolicy(*_spaces("CartPole-v1"), hidden_sizes=[4])
     with mps.LocalSampler(
         policy, "CartPole-v1", observation_filter=mps.MeanStdFilter(), **fragments
@@ -71,6 +74,12 @@ def test_batch(version):
     check_coded(batch)
     assert len(batch.rewards) == 24 and set(batch.policy_versions) == {1}
     assert len(mps.EpisodeBatch.concatenate(batch, batch).to_list()) == 2 * len(batch.lengths)
+
+
+def test_batch_with_failures_v3():
+    batch = load("skipping_batch", 3)
+    assert batch.episode_indices.tolist() == [0, 2] and len(batch.lengths) == 2
+    assert "gave up" in str(batch.failures[1]) and load("batch", 2).failures == {}
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -263,6 +263,7 @@ LAYOUTS = {
     "balanced": (WideLevel, {"n_envs": 3, "quota": "balanced"}),
     "parent": (Level, {"n_envs": 3, "inference": "parent"}),
     "games": (Duel, {"n_envs": 3}),
+    "concurrent": (Level, {"n_envs": 3, "concurrent_envs": True}),
 }
 
 
@@ -294,11 +295,49 @@ def test_episodes_that_kill_their_worker_are_left_out(make_any, env, options):
 @pytest.mark.slow
 @pytest.mark.parametrize("sampler_class", ["MultiprocessingSampler", "RaySampler"], indirect=True)
 @pytest.mark.parametrize(
-    "options", [{}, {"n_envs": 3, "inference": "parent"}], ids=["one", "parent"]
+    "options",
+    [{}, {"n_envs": 3, "inference": "parent"}, {"n_envs": 3, "concurrent_envs": True}],
+    ids=["one", "parent", "concurrent"],
 )
 def test_episode_that_hangs_is_left_out(make_any, options):
     sampler = make_any(Line(), Level, step_timeout=2, **options)
     assert "step_timeout" in str(skipping(sampler, {6: {"step": "sleep"}}).failures[6])
+
+
+@pytest.mark.parametrize("env", [Level, WideLevel])
+def test_concurrent_envs_take_parameters_and_skip(make_any, env):
+    sampler = make_any(Line(), env, n_envs=3, concurrent_envs=True)
+    slopes = [1, 2, 2, 2, 2, 3, 3, 4]
+    sets = {slope: {"slope": slope} for slope in slopes}
+    options = [{"step": "raise"} if index in (2, 7) else None for index in range(8)]
+    given = [sets[slope] for slope in slopes]
+    batch = sampler.obtain_episodes(
+        8, reset_seeds=range(8), reset_options=options, parameters=given, errors="skip"
+    )
+    assert batch.episode_indices.tolist() == [0, 1, 3, 4, 5, 6]
+    assert rewards(batch) == [line(k, slopes[k]) for k in batch.episode_indices]
+
+
+def test_a_league_tries_out_policies_that_it_does_not_keep(make_any):
+    def newest_against_a(agent_ids, policy_ids, rng):
+        return {"a": "a", "b": list(policy_ids)[-1]}
+
+    def steep(slope):
+        policy = Line()
+        policy.weights["slope"] = slope
+        return policy
+
+    agents = mps.PolicyMap({"a": Line(), "b": steep(2)}, matchmaker=newest_against_a)
+    sampler = make_any(agents, Duel, n_envs=2)
+    given = [{"c": steep(3)}, {"b": {"slope": 4}}, {"b": steep(5)}, {"b": {"offset": 1}}] * 2
+    options = [None] * 7 + [{"step": "raise"}]
+    batch = sampler.obtain_episodes(
+        8, reset_seeds=[2] * 8, reset_options=options, parameters=given, errors="skip"
+    )
+    expected = [("c", 9), ("b", 12), ("b", 15), ("b", 9)] * 2
+    assert [game["b"] for game in batch.results()] == expected[:7] and list(batch.failures) == [7]
+    after = sampler.obtain_episodes(2, reset_seeds=[2, 2])
+    assert [game["b"] for game in after.results()] == [("b", 6)] * 2
 
 
 def test_a_policy_that_fails_on_one_episode_costs_only_that(make_local):
