@@ -109,7 +109,7 @@ class CommandHandler:
                 assert self._driver is not None
                 if isinstance(job, Call):
                     result = self._call(self._driver, job)
-                elif type(job) is Tasks:
+                elif isinstance(job, Tasks):
                     result = self._play(self._driver, job)
                 else:
                     result = self._driver.run(job, target)

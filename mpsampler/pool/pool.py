@@ -1,19 +1,14 @@
 """Getting jobs done by workers that may raise, die or hang."""
 
-import logging
-import os
-import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Final
 
 from mpsampler.caller.context import CallerContext
 from mpsampler.data.layout import Target
-from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, PID, UPDATE
+from mpsampler.ipc.memory.progress_counters import UPDATE
 from mpsampler.ipc.memory.segments import SegmentPool
-from mpsampler.ipc.process.resources import available_memory
 from mpsampler.ipc.waiting import ORDERED, Doorbell
 from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
@@ -21,7 +16,7 @@ from mpsampler.pool.call_log import CallLog, EnvCall
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.curriculum import Curriculum
 from mpsampler.pool.desired_state import DesiredState
-from mpsampler.pool.exchange import IDLE, PENDING, Exchange, Letter
+from mpsampler.pool.exchange import IDLE, PENDING
 from mpsampler.pool.failures import Failures
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import (
@@ -30,27 +25,22 @@ from mpsampler.pool.protocol import (
     Command,
     Failure,
     Job,
-    Reply,
     Serve,
     Tasks,
     Updates,
 )
-from mpsampler.pool.records import WorkerRecord
+from mpsampler.pool.supervisor import Supervisor
 from mpsampler.pool.versions import Versions
-from mpsampler.pool.watchdog import Watchdog, poll_seconds
-from mpsampler.seeding.generators import derive
-
-_log = logging.getLogger("mpsampler")
+from mpsampler.pool.watchdog import poll_seconds
 
 _CANCEL_SECONDS = 5.0  # a cancelled worker that stands still for this long is replaced
-_CLOSE_SECONDS = 5.0  # for a running call to notice that the pool is closed
 _SERVE = Serve()
 
 #: In place of a result: the worker has failed, and all that it held is gone.
 LOST: Final = object()
 
 
-class WorkerPool:
+class WorkerPool(Supervisor):
     """Sends each worker a job along with whatever updates it lacks, and recovers from failures.
 
     A worker has one job at a time. Its reply, or the end of its turn in the exchange, is the only
@@ -63,8 +53,6 @@ class WorkerPool:
         versions: What the workers should hold.
         settings: The observation filters and the reset options.
         registry: The caller's env ids, if it has looked at them since the pool was made.
-        busy: The workers that owe a reply.
-        serving: Those that are in the job ``Serve``.
     """
 
     def __init__(
@@ -78,35 +66,25 @@ class WorkerPool:
         seed: int,
         owner: str = "sampler",
     ) -> None:
-        n_workers = len(state.workers)
-        self.backend = backend
-        self.options = options
-        self.segments = segments
-        self.factory = factory
-        self.seed = seed
+        by_letter = not (ORDERED and backend.parallel and backend.shares_memory)
+        super().__init__(
+            backend,
+            options,
+            segments,
+            make_driver,
+            factory,
+            state,
+            seed,
+            owner,
+            by_letter=by_letter,
+        )
         self.versions = Versions(state)
         self.settings: tuple[Payload | None, Payload | None] = None, None
         self.curriculum: Curriculum | None = None
         self.registry: CallerContext | None = None
-        self.busy: set[int] = set()
-        self.serving: set[int] = set()
-        self.failures = Failures(n_workers, options)
-        self.closed = False
-        self.max_batch_bytes = options.max_batch_bytes or available_memory() // 2
-        # Re-entrant, so that a thread can go on after an interrupt that left it held.
-        self.lock = threading.RLock()
-        self.counters = backend.open(n_workers, {factory, *state.payloads()})
-        in_memory = ORDERED and backend.parallel and backend.shares_memory
-        self.exchange = Exchange(self.counters, backend, by_letter=not in_memory)
-        self.pid = os.getpid()
-        backend.on_letter = self.exchange.receive
-        self._owner = owner
-        self._records = [WorkerRecord(worker, worker) for worker in range(n_workers)]
-        self._make_driver = make_driver
-        self.context = CallerContext.capture() if backend.parallel else None
-        self._watchdog = Watchdog(self.counters)
+        self.failures = Failures(len(state.workers), options)
         self._poll_seconds = poll_seconds(options.step_timeout)
-        self._in_use = self._settling = False
+        self._in_use = False
 
     def begin(self, *, may_retire: bool = False) -> list[int]:
         """Returns the workers that an exception has left without their agent, and its memory.
@@ -214,14 +192,6 @@ class WorkerPool:
         record = self._records[worker]
         return not record.running or record.served_as != record.incarnations
 
-    def _send(self, worker: int, command: Command, pin: object = None) -> None:
-        record = self._records[worker]
-        record.sequence += 1
-        record.command, record.pinned = command, pin
-        self.serving.discard(worker)
-        self.busy.add(worker)
-        self.backend.send(worker, record.sequence, command)
-
     def expect(self, worker: int, outline: str) -> None:
         """Note what the worker's present envs are like, so that rebuilt ones can be checked."""
         self._records[worker].outline = outline, self.versions.current.workers[worker].envs_serial()
@@ -262,89 +232,9 @@ class WorkerPool:
             elif outcome.failure is not None:
                 results.append((worker, self._recover(worker, outcome.failure)))
             else:
-                results.append(
-                    (
-                        worker,
-                        self._records[worker].take_result(outcome.result, self.versions.accepted),
-                    )
-                )
+                result = self._records[worker].take_result(outcome.result, self.versions.accepted)
+                results.append((worker, result))
         return results
-
-    def _receive(
-        self, timeout: float, bell: Doorbell | None, stall_seconds: float | None
-    ) -> list[tuple[int, Reply | Failure]]:
-        outcomes: list[tuple[int, Reply | Failure]] = []
-        arrivals = self.backend.receive(self.busy, timeout, bell)
-        if self.closed:
-            self.check_open()
-        for worker, outcome in arrivals:
-            if isinstance(outcome, Letter):
-                self.exchange.receive(worker, outcome)
-            else:
-                self._end_job(worker, outcome)
-                outcomes.append((worker, outcome))
-        if perf_counter() >= self._watchdog.next_look and self.backend.parallel:
-            outcomes += self._stop_stalled(stall_seconds)
-        return outcomes
-
-    def _end_job(self, worker: int, outcome: Reply | Failure) -> None:
-        record = self._records[worker]
-        if isinstance(outcome, Reply):
-            record.holdings, record.next_episode_id, seconds, _, _ = outcome
-            self.backend.meter.add(seconds)
-            self.counters.rows[worker][PHASE] = protocol.RUNNING  # a freeze from here on is timed
-        else:
-            record.running = False
-        record.pinned = None
-        self.exchange.leave(worker)
-        self.serving.discard(worker)
-        self.busy.discard(worker)
-
-    def _stop_stalled(self, timeout: float | None) -> list[tuple[int, Failure]]:
-        workers = self.busy if self._settling else self.exchange.awaited(self.busy)
-        marks = {worker: self._records[worker].sequence for worker in workers}
-        failures = []
-        for worker, seconds in self._watchdog.stalled(marks, timeout):
-            stack = self.backend.stack(worker)
-            what = f" made no progress for {seconds:g} s"
-            if timeout is None:
-                advice = "Set step_timeout to have such a worker replaced"
-                _log.warning("Worker %d%s. %s. Its stack:\n%s", worker, what, advice, stack)
-            else:
-                self._stop(worker, stuck=True)
-                cause = "step_timeout" if self.options.step_timeout else "in a cancelled call"
-                failure = Failure(f"{what} ({cause}) and was killed.", stack, died=True)
-                self._end_job(worker, failure)
-                failures.append((worker, failure))
-        return failures
-
-    def _start(self, worker: int) -> protocol.Setup:
-        record = self._records[worker]
-        record.holdings, record.registry = protocol.NOTHING, None
-        self.backend.start(worker)
-        self.exchange.leave(worker, forget_tables=True)
-        cells = self.counters.rows[worker]
-        cells[PHASE], cells[UPDATE], cells[PID] = protocol.LOADING, self.factory.serial, 0
-        # Without the incarnation in its seed, a rebuilt worker would replay old episodes.
-        count, record.incarnations = record.incarnations, record.incarnations + 1
-        return protocol.Setup(
-            self._make_driver,
-            self.factory,
-            worker,
-            len(self._records),
-            derive(self.seed, "restart", count) if count else self.seed,
-            record.next_episode_id,
-            self.backend.counters_segment,
-            self.context,
-            self.max_batch_bytes,
-            self.options,
-            self.exchange.by_letter,
-            rebuilt=count > 0,
-        )
-
-    def _stop(self, worker: int, *, stuck: bool = False) -> None:
-        self._records[worker].running = False
-        self.backend.stop(worker, stuck=stuck)
 
     def _recover(self, worker: int, failure: Failure) -> object:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
@@ -367,19 +257,9 @@ class WorkerPool:
         record.calls.forget(updating)
         # A vector env's caller catches its envs' exceptions by type, as with gymnasium's.
         error = failure.as_error(worker, keep_type=self._owner != "sampler")
-        if isinstance(record.job, Tasks) and record.job.index is not None:
-            error.add_note(f"The worker had the episode with index {record.job.index} in the call.")
+        if isinstance(record.job, Tasks) and record.job.episode is not None:
+            error.add_note(f"Its task was the episode with index {record.job.episode} in the call.")
         raise error
-
-    def clear_progress(self, worker: int) -> None:
-        cells = self.counters.rows[worker]
-        cells[DONE] = cells[BYTES] = 0
-
-    def cancel(self) -> None:
-        """Have all workers drop their jobs. It does not wait, and is safe on any thread."""
-        for cells, record in zip(self.counters.rows, self._records, strict=True):
-            cells[CANCEL] = record.sequence
-        self.backend.cancel()
 
     def _settle(self) -> None:
         """After a call that failed or was interrupted, wait until no worker is still in it."""
@@ -412,19 +292,10 @@ class WorkerPool:
         if all(self._records[worker].holdings == wanted[worker] for worker in self.available):
             self.versions.accepted = self.versions.current
 
-    def check_open(self) -> None:
-        if self.closed:
-            raise SamplerError(f"The {self._owner} is closed.")
-
     @property
     def available(self) -> list[int]:
         """The workers that are not retired."""
         return self.failures.available
-
-    @property
-    def pids(self) -> list[int | None]:
-        pids = zip(self._records, self.counters.columns[PID], strict=True)
-        return [pid or None if record.running and not self.closed else None for record, pid in pids]
 
     @property
     def call_logs(self) -> list[CallLog]:
@@ -438,22 +309,3 @@ class WorkerPool:
     def next_episode_ids(self, ids: list[int]) -> None:
         for record, first in zip(self._records, ids, strict=True):
             record.next_episode_id = first
-
-    def close(self, wake: Callable[[], None] | None = None) -> None:
-        """End the workers, from any thread. A running call raises, and ``wake`` is to help it."""
-        if os.getpid() != self.pid:  # a forked child's exit must not stop its parent's workers
-            return
-        self.closed = True
-        self.cancel()
-        self.backend.interrupt()
-        if wake is not None:
-            wake()
-        acquired = self.lock.acquire(timeout=_CLOSE_SECONDS)
-        try:
-            self.backend.close()
-            for record in self._records:
-                record.command, record.state, record.pinned = None, None, None
-            self.segments.clear()
-        finally:
-            if acquired:
-                self.lock.release()

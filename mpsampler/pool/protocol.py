@@ -77,14 +77,14 @@ class Tasks(NamedTuple):
     Attributes:
         next_episode_id: Where the worker's ids go on afterwards. Its random streams start anew
             from this too, so that no later call depends on which tasks it happened to get.
-        index: Which episode of the call it is, if there is only one, for error messages.
+        episode: Which episode of the call it is, if there is only one, for error messages.
         skips: Whether a failure is the job's result. If so, no env has more than one episode.
         lends_agent: Whether the agent takes ``parameters``, if any, and then counts as not held.
     """
 
     collect: Collect
     next_episode_id: int
-    index: int | None
+    episode: int | None
     skips: bool
     lends_agent: bool
     parameters: Payload | None

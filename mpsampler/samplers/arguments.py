@@ -1,18 +1,23 @@
-"""Checking those of a sampler's arguments that are more than a number or a flag."""
+"""Checking those of a sampler's arguments that are more than a number, and building from them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpsampler.data.arguments import one_of, whole_number
+from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.resources import available_memory
 from mpsampler.policies.filters import MeanStdFilter, check_replacement, emptied
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.context import Filters
+from mpsampler.pool.desired_state import DesiredState, WorkerState
+from mpsampler.pool.options import Options
+from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.protocol import Reset
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.requests import Requests
 from mpsampler.samplers.tasks import Candidates, TaskList
-from mpsampler.workers.factory import WorkerFactory
+from mpsampler.seeding.generators import for_this_rank
+from mpsampler.workers.factory import WorkerFactory, make_driver
 
 # Well below what any real one takes, so that only a hopeless number is refused.
 _LEAST_ENV_BYTES = 1 << 10
@@ -30,7 +35,21 @@ def choose_factory(factory: WorkerFactory | None, **arguments: Any) -> WorkerFac
     return factory
 
 
-def check_room(factory: WorkerFactory, backend: Backend) -> None:
+def new_pool(
+    agents: Any, envs: Any, factory: WorkerFactory, options: Options, backend: Backend
+) -> tuple[WorkerPool, Freezer]:
+    """A pool whose workers will hold these, and what freezes its later updates."""
+    _check_room(factory, backend)
+    segments = SegmentPool()
+    freezer = Freezer(factory, segments, options, backend)
+    state = DesiredState((WorkerState(),) * factory.n_workers)
+    state = state.after(freezer.initial(agents, envs))._replace(version=0)
+    frozen = freezer.payload(factory, "the worker class or its arguments", inherit=backend.inherits)
+    seed = for_this_rank(factory.seed)
+    return WorkerPool(backend, options, segments, make_driver, frozen, state, seed), freezer
+
+
+def _check_room(factory: WorkerFactory, backend: Backend) -> None:
     """Refuse more workers or envs than could fit in memory, before any is built."""
     n_workers, n_envs = factory.n_workers, factory.worker_args.get("n_envs") or 1
     if backend.shares_memory:

@@ -8,14 +8,11 @@ from typing import Any, Generic, Literal, Self
 from mpsampler.data.arguments import whole_number
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
-from mpsampler.errors import warn_caller
-from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.map_update import Removal
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import EnvCall
-from mpsampler.pool.desired_state import DesiredState, WorkerState
 from mpsampler.pool.options import Options
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.stats import SamplerStats
@@ -25,8 +22,7 @@ from mpsampler.samplers.collect import Collector
 from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.requests import Requests, keep_parameters
 from mpsampler.samplers.stream import Dispatcher, Stream
-from mpsampler.seeding.generators import for_this_rank
-from mpsampler.workers.factory import WorkerFactory, make_driver
+from mpsampler.workers.factory import WorkerFactory
 
 
 class Sampler(Generic[BatchT]):
@@ -116,16 +112,9 @@ class Sampler(Generic[BatchT]):
             concurrent_envs,
         )
         filters = arguments.initial_filters(observation_filter)
-        backend, segments = self._make_backend(options), SegmentPool()
-        arguments.check_room(factory, backend)
-        freezer = Freezer(factory, segments, options, backend)
-        state = DesiredState((WorkerState(),) * factory.n_workers)
-        state = state.after(freezer.initial(agents, envs))._replace(version=0)
-        frozen = freezer.payload(
-            factory, "the worker class or its arguments", inherit=backend.inherits
+        pool, freezer = arguments.new_pool(
+            agents, envs, factory, options, self._make_backend(options)
         )
-        own_seed = for_this_rank(factory.seed)
-        pool = WorkerPool(backend, options, segments, make_driver, frozen, state, own_seed)
         pool.settings = None, freezer.reset_options(reset_options)
         self._attach(pool, freezer, factory.seed)
         self._collector.set_filters(filters)
@@ -402,23 +391,9 @@ class Sampler(Generic[BatchT]):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._calls, self._calls.in_order():
-            if unsaved := self._pool.failures.unsaved:
-                warn_caller(
-                    f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "
-                    "Those of an observation_filter are kept."
-                )
             return saving.save(self._collector)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        segments = SegmentPool()
-        frozen, options, state, reset_options, calls = saving.read(saved, segments)
-        backend, factory, seed = self._make_backend(options), frozen.load(), saved["stream_seed"]
-        pool = WorkerPool(
-            backend, options, segments, make_driver, frozen, state, for_this_rank(seed)
-        )
-        pool.settings = None, reset_options
-        for log, own in zip(pool.call_logs, calls, strict=True):
-            log.keep(own)
-        self._attach(pool, Freezer(factory, segments, options, backend), factory.seed)
+        self._attach(*saving.load_pool(saved, self._make_backend))
         saving.restore_counters(saved, self._collector)
         self._start()

@@ -9,10 +9,13 @@ Version 4 has the roster of a PolicyMap where its agent and parameters had a set
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.memory.segments import SegmentPool
+from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import (
@@ -23,25 +26,23 @@ from mpsampler.pool.desired_state import (
     WorkerState,
 )
 from mpsampler.pool.options import Options
+from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.collect import Collector
+from mpsampler.samplers.freezing import Freezer
 from mpsampler.samplers.planning import WholeEpisodePlanner
-from mpsampler.seeding.generators import derive
+from mpsampler.seeding.generators import derive, for_this_rank
+from mpsampler.workers.factory import make_driver
 
 FORMAT_VERSION = 4
 
 
-class Saved(NamedTuple):
-    """What a sampler is made from again. ``calls`` are by worker."""
-
-    factory: Payload
-    options: Options
-    state: DesiredState
-    reset_options: Payload | None
-    calls: list[list[tuple[EnvCall, bool]]]
-
-
 def save(collector: Collector) -> dict[str, Any]:
     pool = collector.pool
+    if unsaved := pool.failures.unsaved:
+        warn_caller(
+            f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "
+            "Those of an observation_filter are kept."
+        )
     payloads: dict[Payload, int] = {}
 
     def index(payload: Payload) -> int:
@@ -87,11 +88,15 @@ def save(collector: Collector) -> dict[str, Any]:
     }
 
 
-def read(state: dict[str, Any], segments: SegmentPool) -> Saved:
+def load_pool(
+    state: dict[str, Any], make_backend: Callable[[Options], Backend]
+) -> tuple[WorkerPool, Freezer, int]:
+    """The pool, its freezer, and the seed that the sampler was given."""
     if state["format_version"] > FORMAT_VERSION:
         raise ValueError(
             f"This sampler has format version {state['format_version']}. Upgrade mpsampler."
         )
+    segments = SegmentPool()
     payloads = dict(enumerate(Payload(frames, segments) for frames in state["payloads"]))
     workers, calls = [], []
     for saved in state["recipes"]:
@@ -116,9 +121,14 @@ def read(state: dict[str, Any], segments: SegmentPool) -> Saved:
     if frozen := payloads.get(state.get("parent_policy", -1)):
         policy = ParentPolicy(loaded := frozen.load(), loaded)
     desired = DesiredState(tuple(workers), state["agent_version"], policy)
-    reset_options = payloads.get(state.get("reset_options", -1))
-    options = Options(**state["options"])
-    return Saved(payloads[state["factory"]], options, desired, reset_options, calls)
+    options, frozen = Options(**state["options"]), payloads[state["factory"]]
+    backend, factory = make_backend(options), frozen.load()
+    seed = for_this_rank(state["stream_seed"])
+    pool = WorkerPool(backend, options, segments, make_driver, frozen, desired, seed)
+    pool.settings = None, payloads.get(state.get("reset_options", -1))
+    for log, own in zip(pool.call_logs, calls, strict=True):
+        log.keep(own)
+    return pool, Freezer(factory, segments, options, backend), factory.seed
 
 
 def restore_counters(state: dict[str, Any], collector: Collector) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.protocol import Collect, Failure, PartlyCollected, Quota, Reset, Tasks
 from mpsampler.samplers.gathering import Assignment, BatchFormat, Gathering
 from mpsampler.samplers.planning import Queues, Share
+
+T = TypeVar("T")
 
 
 class Candidates(NamedTuple):
@@ -144,7 +146,7 @@ class HandOut:
             return
         for worker, queue in self._queues.items():
             if worker not in self._jobs and (queue or worker in self._reserved):
-                self._start(worker, self._reserved.pop(worker, None) or queue.popleft())
+                self._start(worker, self._reserved.pop(worker, ()) or queue.popleft())
 
     def _start(self, worker: int, share: Share) -> None:
         pool, tasks = self._pool, self._tasks
@@ -161,7 +163,7 @@ class HandOut:
         job = Tasks(
             Collect(self._quota(worker, share), worker in self._stale, self._form.shared, False),
             self._next_ids[worker],
-            index=indices[0] if len(indices := _indices(share)) == 1 else None,
+            episode=indices[0] if len(indices := _indices(share)) == 1 else None,
             skips=tasks.skips and bool(share),
             lends_agent=state is not None,
             parameters=change.payload if change and state else None,
@@ -187,10 +189,7 @@ class HandOut:
 
     def _quota(self, worker: int, share: Share) -> Quota:
         share += (range(0),) * (self._form.n_envs[worker] - len(share))
-        seeds, resets = (
-            tuple(values[own.start : own.stop] for own in share) if values else None
-            for values in (self._tasks.seeds, self._tasks.resets)
-        )
+        seeds, resets = _by_env(self._tasks.seeds, share), _by_env(self._tasks.resets, share)
         return Quota("episodes", tuple(map(len, share)), 0, seeds, resets)
 
     def _blame(self, worker: int, share: Share, failure: Failure) -> None:
@@ -242,6 +241,10 @@ class HandOut:
         # Not what it took to keep each job's batch: the workers went on meanwhile.
         pool.backend.meter.gathering = perf_counter() - started
         return batch
+
+
+def _by_env(values: Sequence[T], share: Share) -> tuple[Sequence[T], ...] | None:
+    return tuple(values[own.start : own.stop] for own in share) if values else None
 
 
 def _indices(share: Share) -> list[int]:
