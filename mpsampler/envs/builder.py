@@ -142,8 +142,6 @@ class EnvBuilder:
                 "The env factory returned the same env twice. Make a new one each time."
             )
         if is_game(first := self._as_game(0)):
-            if threads:
-                raise ValueError("concurrent_envs does not work with a sampler's multi-agent envs.")
             games = [first, *map(self._as_game, range(1, len(self.envs)))]
             return PettingZooEnvs(games, self._max_episode_length, self.threads)
         if threads:

@@ -32,6 +32,7 @@ from mpsampler.seeding.search import find_generators
 from mpsampler.workers.concurrent_stepper import ConcurrentStepper
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
 from mpsampler.workers.inference import InferenceClient
+from mpsampler.workers.multi_agent.concurrent import ConcurrentMultiAgentStepper
 from mpsampler.workers.multi_agent.stepper import MultiAgentStepper
 from mpsampler.workers.quota import QuotaTracker
 from mpsampler.workers.rollouts import collect_rollouts
@@ -240,7 +241,8 @@ class BuiltinDriver(SamplingDriver):
         context, limit = self.context, self._max_episode_length
         if isinstance(envs, PettingZooEnvs):
             seeding = self._seed_episode, self.next_seed
-            return MultiAgentStepper(envs, context, *seeding, self._recording)
+            kind = ConcurrentMultiAgentStepper if context.concurrent_envs else MultiAgentStepper
+            return kind(envs, context, *seeding, self._recording)
         assert isinstance(envs, EnvGroup)
         # A subclass may use its envs between two ticks, so there a tick waits for all of them.
         if isinstance(envs, ConcurrentEnvs) and self.direct:
