@@ -10,6 +10,7 @@ from mpsampler.ipc.process.fork_server import ForkServer
 from mpsampler.ipc.process.launcher import Launcher
 from mpsampler.ipc.system import host
 from mpsampler.pool.backends.process_worker import serve
+from tests import systems
 from tests.ray_guard import require_loopback_only
 
 pytest.register_assert_rewrite("tests.doubles")
@@ -35,6 +36,8 @@ SLOW = (
     "tests/test_examples.py",
     "tests/test_types.py",
 )
+
+collect_ignore = systems.FILES_NOT_UNDER_WINE if systems.WINE else []
 
 RAY_NODE = {"num_gpus": 0, "object_store_memory": 300 << 20}
 
@@ -98,6 +101,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+        if reason := systems.reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
     items.sort(key=uses_ray)
     for item in filter(uses_ray, items):
         item.add_marker(pytest.mark.slow)

@@ -25,7 +25,7 @@ from tests.doubles import (
     check_no_step_lost,
     check_sums,
 )
-from tests.failures.helpers import wait_until
+from tests.failures.helpers import interrupt_main_thread, wait_until
 
 FRAGMENTS = {"n_envs": 3, "worker_class": mps.FragmentWorker}
 
@@ -253,8 +253,7 @@ def test_slow_reader_starves_no_worker(make_processes):
 
 def test_ctrl_c_while_waiting_for_a_batch(make_any):
     sampler = make_any(CodedPolicy(), lambda: CodedEnv(10**9, 10**9))
-    main = threading.main_thread().ident
-    timer = threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGINT])
+    timer = threading.Timer(0.2, interrupt_main_thread)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt), sampler.stream(5, {"value": 1}) as stream:

@@ -2,19 +2,25 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
 import psutil
 
 from tests.doubles import WideEnv
+from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[2]
+IN_ITS_OWN_TERMINAL = (
+    {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"process_group": 0}
+)
 
 
 def stuck_with_the_gil():
@@ -30,7 +36,7 @@ def fork_and_die():
 MISHAPS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
-    "segfault": lambda: ctypes.string_at(0),
+    "segfault": lambda: faulthandler._read_null(),
     "exit": lambda: os._exit(7),
     "fork": fork_and_die,
     "sleep": lambda: time.sleep(600),
@@ -103,12 +109,49 @@ def alive(processes):
     return [process for process in processes if is_alive(process)]
 
 
+def keeper_of(worker):
+    if not WINDOWS:
+        return worker.parent()
+    # There it is the sibling that was started next.
+    keepers = [each for each in worker.parent().children() if "-S" in each.cmdline()]
+    later = [each for each in keepers if each.create_time() >= worker.create_time()]
+    return min(later, key=psutil.Process.create_time)
+
+
+def start_daemon():
+    """A process that leaves its parent's group or console, and ignores SIGTERM."""
+    source = "import signal, time; signal.signal(15, signal.SIG_IGN); print(); time.sleep(600)"
+    apart = {"creationflags": subprocess.DETACHED_PROCESS} if WINDOWS else {"process_group": 0}
+    daemon = subprocess.Popen([sys.executable, "-uSc", source], stdout=subprocess.PIPE, **apart)
+    daemon.stdout.readline()
+    return daemon
+
+
+def press_ctrl_c():
+    """As a terminal does: to all of a script that runs ``IN_ITS_OWN_TERMINAL``."""
+    os.kill(0, signal.CTRL_C_EVENT if WINDOWS else signal.SIGINT)
+
+
+def interrupt_main_thread():
+    if WINDOWS:
+        signal.raise_signal(signal.SIGINT)
+    else:
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+def take_ctrl_c():
+    """A program that runs in the background may have been told to ignore it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if WINDOWS:
+        ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
+
+
 def python_environment():
     return {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
 def start_script(source, **kwargs):
-    Path("script.py").write_text(textwrap.dedent(source))
+    Path("script.py").write_text(textwrap.dedent(source), "utf-8")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     return subprocess.Popen(
         [sys.executable, "-u", "script.py"], env=python_environment(), text=True, **pipes, **kwargs

@@ -4,6 +4,8 @@ import gc
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -12,29 +14,38 @@ import psutil
 import pytest
 
 import mpsampler as mps
+from mpsampler.ipc.system import host
 from tests.doubles import CodedEnv, CodedPolicy, WideEnv, check_coded
-from tests.failures.helpers import Cued, alive, cue, run_python, start_script, wait_until
+from tests.failures.helpers import (
+    IN_ITS_OWN_TERMINAL,
+    Cued,
+    alive,
+    cue,
+    keeper_of,
+    run_python,
+    start_script,
+    wait_until,
+)
+from tests.systems import WINDOWS, WINE
 
 PARENT = """
-    import os, subprocess, sys, time
+    import os, time
     import mpsampler as mps
     from tests.doubles import CodedPolicy
-    from tests.failures.helpers import Cued, cue, wait_until, Path
+    from tests.failures.helpers import Cued, cue, start_daemon, wait_until, Path
 
     class HasChildren(Cued):
         def __init__(self):
             super().__init__(".", "gil")
-            self.children = [
-                subprocess.Popen(["sleep", "600"]),
-                subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True),
-            ]
+            self.child = start_daemon()
 
     sampler = mps.MultiprocessingSampler(CodedPolicy(), HasChildren, n_workers=2)
     sampler.obtain_samples(0, 200, None)
     cue(Path("."))
     sampler.submit(200, None)
     wait_until(lambda: not os.path.exists("cue0"))
-    loader = os.fork()  # as a DataLoader does; it outlives the parent
+    # As a DataLoader does. It outlives the parent.
+    loader = os.fork() if hasattr(os, "fork") else start_daemon().pid
     if loader == 0:
         time.sleep(600)
     print(loader)
@@ -50,13 +61,11 @@ PARENT = """
 
 @pytest.mark.parametrize("ending", ["return", "raise", "close", "SIGKILL"])
 def test_nothing_is_left_however_the_parent_ends(ending):
-    shared_memory = set(os.listdir("/dev/shm"))
     with start_script(PARENT) as parent:
         loader = psutil.Process(int(parent.stdout.readline()))
         family = [p for p in psutil.Process(parent.pid).children(recursive=True) if p != loader]
         try:
-            assert len(family) >= 8
-            assert not any("/dev/shm" in m.path for p in family for m in p.memory_maps())
+            assert len(family) >= 6
             if ending == "SIGKILL":
                 parent.kill()
             else:
@@ -69,24 +78,36 @@ def test_nothing_is_left_however_the_parent_ends(ending):
                 process.kill()
             parent.kill()
     assert len(list(Path().glob("closed-*"))) == 1  # the other env is stuck in C code
-    assert not [name for name in set(os.listdir("/dev/shm")) - shared_memory if "mps" in name]
+
+
+def test_no_file_in_dev_shm_is_mapped(make_processes):
+    sampler = make_processes(CodedPolicy(), WideEnv)
+    sampler.obtain_samples(0, 100)
+    maps = [m.path for pid in sampler.worker_pids for m in psutil.Process(pid).memory_maps()]
+    assert any("mpsampler" in path for path in maps) and not any("/dev/shm" in p for p in maps)
+
+
+def count_handles():
+    return psutil.Process().num_handles() if WINDOWS else psutil.Process().num_fds()
 
 
 def test_dropped_sampler_stops_its_workers(tmp_path):
     sampler = mps.MultiprocessingSampler(CodedPolicy(), lambda: Cued(tmp_path, "kill"), n_workers=1)
-    descriptors = psutil.Process().num_fds()
+    descriptors = count_handles()
     worker = psutil.Process(sampler.worker_pids[0])
-    family = [worker, worker.parent()]
+    family = [worker, keeper_of(worker)]
     del sampler
     gc.collect()
     assert not any(process.is_running() for process in family)
-    assert psutil.Process().num_fds() < descriptors
+    assert count_handles() < descriptors or WINE  # which counts none
     assert len(list(tmp_path.glob("closed-*"))) == 1
 
 
 def test_killed_workers_children_are_ended(make_processes, tmp_path):
     def factory():
-        os.system("setsid sleep 600 & echo $! > child")
+        # On macOS, one that has left the group can be found only while its parent lives.
+        command = [sys.executable, "-Sc", "import time; time.sleep(600)"]
+        Path("child").write_text(str(subprocess.Popen(command, start_new_session=host.LINUX).pid))
         return CodedEnv()
 
     sampler = make_processes(CodedPolicy(), factory, n_workers=1)
@@ -127,18 +148,22 @@ assert sampler.restarts == 0
     assert run_python("-c", script).stderr == ""
 
 
-def test_ctrl_c_interrupts_the_call_and_the_next_is_clean():
-    script = """
-        import pathlib, signal, time
+@pytest.mark.parametrize("call", ["obtain_samples(0, 5000, one)", "stream(5000, one)"])
+def test_ctrl_c_interrupts_the_call_and_the_next_is_clean(call):
+    script = f"""
+        import pathlib, threading, time
         import mpsampler as mps
         from tests.doubles import *
+        from tests.failures.helpers import press_ctrl_c, take_ctrl_c, wait_until
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+        take_ctrl_c()
+        stepping = pathlib.Path("stepping")
+        threading.Thread(target=lambda: (wait_until(stepping.exists, 90), press_ctrl_c())).start()
 
         class Slow(WideEnv):
             def step(self, action):
                 if self.task:
-                    pathlib.Path("stepping").touch()
+                    stepping.touch()
                     time.sleep(0.2)
                 return super().step(action)
 
@@ -146,19 +171,19 @@ def test_ctrl_c_interrupts_the_call_and_the_next_is_clean():
             CodedPolicy(), Slow, n_workers=2, worker_class=mps.FragmentWorker
         )
         sampler.call("set_task", 1)
+        one = dict(value=1)
         try:
-            sampler.obtain_samples(0, 5000, {"value": 1})
+            with sampler.{call} as stream:
+                next(stream)
         except KeyboardInterrupt:
             sampler.call("set_task", 0)
-            batch = sampler.obtain_samples(0, 5000, {"value": 2})
+            batch = sampler.obtain_samples(0, 5000, dict(value=2))
         check_coded(batch)
-        assert set(batch.agent_infos["value"]) == {2} and not batch.start_steps.any()
+        assert set(batch.agent_infos["value"]) == {{2}} and not batch.start_steps.any()
         print(sampler.total_env_steps, sampler.restarts)
     """
-    with start_script(script, process_group=0) as parent:
-        wait_until(Path("stepping").exists)
-        os.killpg(parent.pid, signal.SIGINT)  # as a terminal does
-        assert parent.communicate(timeout=60) == ("5000 0\n", "")
+    with start_script(script, **IN_ITS_OWN_TERMINAL) as parent:
+        assert parent.communicate(timeout=120) == ("5000 0\n", "")
 
 
 def test_interrupt_at_any_moment_leaves_a_working_sampler(make_any, layout):

@@ -14,7 +14,7 @@ import pytest
 import mpsampler as mps
 from mpsampler.pool import call_log
 from tests.doubles import STEP, CodedEnv, zero_policy
-from tests.failures.helpers import alive, start_script, wait_until
+from tests.failures.helpers import alive, keeper_of, start_script, wait_until
 
 
 class Simulator:
@@ -220,7 +220,7 @@ def test_close_from_another_thread_wakes_the_caller_and_reaps_the_workers(make, 
 
     envs, step = make(Stuck)
     worker = psutil.Process(envs.worker_pids[0])
-    family, thread = [worker, worker.parent()], threading.Thread(target=close)
+    family, thread = [worker, keeper_of(worker)], threading.Thread(target=close)
     thread.start()
     with pytest.raises(mps.SamplerError, match="is closed"):
         step()

@@ -12,7 +12,8 @@ import mpsampler as mps
 from mpsampler.pool import pool as worker_pool
 from mpsampler.pool import watchdog
 from tests.doubles import TAG, CodedEnv, CodedPolicy, WideEnv, check_coded, check_no_step_lost
-from tests.failures.helpers import Cued, alive, cue, wait_until
+from tests.failures.helpers import Cued, alive, cue, keeper_of, wait_until
+from tests.systems import CRASHED, KILLED, WINDOWS
 
 FRAGMENTS = {"n_envs": 2, "worker_class": mps.FragmentWorker}
 
@@ -34,9 +35,9 @@ def of_worker(batch, worker):
 @pytest.mark.parametrize(
     ("mishap", "named"),
     [
-        ("kill", "was killed by SIGKILL"),
+        ("kill", KILLED),
         ("term", "was killed by SIGTERM"),
-        ("segfault", "was killed by SIGSEGV"),
+        ("segfault", CRASHED),
         ("exit", "exited with code 7"),
         ("fork", "was killed by SIGKILL"),
     ],
@@ -111,7 +112,7 @@ def test_death_under_a_balanced_quota(make_processes, cued, tmp_path):
 def test_killed_keeper_takes_its_worker_along(make_processes, caplog):
     sampler = make_processes(CodedPolicy(), CodedEnv, n_workers=1)
     worker = psutil.Process(sampler.worker_pids[0])
-    keeper = worker.parent()
+    keeper = keeper_of(worker)
     keeper.kill()
     wait_until(lambda: not alive([keeper]))
     for _ in range(2):
@@ -126,7 +127,7 @@ def test_too_many_deaths_in_a_row_raise(make_processes, cued, tmp_path):
         cue(tmp_path)
         sampler.obtain_samples(0, 40, None)
     cue(tmp_path, 2)
-    with pytest.raises(mps.WorkerError, match=r"worker 1 was killed by SIGKILL.*max_restarts=1"):
+    with pytest.raises(mps.WorkerError, match=rf"worker 1 {KILLED}.*max_restarts=1"):
         sampler.obtain_samples(0, 40, None)
     check_coded(sampler.obtain_samples(0, 40, None))
 
@@ -141,7 +142,8 @@ def test_step_timeout_replaces_a_stuck_worker(
     sampler = make_processes(CodedPolicy(), cued(mishap, where), step_timeout=1.5)
     check_coded(sampler.obtain_exact_episodes(9, None), whole=True)
     [warning] = warnings(caplog)
-    assert "worker 1 made no progress for 1.5 s" in warning and "in obey" in warning
+    assert "worker 1 made no progress for 1.5 s" in warning
+    assert ("in obey" in warning) != (WINDOWS and mishap == "gil")
     assert sampler.restarts == 1
 
 
@@ -158,10 +160,11 @@ def test_step_timeout_is_per_step_not_per_call(make_processes):
     assert sampler.restarts == 0
 
 
+@pytest.mark.parametrize("mishap", ["gil", "sleep"])
 def test_stall_without_a_timeout_logs_one_stack(
-    make_processes, cued, tmp_path, caplog, monkeypatch
+    make_processes, cued, tmp_path, caplog, monkeypatch, mishap
 ):
-    sampler = make_processes(CodedPolicy(), cued("gil"), **FRAGMENTS)
+    sampler = make_processes(CodedPolicy(), cued(mishap), **FRAGMENTS)
     monkeypatch.setattr(watchdog, "STALL_SECONDS", 0.5)
     cue(tmp_path)
     future = sampler.submit(40, None)
@@ -169,7 +172,7 @@ def test_stall_without_a_timeout_logs_one_stack(
     with pytest.raises(TimeoutError):
         future.result(timeout=1.2)
     [warning] = warnings(caplog)
-    assert "Worker 1 made no progress" in warning and "stuck_with_the_gil" in warning
+    assert "Worker 1 made no progress" in warning and "in obey" in warning
     os.kill(sampler.worker_pids[1], signal.SIGKILL)
     check_coded(future.result())
 
@@ -258,7 +261,7 @@ def test_rebuilt_worker_with_other_spaces_is_an_error(make_processes, tmp_path):
 def test_step_timeout_covers_a_worker_that_froze_between_calls(make_processes, caplog):
     sampler = make_processes(CodedPolicy(), CodedEnv, n_workers=1, step_timeout=1)
     sampler.obtain_samples(0, 9)
-    os.kill(sampler.worker_pids[0], signal.SIGSTOP)
+    psutil.Process(sampler.worker_pids[0]).suspend()
     check_coded(sampler.obtain_samples(0, 9, {"value": 1}))
     [warning] = warnings(caplog)
     assert "made no progress for 1 s" in warning

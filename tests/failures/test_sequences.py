@@ -54,9 +54,9 @@ def interrupted(instant, kind):
         if event in ("call", "c_return") and frame.f_code.co_filename != contextlib.__file__:
             left[0] -= frame.f_code is not interrupted.__wrapped__.__code__
             if not left[0] and not fired:
-                signal.raise_signal(signal.SIGUSR1)
+                signal.raise_signal(signal.SIGTERM)
 
-    previous, hook = signal.signal(signal.SIGUSR1, handler), sys.unraisablehook
+    previous, hook = signal.signal(signal.SIGTERM, handler), sys.unraisablehook
     sys.unraisablehook = lambda lost: arrived.append(lost.exc_value)  # Python's, in a finalizer
     try:
         sys.setprofile(count if instant else None)
@@ -66,7 +66,7 @@ def interrupted(instant, kind):
     finally:
         sys.setprofile(None)
         sys.unraisablehook = hook
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
     assert arrived == fired
 
 

@@ -9,8 +9,6 @@ import threading
 from pathlib import Path
 
 import pytest
-import torch
-from jupyter_client.manager import start_new_kernel
 
 import mpsampler as mps
 from mpsampler.ipc.system import host
@@ -53,7 +51,29 @@ def test_script_without_a_main_guard(how):
     assert (done.stdout, done.stderr) == (EXPECTED, "")
 
 
+def test_script_in_a_folder_with_spaces_and_other_alphabets(monkeypatch):
+    folder = Path("Мои опыты 实验 & (1)").absolute()
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    Path("лабиринт.py").write_text("from tests.doubles import CodedEnv\nclass Maze(CodedEnv): ...")
+    script = """
+import mpsampler as mps, лабиринт
+from mpsampler.store import EpisodeStore, StoreWriter
+from tests.doubles import CodedPolicy
+
+with mps.MultiprocessingSampler(CodedPolicy(), лабиринт.Maze, n_workers=1) as sampler:
+    with StoreWriter("эпизоды 1") as writer:
+        writer.add(sampler.obtain_episodes(3))
+print(len(EpisodeStore("эпизоды 1")))
+"""
+    Path("脚本 1.py").write_text(script, "utf-8")
+    done = run_python(folder / "脚本 1.py")
+    assert (done.stdout, done.stderr) == ("3\n", "")
+
+
 def test_ipython_kernel(tmp_path, monkeypatch):
+    from jupyter_client.manager import start_new_kernel
+
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     manager, client = start_new_kernel()
     printed = []
@@ -80,6 +100,8 @@ def test_sampler_outlives_the_thread_that_built_it(make_processes):
 
 @pytest.mark.parametrize("start_method", ["exec", "fork"])
 def test_parent_that_has_used_torch(make_processes, start_method):
+    import torch
+
     def policy(observations):
         assert (torch.ones(300, 300) @ torch.ones(300, 300)).sum() == 300**3
         return torch.full((len(observations),), torch.get_num_threads())
@@ -101,10 +123,11 @@ def test_fork_passes_on_what_cannot_be_pickled(make_processes):
         sampler.obtain_samples(0, 5, policy)
 
 
-def test_default_socket_timeout_does_not_end_an_idle_worker(make_processes):
+@pytest.mark.parametrize("start_method", ["exec", "fork"])
+def test_default_socket_timeout_does_not_end_an_idle_worker(make_processes, start_method):
     socket.setdefaulttimeout(0.05)
     try:
-        sampler = make_processes(CodedPolicy(), CodedEnv, start_method="fork")
+        sampler = make_processes(CodedPolicy(), CodedEnv, start_method=start_method)
     finally:
         socket.setdefaulttimeout(None)
     threading.Event().wait(0.3)

@@ -9,14 +9,18 @@ import cloudpickle
 from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.process import keeper
 from mpsampler.ipc.process.launcher import Launcher
+from mpsampler.ipc.system import host
+from mpsampler.ipc.waiting import Waiter
 
 at_close = []
 
 
 def serve(sock):
     channel = Channel(sock)
+    waiter = Waiter()
+    waiter.watch(sock.fileno())
     try:
-        while True:
+        while waiter.wait():
             for tag, body, _ in channel.receive():
                 channel.send(tag, cloudpickle.dumps(cloudpickle.loads(body)()))
     except ChannelClosedError:
@@ -50,7 +54,7 @@ class Workers:
     def __init__(self):
         self.started, self.launchers = [], []
 
-    def start(self, method="fork", threads=1, **options):
+    def start(self, method="fork" if host.FORKS else "exec", threads=1, **options):
         self.launchers.append(Launcher(serve, method, threads, **options))
         self.started.append(self.launchers[-1].start())
         return self.started[-1]
@@ -67,8 +71,8 @@ def handler_raising(error):
     def handler(number, frame):
         raise error
 
-    previous = signal.signal(signal.SIGUSR1, handler)
+    previous = signal.signal(signal.SIGTERM, handler)
     try:
-        yield lambda *args, **kwargs: signal.raise_signal(signal.SIGUSR1)
+        yield lambda *args, **kwargs: signal.raise_signal(signal.SIGTERM)
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)

@@ -1,21 +1,20 @@
 """Messages, and the segments that travel with them."""
 
-import os
 import pickle
 import random
-import socket
 import threading
 
 import pytest
 
 from mpsampler.ipc.channel import Channel, ChannelClosedError
 from mpsampler.ipc.memory.segments import Segment, attached
+from mpsampler.ipc.system import sockets
 from tests.ipc.helpers import ask
 
 
 @pytest.fixture
 def ends():
-    near, far = map(Channel, socket.socketpair())
+    near, far = map(Channel, sockets.pair())
     yield near, far
     near.close()
     far.close()
@@ -41,16 +40,26 @@ def test_message_outlives_its_sender(ends):
     with pytest.raises(ChannelClosedError):
         ends[1].receive()
     with pytest.raises(ChannelClosedError):
-        ends[1].send(8, b"")
+        while True:  # TCP learns of it only by sending
+            ends[1].send(8, b"")
 
 
 def test_half_a_message_is_never_delivered(ends):
     size = ends[0].send(1, bytes(100))
-    whole = os.read(ends[1].fileno(), size)
-    os.write(ends[0].fileno(), whole[:-1])
+    whole = ends[1]._socket.recv(size)
+    ends[0]._socket.sendall(whole[:-1])
     ends[0].close()
     with pytest.raises(ChannelClosedError):
         ends[1].receive()
+
+
+def test_segment_outlives_a_maker_that_drops_it_while_the_message_is_under_way(ends):
+    segment = Segment.create(5000)
+    key, segment.memory[4996:] = segment.id, b"last"
+    ends[0].send(1, b"", [segment])
+    del segment
+    ends[1].receive()
+    assert attached(key).memory[4996:] == b"last"
 
 
 def test_segment_is_shared_until_its_maker_drops_it(workers):

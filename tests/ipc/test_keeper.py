@@ -1,6 +1,5 @@
 """The keeper reports how a worker ended, and ends whatever it left behind."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -9,39 +8,50 @@ import time
 import psutil
 import pytest
 
-from tests.failures.helpers import alive, stuck_with_the_gil, wait_until
+from tests.failures.helpers import MISHAPS, alive, keeper_of, wait_until
 from tests.ipc.helpers import ask, stop, tell
+from tests.systems import CRASHED, KILLED
 
 
 @pytest.mark.parametrize(
     ("mishap", "report"),
     [
         (lambda: os._exit(7), "exited with code 7"),
-        (lambda: signal.raise_signal(signal.SIGKILL), "was killed by SIGKILL"),
+        (MISHAPS["kill"], KILLED),
         (lambda: signal.raise_signal(signal.SIGTERM), "was killed by SIGTERM"),
         (lambda: os.killpg(0, signal.SIGKILL), "lost its keeper process"),
     ],
+    ids=["exit", "SIGKILL", "SIGTERM", "group"],
 )
 def test_end_is_named(workers, mishap, report):
     process = workers.start()
+    ask(process, int)
     tell(process, mishap)
     assert process.wait(time.monotonic()) == report and not process.cut_short
 
 
-def test_stack_of_a_stuck_worker_and_of_a_crash(workers):
-    def crash():
-        ctypes.string_at(0)
+@pytest.mark.parametrize("how", ["sleep", "gil"])
+def test_stack_of_a_stuck_worker(workers, how):
+    def get_stuck():
+        MISHAPS[how]()
 
-    stuck, crashing = workers.start(), workers.start()
-    tell(stuck, stuck_with_the_gil)
-    wait_until(lambda: "in stuck_with_the_gil" in stuck.stack())
-    assert stuck.stack().count("in stuck_with_the_gil") == 1
+    stuck = workers.start()
+    tell(stuck, get_stuck)
+    wait_until(lambda: "in get_stuck" in stuck.stack())
+    wait_until(lambda: stuck.stack().count("in get_stuck") == 1)
+
+
+def test_stack_of_a_crash(workers):
+    def crash():
+        MISHAPS["segfault"]()
+
+    crashing = workers.start()
     ask(crashing, int)
     wait_until(lambda: "in serve" in crashing.stack())
     tell(crashing, crash)
-    assert crashing.wait(time.monotonic()) == "was killed by SIGSEGV"
+    assert crashing.wait(time.monotonic()) == CRASHED
     text = crashing.new_stacks()
-    assert text.startswith("Fatal Python error") and "in crash" in text
+    assert text.startswith(("Fatal Python error", "Windows fatal exception")) and "in crash" in text
     assert crashing.new_stacks() == ""
 
 
@@ -71,14 +81,16 @@ def test_order_to_stop_is_obeyed(workers, state):
     pid = ask(process, os.getpid)
     if state == "takes SIGTERM":  # as SDL does
         ask(process, lambda: bool(signal.signal(signal.SIGTERM, signal.SIG_IGN)))
+    elif state == "suspended":
+        psutil.Process(pid).suspend()
     else:
-        os.kill(pid, signal.SIGSTOP if state == "suspended" else signal.SIGINT)
+        os.kill(pid, signal.SIGINT)
     assert stop(process) == "exited with code 0"
 
 
 def test_suspended_keeper_does_not_hold_up_the_parent(workers):
     process = workers.start(close_timeout=0.1)
     worker = psutil.Process(ask(process, os.getpid))
-    os.kill(worker.ppid(), signal.SIGSTOP)
+    keeper_of(worker).suspend()
     assert stop(process) == "lost its keeper process" and process.cut_short
     wait_until(lambda: not alive([worker]))

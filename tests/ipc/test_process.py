@@ -20,6 +20,7 @@ import mpsampler
 from mpsampler.ipc.process import keeper
 from tests.failures.helpers import ROOT, run_python
 from tests.ipc.helpers import ask, handler_raising, on_close, stop
+from tests.systems import WINDOWS
 
 PRELUDE = """
 import os, sys
@@ -58,7 +59,9 @@ def test_close_gets_its_time_or_is_reported(workers, timeout, closes):
     process = workers.start(close_timeout=timeout)
     ask(process, lambda: on_close(lambda: (time.sleep(0.1 if closes else 60), os.mkdir("closed"))))
     report = stop(process)
-    assert report == ("exited with code 0" if closes else "was killed by SIGKILL")
+    assert report == (
+        "exited with code 0" if closes else "was killed" if WINDOWS else "was killed by SIGKILL"
+    )
     assert os.path.exists("closed") == closes != process.cut_short
     assert process.wait(time.monotonic()) == report
 

@@ -4,6 +4,8 @@ import pytest
 
 from mpsampler.ipc.signals import StopSignals
 
+HANG_UP = getattr(signal, "SIGHUP", None) or signal.SIGBREAK
+
 
 def test_sigterm_interrupts_and_the_old_handler_returns():
     before = signal.getsignal(signal.SIGTERM)
@@ -25,11 +27,11 @@ def test_deferred_signal_waits_for_a_second(capfd):
 
 @pytest.mark.parametrize(("handler", "count"), [(signal.SIG_DFL, 1), (signal.SIG_IGN, 0)])
 def test_hang_up_counts_once_and_not_under_nohup(handler, count):
-    before = signal.signal(signal.SIGHUP, handler)
+    before = signal.signal(HANG_UP, handler)
     try:
         with StopSignals(defer="") as stop:
-            signal.raise_signal(signal.SIGHUP)
-            signal.raise_signal(signal.SIGHUP)
+            signal.raise_signal(HANG_UP)
+            signal.raise_signal(HANG_UP)
     finally:
-        signal.signal(signal.SIGHUP, before)
+        signal.signal(HANG_UP, before)
     assert len(stop.received) == count

@@ -47,9 +47,11 @@ def serve(sock: socket.socket) -> None:
     except ChannelClosedError:
         pass
     finally:
-        keeper.finish_undisturbed()
-        if handler is not None and os.getpid() == pid:
-            handler.shutdown()
+        try:
+            keeper.finish_undisturbed()
+        finally:  # a parent's death both closes the channel and brings the order to stop
+            if handler is not None and os.getpid() == pid:
+                handler.shutdown()
 
 
 class _Parent:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.nest import Array
+from mpsampler.ipc.system import host
 from mpsampler.store.files import PathLike, replacing
 
 __all__ = ["check_video_support", "draw_text", "let_mujoco_render", "write_video"]
@@ -38,7 +39,7 @@ def check_video_support() -> None:
 
 def let_mujoco_render() -> None:
     """Its default needs a display. Told to use an EGL that is missing, it cannot be imported."""
-    if not os.environ.get("DISPLAY") and ctypes.util.find_library("EGL"):
+    if not host.has_display() and ctypes.util.find_library("EGL"):
         os.environ.setdefault("MUJOCO_GL", "egl")
 
 

@@ -87,9 +87,9 @@ class _Selector:
         self._fds.remove(fd)
 
     def poll(self, timeout: float | None) -> list[tuple[int, int]]:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.perf_counter() + (math.inf if timeout is None else timeout)
         while True:
-            left = max(0.0, deadline - time.monotonic())
+            left = max(0.0, deadline - time.perf_counter())
             ready = self._select(min(left, host.LONGEST_WAIT or left))
             if ready or not left:
                 return [(fd, READABLE) for fd in ready]
