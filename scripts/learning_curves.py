@@ -50,7 +50,7 @@ TASKS = {
     "sac-pendulum": Task(-200, greedy=False),
     "ppo-lstm": Task(475, "500 (SB3)"),
     "dqn-acrobot": Task(-85, "-76.6 (SB3)"),
-    "ppo-cartpole": Task(475),
+    "ppo-cartpole": Task(475, greedy=False),
     "ppo-pendulum": Task(-250),
     "dqn-cartpole": Task(475),
     "es-cartpole": Task(475),
