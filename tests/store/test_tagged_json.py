@@ -38,7 +38,7 @@ def test_keys_neither_collide_nor_become_paths():
 
 def test_objects_are_refused_by_name_or_pickled():
     value = {"a": [Path("p")]}
-    with pytest.raises(ValueError, match="a/0 is a (Posix|Windows)Path,"):
+    with pytest.raises(ValueError, match=r"a/0 is a (Posix|Windows)Path,"):
         through_json(value)
     back = through_json({"a": [Pickled("Path", pickle.dumps(Path("p")))]})
     assert isinstance(back["a"][0], Pickled)

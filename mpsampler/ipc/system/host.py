@@ -28,7 +28,7 @@ ORDERED = NAME.endswith(("x86_64", "amd64")) and not _PORTABLE
 
 #: The longest that the main thread may wait for a lock or a socket, or None for no limit. On
 #: Windows a signal does not end such a wait, so Ctrl-C is noticed only between two of them.
-LONGEST_WAIT = 0.05 if sys.platform == "win32" else None
+LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
 
 
 def processor() -> str:
