@@ -59,9 +59,10 @@ class Scripted(CodedEnv):
     ``needs`` gives for some moves the files to wait for, or an exception to raise.
     """
 
-    def __init__(self, name, needs=(), length=3):
+    def __init__(self, name, needs=(), length=3, folder=None):
         super().__init__(length, length)
-        self.name, self.needs, self.moves, self.folder = name, dict(needs), 0, Path.cwd()
+        self.name, self.needs, self.moves = name, dict(needs), 0
+        self.folder = folder or Path.cwd()
 
     def pauses(self):
         (self.folder / f"{self.name}-{self.moves}").touch()

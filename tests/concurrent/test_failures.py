@@ -23,7 +23,8 @@ def env(request):
 
 
 def scripts(env, length=3, **needs):
-    return [functools.partial(env, name, needs.get(name, ()), length) for name in "abc"]
+    folder = Path.cwd()  # a Ray actor has another
+    return [functools.partial(env, name, needs.get(name, ()), length, folder) for name in "abc"]
 
 
 def once_there_is(file, function):

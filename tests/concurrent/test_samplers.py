@@ -119,6 +119,19 @@ def test_a_stream_keeps_each_envs_memory(make_processes, inference):
     check_no_step_lost(batches)
 
 
+@KINDS
+def test_a_stream_updates_each_env_while_the_others_are_in_their_steps(make_local, env):
+    options = {"n_workers": 1, "n_envs": 4, "concurrent_envs": True, **FRAGMENTS}
+    with make_local(CodedPolicy(), env, **options).stream(20) as stream:
+        batches = [next(stream)]
+        stream.update(None, env_update=mps.SetTaskUpdate(env, 7))
+        batches += [next(stream) for _ in range(6)]
+    for batch in batches:
+        check_coded(batch)
+    check_no_step_lost(batches)
+    assert set(batches[-1].episode_infos["task"]) == {7}
+
+
 @pytest.mark.slow
 @INFERENCE
 def test_an_lstm_replays_what_it_did(make_local, inference):
