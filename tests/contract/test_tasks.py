@@ -304,7 +304,7 @@ def test_episode_that_hangs_is_left_out(make_any, options):
     assert "step_timeout" in str(skipping(sampler, {6: {"step": "sleep"}}).failures[6])
 
 
-@pytest.mark.parametrize("env", [Level, WideLevel])
+@pytest.mark.parametrize("env", [Level, WideLevel, Duel])
 def test_concurrent_envs_take_parameters_and_skip(make_any, env):
     sampler = make_any(Line(), env, n_envs=3, concurrent_envs=True)
     slopes = [1, 2, 2, 2, 2, 3, 3, 4]
@@ -315,7 +315,8 @@ def test_concurrent_envs_take_parameters_and_skip(make_any, env):
         8, reset_seeds=range(8), reset_options=options, parameters=given, errors="skip"
     )
     assert batch.episode_indices.tolist() == [0, 1, 3, 4, 5, 6]
-    assert rewards(batch) == [line(k, slopes[k]) for k in batch.episode_indices]
+    own, players = (batch["default"], 2) if env is Duel else (batch, 1)
+    assert rewards(own) == [line(k, slopes[k]) for k in batch.episode_indices.repeat(players)]
 
 
 def test_a_league_tries_out_policies_that_it_does_not_keep(make_any):
