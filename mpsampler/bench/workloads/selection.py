@@ -12,6 +12,7 @@ from mpsampler.bench.workloads.custom import custom_workload
 from mpsampler.bench.workloads.inference import inference_workloads
 from mpsampler.bench.workloads.many_cores import many_core_workloads
 from mpsampler.bench.workloads.other_vector_envs import other_vector_env_workloads
+from mpsampler.bench.workloads.population import population_workloads
 from mpsampler.bench.workloads.replay import replay_workloads
 from mpsampler.bench.workloads.standard import standard_workloads
 from mpsampler.bench.workloads.vector_env import vector_env_workloads
@@ -31,6 +32,7 @@ WORKLOADS = {
         many_core_workloads,
         capability_workloads,
         replay_workloads,
+        population_workloads,
         waiting_workloads,
     )
     for workload in group()
