@@ -270,6 +270,7 @@ def in_general(result: Result) -> str:
 def other_workloads(r: Results) -> str:
     """Call it last: it takes the workloads that nothing else has quoted."""
     parent, workers = PARENT, 'inference="workers"'
+    waiting = partial(r.figure, "waiting")
     sentences = other_vector_envs(r) | {
         "first-ready": "Eight envs sleep 1 ms a step, except one that sleeps 4 ms. Taking the "
         f"first four that are ready gives {r.ratio('first-ready', 'recv and send')} times the "
@@ -302,7 +303,15 @@ def other_workloads(r: Results) -> str:
         f"with fragments, and {r.figure('scaling', 'whole', 1)} times with whole episodes.",
         "memory": f"On pixels, memory peaks at {r.figure('memory', 'fragments')} batches above "
         f"idle with fragments, and at {r.figure('memory', 'whole')} with whole episodes. That "
-        "includes the previous batch, which the caller still holds.",
+        "includes the previous batch, which the caller still holds, and for whole episodes the "
+        "steps that workers stage.",
+        "population": "256 candidates play episodes of 10 to 1,000 steps. With ``parameters``, "
+        f"workers are in an episode for {r.figure('population', 'parameters=')} of their time. "
+        f"With one candidate for each worker and call it is {r.figure('population', 'one for')}.",
+        "waiting": f"{r.envs('waiting')} envs whose steps wait for uneven times play an episode "
+        f"each, with ``concurrent_envs``. On threads the call takes {waiting('threads')} times "
+        f"the slowest episode's own time, and on an event loop {waiting('event loop')} times. With "
+        f"``{parent}`` it takes {waiting('threads, ')} and {waiting('event loop, ')} times.",
     }
     rest = [name for name in WORKLOADS if name in r.by_name and name not in {"default", *r.quoted}]
     return definitions(sentences | {name: in_general(r.by_name[name]) for name in rest})
