@@ -107,7 +107,7 @@ def _by_episode(batch: AnyBatch) -> Iterator[AnyBatch]:
     for policy_id, part in batch.items():
         for entry in part.split():
             found[int(entry.episode_ids[0])][policy_id].append(entry)
-    columns = batch.episode_ids.tolist(), batch.lengths.tolist(), batch.idle_rewards
-    for episode_id, length, idle in zip(*columns, strict=True):
+    for row, episode_id in enumerate(batch.episode_ids.tolist()):
         parts = {key: EpisodeBatch.concatenate(*own) for key, own in found[episode_id].items()}
-        yield MultiAgentBatch(parts, [episode_id], [length], [idle])
+        idle = [batch.idle_rewards[row]], [batch.idle_policies[row]]
+        yield MultiAgentBatch(parts, [episode_id], [batch.lengths[row]], *idle)
