@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 import types
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -97,7 +97,7 @@ def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
     given = [(agent, params)]
     if isinstance(agent, PolicyMap):
         by_id = interface.parameters_by_policy(agent, params)
-        _check_apart(agent, by_id.keys())
+        _check_apart(agent, by_id)
         given = [(agent.policies[policy_id], own) for policy_id, own in by_id.items()]
     earlier: list[tuple[Any, Any]] = []
 
@@ -121,15 +121,18 @@ def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
     return undo
 
 
-def _check_apart(policy_map: PolicyMap, updated: Collection[Hashable]) -> None:
+def _check_apart(policy_map: PolicyMap, by_id: Mapping[Hashable, Any]) -> None:
     """Workers would copy an object that has two ids, but here it is the caller's own that acts."""
-    owners = {id(policy_map.policies[policy_id]): policy_id for policy_id in updated}
+    owners = {id(policy_map.policies[policy_id]): policy_id for policy_id in by_id}
     for policy_id, policy in policy_map.policies.items():
-        if policy_id not in updated and id(policy) in owners:
+        if id(policy) not in owners:
+            continue
+        owner, own = owners[id(policy)], by_id.get(policy_id)
+        if own is not by_id[owner] and not _are_equal(by_id[owner], own):
             raise ValueError(
-                f'With inference="parent", parameters for {owners[id(policy)]!r} would change '
+                f'With inference="parent", parameters for {owner!r} would change '
                 f"{policy_id!r} too, which is the same object. Give the PolicyMap a copy of it, "
-                "or send parameters for both."
+                "or send the same parameters for both."
             )
 
 
