@@ -90,7 +90,7 @@ def from_steps(steps: Sequence[Step], index: int) -> AnyBatch:
         track[-1][4] = bool(steps[-1][4])
     parts = {agent: _entry(own, index, agent, early.get(agent)) for agent, own in tracks.items()}
     idle = {agent: reward for agent, reward in early.items() if agent not in tracks}
-    return MultiAgentBatch(parts, [index], [len(steps)], [idle])
+    return MultiAgentBatch(parts, [index], [len(steps)], [idle], [{a: a for a in idle}])
 
 
 def _entry(steps: Sequence[Step], index: int, agent: Any, early: float | None) -> EpisodeBatch:
