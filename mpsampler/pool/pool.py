@@ -123,8 +123,9 @@ class WorkerPool(Supervisor):
         Args:
             target: Where the job writes. ``pin`` is kept for as long as it may.
         """
-        record, state = self._records[worker], self.versions.current
-        own, tables = state.workers[worker], None
+        # Read together: a stream's reader may meanwhile remove a policy, and then its filter.
+        state, settings = self.versions.current, self.settings
+        record, own, tables = self._records[worker], state.workers[worker], None
         params, updates = own.missing_from(record.holdings)
         if updates and record.running and self.backend.parallel and updates.has_inherited():
             # The worker has changed its only copy, and a new one comes only with a fork.
@@ -144,7 +145,7 @@ class WorkerPool(Supervisor):
             tables = self.exchange.join(worker, PENDING)
         record.state = state
         self._send(
-            worker, Command(job, state.version, target, params, self.settings, updates, tables), pin
+            worker, Command(job, state.version, target, params, settings, updates, tables), pin
         )
         record.running = True
         if updates is not None and updates.registry is not None:

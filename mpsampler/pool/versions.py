@@ -62,6 +62,8 @@ class Versions:
                 return
             self._undo(accepted if before.has(serial) else before)
             error.add_note("The update was undone in every worker.")
+            if before.has(serial):
+                error.add_note(f"So were all others since agent version {accepted.version}.")
         elif isinstance(error, ValueError | TypeError) and not raised_by_signal_handler(error):
             is_earlier = not envs_are_checked and before.has_same_envs(current)
             self._undo(accepted if is_earlier else before)

@@ -374,15 +374,21 @@ class Sampler(Generic[BatchT]):
     def observation_filter(self) -> Any:
         """The filter that the next call will use; for multi-agent envs, a dict by policy id.
 
-        Assign another sampler's to evaluate with its statistics.
+        Assign another sampler's to evaluate with its statistics. That works in a stream too.
         """
         return self._collector.shown(self._collector.filters)
 
     @observation_filter.setter
     def observation_filter(self, value: Any) -> None:
+        if self._calls.is_streaming:
+            self._replace_filters(value)
+            return
         with self._calls, self._calls.in_order():
-            old, multi_agent = self._collector.filters, self._collector.form.multi_agent
-            self._collector.set_filters(arguments.replaced_filters(old, value, multi_agent))
+            self._replace_filters(value)
+
+    def _replace_filters(self, value: Any) -> None:
+        old, multi_agent = self._collector.filters, self._collector.form.multi_agent
+        self._collector.set_filters(arguments.replaced_filters(old, value, multi_agent))
 
     @property
     def stats(self) -> SamplerStats:

@@ -9,7 +9,7 @@ from mpsampler.data.fields import DataError
 from mpsampler.data.multi_agent import AnyBatch, env_steps_of, join_rounds
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload, freeze
-from mpsampler.policies.filters import merged
+from mpsampler.policies.filters import MeanStdFilter, merged
 from mpsampler.pool.barrier import Barrier
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.context import Filters
@@ -66,6 +66,7 @@ class Collector:
         self.everybody = frozenset(pool.available)
         self.server = InferenceServer(pool) if pool.options.inference == "parent" else None
         self._knows_agents = knows_agents
+        self._dropped: dict[object, MeanStdFilter] = {}  # the filters of lately removed policies
         self._balanced = pool.options.quota == "balanced" and pool.backend.parallel
         self._form: BatchFormat | None = None
         self._form_serial = -1  # the ``envs_serial`` of the state that it describes
@@ -249,9 +250,18 @@ class Collector:
         self.filters, self.pool.settings = filters, settings
 
     def drop_filter(self, policy_id: Hashable) -> None:
-        if self.filters is not None:
-            kept = {key: own for key, own in self.filters.by_policy.items() if key != policy_id}
+        """For a policy that has been removed. The filter comes back if that is undone."""
+        if self.filters is not None and policy_id in self.filters.by_policy:
+            kept, is_gone = dict(self.filters.by_policy), self.pool.versions.accepted.lacks_policy
+            self._dropped = {key: own for key, own in self._dropped.items() if not is_gone(key)}
+            self._dropped[policy_id] = kept.pop(policy_id)
             self.set_filters(self.filters._replace(by_policy=kept))
+
+    def _restore_filters(self) -> None:
+        is_gone = self.pool.versions.current.lacks_policy
+        back = {key: own for key, own in self._dropped.items() if not is_gone(key)}
+        if back and self.filters is not None:
+            self.set_filters(self.filters._replace(by_policy=back | self.filters.by_policy))
 
     def shown(self, filters: Filters | None) -> Any:
         """Filters as the caller sees them."""
@@ -320,6 +330,8 @@ class Collector:
         self.pool.cancel()
         versions, failed = self.pool.versions, self.pool.versions.current
         versions.undo_if_to_blame(error, envs_are_checked=self._form_serial == failed.envs_serial)
+        if versions.current is not failed:
+            self._restore_filters()
         curriculum = self.pool.curriculum
         if curriculum and isinstance(error, WorkerError) and curriculum.undo_if_to_blame(versions):
             error.add_note("The envs are now as they were before any update through a stream.")

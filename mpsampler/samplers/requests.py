@@ -1,8 +1,12 @@
 """Turning a call's updates into a request, which may have to wait behind others."""
 
+import itertools
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
+from mpsampler.policies.interface import is_policy
+from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.stats import Meter
 from mpsampler.samplers.call_queue import CallQueue
@@ -34,6 +38,8 @@ class Requests:
         state, form = self.expected, self._collector.form
         if form.multi_agent and form.built_in:
             agent_update = self.freezer.for_multi_agent_envs(agent_update, state)
+        if self._collector.filters is not None and self.freezer.knows_agents:
+            _check_added_have_filters(agent_update, state, self._collector.filters)
         if pool.options.inference == "workers":
             changes = self.freezer.changes(agent_update, env_update, state)
         else:
@@ -68,6 +74,21 @@ class Requests:
     def _copy_seed(self) -> int:
         self._private_copies += 1
         return derive(self._pool.seed, "private copy", self._private_copies)
+
+
+def _check_added_have_filters(update: Any, state: DesiredState, filters: Filters) -> None:
+    """Only the caller knows how the observations were scaled that a new policy has learnt from."""
+    updates = update if isinstance(update, list) else itertools.repeat(update)
+    for own, worker in zip(updates, state.workers, strict=False):  # the freezer checks the length
+        if worker.roster is None or not isinstance(own, Mapping):
+            continue
+        for key, value in own.items():
+            if key not in worker.roster and key not in filters.by_policy and is_policy(value):
+                raise ValueError(
+                    f"The new policy {key!r} has no observation filter. Assign one first, with "
+                    f"sampler.observation_filter |= {{{key!r}: ...}}. A snapshot needs that of "
+                    "the policy that it copies, and an untrained policy MeanStdFilter()."
+                )
 
 
 def keep_parameters(request: Request) -> None:

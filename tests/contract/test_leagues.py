@@ -208,8 +208,11 @@ def test_parameters_for_one_of_an_objects_ids_are_refused_in_the_parent(make_loc
     sampler = make_local(mps.PolicyMap(both), Duel, inference="parent")
     with pytest.raises(ValueError, match="for 'a' would change 'b' too"):
         sampler.obtain_episodes(1, {"a": action(2)})
+    with pytest.raises(ValueError, match="for 'b' would change 'a' too"):
+        sampler.obtain_episodes(1, {"a": action(2), "b": action(3)})
     assert played(sampler.obtain_episodes(1)) == {"a": {1}, "b": {1}}
-    assert played(sampler.obtain_episodes(1, dict.fromkeys("ab", action(3))))["b"] == {3}
+    batch = sampler.obtain_episodes(1, {"a": action(3), "b": action(3)})
+    assert played(batch) == {"a": {3}, "b": {3}}
 
 
 def test_added_policies_get_noise_of_their_own(make_local):
@@ -308,6 +311,7 @@ def test_a_stream_plays_each_game_with_one_opponent(make_processes, inference):
     sampler, batches = make_processes(league(me=0, foe=1), lambda: Duel(7), **options), []
     with sampler.stream(3) as stream:
         for n in range(2, 8):
+            sampler.observation_filter |= {n: mps.MeanStdFilter()}
             stream.update({n: Plays(n)})
             sampler.remove_policy("foe" if n == 2 else n - 1)
             while not (batches and n in batches[-1]):
@@ -334,6 +338,23 @@ def test_a_leaving_policy_keeps_its_filter(make_local):
     assert list(sampler.observation_filter) == ["me"]
 
 
+@everywhere
+def test_a_snapshot_needs_a_filter_and_sees_what_its_original_saw(make_local, inference):
+    options = {"n_workers": 1, "observation_filter": mps.MeanStdFilter(), "inference": inference}
+    sampler, seen = make_local(league(me=1), Duel, **options), np.arange(4.0)
+    sampler.obtain_samples(0, 4)
+    with pytest.raises(ValueError, match="'old' has no observation filter"):
+        sampler.obtain_samples(0, 4, {"me": action(2), "old": Plays(1)})
+    with sampler.stream(4) as stream:
+        assert played(next(stream)) == {"me": {1}}
+        with pytest.raises(ValueError, match="'old' has no observation filter"):
+            stream.update({"old": Plays(1)})
+        sampler.observation_filter |= {"old": sampler.observation_filter["me"]}
+        stream.update({"old": Plays(1)})
+        observations = next(stream)["old"].observations
+    np.testing.assert_allclose(observations[:, 0], (seen - seen.mean()) / seen.std(), 1e-6)
+
+
 class Snapshot(Plays):
     pass
 
@@ -343,6 +364,7 @@ def test_nothing_grows_with_the_policies_ever_added(make_local, inference):
     options = {"inference": inference, "observation_filter": mps.MeanStdFilter(), **FRAGMENTS}
     sampler, sizes = make_local(league(me=0, s10=0), Duel, n_workers=1, **options), []
     for n in range(11, 51):
+        sampler.observation_filter |= {f"s{n}": mps.MeanStdFilter()}
         sampler.obtain_samples(0, 3, {"me": action(n), f"s{n}": Snapshot(n)})
         sampler.remove_policy(f"s{n - 1}")
         if n in (30, 50):
@@ -399,6 +421,19 @@ def test_a_removal_outlasts_a_bad_request(make_local, inference):
         with pytest.raises((mps.WorkerError, ValueError), match=r"reshape|max_batch_bytes"):
             sampler.obtain_samples(0, steps, update)
         assert played(sampler.obtain_episodes(2)) == {"me": {1}, "foe": {2}}
+
+
+def test_a_removal_that_is_undone_gives_the_filter_back(make_local):
+    options = {"n_workers": 1, "observation_filter": mps.MeanStdFilter()}
+    sampler = make_local(league(me=1, foe=2), Duel, **options)
+    with sampler.stream(4) as stream:
+        next(stream)
+        stream.update({"me": action(2, 5)})
+        sampler.remove_policy("foe")
+        with pytest.raises(mps.WorkerError, match="all others since agent version 0"):
+            next(stream)
+    seen, observations = np.arange(4.0), sampler.obtain_episodes(1)["foe"].observations
+    np.testing.assert_allclose(observations[:, 0], (seen - seen.mean()) / seen.std(), 1e-6)
 
 
 @pytest.mark.parametrize(
