@@ -74,6 +74,15 @@ class Resets(NamedTuple):
     def seed_of(self, index: int) -> int:
         return self.seeds[index] if self.seeds else derive(self.seed, "episode", index=index)
 
+    def before_repeat(self, first: int, count: int) -> int:
+        """How many of these episodes can share a call, in which a repeated seed has other noise."""
+        seen = set()
+        for seed in (self.seeds or ())[first : first + count]:
+            if seed in seen:
+                return len(seen)
+            seen.add(seed)
+        return count
+
     def arguments(self, first: int, count: int) -> dict[str, Any]:
         """For ``obtain_episodes``."""
         own, options = slice(first, first + count), self.options
@@ -147,6 +156,7 @@ class EpisodeRunner:
             if budget.steps and episodes:
                 left = workers * math.ceil(left * episodes / steps / workers)
             count, started = int(min(rounds * workers, left)), time.perf_counter()
+            count = self._resets.before_repeat(episodes, count)
             group = self.episodes(episodes, count)
             nbytes = sum(e.nbytes + sum(len(f.compressed) for f in frames) for e, frames in group)
             if budget.steps:

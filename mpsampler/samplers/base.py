@@ -201,7 +201,8 @@ class Sampler(Generic[BatchT]):
         Args:
             seed: By default each call takes a new one from the sampler's.
             reset_seeds: One for each episode, which starts with ``env.reset(seed=...)`` of exactly
-                that number. Without ``seed``, the policy's noise follows from it too.
+                that number. Without ``seed``, the policy's noise follows from it too. Repeats of a
+                number in one call get other noise, unless there are ``parameters`` to compare.
             reset_options: In place of the sampler's ``reset_options``: one dict for all the
                 episodes, or a list with one for each.
             parameters: One set, or a policy, for each episode alone; None for the sampler's own.

@@ -133,6 +133,8 @@ class Collector:
             if not form.lockstep and (seed is not None or not tasks.seeds):
                 root = derive(pool.seed, "call", self.calls) if seed is None else seed
                 tasks = tasks._replace(seeds=planning.episode_seeds(root, first, tasks.n))
+            elif tasks.candidates is None:  # candidates are best compared on the same noise
+                tasks = tasks._replace(seeds=planning.without_repeats(tasks.seeds))
             queues = self._plan_tasks(tasks)
             in_waves = self.server is not None and not self._balanced
             start = partial(HandOut, pool, form, tasks, queues, self.stale, in_waves=in_waves)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -86,6 +86,15 @@ def episode_seeds(seed: int, first: int, count: int) -> Sequence[int]:
     if last - start == count - 1:
         return range(start, last + 1)
     return [*range(start, start + count - last - 1), *range(last + 1)]  # they have wrapped around
+
+
+def without_repeats(seeds: Sequence[int]) -> list[int]:
+    """Each seed stays where it first occurs. Its repeats get others that follow from it."""
+    result, seen = [], Counter[int]()
+    for seed in seeds:
+        result.append(derive(seed, "repeat", index=seen[seed]) if seen[seed] else seed)
+        seen[seed] += 1
+    return result
 
 
 class WholeEpisodePlanner:

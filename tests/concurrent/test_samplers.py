@@ -206,7 +206,7 @@ def test_a_group_shares_its_prompt_but_not_its_noise(make_local, n_envs, inferen
 
     options = {"concurrent_envs": True, "inference": inference, "max_episode_length": 2}
     sampler = make_local(sample, "Pendulum-v1", n_envs=n_envs, **options)
-    batch = sampler.obtain_episodes(12, seed=0, reset_seeds=np.repeat([5, 6, 7], 4))
+    batch = sampler.obtain_episodes(12, reset_seeds=np.repeat([5, 6, 7], 4))
     prompts = [gymnasium.make("Pendulum-v1").reset(seed=seed)[0] for seed in (5, 6, 7)]
     assert np.array_equal(batch.observations[::2], np.repeat(prompts, 4, 0))
     assert len(np.unique(batch.actions)) == 24

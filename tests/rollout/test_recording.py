@@ -69,6 +69,12 @@ def test_one_episode_is_replayed_from_its_listed_seed(roll):
     assert list(list_episodes("again")) == [rows[4] | {"episode": 0}, rows[1] | {"episode": 1}]
 
 
+def test_a_seed_gives_its_episode_each_time_that_it_is_listed(roll):
+    roll(env="Pendulum-v1", episodes=7, reset_seeds=[4, 4, 5, 4, 5, 5, 4], out="s")
+    played = [episode.actions.tobytes() for episode in iter_episodes("s")]
+    assert [played.index(own) for own in played] == [0, 0, 2, 0, 2, 2, 0]
+
+
 @pytest.mark.parametrize(
     ("options", "lengths"),
     [('{"length": 4}', [4, 4, 4]), ('[{"length": 1}, {"length": 5}, {"length": 2}]', [1, 5, 2])],

@@ -82,10 +82,16 @@ def test_episode_starts_as_a_plain_reset_with_its_seed_and_options(make_local, k
 
 def test_literal_seed_fixes_the_policys_noise_unless_there_is_a_seed(make_local):
     sampler = make_local(CodedPolicy(), lambda: CodedEnv(9, 9))
-    first, other, again = sampler.obtain_episodes(3, reset_seeds=np.array([4, 5, 4])).actions_list
-    assert first.tolist() == again.tolist() != other.tolist()
-    first, again = sampler.obtain_episodes(2, reset_seeds=[4, 4], seed=0).actions_list
-    assert first.tolist() != again.tolist()
+
+    def noise(seeds, **options):
+        batch = sampler.obtain_episodes(len(seeds), reset_seeds=np.array(seeds), **options)
+        return [tuple(actions) for actions in batch.actions_list]
+
+    four, five, second, third = noise([4, 5, 4, 4])
+    assert len({four, five, second, third}) == 4
+    assert noise([5, 4, 4]) == [five, four, second]
+    assert noise([4, 4], parameters=[None, None]) == [four, four]
+    assert len({four, *noise([4, 4], seed=0)}) == 3
 
 
 def test_games_get_literal_seeds(make_local):
