@@ -19,8 +19,11 @@ FORKS = LINUX
 #: The quickest of multiprocessing's start methods that is safe here.
 START_METHOD = "fork" if FORKS else "spawn"
 
-#: The system and its processor, such as "linux-x86_64", "darwin-arm64" or "win-amd64".
-NAME = sysconfig.get_platform() if os.name == "nt" else f"{sys.platform}-{os.uname().machine}"
+# The system and its processor, such as "linux-x86_64", "darwin-arm64" or "win-amd64".
+if sys.platform == "win32":
+    NAME = sysconfig.get_platform()
+else:
+    NAME = f"{sys.platform}-{os.uname().machine}"
 
 #: Whether other CPUs see one CPU's writes in the order in which it made them. Python has no
 #: barrier, so elsewhere nothing in shared memory may be read before a message has announced it.
