@@ -85,8 +85,8 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
 
         A return is all that the agent earned in this batch, even before its first action or
         without any. So for fragments, concatenate the batches first: each of an episode's
-        fragments then shows the sum. Episode stores do not keep ``idle_policies``, so in their
-        batches an agent that never acted has the policy id None.
+        fragments then shows the sum. An agent that never acted has the policy id None in a
+        stored batch that lacks ``idle_policies``.
 
         Raises:
             ValueError: If different episodes have one id, as those of two samplers may.

@@ -102,6 +102,7 @@ def _to_record(batch: AnyBatch) -> dict[str, Any]:
             "policies": {key: _to_record(part) for key, part in batch.items()},
             "env_steps": batch.lengths,
             "idle_rewards": batch.idle_rewards,
+            "idle_policies": batch.idle_policies,
         }
     return {
         **{name: getattr(batch, name) for name in _FIELDS},
@@ -125,4 +126,5 @@ def _from_record(record: dict[str, Any]) -> AnyBatch:
     parts = {key: part_from(own) for key, own in record["policies"].items()}
     lengths = np.ravel(record["env_steps"])
     ids = first + np.arange(len(lengths))
-    return MultiAgentBatch(parts, ids, lengths, record.get("idle_rewards"))
+    idle = record.get("idle_rewards"), record.get("idle_policies")
+    return MultiAgentBatch(parts, ids, lengths, *idle)

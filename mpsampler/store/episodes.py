@@ -50,15 +50,14 @@ def separate(batch: AnyBatch, first: int) -> Iterator[AnyBatch]:
     for policy_id in sorted(batch, key=repr):
         for entry in batch[policy_id].split():
             found[int(entry.episode_ids[0])][policy_id].append(entry)
-    places = zip(
-        batch.episode_ids.tolist(), batch.lengths.tolist(), batch.idle_rewards, strict=True
-    )
-    for index, (episode, length, idle) in enumerate(places, first):
+    for row, episode in enumerate(batch.episode_ids.tolist()):
+        index = first + row
         parts = {
             policy_id: _alone(EpisodeBatch.concatenate(*own), index)
             for policy_id, own in found.pop(episode).items()
         }
-        yield MultiAgentBatch(parts, [index], [length], [idle])
+        idle = [batch.idle_rewards[row]], [batch.idle_policies[row]]
+        yield MultiAgentBatch(parts, [index], [batch.lengths[row]], *idle)
 
 
 def _alone(part: EpisodeBatch, index: int) -> EpisodeBatch:
@@ -84,7 +83,9 @@ def copy_of(episode: AnyBatch, index: int) -> AnyBatch:
     if isinstance(episode, EpisodeBatch):
         return copy(episode)
     parts = {policy_id: copy(part) for policy_id, part in episode.items()}
-    return MultiAgentBatch(parts, [index], episode.lengths, episode.idle_rewards)
+    return MultiAgentBatch(
+        parts, [index], episode.lengths, episode.idle_rewards, episode.idle_policies
+    )
 
 
 def concatenate(batches: Sequence[Any]) -> AnyBatch:
@@ -123,7 +124,8 @@ def each_part(episode: AnyBatch, change: Callable[[EpisodeBatch], EpisodeBatch])
     if isinstance(episode, EpisodeBatch):
         return change(episode)
     parts = {policy_id: change(part) for policy_id, part in episode.items()}
-    return MultiAgentBatch(parts, episode.episode_ids, episode.lengths, episode.idle_rewards)
+    idle = episode.idle_rewards, episode.idle_policies
+    return MultiAgentBatch(parts, episode.episode_ids, episode.lengths, *idle)
 
 
 def without_infos(episode: AnyBatch, recorded: Collection[str] = ()) -> AnyBatch:
