@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pettingzoo import ParallelEnv
 
 import mpsampler as mps
+from mpsampler.store import EpisodeStore, StoreWriter
 from tests import games
 from tests.games import ComeAndGo, Legal
 
@@ -152,7 +153,7 @@ class OwnRollout(mps.VecWorker):
 
 
 @pytest.mark.parametrize("worker_class", [mps.VecWorker, OwnRollout])
-def test_results_count_blinds_and_players_that_never_act(make_local, worker_class):
+def test_results_count_blinds_and_players_that_never_act(make_local, worker_class, tmp_path):
     class Poker(mps.MultiAgentEnv):
         observation_space = action_space = Discrete(9)
         possible_agents = ("a", "b", "c")
@@ -168,6 +169,9 @@ def test_results_count_blinds_and_players_that_never_act(make_local, worker_clas
     sampler = make_local(league(x=0, y=0), Poker, worker_class=worker_class)
     batch = pickle.loads(pickle.dumps(sampler.obtain_episodes(3)))
     assert batch.results() == [{"a": ("x", -2), "b": ("y", -5), "c": ("y", 7)}] * 3
+    with StoreWriter(tmp_path / "games") as writer:
+        writer.add(batch)
+    assert [game.results()[0] for game in EpisodeStore(tmp_path / "games")] == batch.results()
 
 
 @everywhere
