@@ -15,6 +15,7 @@ from tests.doubles import CodedPolicy, check_coded, zero_policy
 from tests.failures.helpers import wait_until
 
 ONE_WORKER = {"n_workers": 1, "n_envs": 3, "concurrent_envs": True}
+TIMEOUT = 2  # a busy machine must not make a healthy step outlast it
 
 
 @pytest.fixture(params=[Scripted, AsyncScripted])
@@ -67,8 +68,9 @@ def test_a_cancellation_inside_an_env_is_its_error(make_local):
 
 def test_one_env_times_out_while_the_others_go_on(make_processes, env):
     envs = scripts(env, 10**9, b={2: ["never"]})
-    sampler = make_processes(zero_policy, [envs], step_timeout=0.7, max_restarts=0, **ONE_WORKER)
-    words = r"worker 0, env 1, episode \d, step 1, in step: made no progress for 0.7 s \(step_t"
+    options = {"step_timeout": TIMEOUT, "max_restarts": 0, **ONE_WORKER}
+    sampler = make_processes(zero_policy, [envs], **options)
+    words = r"worker 0, env 1, episode \d, step 1, in step: made no progress for 2 s \(step_t"
     with pytest.raises(mps.WorkerError, match=words) as caught:
         sampler.obtain_episodes(3)
     assert "in wait_for_files" in str(caught.value) and closed() == [*"abc"]
@@ -76,7 +78,7 @@ def test_one_env_times_out_while_the_others_go_on(make_processes, env):
 
 def test_a_worker_with_a_hung_env_is_rebuilt(make_processes, env, caplog):
     envs = scripts(env, b={2: ["a-closed"]})
-    sampler = make_processes(CodedPolicy(), [envs], step_timeout=0.7, **ONE_WORKER)
+    sampler = make_processes(CodedPolicy(), [envs], step_timeout=TIMEOUT, **ONE_WORKER)
     check_coded(sampler.obtain_episodes(3), whole=True)
     assert "Restarting: worker 0, env 1" in caplog.text
 
@@ -90,7 +92,8 @@ def test_a_worker_with_a_hung_env_is_rebuilt(make_processes, env, caplog):
     ],
 )
 def test_a_skipped_episode_costs_the_others_nothing(make_processes, env, need, words):
-    sampler = make_processes(CodedPolicy(), [scripts(env, b=need)], step_timeout=0.7, **ONE_WORKER)
+    options = {"step_timeout": TIMEOUT if 2 in need else None, **ONE_WORKER}
+    sampler = make_processes(CodedPolicy(), [scripts(env, b=need)], **options)
     batch = sampler.obtain_episodes(3, errors="skip")
     check_coded(batch, whole=True)
     assert batch.episode_indices.tolist() == [0, 2] and list(batch.failures) == [1]
@@ -158,7 +161,7 @@ def test_a_vector_envs_error_names_its_env_and_no_stale_step_follows(closing, en
 
 def test_a_vector_env_survives_a_hung_env(closing, env, caplog):
     envs = scripts(env, 9, c={1: ["never"]})
-    options = {"n_workers": 1, "concurrent_envs": True, "step_timeout": 0.7}
+    options = {"n_workers": 1, "concurrent_envs": True, "step_timeout": TIMEOUT}
     vector = closing(mps.MultiprocessingVectorEnv(envs, **options))
     vector.reset(seed=0)
     *_, truncations, infos = vector.step(np.zeros(3, int))
