@@ -13,17 +13,17 @@ ASYNC_ADVICE = "An env with async methods needs concurrent_envs=True."
 
 
 class PendingCall:
-    """Made on one thread and ended on another, which then puts a None into ``wake``."""
+    """Made on one thread and ended on another, which then puts its env's row into ``wake``."""
 
-    def __init__(self, function: Callable[[], Any], wake: SimpleQueue[None]) -> None:
+    def __init__(self, row: int, function: Callable[[], Any], wake: SimpleQueue[int]) -> None:
         self.function = function
         self.is_done = False
-        self._wake = wake
+        self._row, self._wake = row, wake
 
     def end(self, value: Any = None, error: BaseException | None = None) -> None:
         self._value, self._error = value, error
         self.is_done = True
-        self._wake.put(None)
+        self._wake.put(self._row)
 
     def result(self) -> Any:
         if self._error is not None:

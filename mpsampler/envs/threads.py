@@ -63,7 +63,8 @@ class EnvThreads(WorkerThread):
         self._heartbeat, self._timeout = heartbeat, step_timeout or math.inf
         #: By row and oldest first, the calls whose results have not been taken.
         self.calls: dict[int, PendingCall] = {}
-        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._wake: SimpleQueue[int] = SimpleQueue()
+        self._woken_by: set[int] = set()  # some of these rows' results may have been taken since
         self._threads: dict[int, _Thread] = {}
         self._loop: EventLoop | None = None
         self._loop_lock = threading.Lock()
@@ -79,7 +80,7 @@ class EnvThreads(WorkerThread):
         self._end_thread(row)
 
     def start(self, row: int, function: Callable[[], Any]) -> None:
-        call = PendingCall(function, self._wake)
+        call = PendingCall(row, function, self._wake)
         # It is listed last. After an interrupt, nobody must wait for a call that never ran.
         if row in self._on_loop:
             self._event_loop().submit(row, call)
@@ -89,10 +90,13 @@ class EnvThreads(WorkerThread):
 
     def arrivals(self) -> list[int]:
         """The rows whose results are in, as soon as there is one. Some call must be pending."""
+        calls = self.calls
         self._check_time()
-        while not (rows := [row for row, call in self.calls.items() if call.is_done]):
+        while True:
+            self._woken_by = {row for row in self._woken_by if row in calls and calls[row].is_done}
+            if self._woken_by:
+                return sorted(self._woken_by)
             self._wait()
-        return rows
 
     def result(self, row: int) -> Any:
         """Wait for the env's call, and return or raise what it did.
@@ -157,9 +161,9 @@ class EnvThreads(WorkerThread):
     def _sleep(self, seconds: float) -> bool:
         """Returns True, early, once a call has ended."""
         with contextlib.suppress(Empty):
-            self._wake.get(timeout=seconds)
+            self._woken_by.add(self._wake.get(timeout=seconds))
             while not self._wake.empty():
-                self._wake.get()
+                self._woken_by.add(self._wake.get())
             return True
         return False
 
@@ -175,11 +179,15 @@ class EnvThreads(WorkerThread):
             return  # the parent warns if no env at all moves for long
         heartbeat.cells[BEAT] += 1  # the parent leaves it to this worker to time its envs
         latest_start = self._clock() - self._timeout
-        for row in [row for row in self._running() if self._starts[row] < latest_start]:
+        for row, call in self.calls.items():
+            if self._starts[row] >= latest_start:
+                break  # the rest are younger still
+            if call.is_done:
+                continue
             error = StepTimeoutError(f"made no progress for {self._timeout:g} s (step_timeout).")
             error.add_note(self._stack(row))
             self.stuck.add(row)
-            self.calls[row] = failed = PendingCall(self.calls[row].function, self._wake)
+            self.calls[row] = failed = PendingCall(row, call.function, self._wake)
             failed.end(error=error)
 
     def _clock(self) -> float:
@@ -241,7 +249,7 @@ class EnvThreads(WorkerThread):
             del call  # or its result would live until the next one
 
     def _run_coroutine(self, row: int, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        wake: SimpleQueue[None] = SimpleQueue()
-        self._event_loop().submit(row, call := PendingCall(lambda: coroutine, wake))
+        wake: SimpleQueue[int] = SimpleQueue()
+        self._event_loop().submit(row, call := PendingCall(row, lambda: coroutine, wake))
         wake.get()
         return call.result()

@@ -56,7 +56,7 @@ class ConcurrentStepper(Stepper):
         while self._ready or threads.calls:
             if self._ready:
                 self._start_steps()
-            self._set_rows(list(threads.calls))
+            self._rows = list(threads.calls)  # for ``locate``
             self._activity, started = "", perf_counter()
             arrivals = threads.arrivals()
             self._context.env_seconds += perf_counter() - started
