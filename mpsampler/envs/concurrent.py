@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mpsampler.data.infos import InfoLog
+from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
 from mpsampler.envs.calls import copied, is_async
 from mpsampler.envs.env_list import EnvList, TakesInfos
@@ -31,7 +31,8 @@ class ConcurrentEnvs(EnvList):
     ) -> None:
         super().__init__(envs, max_episode_length, recording)
         self.threads = threads
-        #: Whether a step writes into the same ``observations``, as it must when others' are in use.
+        #: Whether ``step`` only takes results, and into the same ``observations``, since other
+        #: envs' are still in use.
         self.steps_in_place = False
         self._stepped = self._reset = [_Results(threads, row) for row in range(self.n)]
         for row, env in enumerate(envs):
@@ -60,7 +61,8 @@ class ConcurrentEnvs(EnvList):
 
     def _start(self, row: int, method: Callable[[], Any]) -> None:
         def call() -> Any:
-            return copied(result) if inspect.iscoroutine(result := method()) else result
+            # At once: until the result is taken, other envs run, and may write to its arrays.
+            return copied(result) if inspect.iscoroutine(result := method()) else snapshot(result)
 
         self.threads.start(row, call)
 
@@ -77,7 +79,7 @@ class ConcurrentEnvs(EnvList):
     ) -> tuple[Any, list[End]]:
         if not self.steps_in_place:
             return super().step(actions, rows, infos, position)
-        return self.step_in_place(self.by_row(actions, rows), rows, infos, position)
+        return super().step_in_place(dict.fromkeys(rows), rows, infos, position)
 
     def step_in_place(
         self, actions: Any, rows: Sequence[int], infos: TakesInfos, position: int

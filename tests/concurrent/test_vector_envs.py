@@ -1,6 +1,8 @@
 """With concurrent_envs, a vector env gives what gymnasium's own does."""
 
 import functools
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import mpsampler as mps
 from tests.concurrent.doubles import AsyncBound, AsyncScripted, AsyncUneven, Bound, Scripted
 from tests.doubles import CodedEnv
+from tests.failures.helpers import wait_until
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -37,6 +40,35 @@ def test_steps_and_resets_wait_side_by_side(closing, env):
     for _ in range(6):
         observations, *_ = vector.step(np.zeros(3, int))
     assert observations[:, 1:3].tolist() == [[3, 0], [2, 0], [1, 2]]
+
+
+class SharesItsResults(CodedEnv):
+    """The first env's step lasts until the second's is over, and then writes to the same arrays."""
+
+    observation, info, over = np.zeros(5), {"tokens": []}, None
+
+    def reset(self, **kwargs):
+        SharesItsResults.over = threading.Event()
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if action == 1:
+            assert self.over.wait(30)
+            wait_until(lambda: sys._current_frames()[self.other].f_code.co_name == "_serve")
+        self.observation[:], self.info["tokens"][:] = action, [int(action)]
+        if action == 2:
+            SharesItsResults.other = threading.get_ident()
+            self.over.set()
+        return self.observation, 0.0, False, False, self.info
+
+
+def test_a_result_is_copied_before_it_waits_to_be_taken(closing):
+    envs = [SharesItsResults] * 2
+    vector = closing(mps.MultiprocessingVectorEnv(envs, n_workers=1, concurrent_envs=True))
+    vector.reset()
+    observations, *_, infos = vector.step(np.array([1, 2]))
+    assert observations.tolist() == [[1] * 5, [2] * 5]
+    assert [list(own) for own in infos["tokens"]] == [[1], [2]]
 
 
 def test_an_async_env_needs_the_option():
