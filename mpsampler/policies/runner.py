@@ -180,7 +180,7 @@ class PolicyRunner:
 
     def observe(self, actions: Nest, rewards: Any) -> None:
         assert self._observe is not None
-        self._observe(actions, np.array(rewards[: self.n], np.float64))
+        self._observe(actions, np.array(rewards, np.float64))
 
     def _act_row_by_row(
         self, arrays: list[Array], rows: Sequence[int], infos: InfoLog, positions: Sequence[int]

@@ -201,7 +201,7 @@ class Stepper:
             self._check_size()
 
     def _tell_rewards(self, actions: Nest, rewards: Any) -> None:
-        self._runner.observe(actions, rewards)
+        self._runner.observe(actions, rewards[: self._runner.n])
 
     def _expect_play(self) -> None:
         """Prepare for a resting env's next step to be a new episode's first, and no reset."""
