@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mpsampler as mps
-from mpsampler.data.nest import take
+from mpsampler.data.nest import leaves, take
 from tests import games
 from tests.train.doubles import Counter, Spaces
 
@@ -103,8 +103,10 @@ def check_transitions(world, found, n_step):
         assert abs(found.rewards[row] - sum(0.5**k * s.reward for k, s in enumerate(run))) < 1e-12
         assert found.discounts[row] == (0 if run[-1].terminated else 0.5 ** len(run))
         lasts.append(run[-1].next_observation)
-    np.testing.assert_equal(found.next_observations, stacked(lasts))
     np.testing.assert_equal(found.observations, stacked([steps[i][2] for i in found.indices]))
+    for array in leaves(found.observations):  # a learner may scale them in place
+        array[...] = 0
+    np.testing.assert_equal(found.next_observations, stacked(lasts))
 
 
 def check_sequences(world, replay, length):
