@@ -530,6 +530,17 @@ def test_sample_batch_size_given_again_keeps_dqns_pace():
     assert trainer.config["updates_per_step"] == 0.25
 
 
+@pytest.mark.parametrize("fragment", ["rollout_fragment_length", "sample_batch_size"])
+def test_editing_a_batch_and_its_fragments_keeps_the_size_and_the_pace(fragment):
+    edits = {fragment: 200, "train_batch_size": 4000}
+    ppo, dqn = train.PPOTrainer({}, "CartPole-v1"), train.DQNTrainer({}, "CartPole-v1")
+    for trainer in ppo, dqn:
+        trainer.config.update(edits)
+        trainer.save("out")
+    assert ppo.config["rollout_fragment_length"] * ppo.config["num_envs_per_worker"] == 4000
+    assert (dqn.config["minibatch_size"], dqn.config["updates_per_step"]) == (4000, 0.25)
+
+
 class Echoes(train.MultiAgentEnv):
     """Pays each agent 1 if its action repeats what it saw."""
 

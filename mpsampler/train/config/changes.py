@@ -8,6 +8,7 @@ from mpsampler.train.config.files import differences, is_same, merge
 from mpsampler.train.config.keys import ConfigError, yielding_schedules
 
 Config = dict[str, Any]
+_FRAGMENT_KEYS = "rollout_fragment_length", "sample_batch_size"
 
 
 class ConfigWatcher:
@@ -50,9 +51,13 @@ class ConfigWatcher:
         before = self._in_force
         # Given as if chosen, so that a new train_batch_size is shared among the envs that exist.
         envs = {"num_envs_per_worker": before["num_envs_per_worker"]}
-        if "sample_batch_size" in edits and "updates_per_step" in before:
-            envs["updates_per_step"] = before["updates_per_step"]  # as fragments cannot change
-        edits = differences(self._translate(envs | edits, before), before)
+        pace = {key: before[key] for key in before.keys() & {"updates_per_step"}}
+        # A fragment's length is translated alone, so that it changes neither the pace of updates
+        # nor the size of a batch that was asked for.
+        lengths = {key: value for key, value in edits.items() if key in _FRAGMENT_KEYS}
+        others = {key: value for key, value in edits.items() if key not in _FRAGMENT_KEYS}
+        first = self._translate(pace | lengths, before)
+        edits = differences(first | self._translate(envs | others, before), before)
         allowed = {key: value for key, value in edits.items() if key not in self._fixed}
         self._in_force = self._check(merge(yielding_schedules(before, allowed), allowed))
         return [
