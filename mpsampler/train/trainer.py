@@ -134,7 +134,8 @@ class Trainer(Configurable, Acting):
         """The whole config. An edit takes effect in the next call, or is undone with a warning.
 
         It is undone if its value is bad, or its key is read only once, as ``model`` is. A new
-        ``lr`` rescales its schedule, and any other new value ends its schedule.
+        ``lr`` rescales its schedule, and any other new value ends its schedule. A new
+        ``train_batch_size`` is shared among the envs that exist, and the pace of updates stays.
 
         A ``preset`` lies between the defaults and the config given. In a copy of the defaults it
         replaces the values left unchanged, and ``applied_preset`` notes that it has.
@@ -159,12 +160,12 @@ class Trainer(Configurable, Acting):
 
     @property
     def workers(self) -> Workers:
-        """RLlib's way to the training envs: ``foreach_env`` and ``foreach_worker``."""
+        """RLlib's way to the training envs, with ``foreach_env`` and ``foreach_worker``."""
         return Workers(self.sampler)
 
     @property
     def logdir(self) -> str:
-        """Where ``save()`` writes: the logger's ``logdir``, or a new folder in ``./runs``."""
+        """Where ``save()`` writes, which is the logger's ``logdir`` or a new folder in ``runs``."""
         self._logdir = self._logdir or getattr(self._logger, "logdir", None)
         if self._logdir is None:
             Path("runs").mkdir(exist_ok=True)
@@ -183,6 +184,10 @@ class Trainer(Configurable, Acting):
     def train(self) -> dict[str, Any]:
         """Run one iteration, and return its statistics.
 
+        ``episode_reward_mean``, ``_min`` and ``_max`` and ``episode_len_mean`` describe episodes.
+        ``evaluation`` has the same for an evaluation, and ``learner`` the losses by policy id.
+
+        ``training_iteration`` counts the whole run's iterations.
         ``episodes_total``, ``timesteps_total`` and ``time_total_s`` also have a ``this_iter`` form,
         and ``timers`` divides the iteration. ``episode_reward_source`` is "recorded" for returns
         from ``RecordEpisodeStatistics``, "summed" for sums of what ``step`` gave, or "mixed".

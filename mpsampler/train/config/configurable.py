@@ -39,7 +39,7 @@ class Configurable:
     def __init_subclass__(cls) -> None:
         base: Any = super(cls, cls)
         cls.default_config = merge(base.default_config, cls.default_config)
-        cls.open_keys = (*base.open_keys, *cls.open_keys)
+        cls.open_keys = tuple(dict.fromkeys((*base.open_keys, *cls.open_keys)))
         cls._live_keys = (*base._live_keys, *cls._live_keys)
         cls._rules = base._rules | cls._rules
         if cls.name == Configurable.name:
