@@ -61,8 +61,12 @@ class ConcurrentEnvs(EnvList):
 
     def _start(self, row: int, method: Callable[[], Any]) -> None:
         def call() -> Any:
-            # At once: until the result is taken, other envs run, and may write to its arrays.
-            return copied(result) if inspect.iscoroutine(result := method()) else snapshot(result)
+            if inspect.iscoroutine(result := method()):
+                return copied(result)
+            try:
+                return snapshot(result)  # until it is taken, other envs run, and may write to it
+            except TypeError:  # such as a memoryview, which only the space's checks can read
+                return result
 
         self.threads.start(row, call)
 

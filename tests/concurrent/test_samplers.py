@@ -262,6 +262,14 @@ def test_any_number_of_async_envs_may_block_in_threads(make_local):
     check_coded(sampler.obtain_episodes(40), whole=True)
 
 
+def test_an_observation_may_be_a_buffer_that_cannot_be_pickled(make_local):
+    def make_env():
+        return gymnasium.wrappers.TransformObservation(Uneven(), memoryview, None)
+
+    sampler = make_local(CodedPolicy(), make_env, n_envs=2, concurrent_envs=True)
+    check_coded(sampler.obtain_episodes(4), whole=True)
+
+
 def test_a_wrapper_may_pass_an_async_env_through(make_local):
     sampler = make_local(
         CodedPolicy(), lambda: gymnasium.Wrapper(AsyncUneven()), n_envs=3, concurrent_envs=True
