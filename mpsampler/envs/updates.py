@@ -25,7 +25,9 @@ class EnvUpdate:
     """Called in a worker with an env (None if there is none yet); returns the env to use next.
 
     Subclass it to change envs in place. A rebuilt worker replays the updates since the env was
-    last replaced, so an update should have the same effect each time that it runs.
+    last replaced, so an update should have the same effect each time that it runs. It skips a
+    ``SetTaskUpdate`` that a later one has made pointless. Updates of your own classes must all be
+    kept, so if they are large and frequent, replace the envs now and then.
     """
 
     def __call__(self, old_env: Any = None) -> Any:
