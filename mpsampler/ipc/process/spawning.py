@@ -1,12 +1,11 @@
 """Where forking is not safe or not possible, each keeper and each worker is a new interpreter."""
 
 import json
-import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import mpsampler
 from mpsampler.ipc.process import keeper
 from mpsampler.ipc.system import processes
 from mpsampler.ipc.system.ward import Ends
@@ -30,7 +29,7 @@ def spawn(
 ) -> Callable[[], None]:
     """Start a keeper and its worker. See ``processes.spawn``."""
     text = json.dumps(settings._asdict())
-    package = _EMPTY_PACKAGE.format(os.path.abspath(mpsampler.__path__[0]))
+    package = _EMPTY_PACKAGE.format(str(Path(__file__).absolute().parents[2]))
     keepers = "-S", "-P", "-c", _PROGRAM.format(package, keep.__name__), text
     workers = *flags, "-P", "-c", _PROGRAM.format("", work.__name__), text
     return processes.spawn(keepers, workers, environment, channel, ends)
