@@ -104,6 +104,8 @@ class Waiter:
             if now - before > _SPIN_SECONDS:
                 start = max(self._blocks_until, now - _BURST_SECONDS / _MOST_LOST_SHARE)
                 self._blocks_until = start + min(now - before, _BURST_SECONDS) / _MOST_LOST_SHARE
+            if bell is not None and bell.is_met():  # without the time that a poll takes
+                return True
         return False
 
     def wait(

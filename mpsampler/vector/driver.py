@@ -194,20 +194,16 @@ class EnvDriver(Driver):
         # Items of these are quicker to assign than those of arrays.
         self._orders, self._outcomes = columns.orders.data, columns.outcomes.data
         self._rewards: Any = columns.rewards.data
-        self._no_orders = bytes(self._envs.n)
+        self._flags = columns.terminations.data.cast("B"), columns.truncations.data.cast("B")
+        self._layouts = columns.layouts.data.cast("B")
 
-    def _take_turn(self, code: int, request: Request) -> list[int] | slice:
+    def _take_turn(self, code: int, request: Request) -> list[int]:
         """Returns the rows that have moved."""
-        columns = self._columns
-        rows_by_order: dict[int, list[int]] = {}
-        for row, order in enumerate(self._orders):
-            rows_by_order.setdefault(order, []).append(row)
-        self._orders[:] = self._no_orders
-        moved: list[int] | slice = slice(None)
-        if rows_by_order.pop(0, None):  # the caller may not have taken the others' results yet
-            moved = [row for rows in rows_by_order.values() for row in rows]
-        columns.terminations[moved] = columns.truncations[moved] = False
-        columns.layouts[moved] = 0
+        moved, rows_by_order, runs = tables.read_orders(self._orders.tobytes())
+        terminations, truncations = self._flags
+        for rows, zeros, outcomes, slots, no_layouts in runs:
+            self._orders[rows] = terminations[rows] = truncations[rows] = zeros
+            self._outcomes[rows], self._layouts[slots] = outcomes, no_layouts
         if self._starts_early and not request.resets:
             self._start_early(rows_by_order, code, request)
         for order, rows in rows_by_order.items():
@@ -257,9 +253,9 @@ class EnvDriver(Driver):
         )
         if self._context.check_finite:
             envs.check_finite(rows, rewards)
-        paid, outcomes, running = self._rewards, self._outcomes, _RUNNING | self._buffer
+        paid = self._rewards
         for row in rows:
-            paid[row], outcomes[row] = rewards[row], running
+            paid[row] = rewards[row]
         if ends:
             self._end([row for row, _ in ends])
 
@@ -291,8 +287,9 @@ class EnvDriver(Driver):
     def _end(self, rows: list[int], note: dict[str, bool] | None = None) -> None:
         if self._same_step:
             self._start_episodes(rows, None, note)
-        for row in rows:
-            self._outcomes[row] = (_RUNNING if self._same_step else _ENDED) | self._buffer
+        else:
+            for row in rows:
+                self._outcomes[row] = _ENDED | self._buffer
 
     def _reset_as_asked(self, rows: list[int], request: Request) -> None:
         keywords = {}
@@ -314,7 +311,7 @@ class EnvDriver(Driver):
     ) -> None:
         self._start_episodes(rows, keywords, note)
         for row in rows:
-            self._rewards[row], self._outcomes[row] = 0.0, _RUNNING | self._buffer
+            self._rewards[row] = 0.0
 
     def _start_episodes(
         self,
@@ -344,11 +341,8 @@ class EnvDriver(Driver):
         self._never_reset.difference_update(rows)
         return infos
 
-    def _objects_of(self, moved: list[int] | slice) -> dict[int, list[Any]]:
-        fields, rows = (
-            self._columns.objects,
-            range(self._envs.n) if isinstance(moved, slice) else moved,
-        )
+    def _objects_of(self, rows: list[int]) -> dict[int, list[Any]]:
+        fields = self._columns.objects
         return {
             self._first + row: [self._buffers[self._outcomes[row] & BUFFER][f][row] for f in fields]
             for row in (rows if fields else ())

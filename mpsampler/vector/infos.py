@@ -54,6 +54,8 @@ class InfoReader:
 
     def batched(self, chosen: Chosen, slot: int) -> Info:
         """As gymnasium gives them: an array for each key, with a mask under ``_key``."""
+        if not (self._unpackers or self._leftovers):
+            return {}
         ids, n = self._layouts[slot][chosen.rows], len(chosen.envs)
         distinct = dict.fromkeys(ids.tolist())
         if len(distinct) == 1 and not self._leftovers:

@@ -1,6 +1,8 @@
 """What a vector env and its workers share, and the letters for what cannot be shared."""
 
 import enum
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -40,7 +42,7 @@ STATE = ASKED - 1 - BUFFER
 #: An env's records. The last two are for an episode that ends and is reset in the same step.
 INFO, FINAL_INFO, FINAL_OBSERVATION = SLOTS = range(3)
 
-_BYTE, _FLAG = np.dtype(np.uint8), np.dtype(bool)
+_BYTE, _FLAG, _LAYOUT_ID = np.dtype(np.uint8), np.dtype(bool), np.dtype(np.int64)
 _WIDEST = 8  # actions keep the dtype that the caller gave them, up to this many bytes
 
 
@@ -64,6 +66,34 @@ def choose(worker_of: list[int], envs: tuple[int, ...]) -> Chosen:
         rows = slice(envs[0], envs[-1] + 1)
         return Chosen(list(envs), rows, [rows], by_worker)
     return Chosen(list(envs), np.array(envs, np.intp), [slice(e, e + 1) for e in envs], by_worker)
+
+
+class Run(NamedTuple):
+    """Neighbouring rows that move in a turn, and the bytes that their columns start it with."""
+
+    rows: slice
+    zeros: bytes
+    #: They are running, and their observations are in the other buffer, unless an episode ends.
+    outcomes: bytes
+    layout_bytes: slice
+    no_layouts: bytes
+
+
+@functools.lru_cache(256)
+def read_orders(orders: bytes) -> tuple[list[int], dict[int, list[int]], list[Run]]:
+    """The rows that are to move: all of them, by order, and in runs. None of it may be changed."""
+    moving = [row for row, order in enumerate(orders) if order]
+    by_order: dict[int, list[int]] = {}
+    for row in moving:
+        by_order.setdefault(orders[row], []).append(row)
+    runs, stop, width = [], 0, len(SLOTS) * _LAYOUT_ID.itemsize
+    for moves, group in itertools.groupby(orders, bool):
+        outcomes = bytes(State.RUNNING | ~order & BUFFER for order in group)
+        start, stop = stop, stop + (n := len(outcomes))
+        if moves:  # the caller may not have taken the others' results yet
+            layouts = slice(start * width, stop * width)
+            runs.append(Run(slice(start, stop), bytes(n), outcomes, layouts, bytes(n * width)))
+    return moving, by_order, runs
 
 
 class Request(NamedTuple):
@@ -106,7 +136,7 @@ def create_table(spec: EnvSpec, bounds: list[int]) -> Table:
         REWARD,
         Field("terminated", (), _FLAG),
         Field("truncated", (), _FLAG),
-        Field("layout", (len(SLOTS),), np.dtype(np.int64)),
+        Field("layout", (len(SLOTS),), _LAYOUT_ID),
         Field("record", (len(SLOTS), RECORD_BYTES), _BYTE),
     ]
     return Table.create(fields, bounds)
