@@ -225,7 +225,10 @@ class EpisodeBatch(Outcomes):
 
     @property
     def padded_observations(self) -> Nest:
-        """``observations`` with shape ``(entry, time, ...)``, and zeros after each entry's end."""
+        """``observations`` with shape ``(entry, time, ...)``, and zeros after each entry's end.
+
+        The length is ``env_spec.max_episode_length``, or the longest entry's if that is more.
+        """
         return self._pad(self.observations)
 
     @property

@@ -57,7 +57,7 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
 
     @property
     def env_steps(self) -> int:
-        """Steps of the envs: one for all agents' actions, or in a turn-based game for each."""
+        """The envs' steps. One is an action by all agents, or a move in a turn-based game."""
         return int(self.lengths.sum())
 
     @property

@@ -21,7 +21,11 @@ Matchmaker = Callable[[list[Any], list[Any], np.random.Generator], Mapping[Any, 
 class PolicyMap:
     """Policies by id, and the choice of one for each agent.
 
-    With neither function, an agent uses the policy that has its own id.
+    With neither function, an agent uses the policy that has its own id. One object under two ids
+    becomes two copies, unless it acts in the parent.
+
+    A new map that is sent as an update takes over the running episodes at once. One is abandoned if
+    it uses an id that the new map lacks.
 
     Args:
         policies: Each policy id's policy.

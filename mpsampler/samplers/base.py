@@ -291,7 +291,17 @@ class Sampler(Generic[BatchT]):
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.
 
         In place of a name it takes a function, which is called as ``function(env, *args)``.
-        A call that changes an env is made again in the env that replaces it after a failure.
+
+        A call that changes an env is made again in the env that replaces it after a failure. A
+        worker finds out which calls do by comparing its envs before and after, until it knows that
+        kind of call. A method that has returned values and changed nothing is then taken to only
+        read, as ``render`` and ``action_masks`` always are. Three kinds of change cannot be
+        repeated, and the call that meets the new envs then raises ``WorkerError``, once:
+
+        - A call that raised after it had changed some envs.
+        - A call that returned nothing, on an env with parts that Python cannot see into, such as a
+          C++ simulator. Make such a change with ``set_attr`` or an env update instead.
+        - Changes that add up to more than 64 MB for a worker, with 1 KB counted for each call.
         """
         if not (isinstance(name, str) or callable(name)):
             raise TypeError(f"The name to call must be a string, not {name!r}.")
@@ -311,7 +321,15 @@ class Sampler(Generic[BatchT]):
             )
 
     def close(self) -> None:
-        """Close the envs and stop the workers. It works from any thread, and may be repeated."""
+        """Close the envs and stop the workers. It works from any thread, and may be repeated.
+
+        A worker then waits for its threads, runs its ``atexit`` functions and flushes its files. A
+        Ray actor does not wait for threads, and does none of this unless the sampler is closed.
+
+        Each env has ``close_timeout`` seconds, and the exit as long again. A worker that takes
+        longer is killed, with a warning. So is one that has not begun to close after 3 s, or after
+        a tenth of ``close_timeout`` if that is more.
+        """
         self._pool.close(self._calls.stop_stream)
         self._finalizer.detach()
 

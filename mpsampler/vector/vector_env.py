@@ -33,7 +33,18 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     its envs are truncated at that step, with their last observation, a reward of 0 and
     ``info["worker_restarted"]``. If a step raises or is interrupted, the next one truncates the
     envs that it may have moved in the same way, with ``info["episode_interrupted"]``. A call from
-    a second thread waits for the one that is running.
+    a second thread waits for the one that is running. A truncated env resets as its autoreset mode
+    says, and a new worker repeats the calls that had changed its envs.
+
+    Infos must be picklable, and are fastest as numbers and small arrays. Numbers of different types
+    under one key, such as 0 and 0.5, are not rounded to the first env's. An observation of the
+    wrong shape, or a reward that is not a number, raises ``WorkerError``. ``call`` refuses
+    ``reset``, ``step`` and ``close``.
+
+    A PettingZoo env's observations must be arrays, or dicts and tuples of them. Env ``i`` gets the
+    seed ``seed + i``, and its rows belong together: a call reaches it once and gives each row the
+    result, and ``reset_mask``, ``batch_size`` and ``env_id`` must take in all of them or none.
+    Calls reach the sub-envs of a ``SyncVectorEnv``, and any other vector env itself.
 
     Args:
         env_fns: A function that builds each env. One that returns a PettingZoo parallel env, or a

@@ -165,6 +165,22 @@ class VecWorker(SteppingWorker):
     """Collects whole episodes from ``n_envs`` envs, with one call of the policy per step.
 
     Without ``n_envs`` it has one env, or as many as its vector env holds.
+
+    These vector envs are refused: EnvPool's dm flavour and its envs with several players, a
+    ``batch_size`` below ``num_envs`` in EnvPool or ALE, and a Stable-Baselines3 ``VecEnv``. For
+    the others:
+
+    - A wrapper that resets in its own way must say so in its ``metadata["autoreset_mode"]``.
+    - ``sampler.call`` gives a result for each env only if the vector env has a ``call`` method.
+      Otherwise, and for an attribute that only a wrapper has, it gives one for each vector env.
+    - ``SyncVectorEnv`` and ``AsyncVectorEnv`` cast a step's infos to the type of the first env's,
+      so 0 and 0.5 become 0 and 0.
+    - In ``SAME_STEP`` mode, ``AsyncVectorEnv`` loses the last observation of an env that reuses its
+      array, of which the sampler warns. Its envs are in other processes, so they are seeded only
+      through ``reset``, and ``SetTaskUpdate`` cannot check their type.
+    - In ``SAME_STEP`` mode, ALE gives no info for the last step before a reset. With its
+      ``life_loss_info=True``, each life is an episode that starts from the last observation of the
+      life before, and no step is left out.
     """
 
 
@@ -185,6 +201,12 @@ class MultiAgentWorker(SteppingWorker):
 
     It collects whole episodes, or fragments if ``timesteps_per_call`` is given. The other
     arguments are those of ``VecWorker``.
+
+    A policy with ``reset`` or ``observe`` has a state for each agent. If it has
+    ``get_row_states()`` and ``set_row_states(states)``, the worker loads the acting agents' states
+    before each call. For a new agent's state it calls ``reset`` with a mask of one row, which must
+    leave the policy with one row. Otherwise each agent gets its own copy of the policy, which is
+    slower; set ``stateless = True`` on one that has those methods but no state.
     """
 
     def __init__(self, *, timesteps_per_call: int | None = None, **kwargs: Any) -> None:

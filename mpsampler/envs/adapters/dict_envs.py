@@ -26,7 +26,13 @@ class MultiAgentEnv(gymnasium.Env[Any, Any]):
     ``reset`` returns ``(observations, infos)``, and ``step(actions)`` returns ``(observations,
     rewards, terminateds, truncateds, infos)``. Each is a dict by agent. The agents that get an
     observation act next, and the flag under ``"__all__"`` ends the episode. The older form also
-    works, in which ``reset()`` returns only the observations and ``step`` one dict of dones.
+    works, in which ``reset()`` returns only the observations and ``step`` one dict of dones, which
+    count as terminations. While an agent waits, its rewards add up. If it ends without a last
+    observation, its latest one is used.
+
+    An env that derives from RLlib's class of this name is recognised too, and so is any class whose
+    own methods set ``"__all__"``. A worker resets the env once when it is built, to learn its
+    agents.
 
     Give the spaces as the dicts ``observation_spaces`` and ``action_spaces``, or as
     ``observation_space`` and ``action_space``: one that all agents share, or a Dict by agent.

@@ -57,17 +57,29 @@ def compare_agents(
 ) -> Comparison:
     """Run agents on the same episodes, and write a report, a CSV and fingerprints to ``out``.
 
+    Each agent of a list has a ``name`` and a ``path``, and may have the other keys:
+
+    - ``name``: any text on one line. Agents may share one, as the runs of a group.
+    - ``path``: the agent, or a list of runs. Files and modules are looked for beside the list.
+    - ``env_name``: an id or ``module:factory``. It replaces a checkpoint's env, and the other kinds
+      of agent need it.
+    - ``env_config``: the env's arguments, merged over a checkpoint's.
+    - ``wrapper``: a ``module:callable`` from an env to an env, or a list of them, innermost first.
+    - ``vec_normalize``: the saved ``VecNormalize`` of a Stable-Baselines3 model, or false.
+    - ``unit_mask``: by torch layer, the units or channels to silence as ``{"ablate": [3, 7]}``, or
+      a 0 or 1 for each unit. A wrong name gets the list of layers.
+    - ``run_name``: the algorithm that you expect, such as "PPO". Any other is an error.
+
     Args:
-        agents: Paths of agents, a YAML or JSON file, or the list that it would hold: a ``name``
-            and a ``path`` for each agent, and optionally ``env_name``, ``env_config``,
-            ``wrapper``, ``vec_normalize``, ``unit_mask`` and ``run_name``.
+        agents: Paths of agents, a YAML or JSON file, or the list that it would hold.
         out: A folder. Episodes that an earlier comparison finished there are reused, unless the
             agent, a setting that affects them, its or its env's code, or an installed package
             has changed.
         env: The ``env_name`` of agents that have none.
         episodes: How many each agent runs. Episode k is seeded from ``(seed, k)``.
         workers: The number of processes; by default one for each CPU. It changes no result.
-        backend: "multiprocessing", "ray", or "local" for one worker in this process.
+        backend: "multiprocessing", "ray", or "local" for one worker in this process. It changes no
+            result either.
         explore: Whether agents sample actions as in training, instead of taking the best.
         max_episode_length: Episodes are truncated here, unless the agent or env does so sooner.
         length: Episodes are cut or padded to this many steps for their fingerprints. In those, a
@@ -84,8 +96,8 @@ def compare_agents(
             that a list names need no permission, so read a stranger's list as you would a script.
 
     Returns:
-        A row for each agent, in the list's order. An agent that fails does not stop the others:
-        it is logged as a warning, and its row's ``"error"`` gives the cause.
+        A row for each agent, in the list's order. An agent that fails does not stop the others.
+        It is logged as a warning, and its row's ``"error"`` gives the cause.
 
     Raises:
         ValueError: Before anything runs, if the list, a setting or ``out`` is unusable.

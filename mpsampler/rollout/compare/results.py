@@ -69,6 +69,20 @@ class Result:
 class Comparison(list[dict[str, Any]]):
     """The rows of ``summary.csv``, one for each agent, with None for what is unknown.
 
+    These files lie beside ``report.html``:
+
+    - ``summary.csv``: each agent's mean return and interval, mean length, ``period``, the
+      ``nearest`` fingerprint, its ``group`` and ``folder``, and any ``note`` or ``error``.
+    - ``differences.csv``: ``a`` minus ``b``, its interval, the wins, ties and losses, and the
+      ``better`` one if that is clear.
+    - ``groups.csv``: each group's interquartile mean (``iqm``) and interval.
+    - ``fingerprints.npz``: for agent ``names[i]``, ``returns_i``, ``dimensions_i``, and
+      ``magnitudes_i`` with a column for each of ``frequencies``.
+    - ``grid-1.mp4`` and so on: the first 300 steps of the first episode, 16 agents to a video.
+    - ``agents/<id>/episodes/``: a store of the agent's episodes.
+
+    In the CSV files, text that a spreadsheet would run as a formula starts with an added ``'``.
+
     Attributes:
         differences: The rows of ``differences.csv``: one for each two agents, or groups of runs,
             of one env.
