@@ -5,11 +5,13 @@ Stores of format 1 spell that ``["tuple", [1]]``, which ``from_tagged_lists`` tr
 """
 
 import base64
+import io
 import math
 import pickle
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,15 @@ __all__ = ["Pickled", "decode", "encode", "from_tagged_lists", "unpickled"]
 _SAFE_PATH = re.compile(r"[a-z0-9_]{1,60}(/[a-z0-9_]{1,60}){0,7}")
 
 
+class _Unpickler(pickle.Unpickler):
+    """A path is pickled as its system's class, which no other system can build."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name in ("PosixPath", "WindowsPath"):
+            return Path
+        return super().find_class(module, name)
+
+
 @dataclass(frozen=True)
 class Pickled:
     """An object that only pickle can hold. Nothing is unpickled until ``load`` is called."""
@@ -35,7 +46,7 @@ class Pickled:
         if not self.data:
             raise ValueError(f"{self.name} could not be pickled when it was saved. Pass it again.")
         try:
-            return pickle.loads(self.data)
+            return _Unpickler(io.BytesIO(self.data)).load()
         except Exception as error:
             raise ValueError(f"{self.name} cannot be unpickled: {error!r}") from error
 

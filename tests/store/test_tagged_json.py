@@ -52,3 +52,9 @@ def test_custom_space_keeps_its_name_shape_and_dtype():
     back = through_json(spaces.Tuple([Own((2,), np.int8)]))[0]
     assert (back.name.endswith(".Own"), back.shape, back.dtype) == (True, (2,), np.int8)
     assert through_json(back) == back
+
+
+@pytest.mark.parametrize("kind", ["pathlib\nPosixPath", "pathlib._local\nWindowsPath"])
+def test_a_path_that_any_system_pickled_is_a_path_here(kind):
+    pickled = Pickled("Path", f"c{kind}\n(Vmaps\nVmaze.txt\ntR.".encode())
+    assert pickled.load() == Path("maps", "maze.txt")
