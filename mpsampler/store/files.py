@@ -17,6 +17,7 @@ __all__ = [
     "draft_of",
     "locked",
     "remove_drafts",
+    "rename",
     "replacing",
 ]
 
@@ -26,6 +27,7 @@ PathLike = str | os.PathLike[str]
 UNFINISHED = ".unfinished"
 
 copy_permissions = files.copy_permissions
+rename = files.replace
 
 
 @contextlib.contextmanager
@@ -54,7 +56,7 @@ def replacing(
                 files.sync(written)
         if model:
             copy_permissions(model, draft)
-        files.replace(draft, path)
+        rename(draft, path)
     except BaseException as error:
         _remove(draft)
         if isinstance(error, OSError) and error.errno and error.filename in (None, str(draft)):

@@ -14,7 +14,7 @@ import numpy as np
 
 from mpsampler.envs.modules import search_working_directory
 from mpsampler.store import tagged_json
-from mpsampler.store.files import UNFINISHED, PathLike, locked, replacing
+from mpsampler.store.files import UNFINISHED, PathLike, locked, rename, replacing
 from mpsampler.train.saving import values
 
 FORMAT_VERSION = 4
@@ -60,7 +60,8 @@ def write(
 
 def remove(checkpoint: Path) -> None:
     """It first loses its name, so that a kill leaves no damaged checkpoint."""
-    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}{UNFINISHED}")))
+    rename(checkpoint, hidden := checkpoint.with_name(f".{checkpoint.name}{UNFINISHED}"))
+    shutil.rmtree(hidden)
 
 
 def remove_leftovers(directory: Path) -> None:
