@@ -16,6 +16,7 @@ from pettingzoo import ParallelEnv
 import mpsampler as mps
 from mpsampler.store import EpisodeStore, StoreWriter
 from tests import games
+from tests.failures.helpers import wait_until
 from tests.games import ComeAndGo, Legal
 
 FRAGMENTS = {"worker_class": mps.FragmentWorker}
@@ -296,8 +297,7 @@ def test_submitted_changes_reach_a_rebuilt_worker(make_processes, inference):
 def test_request_that_builds_on_an_undone_change_fails_too(make_processes, tmp_path):
     class Waits(Duel):
         def step(self, actions):
-            while not (tmp_path / "go").exists():
-                os.sched_yield()
+            wait_until((tmp_path / "go").exists)
             return super().step(actions)
 
     sampler = make_processes(league(me=1, foe=2), Waits, n_workers=1)

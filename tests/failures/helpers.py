@@ -18,6 +18,8 @@ from tests.doubles import WideEnv
 from tests.systems import WINDOWS
 
 ROOT = Path(__file__).parents[2]
+# On Windows, a virtual environment's python.exe is one more process, which starts the real one.
+PYTHON = sys._base_executable if WINDOWS else sys.executable
 IN_ITS_OWN_TERMINAL = (
     {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"process_group": 0}
 )
@@ -122,7 +124,7 @@ def start_daemon():
     """A process that leaves its parent's group or console, and ignores SIGTERM."""
     source = "import signal, time; signal.signal(15, signal.SIG_IGN); print(); time.sleep(600)"
     apart = {"creationflags": subprocess.DETACHED_PROCESS} if WINDOWS else {"process_group": 0}
-    daemon = subprocess.Popen([sys.executable, "-uSc", source], stdout=subprocess.PIPE, **apart)
+    daemon = subprocess.Popen([PYTHON, "-uSc", source], stdout=subprocess.PIPE, **apart)
     daemon.stdout.readline()
     return daemon
 
@@ -153,8 +155,9 @@ def python_environment():
 def start_script(source, **kwargs):
     Path("script.py").write_text(textwrap.dedent(source), "utf-8")
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    venv = {} if sys.executable == PYTHON else {"__PYVENV_LAUNCHER__": sys.executable}
     return subprocess.Popen(
-        [sys.executable, "-u", "script.py"], env=python_environment(), text=True, **pipes, **kwargs
+        [PYTHON, "-u", "script.py"], env=python_environment() | venv, text=True, **pipes, **kwargs
     )
 
 

@@ -49,7 +49,7 @@ def test_tensors_on_another_device_arrive_on_the_cpu():
 
 class Signals:
     def __reduce__(self):
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
         return int, ()
 
 
@@ -60,10 +60,10 @@ def test_a_signal_handlers_exception_is_not_taken_for_pickles(kind):
     def handler(*_):
         raise error
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    before = signal.signal(signal.SIGTERM, handler)
     try:
         with pytest.raises(kind) as caught:
             pickling.dump([Signals()])
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)
     assert caught.value is error
