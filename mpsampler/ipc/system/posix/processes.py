@@ -25,6 +25,7 @@ assert sys.platform != "win32"
 STOP = signal.SIGRTMIN + 5 if sys.platform == "linux" and host.LINUX else signal.SIGUSR2
 
 _PR_SET_CHILD_SUBREAPER = 36
+_OPEN_MAX = 10240  # as many descriptors as macOS promises
 
 _keeper = 0  # in a worker, its keeper's process id
 
@@ -41,8 +42,10 @@ def make_room_for_descriptors(highest: int) -> None:
     if 0 < soft < 2 * highest + 64 and soft != hard:
         wanted = 4 * max(soft, highest)
         wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        with ignoring(OSError, ValueError):  # a system may allow less than its hard limit
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        for limit in wanted, max(soft, min(wanted, _OPEN_MAX)):
+            with ignoring(OSError, ValueError):  # a system may allow less than its hard limit
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+                return
 
 
 def describe_exit(code: int) -> str:
