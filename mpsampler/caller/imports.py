@@ -20,6 +20,7 @@ INSTALLED = tuple(
         *site.getsitepackages(),
         site.getusersitepackages(),
     )
+    if folder not in site.PREFIXES  # listed on Windows; after "venv ." it is the user's project
 )
 _MACHINERY = tuple(f"mpsampler.{name}." for name in ("pool", "samplers", "vector", "workers"))
 

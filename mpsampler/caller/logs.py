@@ -5,11 +5,13 @@ import logging
 import logging.handlers
 import os
 import sys
+from io import TextIOWrapper
 from typing import NamedTuple
 
 from mpsampler.caller import imports
 from mpsampler.ipc import pickling
 from mpsampler.ipc.signals import ignoring
+from mpsampler.ipc.system import files
 
 _STREAMS = "stdout", "stderr"
 
@@ -125,13 +127,20 @@ def _apply_logger(name: str, setup: _Logger, _: object) -> None:
     logger.handlers = handlers
 
 
+class _SharedFileHandler(logging.handlers.WatchedFileHandler):
+    """It appends, and follows the file when the caller's own handler rotates that."""
+
+    def _open(self) -> TextIOWrapper:
+        return open(files.open_to_append(self.baseFilename), "a", encoding=self.encoding)
+
+
 @functools.cache
 def _make_handler(setup: _Handler) -> logging.Handler:
     handler: logging.Handler
     if setup.file is None or not os.path.isdir(os.path.dirname(setup.file)):  # another machine's
         handler = logging.StreamHandler(getattr(sys, setup.stream or "stderr"))
-    else:  # it appends, and follows the file when the caller's own handler rotates that
-        handler = logging.handlers.WatchedFileHandler(setup.file, "a", setup.encoding, delay=True)
+    else:
+        handler = _SharedFileHandler(setup.file, "a", setup.encoding, delay=True)
     handler.setLevel(setup.level)
     if setup.parts:
         with ignoring(ImportError):

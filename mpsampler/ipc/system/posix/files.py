@@ -29,6 +29,11 @@ def lock(path: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
+def open_to_append(path: str) -> int:
+    """A descriptor of a file that others may append to, rename or remove meanwhile."""
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or the names in a folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,5 +1,6 @@
 """The calls of the Windows API that the standard library lacks. Each raises if it fails."""
 
+import _winapi
 import ctypes
 import subprocess
 import sys
@@ -17,7 +18,7 @@ _security = ctypes.WinDLL("advapi32", use_last_error=True)
 
 
 def _checked(result: int | None, *_: object) -> int:
-    if not result:
+    if not result or result == _winapi.INVALID_HANDLE_VALUE:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
@@ -27,6 +28,9 @@ def _declare(function: Any, result: type, *arguments: type) -> Callable[..., int
     return function  # type: ignore[no-any-return]
 
 
+create_file = _declare(
+    _kernel.CreateFileW, HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE
+)
 create_mutex = _declare(_kernel.CreateMutexW, HANDLE, LPVOID, BOOL, LPCWSTR)
 create_job = _declare(_kernel.CreateJobObjectW, HANDLE, LPVOID, LPCWSTR)
 assign_to_job = _declare(_kernel.AssignProcessToJobObject, BOOL, HANDLE, HANDLE)

@@ -4,6 +4,7 @@ import _winapi
 import contextlib
 import ctypes
 import hashlib
+import msvcrt
 import os
 import sys
 import time
@@ -17,6 +18,8 @@ assert sys.platform == "win32"
 _ACCESS_LIST = 4  # DACL_SECURITY_INFORMATION
 _MOST_SECURITY_BYTES = 128 << 10
 _BUSY_SECONDS = 5.0
+_ONLY_APPEND = 0x84  # FILE_APPEND_DATA and FILE_READ_ATTRIBUTES
+_SHARE_ALL, _OPEN_ALWAYS = 7, 4
 
 
 @contextlib.contextmanager
@@ -36,6 +39,15 @@ def lock(path: Path) -> Iterator[bool]:
         except PermissionError:  # another user's
             is_ours = False
         yield is_ours
+
+
+def open_to_append(path: str) -> int:
+    """A descriptor of a file that others may append to, rename or remove meanwhile.
+
+    ``open`` forbids the last two, and it seeks before each write, so writers overwrite each other.
+    """
+    handle = api.create_file(path, _ONLY_APPEND, _SHARE_ALL, None, _OPEN_ALWAYS, 0, None)
+    return msvcrt.open_osfhandle(handle, os.O_APPEND | os.O_NOINHERIT)
 
 
 def sync(path: Path) -> None:

@@ -138,6 +138,7 @@ def _hand_over(to: _Started, ends: Sequence[socket.socket], handles: Sequence[in
 
 
 def _take_over() -> tuple[list[socket.socket], list[int]]:
+    signal.signal(signal.SIGBREAK, signal.SIG_IGN)  # unlike Ctrl-C, it reaches the whole console
     shared, handles = marshal.loads(sys.stdin.buffer.read())
     ends = list(map(socket.fromshare, shared))
     for end in ends:
