@@ -37,7 +37,8 @@ class EventLoop:
     """
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        # Made on the main thread, Windows' loop would have signals written to its socket for ever.
+        self._loop = _ThreadForEachCall().submit(asyncio.new_event_loop).result()
         self._loop.set_default_executor(_ThreadForEachCall())
         self._stopping = asyncio.Event()
         # Only the loop's thread changes these.

@@ -17,6 +17,7 @@ from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.infos import InfoLog, Infos, concatenate_infos
 from mpsampler.data.nest import Array, map_nest
 from mpsampler.data.returns import present
+from mpsampler.store.files import rename
 
 try:
     import minari
@@ -101,7 +102,7 @@ def to_minari(
             _check_kept(data, stored, index)
         if namespace is not None and namespace not in list_local_namespaces():
             create_namespace(namespace)
-        draft.rename(target)
+        rename(draft, target)
     return minari.load_dataset(dataset_id)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mpsampler as mps
 from mpsampler.caller.imports import is_users
+from mpsampler.envs.event_loop import EventLoop
 from mpsampler.ipc.system import files
 from tests.doubles import CodedEnv, zero_policy
 from tests.ipc.helpers import ask, stop
@@ -46,6 +47,13 @@ def test_writers_that_append_overwrite_nothing():
         file.seek(0)
         file.write(b"second")
     assert Path("журнал").read_bytes() == b"first second"
+
+
+def test_the_envs_event_loop_leaves_signals_alone():
+    previous, loop = signal.set_wakeup_fd(-1), EventLoop()
+    loop.stop()
+    loop.thread.join()
+    assert signal.set_wakeup_fd(previous) == -1
 
 
 def test_a_worker_outlasts_the_keys_that_stop_its_parent(workers):

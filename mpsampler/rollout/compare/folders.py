@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.store.files import copy_permissions, locked, replacing
+from mpsampler.store.files import copy_permissions, locked, rename, replacing
 
 FORMAT_VERSION = 1
 
@@ -78,4 +78,4 @@ def commit(draft: Path, folder: Path, recipe: Mapping[str, Any]) -> None:
         copy_permissions(folder, draft)
         (folder / _RECIPE).unlink(missing_ok=True)  # first, so that half a folder is never reused
         shutil.rmtree(folder)
-    draft.rename(folder)
+    rename(draft, folder)
