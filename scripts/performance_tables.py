@@ -305,6 +305,11 @@ def other_workloads(r: Results) -> str:
         f"idle with fragments, and at {r.figure('memory', 'whole')} with whole episodes. That "
         "includes the previous batch, which the caller still holds, and for whole episodes the "
         "steps that workers stage.",
+        "replay-*": "``ReplayBuffer`` takes fragments of 16 steps. With 17 floats a step, it adds "
+        f"at {r.ratio('replay-vectors', 'add')} times the speed of SB3's buffer, and samples 256 "
+        f"at {r.ratio('replay-vectors', 'sample 256')} times. With stacks of four 84 x 84 frames, "
+        f"it adds at {r.ratio('replay-frames', 'add')} times, and samples 32 at "
+        f"{r.ratio('replay-frames', 'sample 32')} times.",
         "population": "256 candidates play episodes of 10 to 1,000 steps. With ``parameters``, "
         f"workers are in an episode for {r.figure('population', 'parameters=')} of their time. "
         f"With one candidate for each worker and call it is {r.figure('population', 'one for')}.",
