@@ -35,11 +35,12 @@ PARENT = """
     from tests.failures.helpers import Cued, cue, start_daemon, wait_until, Path
 
     class HasChildren(Cued):
-        def __init__(self):
-            super().__init__(".", "gil")
+        def __init__(self, where="step"):
+            super().__init__(".", "gil", where)
             self.child = start_daemon()
 
-    sampler = mps.MultiprocessingSampler(CodedPolicy(), HasChildren, n_workers=2)
+    envs = [HasChildren, lambda: HasChildren("nowhere")]  # on Windows, two could remove one cue
+    sampler = mps.MultiprocessingSampler(CodedPolicy(), envs, n_workers=2)
     sampler.obtain_samples(0, 200, None)
     cue(Path("."))
     sampler.submit(200, None)
