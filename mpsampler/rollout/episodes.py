@@ -76,7 +76,7 @@ class Resets(NamedTuple):
 
     def before_repeat(self, first: int, count: int) -> int:
         """How many of these episodes can share a call, in which a repeated seed has other noise."""
-        seen = set()
+        seen: set[int] = set()
         for seed in (self.seeds or ())[first : first + count]:
             if seed in seen:
                 return len(seen)

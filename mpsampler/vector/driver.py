@@ -201,9 +201,9 @@ class EnvDriver(Driver):
         """Returns the rows that have moved."""
         moved, rows_by_order, runs = tables.read_orders(self._orders.tobytes())
         terminations, truncations = self._flags
-        for rows, zeros, outcomes, slots, no_layouts in runs:
-            self._orders[rows] = terminations[rows] = truncations[rows] = zeros
-            self._outcomes[rows], self._layouts[slots] = outcomes, no_layouts
+        for run, zeros, outcomes, slots, no_layouts in runs:
+            self._orders[run] = terminations[run] = truncations[run] = zeros
+            self._outcomes[run], self._layouts[slots] = outcomes, no_layouts
         if self._starts_early and not request.resets:
             self._start_early(rows_by_order, code, request)
         for order, rows in rows_by_order.items():
