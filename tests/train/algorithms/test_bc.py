@@ -197,7 +197,7 @@ def test_it_takes_the_liberties_of_published_datasets(clone, tmp_path, monkeypat
 
 @pytest.mark.parametrize(("files", "reads"), [(1, 1), (2, 6)])
 def test_data_that_one_buffer_holds_is_read_once(files, reads):
-    data, seen = OfflineData(stored("a", *[signs(POINTS)] * files)), []
+    data, seen = OfflineData([stored(name, signs(POINTS)) for name in "ab"[:files]]), []
 
     def encode(batch):
         seen.append(batch)
