@@ -245,6 +245,7 @@ def in_order(agent_ids, policy_ids, rng):
     return {agent: policy_ids[agent % len(policy_ids)] for agent in agent_ids}
 
 
+@pytest.mark.slow
 @everywhere
 @settings(max_examples=25)
 @given(operations)

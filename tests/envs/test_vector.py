@@ -179,6 +179,7 @@ class ReusesItsArray(CodedEnv):
         return kept
 
 
+@pytest.mark.slow
 def test_same_step_mode_with_envs_that_reuse_their_array(make_local, caplog):
     def collect(cls, env):
         sampler = make_local(
@@ -345,6 +346,7 @@ class CountsSteps:
         return fire(observations), {"count": self.counts - 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 @pytest.mark.parametrize("setting", ["life_loss_info", "episodic_life"])
 def test_ales_life_loss_loses_no_step(make_local, mode, setting):

@@ -187,6 +187,7 @@ def test_ctrl_c_interrupts_the_call_and_the_next_is_clean(call):
         assert parent.communicate(timeout=120) == ("5000 0\n", "")
 
 
+@pytest.mark.slow
 def test_interrupt_at_any_moment_leaves_a_working_sampler(make_any, layout):
     sampler = make_any(CodedPolicy(), WideEnv, **layout)
     rng, interrupts = random.Random(0), 0

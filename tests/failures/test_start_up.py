@@ -175,6 +175,7 @@ assert any("memfd:mpsampler" in path for path in paths) == hasattr(os, "memfd_cr
     run_python("-c", script, prefix=prefix)
 
 
+@pytest.mark.slow
 def test_five_thousand_batches_under_a_low_descriptor_limit():
     script = """
 import os, resource

@@ -186,6 +186,7 @@ def test_what_the_cluster_lacks_is_named(make_ray):
         make_ray(CodedPolicy(), CodedEnv, actor_options={"max_restarts": 2})
 
 
+@pytest.mark.slow
 def test_ray_that_a_sampler_started_ends_with_the_last_one():
     require_loopback_only()
     script = """

@@ -26,6 +26,7 @@ CASES = [(name, mode) for name in ("box", "ragged") for mode in AutoresetMode] +
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("space", "mode"), CASES)
 def test_random_calls_give_what_sync_vector_env_gives(closing, space, mode):
     n, rng = 5, np.random.default_rng(0)
