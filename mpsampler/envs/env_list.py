@@ -104,11 +104,11 @@ class EnvList(group.EnvGroup):
     def _reset_with_keywords(self, row: int) -> Any:
         keywords, seed = self._keywords(row), self._seeds.pop(row, None)
         self._options.pop(row, None)
-        if seed is None:
-            return self._reset[row].reset(**keywords)
         try:
             return self._reset[row].reset(**keywords)
         except BaseException as error:
+            if seed is None:
+                raise
             self._seeds[row] = derive(seed, "again")
             if isinstance(error, TypeError) and not all(
                 map(reset_takes_seed, layers_of(self.envs[row]))

@@ -109,7 +109,6 @@ class EnvDriver(Driver):
         self._built: list[Any] = []
         self._table: Table | None = None
         self._first = 0
-        self._starts_early = context.concurrent_envs
         self._activity = ""
 
     @property
@@ -204,7 +203,7 @@ class EnvDriver(Driver):
         for run, zeros, outcomes, slots, no_layouts in runs:
             self._orders[run] = terminations[run] = truncations[run] = zeros
             self._outcomes[run], self._layouts[slots] = outcomes, no_layouts
-        if self._starts_early and not request.resets:
+        if self._context.concurrent_envs and not request.resets:
             self._start_early(rows_by_order, code, request)
         for order, rows in rows_by_order.items():
             self._buffer = buffer = 1 - (order & BUFFER)

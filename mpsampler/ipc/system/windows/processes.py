@@ -72,16 +72,7 @@ def spawn(
     channel: socket.socket,
     ends: Ends,
 ) -> Callable[[], None]:
-    """Start a keeper and its worker, each a new interpreter with these arguments.
-
-    The keeper must call ``take_ward``, and the worker ``join_keeper``, with any further arguments.
-
-    Args:
-        channel: This process's end of the worker's queues.
-
-    Returns:
-        A function that kills what is left of both, and waits for that. It may be repeated.
-    """
+    """As ``posix.processes.spawn``. A job object holds both, and all that they start."""
     job = api.Handle(api.create_job(None, None))
     limits = api.JobLimits(flags=_KILL_ON_CLOSE | _DIE_WITHOUT_A_DIALOG)
     api.set_job(job, limits.KIND, ctypes.byref(limits), ctypes.sizeof(limits))
