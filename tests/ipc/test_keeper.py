@@ -1,13 +1,16 @@
 """The keeper reports how a worker ended, and ends whatever it left behind."""
 
+import functools
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
 import pytest
 
+from mpsampler.ipc.system import processes
 from tests.failures.helpers import MISHAPS, alive, keeper_of, wait_until
 from tests.ipc.helpers import ask, stop, tell
 from tests.systems import CRASHED, KILLED
@@ -86,6 +89,25 @@ def test_order_to_stop_is_obeyed(workers, state):
     else:
         os.kill(pid, signal.SIGINT)
     assert stop(process) == "exited with code 0"
+
+
+def test_order_to_stop_that_comes_while_the_interpreter_exits_loses_nothing(workers, tmp_path):
+    class Logger:
+        """It outlasts the exit handlers, and by then Python has given up its signal handlers."""
+
+        def __init__(self):
+            self.late_order = functools.partial(signal.raise_signal, processes.STOP)
+            self.file = (tmp_path / "log").open("w")
+
+        def __del__(self):
+            self.late_order()
+            self.file.write("last words")
+            self.file.close()
+
+    process = workers.start("exec")
+    ask(process, lambda: setattr(sys, "logger", Logger()))
+    assert stop(process) == "exited with code 0"
+    assert (tmp_path / "log").read_text() == "last words"
 
 
 def test_suspended_keeper_does_not_hold_up_the_parent(workers):

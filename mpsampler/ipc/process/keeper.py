@@ -122,6 +122,9 @@ def run(serve: Callable[[socket.socket], None], sock: socket.socket) -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)  # so that the exit code names the cause
     finally:
+        # An order may still be on its way. An exiting interpreter drops its handlers before it
+        # flushes the user's files, but what it was told to ignore stays ignored.
+        signal.signal(processes.STOP, signal.SIG_IGN)
         sock.detach()  # the parent takes the end of the queues for the worker's death
 
 
