@@ -212,6 +212,7 @@ class FilterRun:
         self._waiting: dict[Path, list[Array]] = {path: [] for path in shapes}
         self._waiting_bytes = 0
         self._seen: Statistics = {}
+        self._held: dict[int, list[list[Array]]] | None = None  # by row
 
     def apply(self, arrays: list[Array]) -> list[Array]:
         result = list(arrays)
@@ -223,8 +224,21 @@ class FilterRun:
                 result[column] = array.astype(dtype)
         return result
 
-    def note(self, arrays: list[Array], rows: Any = None) -> None:
+    def hold(self) -> None:
+        """Keep what is noted for each row apart until ``statistics``, so that it can be dropped."""
+        self._held = {}
+
+    def drop(self, row: int) -> None:
+        """After ``hold``, forget all that has been noted for this row."""
+        assert self._held is not None
+        self._held.pop(row, None)
+
+    def note(self, arrays: list[Array], rows: list[int] | None = None) -> None:
         """Count these raw observations, which must not change afterwards."""
+        if self._held is not None:
+            for row in range(len(arrays[0])) if rows is None else rows:
+                self._held.setdefault(row, []).append([array[[row]] for array in arrays])
+            return
         for column, path in self._columns.items():
             array = arrays[column] if rows is None else arrays[column][rows]
             self._waiting[path].append(array)
@@ -234,6 +248,10 @@ class FilterRun:
 
     def statistics(self) -> Statistics:
         """The moments of all that has been noted."""
+        held, self._held = self._held or {}, None
+        for row in sorted(held):
+            for observation in held[row]:
+                self.note(observation)
         for path, arrays in self._waiting.items():
             if sum(map(len, arrays)):
                 with np.errstate(all="ignore"):

@@ -31,6 +31,8 @@ class ConcurrentStepper(Stepper):
         runner.check_rows_can_wait()
         super().begin(quota, runner)
         envs, self._target = self.envs, target
+        if self._filter is not None and self._context.skip_episode is not None:
+            self._filter.hold()  # no env has more than one episode in such a call
         envs.steps_in_place = True
         envs.observations = [array.copy() for array in envs.observations]  # a batch may hold them
         if runner.follows_episodes and self._due:
@@ -120,6 +122,8 @@ class ConcurrentStepper(Stepper):
             return False
         context.skip_episode(row, error)
         cells[ITEM] = -1
+        if self._filter is not None:
+            self._filter.drop(row)
         self.steps -= self._tick - self._episodes.began.pop(row)
         self._ticks[row] += 1  # so that the step that was staged has a position, if no place
         self._quota.end_episodes([(row, 0)])

@@ -104,6 +104,17 @@ def test_a_skipped_episode_costs_the_others_nothing(make_processes, env, need, w
     assert {0, 2} <= set(batch.episode_indices)
 
 
+@pytest.mark.parametrize("inference", ["workers", "parent"])
+def test_a_filter_learns_nothing_from_a_skipped_episode(make_local, env, inference):
+    options = {"observation_filter": mps.MeanStdFilter(), "inference": inference, **ONE_WORKER}
+    sampler = make_local(zero_policy, [scripts(env, b={3: KeyError("no tool")})], **options)
+    batch = sampler.obtain_episodes(6, errors="skip", update_filter=True)
+    raw, learnt = batch.observations, sampler.observation_filter  # a new filter changes no value
+    assert len(batch.failures) == 1 and learnt.count == len(raw) == 15
+    np.testing.assert_allclose(learnt.mean, raw.mean(0, np.float64))
+    np.testing.assert_allclose(learnt.std, raw.std(0, np.float64))
+
+
 @pytest.mark.parametrize("move", [0, 2])
 def test_every_episode_may_be_skipped(make_local, env, move):
     envs = scripts(env, **{name: {move: KeyError(name)} for name in "abc"})
