@@ -9,7 +9,7 @@ from mpsampler.rollout.rllib_files import PickleWriter, ShelfWriter
 from mpsampler.rollout.summary import RolloutStats
 from mpsampler.samplers.progress import Progress
 from mpsampler.store import StoreWriter
-from mpsampler.store.files import replacing
+from mpsampler.store.files import discard, replacing
 
 __all__ = ["RolloutProgress", "Writer", "open_writer"]
 
@@ -46,10 +46,10 @@ class RolloutProgress:
         self._bar.show(done)
         if self._file:
             total = f" / {self._total}" if self._total else ""
-            with replacing(self._file, sync=False) as draft:
+            with replacing(self._file, sync=False, or_beside=True) as draft:
                 draft.write_text(f"{done}{total} {self._unit} completed\n")
 
     def close(self) -> None:
         self._bar.close()
         if self._file:
-            self._file.unlink(missing_ok=True)
+            discard(self._file)

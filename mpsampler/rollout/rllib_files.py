@@ -70,7 +70,7 @@ class PickleWriter:
 
     def close(self) -> None:
         if self._episodes:
-            with replacing(self._path) as draft, draft.open("wb") as file:
+            with replacing(self._path, or_beside=True) as draft, draft.open("wb") as file:
                 pickle.dump(self._episodes, file)
             for stale in _shelf_files(self._path):  # or readers would find the shelf first
                 stale.unlink()

@@ -1,7 +1,8 @@
 """Writing a store so that it holds whole episodes 0 to n-1 at every moment.
 
 Each file appears by a rename, and in order. The last one is rewritten until it is full, so where
-one file ends depends only on the episodes, and not on when they were flushed.
+one file ends depends only on the episodes, and not on when they were flushed. The exception
+is a file that cannot be replaced, as on Windows while a reader has it open: it ends where it is.
 """
 
 import contextlib
@@ -80,8 +81,8 @@ class StoreWriter:
             self._cleanup = stack.pop_all()
         self._facts: dict[str, Any] = self.resumed or {}
         self._started = self._unsaved = False
-        # The last file's first episode, and its episodes so far.
-        self._first = self._nbytes = 0
+        # The last file's first episode, its episodes so far, and how many of those are written.
+        self._first = self._nbytes = self._in_file = 0
         self._episodes: list[AnyBatch] = []
 
     def stored(self) -> Iterator[AnyBatch]:
@@ -103,7 +104,7 @@ class StoreWriter:
                 self._write(pack_objects(episode, in_infos=self._allow_pickle))
             self.flush()
         finally:
-            self._episodes, self._nbytes, self._unsaved = [], 0, False
+            self._episodes, self._nbytes, self._in_file, self._unsaved = [], 0, 0, False
         self.gaps.remove(gap)
 
     def keep(self, episodes: int) -> None:
@@ -143,10 +144,17 @@ class StoreWriter:
     def flush(self) -> None:
         """Write what has been added, so that a kill cannot lose it."""
         if self._unsaved:
-            EpisodeFile(self._path, self._first).write(concatenate(self._episodes))
+            try:
+                EpisodeFile(self._path, self._first).write(concatenate(self._episodes))
+            except PermissionError:
+                if not self._in_file:
+                    raise
+                self._end_file()
+                EpisodeFile(self._path, self._first).write(concatenate(self._episodes))
             self._unsaved = False
+        self._in_file = len(self._episodes)
         if self._is_full:
-            self._first, self._episodes, self._nbytes = self._first + len(self._episodes), [], 0
+            self._end_file()
 
     def finish(self) -> None:
         """Flush, and note in the manifest that the store is complete."""
@@ -170,6 +178,12 @@ class StoreWriter:
     @property
     def _is_full(self) -> bool:
         return len(self._episodes) >= _FILE_EPISODES or self._nbytes >= _FILE_BYTES
+
+    def _end_file(self) -> None:
+        """The episodes that are not in the last file yet will start the next."""
+        done, self._in_file = self._in_file, 0
+        self._first, self._episodes = self._first + done, self._episodes[done:]
+        self._nbytes = sum(episode.nbytes for episode in self._episodes)
 
     def _survey(self) -> int:
         """Note the spaces and the gaps of what is stored. Returns the next episode's number."""

@@ -31,7 +31,7 @@ from mpsampler.rollout.compare.results import (
 from mpsampler.rollout.compare.spectra import NORMALIZATIONS, PADDINGS
 from mpsampler.rollout.compare.statistics import DIFFERENCE_COLUMNS, GROUP_COLUMNS
 from mpsampler.rollout.episodes import BACKENDS
-from mpsampler.store.files import PathLike
+from mpsampler.store.files import PathLike, discard
 
 _log = logging.getLogger("mpsampler")
 
@@ -183,5 +183,5 @@ def _write_grids(out: Path, results: list[Result]) -> dict[Path, list[str]]:
             grids[path] = [result.spec.name for _, result, _ in page]
     for path in out.glob("grid-*.mp4"):
         if path not in grids and path.stem.removeprefix("grid-").isdigit():
-            path.unlink()  # it shows an earlier list's agents
+            discard(path)  # it shows an earlier list's agents
     return grids

@@ -94,7 +94,7 @@ def write_report(
         *_videos(grids, styles),
         "</body></html>\n",
     ]
-    with replacing(path) as draft:
+    with replacing(path, or_beside=True) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8", errors="backslashreplace")
 
 

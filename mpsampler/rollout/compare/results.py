@@ -138,7 +138,10 @@ def _add_statistics(rows: Comparison, env: str, results: Sequence[Result]) -> No
 def write_csv(path: Path, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
     # Excel needs the mark to read UTF-8. Quotes keep a semicolon from starting a cell where that
     # is the separator.
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+    with (
+        replacing(path, or_beside=True) as draft,
+        draft.open("w", encoding="utf-8-sig", newline="") as file,
+    ):
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(columns)
         writer.writerows([_as_cell(row[column]) for column in columns] for row in rows)
@@ -168,7 +171,7 @@ def write_fingerprints(path: Path, results: Sequence[Result], settings: Settings
         arrays[f"dimensions_{index}"] = _texts(own.dimensions)
         arrays[f"magnitudes_{index}"] = own.magnitudes
         arrays[f"returns_{index}"] = np.array(result.returns)
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path, or_beside=True) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
 
 

@@ -15,7 +15,7 @@ from mpsampler.data.episode_log import summarise
 from mpsampler.envs.resolver import name_of_env
 from mpsampler.errors import one_line
 from mpsampler.ipc.signals import StopSignals
-from mpsampler.store.files import locked, remove_drafts
+from mpsampler.store.files import discard, locked, remove_drafts
 from mpsampler.train import registry
 from mpsampler.train.config.files import source_name
 from mpsampler.train.config.keys import ConfigError
@@ -269,7 +269,7 @@ def _run(trainer: Trainer, out: Path, is_done: Callable[[Result], bool], frequen
                     click.echo(note, err=True)
                 click.echo(path)
             elif latest is None:  # leave the folder free for a second try
-                (out / RESULTS).unlink()
+                discard(out / RESULTS)
     return 128 + stop.received[0] if stop.received else 0
 
 

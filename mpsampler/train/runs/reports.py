@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mpsampler.store.files import replacing
+from mpsampler.store.files import catch_up, newest, replacing
 
 RESULTS, CURVE = "progress.csv", "curve.png"
 
@@ -21,6 +21,8 @@ _INSTALL = 'In a checkout of mpsampler, run: pip install ".[train]"'
 
 class Reports:
     """Adds results to a folder. Rows after ``iteration`` are dropped.
+
+    It keeps every row, so nothing depends on a file that a spreadsheet may lock or save over.
 
     Args:
         keep_dropped: Whether the file is first copied, as their checkpoints still exist.
@@ -36,13 +38,14 @@ class Reports:
         self._columns: list[str] = [_ITERATION]
         self.notes: list[str] = []
         rows: list[dict[str, str]] = []
-        if self._path.exists():
-            self._columns, rows = self._read()
-        kept = [row for row in rows if int(row[_ITERATION]) <= iteration]
-        if keep_dropped and len(kept) < len(rows):
+        if (latest := newest(self._path)).exists():
+            self._columns, rows = _read(latest)
+        self._rows = [self._cells(row) for row in rows if int(row[_ITERATION]) <= iteration]
+        if keep_dropped and len(self._rows) < len(rows):
             names = (folder / f"progress_replaced_{n}.csv" for n in itertools.count(1))
-            shutil.copy(self._path, next(name for name in names if not name.exists()))
-        self._rewrite(kept)
+            shutil.copy(latest, next(name for name in names if not name.exists()))
+        self._size = 0  # of the file, as it was left
+        self._rewrite()
         self._events: _Events | None = None
         try:
             self._events = _Events(folder, timesteps + 1)
@@ -51,12 +54,11 @@ class Reports:
 
     def add(self, result: Mapping[str, Any]) -> None:
         row = dict(_numbers(result, ""))
-        if new := [name for name in row if name not in self._columns]:
-            rows = self._read()[1]
-            self._columns += new
-            self._rewrite(rows)
-        with self._path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self._columns).writerow(row)
+        new = [name for name in row if name not in self._columns]
+        self._columns += new
+        self._rows.append(self._cells(row))
+        if new or not self._append():
+            self._rewrite()
         if self._events is not None:
             self._events.add(row, row[_STEPS])
 
@@ -70,39 +72,61 @@ class Reports:
         except ImportError:
             self.notes.append(f"No {CURVE} without matplotlib. {_INSTALL}")
             return
-        figure, rows = Figure(layout="constrained"), self._read()[1]
+        figure = Figure(layout="constrained")
         axes = figure.subplots()
         for label, prefix in ("Training", ""), ("Evaluation", "evaluation/"):
             column = f"{prefix}episode_reward_mean"
-            if points := [(float(r[_STEPS]), float(r[column])) for r in rows if r.get(column)]:
+            rows = (dict(zip(self._columns, cells, strict=False)) for cells in self._rows)
+            shown = (row for row in rows if row.get(column, "") != "")
+            if points := [(float(row[_STEPS]), float(row[column])) for row in shown]:
                 axes.plot(*zip(*points, strict=True), marker=".", label=label)
                 axes.legend()
         axes.set(xlabel="Steps", ylabel="Mean episode reward")
         axes.set_title(title, parse_math=False)
         try:
-            with replacing(self._path.with_name(CURVE), sync=False) as draft:
+            with replacing(self._path.with_name(CURVE), sync=False, or_beside=True) as draft:
                 figure.savefig(draft, format="png")
         except OSError as error:  # the checkpoint is saved, and its path is still to be printed
             self.notes.append(f"No {CURVE}: {error.strerror}.")
 
-    def _read(self) -> tuple[list[str], list[dict[str, str]]]:
-        try:
-            with self._path.open(newline="", encoding="utf-8-sig") as file:
-                reader = csv.DictReader(file)
-                # A kill can leave the last row short.
-                rows = [row for row in reader if None not in row.values()]
-                columns = list(reader.fieldnames or [_ITERATION])
-            if all(row.get(_ITERATION, "").isdecimal() and None not in row for row in rows):
-                return columns, rows
-        except (UnicodeDecodeError, csv.Error):
-            pass
-        raise ValueError(f"{self._path} is no longer as training wrote it. Move it away.")
+    def _cells(self, row: Mapping[str, Any]) -> list[Any]:
+        return [row.get(name, "") for name in self._columns]
 
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        with replacing(self._path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns)
-            writer.writeheader()
-            writer.writerows(rows)
+    def _append(self) -> bool:
+        """Add the last row to the file. False if that is refused, or is not as it was left."""
+        latest = newest(self._path)
+        try:
+            if latest.stat().st_size != self._size:
+                return False
+            with latest.open("a", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerow(self._rows[-1])
+            self._size = latest.stat().st_size
+        except (PermissionError, FileNotFoundError):
+            return False
+        catch_up(self._path)
+        return True
+
+    def _rewrite(self) -> None:
+        with replacing(self._path, or_beside=True) as draft:
+            with draft.open("w", newline="", encoding="utf-8") as file:
+                writer, width = csv.writer(file), len(self._columns)
+                writer.writerow(self._columns)
+                writer.writerows(row + [""] * (width - len(row)) for row in self._rows)
+            self._size = draft.stat().st_size
+
+
+def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file)
+            # A kill can leave the last row short.
+            rows = [row for row in reader if None not in row.values()]
+            columns = list(reader.fieldnames or [_ITERATION])
+        if all(row.get(_ITERATION, "").isdecimal() and None not in row for row in rows):
+            return columns, rows
+    except (UnicodeDecodeError, csv.Error):
+        pass
+    raise ValueError(f"{path} is no longer as training wrote it. Move it away.")
 
 
 class _Events:
