@@ -5,7 +5,8 @@ import functools
 import multiprocessing
 import secrets
 import sys
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from mpsampler.caller import imports, logs, registries, settings, variables
 from mpsampler.caller.modes import FRESH_THREAD, torch_modes
@@ -76,6 +77,6 @@ class CallerContext(NamedTuple):
         for name in self.variables:
             imports.when_imported(name, "variables", functools.partial(self._complete, name))
 
-    def _complete(self, name: str, module: Any) -> None:
+    def _complete(self, name: str, module: ModuleType) -> None:
         if variables.apply(self.variables[name], name, module):
             self.logs.apply()  # the module may have added handlers that the set-up already has

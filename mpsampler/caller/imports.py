@@ -9,7 +9,7 @@ import sysconfig
 import zlib
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 FRAMEWORKS = frozenset({"gymnasium", "jax", "mpsampler", "numpy", "pettingzoo", "torch"})
@@ -25,9 +25,9 @@ INSTALLED = tuple(
 _MACHINERY = tuple(f"mpsampler.{name}." for name in ("pool", "samplers", "vector", "workers"))
 
 #: Told of each of the user's modules, and each registered spec, that a worker has just loaded.
-listeners: dict[str, Callable[[str, Any], None]] = {}
+listeners: dict[str, Callable[[str, object], None]] = {}
 
-_waiting: dict[str, dict[str, Callable[[Any], None]]] = {}  # by module, and then by purpose
+_waiting: dict[str, dict[str, Callable[[ModuleType], None]]] = {}  # by module, and then by purpose
 _unfinished: list[str] = []
 _parents_files: dict[str, str] = {}
 _parents_modules: set[str] = set()
@@ -65,11 +65,11 @@ def _capture(path: tuple[str, ...], names: tuple[str, ...]) -> Imports:
     return Imports(path, tuple(files), zlib.compress(" ".join(names).encode(), 1))
 
 
-def _attribute(name: str, attribute: str) -> Any:
+def _attribute(name: str, attribute: str) -> object:
     return _variables_of(name).get(attribute)
 
 
-def _variables_of(name: str) -> dict[str, Any]:
+def _variables_of(name: str) -> dict[str, object]:
     """Of an imported module. Any other way to read them would make a lazy module load."""
     module = sys.modules.get(name)
     if not issubclass(type(module), ModuleType):
@@ -138,14 +138,14 @@ def outermost_unfinished() -> str | None:
 
 def repeating_an_import() -> bool:
     """Whether the running code is part of an import that the parent has done already."""
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     name = frame and frame.f_globals.get("__name__")
     return name != "__main__" and name in _parents_modules
 
 
-def when_imported(name: str, purpose: str, action: Callable[[Any], None]) -> None:
+def when_imported(name: str, purpose: str, action: Callable[[ModuleType], None]) -> None:
     """Call ``action(module)`` now, or else once it is imported. It replaces one of that purpose."""
     if sys.modules.get(name) is not None and name not in _unfinished:
         action(sys.modules[name])
@@ -186,7 +186,7 @@ class _Loader:
         self._spec = spec
         self._loader: Any = spec.loader
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

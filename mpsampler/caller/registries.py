@@ -10,10 +10,11 @@ import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 from mpsampler.caller import imports
 from mpsampler.ipc import pickling
+from mpsampler.ipc.frames import Reduced
 from mpsampler.ipc.signals import raised_by_signal_handler
 
 # The module that defines a library's ``register``, and the names of its dicts of specs there.
@@ -28,6 +29,13 @@ _installed: dict[tuple[str, str], "_Table"] = {}  # by library and dict
 _script_objects: dict[str, object] = {}
 
 
+class _Spec(Protocol):
+    """What gymnasium's and PettingZoo's specs have in common."""
+
+    entry_point: object
+    kwargs: dict[str, object]
+
+
 class _Unpicklable(NamedTuple):
     address: int  # by which a forked worker knows that it has this very spec
     module: str  # of the entry point
@@ -40,8 +48,8 @@ class _Table(NamedTuple):
     plain: bytes
     others: dict[str, tuple[bytes, ...] | _Unpicklable]
 
-    def load_plain(self) -> dict[str, Any]:
-        specs: dict[str, Any] = pickle.loads(zlib.decompress(self.plain))
+    def load_plain(self) -> dict[str, object]:
+        specs: dict[str, object] = pickle.loads(zlib.decompress(self.plain))
         return specs
 
 
@@ -63,7 +71,7 @@ def apply(ids: Ids) -> None:
         imports.when_imported(library, "ids", functools.partial(_install, tables))
 
 
-def specs_with_objects() -> Iterator[tuple[str, Any]]:
+def specs_with_objects() -> Iterator[tuple[str, object]]:
     """The ids whose specs hold more than names and numbers, except those not yet loaded."""
     for module, names in _LIBRARIES.values():
         for name in names if module in sys.modules else ():
@@ -72,7 +80,7 @@ def specs_with_objects() -> Iterator[tuple[str, Any]]:
                     yield env_id, portable(spec)
 
 
-def portable(spec: Any) -> Any:
+def portable(spec: Any) -> object:
     """What to pickle for ``spec``, so that an entry point such as ``"__main__:Env"`` is found."""
     script = sys.modules["__main__"]
     names = [point.removeprefix("__main__:") for point in _entry_points(spec) if _in_script(point)]
@@ -82,14 +90,14 @@ def portable(spec: Any) -> Any:
 
 @dataclasses.dataclass
 class _WithScriptObjects:
-    spec: Any
+    spec: object
     objects: dict[str, object]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         return with_script_objects, (self.spec, self.objects)
 
 
-def with_script_objects(spec: Any, objects: dict[str, object]) -> Any:
+def with_script_objects(spec: object, objects: dict[str, object]) -> object:
     """Pickled samplers refer to this function by its name and module."""
     script = vars(sys.modules["__main__"])
     for name, obj in objects.items():
@@ -98,12 +106,12 @@ def with_script_objects(spec: Any, objects: dict[str, object]) -> Any:
     return spec
 
 
-def _entry_points(spec: Any) -> list[Any]:
+def _entry_points(spec: _Spec) -> list[object]:
     points = [spec.entry_point, getattr(spec, "vector_entry_point", None)]
     return points + [wrapper.entry_point for wrapper in getattr(spec, "additional_wrappers", ())]
 
 
-def _in_script(entry_point: object) -> bool:
+def _in_script(entry_point: object) -> TypeGuard[str]:
     return isinstance(entry_point, str) and entry_point.startswith("__main__:")
 
 
@@ -117,7 +125,7 @@ def _is_plain(values: Collection[Any]) -> bool:
     )
 
 
-def _is_plain_spec(spec: Any) -> bool:
+def _is_plain_spec(spec: _Spec) -> bool:
     points = _entry_points(spec)
     given = [*points, *getattr(spec, "additional_wrappers", ()), *spec.kwargs.values()]
     return _is_plain(given) and not any(map(_in_script, points))
@@ -164,8 +172,8 @@ def _install(tables: dict[str, _Table], library: ModuleType) -> None:
 
 
 def _load(
-    packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, Any], env_id: str, spec_type: type
-) -> Any:
+    packed: tuple[bytes, ...] | _Unpicklable, specs: dict[str, object], env_id: str, spec_type: type
+) -> object:
     if not isinstance(packed, _Unpicklable):
         spec = pickling.load(packed)
         imports.announce(env_id, portable(spec))
@@ -185,14 +193,14 @@ def _refuse(env_id: str, reason: str, /, **_: object) -> NoReturn:
     )
 
 
-def _deferred(spec: Any, load: Callable[[], Any]) -> Any:
+def _deferred(spec: object, load: Callable[[], Any]) -> object:
     """Make an empty spec fill itself when it is used, which a search through the ids is not."""
     spec_type, assign = type(spec), object.__setattr__
 
     class Deferred(spec_type):  # type: ignore[misc,valid-type]
         __slots__ = ()
 
-        def __getattribute__(self, name: str) -> Any:
+        def __getattribute__(self, name: str) -> object:
             if name not in _ID_FIELDS:
                 loaded = load()
                 assign(self, "__class__", spec_type)
@@ -214,7 +222,7 @@ def _guard_register(library: ModuleType, module: ModuleType) -> None:
         return
 
     @functools.wraps(original)
-    def register(*args: Any, **kwargs: Any) -> None:
+    def register(*args: object, **kwargs: object) -> None:
         if not imports.repeating_an_import():
             original(*args, **kwargs)
             return

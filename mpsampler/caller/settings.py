@@ -7,6 +7,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,11 +40,11 @@ def apply(settings: Settings) -> None:
 
 
 class _Setting(NamedTuple):
-    get: Callable[[], Any]
+    get: Callable[[], object]
     set: Callable[[Any], object]
 
 
-def _apply(values: dict[str, bytes], module: Any) -> None:
+def _apply(values: dict[str, bytes], module: ModuleType) -> None:
     for key, setting in _SETTINGS[module.__name__](module).items():
         if key in values:
             value, same = pickle.loads(values[key]), False
@@ -91,7 +92,7 @@ def _set_flushing_mode(mode: tuple[str, bytes] | None) -> None:
         processes.c_library().fesetenv(mode[1])
 
 
-def _decimal(decimal: Any) -> dict[str, _Setting]:
+def _decimal(decimal: ModuleType) -> dict[str, _Setting]:
     return {"context": _Setting(decimal.getcontext, decimal.setcontext)}
 
 
@@ -135,7 +136,7 @@ _TORCH_ATTRIBUTES = (
 )
 
 
-def _torch(torch: Any) -> dict[str, _Setting]:
+def _torch(torch: ModuleType) -> dict[str, _Setting]:
     def set_device(device: Any) -> None:
         if device.type != "cuda" or torch.cuda.is_available():  # a Ray actor may have no GPU
             torch.set_default_device(device)
@@ -147,7 +148,7 @@ def _torch(torch: Any) -> dict[str, _Setting]:
     }
 
 
-def _jax(jax: Any) -> dict[str, _Setting]:
+def _jax(jax: ModuleType) -> dict[str, _Setting]:
     values = jax.config.values
     return {
         name: _Setting(
@@ -158,7 +159,7 @@ def _jax(jax: Any) -> dict[str, _Setting]:
     }
 
 
-_SETTINGS: dict[str, Callable[[Any], dict[str, _Setting]]] = {
+_SETTINGS: dict[str, Callable[[ModuleType], dict[str, _Setting]]] = {
     "sys": _python,
     "decimal": _decimal,
     "numpy": _numpy,

@@ -11,14 +11,15 @@ import pickle
 import sys
 import types
 import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from mpsampler.caller import imports
 from mpsampler.errors import SamplerError, one_line
 from mpsampler.ipc import pickling
+from mpsampler.ipc.frames import Reduced
 from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 
 #: The most that one variable may take to send. It goes to every worker, needed there or not.
@@ -45,14 +46,14 @@ class _Value(NamedTuple):
 Variables = dict[tuple[str, ...], _Value]
 
 
-def places(module: types.ModuleType) -> Iterator[tuple[tuple[str, ...], Any]]:
+def places(module: types.ModuleType) -> Iterator[tuple[tuple[str, ...], object]]:
     """The path and the value of all that a script could have assigned to, or changed in place."""
     return _places(vars(module), (), module)
 
 
 def _places(
-    scope: Any, prefix: tuple[str, ...], module: types.ModuleType
-) -> Iterator[tuple[tuple[str, ...], Any]]:
+    scope: Mapping[str, Any], prefix: tuple[str, ...], module: types.ModuleType
+) -> Iterator[tuple[tuple[str, ...], object]]:
     for name, value in list(scope.items()):
         if not isinstance(name, str) or (name.startswith("__") and not _is_function(value)):
             continue
@@ -76,11 +77,13 @@ def _belongs_elsewhere(name: str, value: object, module: types.ModuleType) -> bo
     return cls.__hash__ is None and imports.is_installed_variable(name, value)
 
 
-def _is_function(value: object) -> bool:
+def _is_function(value: object) -> TypeGuard[types.FunctionType]:
     return type(value) is types.FunctionType
 
 
-def _is_defined_at(definition: Any, path: tuple[str, ...], module: types.ModuleType) -> bool:
+def _is_defined_at(
+    definition: type | types.FunctionType, path: tuple[str, ...], module: types.ModuleType
+) -> bool:
     return (definition.__module__, definition.__qualname__) == (module.__name__, ".".join(path))
 
 
@@ -127,11 +130,11 @@ def _capture_now(value: object) -> _Value | None:
 _capture_import = functools.lru_cache(4096)(_capture_now)
 
 
-def _in_its_module(obj: Any) -> tuple[Any, ...] | None:
+def _in_its_module(obj: object) -> Reduced | None:
     """A module's lambda or closure must go on using that module's globals, not a copy of them."""
     if not _is_function(obj) or _is_importable(obj):
         return None
-    name = obj.__globals__.get("__name__")
+    name = obj.__globals__.get("__name__", "")
     if (
         name == "__main__"
         or getattr(sys.modules.get(name), "__dict__", None) is not obj.__globals__
@@ -227,7 +230,7 @@ def _fingerprint(value: object) -> tuple[int, int] | None:
 class _Checksum:
     size = crc = 0
 
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
         self.size, self.crc = self.size + view.nbytes, zlib.crc32(view, self.crc)
 

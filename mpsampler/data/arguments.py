@@ -4,12 +4,11 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from mpsampler.ipc.signals import ignoring
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """Return ``value`` as an int. Floats such as ``1e4`` pass if they are whole."""
     if isinstance(value, bool) or not isinstance(value, int | numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
@@ -27,20 +26,25 @@ def fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def optional_limit(name: str, value: Any) -> int | None:
+def optional_limit(name: str, value: object) -> int | None:
     """Like ``whole_number``, with None and infinity both meaning no limit."""
     if value is None or (isinstance(value, float) and value == math.inf):
         return None
     return whole_number(name, value)
 
 
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter] | None:
     """A callable's parameters by name, or None for a builtin that has no signature."""
     with ignoring(TypeError, ValueError):
         return inspect.signature(function).parameters
     return None
 
 
-def one_of(name: str, value: Any, *choices: str) -> None:
+def takes_keyword(function: Callable[..., object], name: str) -> bool:
+    parameters = parameters_of(function) or {}
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def one_of(name: str, value: object, *choices: str) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

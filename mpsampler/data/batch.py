@@ -1,6 +1,6 @@
 """The batch that samplers return."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from mpsampler.data.episode_dicts import read_episode, write_episode
 from mpsampler.data.fields import object_array, to_numpy
 from mpsampler.data.infos import Infos, concatenate_infos, size_of
 from mpsampler.data.layouts import Padded, Steps, TimeMajor
-from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
+from mpsampler.data.nest import Array, Index, Nest, leaves, map_nest, take
 from mpsampler.data.outcomes import Outcomes
 from mpsampler.data.spec import EnvSpec, StepType
 
@@ -81,7 +81,7 @@ class EpisodeBatch(Outcomes):
         worker_ids: ArrayLike | None = None,
         env_ids: ArrayLike | None = None,
         policy_versions: ArrayLike | None = None,
-        agent_ids: Sequence[Any] | Array | None = None,
+        agent_ids: Sequence[Hashable] | Array | None = None,
         initial_states: Mapping[Any, ArrayLike] | None = None,
         final_states: Mapping[Any, ArrayLike] | None = None,
     ) -> None:
@@ -134,7 +134,7 @@ class EpisodeBatch(Outcomes):
             raise ValueError("There are no batches to concatenate.")
         if not all(isinstance(batch, EpisodeBatch) for batch in batches):
             raise TypeError("concatenate takes batches as separate arguments: use *batches.")
-        fields: dict[str, Any] = {"env_spec": batches[0].env_spec}
+        fields: dict[str, object] = {"env_spec": batches[0].env_spec}
         for name in (*_STEP_ARRAYS, *_ENTRY_ARRAYS):
             try:
                 fields[name] = map_nest(_concatenate, *(getattr(b, name) for b in batches))
@@ -322,7 +322,7 @@ class EpisodeBatch(Outcomes):
     def __repr__(self) -> str:
         return f"<EpisodeBatch of {len(self.rewards)} steps in {len(self.lengths)} entries>"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         names = ("env_spec", "failures", *_PER_STEP, *_PER_ENTRY)
         return {"format_version": FORMAT_VERSION, **{name: getattr(self, name) for name in names}}
 
@@ -342,7 +342,7 @@ class EpisodeBatch(Outcomes):
         return map_nest(lambda values: entries.pad(values, self.lengths, width), nest)
 
 
-def assemble(fields: dict[str, Any]) -> EpisodeBatch:
+def assemble(fields: dict[str, object]) -> EpisodeBatch:
     """A batch with these attributes, for callers that know them to be consistent."""
     batch = EpisodeBatch.__new__(EpisodeBatch)
     fields.setdefault("final_states", {})
@@ -353,7 +353,7 @@ def assemble(fields: dict[str, Any]) -> EpisodeBatch:
 def in_env_order(batch: EpisodeBatch) -> EpisodeBatch:
     """Sort entries by worker and env, keeping time order, and join fragments that meet."""
     # An entry is named by its episode and agent; its fragments sort to where the first one is.
-    first: dict[tuple[Any, ...], int] = {}
+    first: dict[tuple[int, Hashable], int] = {}
     groups = []
     names = zip(batch.episode_ids.tolist(), batch.agent_ids, strict=True)
     for index, (name, start) in enumerate(zip(names, batch.start_steps.tolist(), strict=True)):
@@ -387,7 +387,7 @@ def latest_steps(batch: EpisodeBatch, count: int) -> EpisodeBatch:
     return result
 
 
-def _select(batch: EpisodeBatch, which: Any, rows: Any) -> EpisodeBatch:
+def _select(batch: EpisodeBatch, which: Index, rows: Index) -> EpisodeBatch:
     fields = {name: take(getattr(batch, name), rows) for name in _PER_STEP}
     fields.update({name: take(getattr(batch, name), which) for name in _PER_ENTRY})
     return assemble({"env_spec": batch.env_spec, **fields})

@@ -22,7 +22,7 @@ _FLOATS = frozenset({float, np.float64, np.float32, np.float16})
 _LARGEST_EXACT = 2**53  # float64 holds every integer up to here
 
 
-def column(values: Sequence[Any]) -> Array:
+def column(values: Sequence[object]) -> Array:
     """An array with one row per value: numeric if that keeps every value, else of objects."""
     kinds = set(map(type, values))
     if len(kinds) == 1 and kinds <= NUMBERS:
@@ -55,15 +55,15 @@ def as_objects(array: Array) -> Array:
     return array.astype(OBJECT, copy=False) if array.ndim == 1 else object_array(array)
 
 
-def holds_text(value: Any) -> bool:
+def holds_text(value: object) -> bool:
     """Ask before numpy sees a list: it would give every item the room of the longest string."""
     return not _types_in(value).isdisjoint({str, bytes})
 
 
-def _types_in(value: Any) -> set[type]:
+def _types_in(value: object) -> set[type]:
     """The types of all that is not a list, a tuple or a dict, at any depth."""
     found: set[type] = set()
-    todo = [[value]]
+    todo: list[Sequence[Any]] = [[value]]
     while todo:
         items = todo.pop()
         found |= (kinds := set(map(type, items)))
@@ -73,14 +73,14 @@ def _types_in(value: Any) -> set[type]:
     return found - {list, tuple, dict}
 
 
-def _of_one_type(values: Sequence[Any], arrays: Sequence[Array | None]) -> Array:
+def _of_one_type(values: Sequence[object], arrays: Sequence[Array | None]) -> Array:
     """The values as objects. ``arrays`` has those that are numeric as arrays."""
     result, numeric = object_array(values), {}
-    other: list[Any] | tuple[Any, ...] | None = None  # one that no array can stand for
+    other: list[object] | tuple[object, ...] | None = None  # one that no array can stand for
     for row, (value, array) in enumerate(zip(values, arrays, strict=True)):
         if array is not None and array.ndim:
             numeric[row] = array
-        elif other is None and type(value) in (list, tuple):
+        elif other is None and (type(value) is list or type(value) is tuple):
             other = value
     if other is not None:  # then those that have become arrays, such as empty ones, turn back
         holds_arrays = np.ndarray in map(type, other)
@@ -95,7 +95,7 @@ def _of_one_type(values: Sequence[Any], arrays: Sequence[Array | None]) -> Array
     return result
 
 
-def _numeric(value: Any) -> Array | None:
+def _numeric(value: object) -> Array | None:
     if type(value) in NUMBERS or type(value) is np.ndarray:
         array = np.asarray(value)
     elif type(value) in (list, tuple):
@@ -116,7 +116,7 @@ def _numeric(value: Any) -> Array | None:
     return array if array.dtype.kind in NUMERIC_KINDS else None
 
 
-def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
+def _common_dtype(arrays: Sequence[Array]) -> np.dtype[np.generic]:
     """That of their concatenation."""
     dtype, shape = arrays[0].dtype, arrays[0].shape[1:]
     for array in arrays:
@@ -127,12 +127,12 @@ def _common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
     return OBJECT if any(array.shape[1:] != shape for array in arrays) else _exact_dtype(arrays)
 
 
-def _exact_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
+def _exact_dtype(arrays: Sequence[Array]) -> np.dtype[np.generic]:
     """One that holds all their values."""
     dtypes = {array.dtype for array in arrays}
     if any(dtype.kind not in NUMERIC_KINDS for dtype in dtypes):
         return OBJECT
-    common: np.dtype[Any] = np.result_type(*dtypes)
+    common: np.dtype[np.generic] = np.result_type(*dtypes)
     if common.kind in "fc":
         for array in arrays:
             integers = array.dtype.kind in "iu" and array.size

@@ -15,6 +15,13 @@ def last_rows(lengths: Array) -> Array:
     return rows
 
 
+def positions(ids: Array, among: Array) -> Array:
+    """Where each of ``ids`` stands in ``among``, which has them all."""
+    order = among.argsort()
+    found: Array = order[np.searchsorted(among, ids, sorter=order)]
+    return found
+
+
 def offsets(lengths: Array) -> Array:
     """For each step, how far into its entry it is."""
     steps: Array = np.arange(lengths.sum()) - np.repeat(first_rows(lengths), lengths)

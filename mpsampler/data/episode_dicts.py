@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data import entries
-from mpsampler.data.nest import Array, leaves, map_nest, take
+from mpsampler.data.nest import Array, Nest, leaves, map_nest, take
 from mpsampler.data.spec import StepType
 
 _COPIED = ("observations", "actions", "rewards", "env_infos", "agent_infos")
@@ -14,7 +14,7 @@ _STATES = ("initial_states", "final_states")
 
 
 def write_episode(
-    entry: Mapping[str, Any], step_types: Array, labels: Sequence[str]
+    entry: Mapping[str, Nest], step_types: Array, labels: Sequence[str]
 ) -> dict[str, Any]:
     """The dict for the attributes of a batch with one entry. Labels get singular keys."""
     path = {name: entry[name] for name in (*_COPIED, *_STATES, "terminations", "truncations")}

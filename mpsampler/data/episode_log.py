@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The means and extremes in a trainer's result; NaN before any episode has ended."""
     rewards = [episode.reward for episode in episodes] or [math.nan]
     lengths = [float(episode.length) for episode in episodes] or [math.nan]
-    by_policy: dict[Any, list[float]] = defaultdict(list)
+    by_policy: dict[str, list[float]] = defaultdict(list)
     by_metric: dict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         for policy_id, own in episode.policy_rewards.items():
@@ -74,8 +74,8 @@ class _OpenEpisode:
     episode_id: int
     length: int = 0
     idle_reward: float = 0.0
-    rewards: dict[tuple[Any, Any], float] = field(default_factory=dict)
-    playing: set[Any] = field(default_factory=set)
+    rewards: dict[tuple[Hashable, Hashable], float] = field(default_factory=dict)
+    playing: set[Hashable] = field(default_factory=set)
 
     def finish(self) -> Episode:
         by_policy = defaultdict(list)
@@ -95,7 +95,7 @@ class EpisodeLog:
             ``RecordEpisodeStatistics`` beneath them reports whole games.
     """
 
-    def __init__(self, policy_id: Any, *, whole: bool, join_lives: bool = False) -> None:
+    def __init__(self, policy_id: Hashable, *, whole: bool, join_lives: bool = False) -> None:
         self._policy_id, self._whole, self._join_lives = policy_id, whole, join_lives
         self._tracker = EpisodeTracker()
         self._earlier_lives: dict[tuple[int, int], int] = defaultdict(int)

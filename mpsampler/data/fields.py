@@ -3,14 +3,15 @@
 import copy
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from mpsampler.data.nest import Array, Nest
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.ipc.signals import raised_by_signal_handler
 
 OBJECT = np.dtype(object)
@@ -39,7 +40,7 @@ def to_numpy(value: Any) -> Any:
     return value
 
 
-def object_array(values: Sequence[Any] | Array) -> Array:
+def object_array(values: Sequence[object] | Array) -> Array:
     """A one-dimensional array of the values themselves, whatever their shapes."""
     return np.fromiter(values, OBJECT, len(values))
 
@@ -56,7 +57,7 @@ class Field(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +66,7 @@ class Field(NamedTuple):
     def empty(self, n: int) -> Array:
         return np.empty((n, *self.shape), self.dtype)
 
-    def one(self, value: Any) -> Any:
+    def one(self, value: object) -> Nest:
         """Check one env's value, and return what to assign to its row."""
         if self.dtype.hasobject:
             return own_copy(value)
@@ -91,7 +92,7 @@ class Field(NamedTuple):
             )
         return array.copy() if array.dtype == self.dtype else self._cast(array, batched=True)
 
-    def _as_array(self, value: Any) -> Array:
+    def _as_array(self, value: object) -> Array:
         try:
             if type(value) is list and value and hasattr(value[0], "detach"):
                 value = list(map(to_numpy, value))
@@ -166,7 +167,7 @@ def as_reward(value: Any) -> float:
     return float(REWARD.one(array.reshape(())))
 
 
-def as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: object) -> bool:
     """``terminated`` or ``truncated`` as a bool. Its truth would not do: ``[False]`` is true."""
     if value is None or isinstance(value, bool | np.bool_):
         return bool(value)
@@ -198,7 +199,7 @@ class Fields:
     #: Whether ``write`` takes a dict with more keys than its space has.
     drops_extra_keys = False
 
-    def __init__(self, space: Space[Any], name: str) -> None:
+    def __init__(self, space: AnySpace, name: str) -> None:
         self._name = name
         self._tree = _tree(space, name)
         self.flat: list[Field] = list(_flatten(self._tree, self._tree, name))
@@ -210,7 +211,7 @@ class Fields:
             return [np.empty((n, *field.shape), field.dtype)]
         return [field.empty(n) for field in self.flat]
 
-    def write(self, arrays: list[Array], row: int, value: Any) -> None:
+    def write(self, arrays: list[Array], row: int, value: Nest) -> None:
         """Check one env's value and copy it into a row of ``arrays``."""
         if self.single:
             arrays[0][row] = self.single.one(value)
@@ -234,7 +235,7 @@ class Fields:
         items = _flatten(self._tree, values, self._name)
         return [field.many(item, n) for field, item in zip(self.flat, items, strict=True)]
 
-    def nest(self, items: Sequence[Any]) -> Nest:
+    def nest(self, items: Sequence[object]) -> Nest:
         """Put one item per field into the space's dicts and tuples."""
         return items[0] if self.single else _fill(self._tree, iter(items))
 
@@ -264,7 +265,7 @@ def duplicate(array: Array) -> Array:
     return copy.deepcopy(array) if array.dtype.hasobject else array.copy()
 
 
-def _tree(space: Space[Any], name: str) -> Nest:
+def _tree(space: AnySpace, name: str) -> Nest:
     if isinstance(space, spaces.Dict):
         return {key: _tree(item, _child(name, key)) for key, item in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -274,17 +275,17 @@ def _tree(space: Space[Any], name: str) -> Nest:
     return Field(name, (), OBJECT)
 
 
-def _canonical(dtype: Any) -> np.dtype[Any]:
+def _canonical(dtype: DTypeLike | None) -> np.dtype[np.generic]:
     """numpy's own object for a dtype. An unpickled one is equal to it, but fails an ``is`` test."""
-    canonical: np.dtype[Any] = np.dtype(np.dtype(dtype).name)
+    canonical: np.dtype[np.generic] = np.dtype(np.dtype(dtype).name)
     return canonical
 
 
-def _child(name: str, key: Any) -> str:
+def _child(name: str, key: Hashable) -> str:
     return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key}]"
 
 
-def _flatten(tree: Nest, value: Any, name: str, extra_keys: bool = False) -> Iterator[Any]:
+def _flatten(tree: Nest, value: Nest, name: str, extra_keys: bool = False) -> Iterator[Nest]:
     if isinstance(tree, Field):
         yield value
         return
@@ -294,7 +295,7 @@ def _flatten(tree: Nest, value: Any, name: str, extra_keys: bool = False) -> Ite
         ):
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value)
             raise DataError(f"{name} has {found}, but its space has the keys {list(tree)}.")
-        branches: Any = tree.items()
+        branches: Iterable[tuple[Hashable, Nest]] = tree.items()
     else:
         is_array = isinstance(value, np.ndarray) and value.ndim > 0
         if not (is_array or isinstance(value, tuple | list)) or len(value) != len(tree):
@@ -309,7 +310,7 @@ def _flatten(tree: Nest, value: Any, name: str, extra_keys: bool = False) -> Ite
             yield from _flatten(branch, value[key], _child(name, key), extra_keys)
 
 
-def _fill(tree: Nest, items: Iterator[Any]) -> Nest:
+def _fill(tree: Nest, items: Iterator[object]) -> Nest:
     if isinstance(tree, Field):
         return next(items)
     if isinstance(tree, dict):

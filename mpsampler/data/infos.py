@@ -4,7 +4,7 @@ import copy
 import gc
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,17 +13,22 @@ from mpsampler.data.columns import NUMBERS, NUMERIC_KINDS, as_objects, column, j
 from mpsampler.data.fields import OBJECT, DataError, object_array, own_copy, to_numpy
 from mpsampler.data.nest import Array
 
+#: What an env or a policy reports beside a step. Its keys are the user's, and usually text.
+Info: TypeAlias = Mapping[Any, object]
+#: The infos of many steps, as an array for each key.
 Infos: TypeAlias = dict[Any, Array]
+#: For each key of a vector env's info, its values, and its mask if it has one.
+Unbatched: TypeAlias = dict[Hashable, tuple[Array, Array | None]]
 
 IMMUTABLE = NUMBERS | {str, bytes, type(None)}
 _SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
-def mask_key(key: Any) -> str:
+def mask_key(key: Hashable) -> str:
     return f"_{key}"
 
 
-def mask_of(infos: Mapping[Any, Any], key: Any) -> Array | None:
+def mask_of(infos: Info, key: Hashable) -> Array | None:
     """Which rows have ``key``; None if all do.
 
     A mask has no mask. So flags under ``"_" + key`` that do have one are an env's own info.
@@ -31,7 +36,7 @@ def mask_of(infos: Mapping[Any, Any], key: Any) -> Array | None:
     return None if _mask(infos, mask_key(key)) is not None else _mask(infos, key)
 
 
-def with_own_flags_marked(infos: Infos, own_keys: Iterable[Any]) -> Infos:
+def with_own_flags_marked(infos: Infos, own_keys: Iterable[Hashable]) -> Infos:
     """Add a mask to those of the env's ``own_keys`` that would hide rows if taken for one."""
     own_keys = set(own_keys)
     for key in own_keys:
@@ -45,18 +50,19 @@ class InfoLog:
     """Collects infos by position, copying each at once, and turns them into arrays."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[Any, ...], tuple[list[int], list[Any]]] = {}
-        self._blocks: dict[Any, tuple[list[int], list[Array]]] = {}
-        self._pieces: dict[Any, tuple[list[Array], list[Array]]] = {}
+        self._rows: dict[tuple[Hashable, ...], tuple[list[int], list[object]]] = {}
+        self._blocks: dict[Hashable, tuple[list[int], list[Array]]] = {}
+        self._pieces: dict[Hashable, tuple[list[Array], list[Array]]] = {}
         # For each list above, how many of its items have been measured, and their size.
         self._measured: dict[int, tuple[int, int]] = {}
 
     @property
     def nbytes(self) -> int:
         """Roughly the memory held. It is measured on demand, to keep that out of each step."""
-        lists = [items for _, items in (*self._rows.values(), *self._blocks.values())]
+        lists: list[Sequence[object]] = [items for _, items in self._rows.values()]
+        lists += [arrays for _, arrays in (*self._blocks.values(), *self._pieces.values())]
         total = 0
-        for items in (*lists, *(arrays for _, arrays in self._pieces.values())):
+        for items in lists:
             count, size = self._measured.get(id(items), (0, 0))
             size += size_of(items[count:])
             self._measured[id(items)] = len(items), size
@@ -66,10 +72,10 @@ class InfoLog:
     def __bool__(self) -> bool:
         return bool(self._rows or self._blocks or self._pieces)
 
-    def add(self, position: int, info: Mapping[Any, Any]) -> None:
+    def add(self, position: int, info: Info) -> None:
         """Record the info of one step."""
         try:
-            values: Iterable[Any] = info.values()
+            values: Iterable[object] = info.values()
         except AttributeError:
             raise DataError(f"info is a {type(info).__name__}, but a dict was expected.") from None
         if not IMMUTABLE.issuperset(map(type, values)):
@@ -81,7 +87,7 @@ class InfoLog:
         positions.append(position)
         flat += values  # a tuple for each step would keep setting off the garbage collector
 
-    def add_block(self, start: int, key: Any, values: Array) -> None:
+    def add_block(self, start: int, key: Hashable, values: Array) -> None:
         """Record one key for consecutive steps. The log keeps ``values``."""
         try:
             starts, blocks = self._blocks[key]
@@ -90,7 +96,7 @@ class InfoLog:
         starts.append(start)
         blocks.append(values)
 
-    def add_scattered(self, positions: Array, key: Any, values: Array) -> None:
+    def add_scattered(self, positions: Array, key: Hashable, values: Array) -> None:
         """Record one key for the given steps. The log keeps both arrays."""
         places, arrays = self._pieces.setdefault(key, ([], []))
         places.append(positions)
@@ -171,7 +177,7 @@ class InfoLog:
         return {key: values.take(order, 0) for key, values in result.items()}
 
 
-def _is_own_mask(key: Any, found: Mapping[Any, tuple[Array, Array]]) -> bool:
+def _is_own_mask(key: Hashable, found: Mapping[Hashable, tuple[Array, Array]]) -> bool:
     """Whether the env has reported just the mask that ``key`` needs, as vector wrappers do."""
     where, flags = found.get(mask_key(key), (None, None))
     if where is None or flags is None or flags.dtype != bool or flags.ndim != 1:
@@ -226,7 +232,7 @@ def snapshot(value: Any) -> Any:
     return own_copy(value)
 
 
-def block(name: str, key: Any, values: Any, n: int) -> Array:
+def block(name: str, key: Hashable, values: Any, n: int) -> Array:
     """Copy ``name[key]``, which has a value for each of ``n`` envs, into an array of ``n`` rows."""
     if type(values) is np.ndarray and values.shape[:1] == (n,) and values.dtype.kind in "fib":
         return values.copy()
@@ -280,12 +286,12 @@ def concatenate_infos(parts: Sequence[Infos], sizes: Sequence[int]) -> Infos:
     return result
 
 
-def _mask(infos: Mapping[Any, Any], key: Any) -> Array | None:
+def _mask(infos: Info, key: Hashable) -> Array | None:
     mask = to_numpy(infos.get(mask_key(key)))
     return mask if isinstance(mask, np.ndarray) and mask.dtype == bool and mask.ndim == 1 else None
 
 
-def _mask_is_taken(key: Any) -> DataError:
+def _mask_is_taken(key: Hashable) -> DataError:
     return DataError(
         f"the info key {key!r} is missing at some steps, so it needs a mask under "
         f"{mask_key(key)!r}, which is an info key too. Rename one of them."
@@ -297,16 +303,16 @@ def _blank(n: int, like: Array) -> Array:
     return np.empty(shape, OBJECT) if like.dtype.hasobject else np.zeros(shape, like.dtype)
 
 
-def _dicts(name: str, values: Mapping[Any, Any], n: int) -> Array:
+def _dicts(name: str, values: Info, n: int) -> Array:
     """Turn a dict of batched values, masks and all, into one dict per env."""
-    rows: list[dict[Any, Any]] = [{} for _ in range(n)]
+    rows: list[dict[Hashable, object]] = [{} for _ in range(n)]
     for key, (array, mask) in unbatch(name, values, n).items():
         for row in range(n) if mask is None else np.flatnonzero(mask).tolist():
             rows[row][key] = array[row]
     return object_array(rows)
 
 
-def unbatch(name: str, infos: Mapping[Any, Any], n: int) -> dict[Any, tuple[Array, Array | None]]:
+def unbatch(name: str, infos: Info, n: int) -> Unbatched:
     """Copy a vector env's info: for each key its ``n`` values, and its mask if it has one."""
     result = {}
     mask_keys = set()

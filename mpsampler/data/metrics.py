@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class EpisodeTracker:
 
     def __init__(self) -> None:
         # For each (worker, env): its episode's id, and each agent's length and return so far.
-        self._running: dict[tuple[int, int], tuple[int, dict[Any, _Progress]]] = {}
+        self._running: dict[tuple[int, int], tuple[int, dict[Hashable, _Progress]]] = {}
 
     def update(self, batch: EpisodeBatch) -> tuple[Array, Array]:
         """The undiscounted returns and the lengths of the episodes that end in ``batch``.
@@ -137,7 +137,7 @@ class _Outcomes:
             self._means |= {"AverageWrappedReturn": sums, "RecordedRate": ~np.isnan(records)}
 
     def statistics(self, itr: int, prefix: str, episodes: slice | list[int]) -> dict[str, float]:
-        summaries: dict[str, tuple[Any, Array]] = {
+        summaries: dict[str, tuple[Callable[[Array], SupportsFloat], Array]] = {
             "AverageDiscountedReturn": (np.mean, self._discounted),
             "AverageReturn": (np.mean, self.returns),
             "StdReturn": (np.std, self.returns),
@@ -180,9 +180,9 @@ def _episodes_by_task(batch: EpisodeBatch, name_map: Mapping[Any, str]) -> dict[
     return tasks
 
 
-def _first_values(batch: EpisodeBatch, key: str) -> list[Any]:
+def _first_values(batch: EpisodeBatch, key: str) -> list[Hashable]:
     """Each episode's info from the first step that has it, else from its reset, else None."""
-    found: list[Any] = [None] * len(batch.lengths)
+    found: list[Hashable] = [None] * len(batch.lengths)
     episodes = np.arange(len(found))
     sources = (
         (batch.episode_infos_by_episode, episodes),

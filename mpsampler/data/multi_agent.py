@@ -1,7 +1,7 @@
 """The batch of a multi-agent env."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -40,13 +40,13 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
         idle_rewards: Sequence[dict[Any, float]] | None = None,
         idle_policies: Sequence[dict[Any, Any]] | None = None,
     ) -> None:
-        self._batches: dict[Any, EpisodeBatch] = dict(batches)
+        self._batches: dict[Hashable, EpisodeBatch] = dict(batches)
         self.episode_ids: NDArray[np.int64] = np.asarray(episode_ids, np.int64)
         self.lengths: NDArray[np.int64] = np.asarray(lengths, np.int64)
         self.idle_rewards: list[dict[Any, float]] = list(idle_rewards or [{} for _ in self.lengths])
         self.idle_policies: list[dict[Any, Any]] = list(idle_policies or [{} for _ in self.lengths])
 
-    def __getitem__(self, policy_id: Any) -> EpisodeBatch:
+    def __getitem__(self, policy_id: Hashable) -> EpisodeBatch:
         return self._batches[policy_id]
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,13 +92,15 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
             ValueError: If different episodes have one id, as those of two samplers may.
         """
         ids = self.episode_ids.tolist()
-        results: dict[int, dict[Any, tuple[Any, float]]] = {episode: {} for episode in ids}
+        results: dict[int, dict[Hashable, tuple[Hashable, float]]] = {
+            episode: {} for episode in ids
+        }
 
-        def add(episode: int, agent: Any, policy_id: Any, reward: float) -> None:
+        def add(episode: int, agent: Hashable, policy_id: Hashable, reward: float) -> None:
             _, earlier = results[episode].get(agent, (None, 0.0))
             results[episode][agent] = policy_id, earlier + reward
 
-        starts: Counter[tuple[int, Any, int, int]] = Counter()
+        starts: Counter[tuple[int, Hashable, int, int]] = Counter()
         for policy_id, batch in self.items():
             episodes, agents = batch.episode_ids.tolist(), batch.agent_ids.tolist()
             for episode, agent, reward in zip(episodes, agents, entry_sums(batch), strict=True):
@@ -115,7 +117,7 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
                 add(episode, agent, policies.get(agent), float(reward))
         return [dict(results[episode]) for episode in ids]
 
-    def time_major(self, agent_ids: Sequence[Any] | None = None) -> AgentsByTime:
+    def time_major(self, agent_ids: Sequence[Hashable] | None = None) -> AgentsByTime:
         """The steps of a parallel env with shape ``(time, env, agent, ...)``.
 
         Args:
@@ -180,7 +182,7 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
         steps = {policy_id: len(batch.rewards) for policy_id, batch in self.items()}
         return f"<MultiAgentBatch of {self.env_steps} env steps; agent steps: {steps}>"
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         idle = self.idle_rewards, self.idle_policies
         return FORMAT_VERSION, self._batches, self.episode_ids, self.lengths, *idle, self.failures
 
@@ -192,6 +194,7 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
+T = TypeVar("T")
 
 #: What a sampler returns: by default an ``EpisodeBatch``.
 if TYPE_CHECKING:
@@ -240,7 +243,7 @@ def join_rounds(batches: list[Any]) -> Any:
         rows.setdefault(key, []).append(row)
     groups = [rows[key] for key in sorted(rows)]
 
-    def merged(dicts: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    def merged(dicts: list[dict[Hashable, T]]) -> list[dict[Hashable, T]]:
         return [{k: v for row in group for k, v in dicts[row].items()} for group in groups]
 
     return MultiAgentBatch(

@@ -1,15 +1,17 @@
 """Nests: an array, or dicts and tuples with arrays as their leaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Nest: TypeAlias = Any
+#: What chooses rows of an array.
+Index: TypeAlias = int | slice | Sequence[int] | Array
 
 
-def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+def map_nest(function: Callable[..., object], nest: Nest, *others: Nest) -> Nest:
     """Call ``function`` on each leaf of ``nest`` and the matching leaves of ``others``."""
     if isinstance(nest, dict):
         if any(not isinstance(other, dict) or other.keys() != nest.keys() for other in others):
@@ -23,7 +25,7 @@ def map_nest(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
     return function(nest, *others)
 
 
-def take(nest: Nest, index: Any) -> Nest:
+def take(nest: Nest, index: Index) -> Nest:
     """Index the first axis of every leaf."""
     return map_nest(lambda leaf: leaf[index], nest)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.batch import EpisodeBatch, take_entries
+from mpsampler.data.entries import positions
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch
 from mpsampler.data.nest import Array
 
@@ -14,7 +15,7 @@ def numbered(batch: AnyBatch, ids: Array, wanted: Array) -> AnyBatch:
     """Change ``episode_ids`` to ``ids`` in place, and return the episodes that are ``wanted``."""
     if isinstance(batch, MultiAgentBatch):
         for part in batch.values():
-            part.episode_ids = ids[_places(part.episode_ids, batch.episode_ids)]
+            part.episode_ids = ids[positions(part.episode_ids, batch.episode_ids)]
     batch.episode_ids = ids
     return batch if wanted.all() else _take(batch, np.flatnonzero(wanted))
 
@@ -33,14 +34,8 @@ def _take(batch: AnyBatch, which: Array) -> AnyBatch:
     for policy_id, part in batch.items():
         kept = np.flatnonzero(np.isin(part.episode_ids, ids))
         if len(kept):
-            order = _places(part.episode_ids[kept], ids).argsort(kind="stable")
+            order = positions(part.episode_ids[kept], ids).argsort(kind="stable")
             parts[policy_id] = take_entries(part, kept[order])
     idle_rewards = [batch.idle_rewards[index] for index in which]
     idle_policies = [batch.idle_policies[index] for index in which]
     return MultiAgentBatch(parts, ids, batch.lengths[which], idle_rewards, idle_policies)
-
-
-def _places(ids: Array, among: Array) -> Array:
-    order = among.argsort()
-    places: Array = order[np.searchsorted(among, ids, sorter=order)]
-    return places

@@ -41,9 +41,8 @@ def policy_returns(batch: MultiAgentBatch) -> dict[Any, Array]:
 
 def _by_episode(batch: MultiAgentBatch, part: EpisodeBatch, values: Array | None) -> Array:
     """The sum of the ``values`` of each episode's entries in ``part``, or their number."""
-    order = np.argsort(batch.episode_ids)
-    rows = order[np.searchsorted(batch.episode_ids, part.episode_ids, sorter=order)]
-    return np.bincount(rows, values, len(order))
+    rows = entries.positions(part.episode_ids, batch.episode_ids)
+    return np.bincount(rows, values, len(batch.episode_ids))
 
 
 def has_ending(batch: EpisodeBatch) -> Array:

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
-from numpy.typing import NDArray
+
+from mpsampler.data.nest import Array
+from mpsampler.data.spec import AnySpace
 
 __all__ = ["CustomSpace", "build_space", "space_arguments"]
 
 
-class CustomSpace(Space[Any]):
+class CustomSpace(Space[object]):
     """Stands in for a space that is not one of gymnasium's, whose code was not stored.
 
     Attributes:
@@ -24,7 +26,7 @@ class CustomSpace(Space[Any]):
     def is_np_flattenable(self) -> bool:
         return False
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         return True
 
     def __eq__(self, other: object) -> bool:
@@ -37,7 +39,7 @@ class CustomSpace(Space[Any]):
         return f"CustomSpace({self.name})"
 
 
-def space_arguments(space: Space[Any]) -> tuple[str, dict[str, Any]]:
+def space_arguments(space: AnySpace) -> tuple[str, dict[str, Any]]:
     """The name of the space's class, and the arguments that build it."""
     match space:
         case spaces.Box():
@@ -75,13 +77,13 @@ def space_arguments(space: Space[Any]) -> tuple[str, dict[str, Any]]:
     }
 
 
-def _bound(bound: NDArray[Any]) -> Any:
+def _bound(bound: Array) -> Array | np.generic:
     """One number where that says it all: an image's bounds are as large as two of its frames."""
     uniform = bound.size and bound.dtype != bool and (bound == bound.flat[0]).all()
     return bound.flat[0] if uniform else bound
 
 
-def build_space(kind: str, arguments: dict[str, Any]) -> Space[Any]:
+def build_space(kind: str, arguments: dict[str, Any]) -> AnySpace:
     """The inverse of ``space_arguments``."""
     cls = CustomSpace if kind == "CustomSpace" else getattr(spaces, kind, None)
     if not (isinstance(cls, type) and issubclass(cls, Space)):
@@ -89,5 +91,5 @@ def build_space(kind: str, arguments: dict[str, Any]) -> Space[Any]:
     if kind == "Box":
         for key in "low", "high":
             arguments[key] = np.full(arguments["shape"], arguments[key], arguments["dtype"])
-    space: Space[Any] = cls(**arguments)
+    space: AnySpace = cls(**arguments)
     return space

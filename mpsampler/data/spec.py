@@ -2,9 +2,12 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from gymnasium import Space
+
+#: A space of any kind of value.
+AnySpace: TypeAlias = Space[Any]
 
 
 class StepType(enum.IntEnum):
@@ -20,6 +23,6 @@ class StepType(enum.IntEnum):
 class EnvSpec:
     """The spaces of one env, and the most steps that an episode can have (None if unknown)."""
 
-    observation_space: Space[Any]
-    action_space: Space[Any]
+    observation_space: AnySpace
+    action_space: AnySpace
     max_episode_length: int | None = None

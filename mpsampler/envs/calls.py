@@ -15,12 +15,12 @@ ASYNC_ADVICE = "An env with async methods needs concurrent_envs=True."
 class PendingCall:
     """Made on one thread and ended on another, which then puts its env's row into ``wake``."""
 
-    def __init__(self, row: int, function: Callable[[], Any], wake: SimpleQueue[int]) -> None:
+    def __init__(self, row: int, function: Callable[[], object], wake: SimpleQueue[int]) -> None:
         self.function = function
         self.is_done = False
         self._row, self._wake = row, wake
 
-    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+    def end(self, value: object = None, error: BaseException | None = None) -> None:
         self._value, self._error = value, error
         self.is_done = True
         self._wake.put(self._row)
@@ -33,13 +33,13 @@ class PendingCall:
 
 class _ThisThread(threading.local):
     #: On an env's own thread: runs a coroutine on the worker's event loop, and waits for it.
-    run_coroutine: Callable[[Coroutine[Any, Any, Any]], Any] | None = None
+    run_coroutine: Callable[[Coroutine[object, None, object]], object] | None = None
 
 
 this_thread = _ThisThread()
 
 
-def awaited(result: Any) -> Any:
+def awaited(result: object) -> Any:
     """What an env's method has returned, or will return if it is async."""
     if not inspect.iscoroutine(result):
         return result
@@ -49,7 +49,7 @@ def awaited(result: Any) -> Any:
     return this_thread.run_coroutine(result)
 
 
-async def copied(coroutine: Coroutine[Any, Any, Any]) -> Any:
+async def copied(coroutine: Coroutine[object, None, object]) -> object:
     """Envs on one event loop take turns, and so may share the arrays that they return."""
     return snapshot(await coroutine)
 

@@ -1,7 +1,6 @@
 """The state that an env loses when it is built again."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from gymnasium import Env
 
@@ -11,14 +10,14 @@ from mpsampler.envs.updates import layers_of
 _BESIDE_A_MEAN = "count", "n", "std", "var"
 
 
-def running_statistics(envs: Iterable[Any]) -> tuple[str, ...]:
+def running_statistics(envs: Iterable[object]) -> tuple[str, ...]:
     """The names of the wrappers that adapt to the data they see, such as NormalizeObservation."""
     layers = [layer for env in envs for layer in layers_of(env)]
     layers += [inner for inner in held_by(layers, (), MOST_OBJECTS) if issubclass(type(inner), Env)]
     return tuple(dict.fromkeys(type(layer).__name__ for layer in layers if _adapts(layer)))
 
 
-def _adapts(layer: Any) -> bool:
+def _adapts(layer: object) -> bool:
     """Whether it, or an attribute of it, keeps a running mean."""
     own = getattr(layer, "__dict__", {})
     states = [own, *(getattr(value, "__dict__", {}) for value in own.values())]

@@ -7,16 +7,19 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from mpsampler.envs.calls import PendingCall
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _ThreadForEachCall(ThreadPoolExecutor):
     """For ``asyncio.to_thread``, whose own pool lets few envs wait, and holds up an exit."""
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -44,7 +47,7 @@ class EventLoop:
         # Only the loop's thread changes these.
         self._inboxes: dict[int, asyncio.Queue[PendingCall | None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # the loop itself holds them weakly
-        self._busy: dict[int, asyncio.Task[Any]] = {}
+        self._busy: dict[int, asyncio.Task[None]] = {}
         self.thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._run], name="envs", daemon=True
         )

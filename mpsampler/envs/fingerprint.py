@@ -59,7 +59,7 @@ class _Pickler(pickle.Pickler):
     layers: set[int]
     is_complete = True
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if obj is int or obj is list:
             return NotImplemented
         if isinstance(obj, _STATELESS):

@@ -5,15 +5,16 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 
 from mpsampler.data.fields import DataError, StepFields, check_finite
 from mpsampler.data.infos import InfoLog
-from mpsampler.data.nest import Array
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.nest import Array, Nest
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.envs.calls import ASYNC_ADVICE
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.threads import WorkerThread
@@ -23,6 +24,8 @@ from mpsampler.seeding.generators import derive
 
 #: The row of an env whose episode ended, and whether it terminated rather than was truncated.
 End = tuple[int, bool]
+#: What the ``step`` of a gymnasium env returns.
+Step = tuple[Nest, SupportsFloat, bool, bool, dict[str, Any]]
 
 OLD_GYM_ADVICE = "An env written for the old gym package must be ported or wrapped."
 CANNOT_CUT = (
@@ -53,19 +56,19 @@ class Envs:
         self.n = len(envs)
         self.spec = spec
         #: The worker's progress counters: the ITEM cell is the row being worked on, or -1.
-        self.cells: Any = [0] * 8
+        self.cells: memoryview | list[int] = [0] * 8
         #: What every reset is given as ``options``.
-        self.reset_options: Mapping[str, Any] | None = None
+        self.reset_options: Mapping[str, object] | None = None
         # For each env's next reset only.
         self._seeds: dict[int, int] = {}
-        self._options: dict[int, Mapping[str, Any]] = {}
+        self._options: dict[int, Mapping[str, object]] = {}
 
     @property
     def broken(self) -> bool:
         """Whether an error has left the envs unusable, so that they must be built again."""
         return not self.is_whole
 
-    def replace_env(self, row: int, env: Any) -> None:
+    def replace_env(self, row: int, env: object) -> None:
         """Swap in an env with the same spaces, between two of that row's episodes."""
         raise DataError("The envs inside a vector env cannot be updated one at a time.")
 
@@ -87,7 +90,7 @@ class Envs:
         self._options.pop(row, None)
 
     def prescribe_reset(
-        self, row: int, seed: int | None, options: Mapping[str, Any] | None
+        self, row: int, seed: int | None, options: Mapping[str, object] | None
     ) -> None:
         """Give the env's next reset exactly this seed and these options, unless they are None."""
         if seed is not None:
@@ -105,11 +108,11 @@ class Envs:
         return [inner for env in self.envs for inner in sub_envs_of(env) or [env]]
 
     def call(
-        self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str | Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[Any]:
         """Call a method or read an attribute of every env, or pass every env to a function."""
 
-        def call(env: Any) -> Any:
+        def call(env: object) -> object:
             attribute = functools.partial(name, env) if callable(name) else attribute_of(env, name)
             if callable(attribute):
                 own_args, own_kwargs = copy_of((args, kwargs))
@@ -153,7 +156,7 @@ class EnvGroup(Envs, abc.ABC):
         self.forget_episodes()
         self.reset(range(self.n))
 
-    def check_finite(self, rows: Sequence[int], rewards: Any = None) -> None:
+    def check_finite(self, rows: Sequence[int], rewards: ArrayLike | None = None) -> None:
         """Check what these envs have just returned."""
         self.fields.observation.check_finite(self.observations, rows)
         if rewards is not None:
@@ -176,7 +179,7 @@ def make_spec(observation_space: Any, action_space: Any, *limits: int | None) ->
 def outline(spec: EnvSpec) -> str:
     """The shapes and dtypes of an env's arrays, and the numbers of its choices."""
 
-    def choices(space: Space[Any]) -> list[Any]:
+    def choices(space: AnySpace) -> list[int]:
         if isinstance(space, spaces.Dict | spaces.Tuple):
             inner = space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces
             return [n for own in inner for n in choices(own)]
@@ -188,7 +191,7 @@ def outline(spec: EnvSpec) -> str:
     return StepFields(spec).describe() + (f" of {counts} choices" if counts else "")
 
 
-def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
+def unpack_reset(result: object) -> tuple[Nest, dict[Any, Any]]:
     if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
         raise DataError(
             f"reset() returned {reprlib.repr(result)}, but (observation, info) was expected. "
@@ -197,7 +200,7 @@ def unpack_reset(result: Any) -> tuple[Any, dict[Any, Any]]:
     return result[0], result[1]
 
 
-def wrong_step_result(result: Any) -> DataError:
+def wrong_step_result(result: object) -> DataError:
     found = f"{len(result)} values" if isinstance(result, tuple | list) else reprlib.repr(result)
     return DataError(
         f"step() returned {found}, but 5 were expected: observation, reward, terminated, "
@@ -205,7 +208,7 @@ def wrong_step_result(result: Any) -> DataError:
     )
 
 
-def _advice_for(result: Any) -> str:
+def _advice_for(result: object) -> str:
     if not inspect.iscoroutine(result):
         return OLD_GYM_ADVICE
     result.close()  # or Python would warn that it was never awaited

@@ -9,7 +9,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class _Watch(threading.local):
@@ -34,12 +36,12 @@ def keeping_files() -> Iterator[None]:
         _watch.seen = outer
 
 
-def on_any_thread(function: Callable[[], Any]) -> Callable[[], Any]:
+def on_any_thread(function: Callable[[], T]) -> Callable[[], T]:
     """A function that keeps files if the present thread does, wherever it runs."""
     return function if _watch.seen is None else functools.partial(_keeping, _watch.seen, function)
 
 
-def _keeping(seen: set[Path], function: Callable[[], Any]) -> Any:
+def _keeping(seen: set[Path], function: Callable[[], T]) -> T:
     with keeping_files():
         _watch.seen = seen
         return function()

@@ -13,7 +13,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -28,16 +28,17 @@ _DEFINITIONS = (type, types.FunctionType)
 _OUTSIDE = (type, types.ModuleType, types.FrameType, logging.Filterer, threading.Thread, io.IOBase)
 
 Kinds = tuple[type, ...]
+Definition = type | types.FunctionType
 
 
 class Names(NamedTuple):
     """Stands in a walk for a class's attributes, or for the globals that a function names."""
 
-    holder: type | dict[str, Any]
-    values: dict[str, Any]
+    holder: type | dict[str, object]
+    values: dict[str, object]
 
 
-def find_instances(obj: Any, kinds: Kinds, *, in_code: bool = False) -> list[Any]:
+def find_instances(obj: object, kinds: Kinds, *, in_code: bool = False) -> list[Any]:
     """The outermost instances of ``kinds`` that ``obj`` holds, and perhaps that its code uses."""
     objects = held_by([obj], kinds)
     if in_code:
@@ -45,19 +46,22 @@ def find_instances(obj: Any, kinds: Kinds, *, in_code: bool = False) -> list[Any
     return list({id(each): each for each in objects if issubclass(type(each), kinds)}.values())
 
 
-def held_by(roots: Iterable[Any], stop_at: Kinds, most: int | None = None) -> list[Any]:
+def held_by(roots: Iterable[object], stop_at: Kinds, most: int | None = None) -> list[Any]:
     """The roots and what they hold, closures included, with the classes of all of those."""
     return list(itertools.islice(_walk(deque(roots), stop_at, lambda _: False, most), most))
 
 
 def used_by(
-    objects: Iterable[Any], stop_at: Kinds, follows: Callable[[Any], bool], most: int | None = None
+    objects: Iterable[object],
+    stop_at: Kinds,
+    follows: Callable[[Definition], bool],
+    most: int | None = None,
 ) -> list[Any]:
     """What the classes and functions among ``objects`` share with all else that uses them.
 
     That is their class attributes, defaults and globals, wherever ``follows(definition)``.
     """
-    queue: deque[Any] = deque()
+    queue: deque[object] = deque()
     for definition in filter(is_definition, objects):
         if isinstance(definition, type) or "<" not in definition.__qualname__:
             queue.append(definition)
@@ -66,24 +70,24 @@ def used_by(
     return list(itertools.islice(_walk(queue, stop_at, follows, most), most))
 
 
-def own_code(roots: Iterable[Any]) -> Callable[[Any], bool]:
+def own_code(roots: Iterable[object]) -> Callable[[Definition], bool]:
     """Whether a class or function is the user's own, or from the package of one of ``roots``."""
     packages = set(map(package_of, roots)) - FRAMEWORKS - {"builtins", "functools"}
     return lambda code: package_of(code) in packages or is_users(str(code.__module__))
 
 
-def is_definition(obj: Any) -> bool:
+def is_definition(obj: object) -> TypeGuard[Definition]:
     return issubclass(type(obj), _DEFINITIONS)
 
 
-def package_of(obj: Any) -> str:
+def package_of(obj: object) -> str:
     return str((obj if is_definition(obj) else type(obj)).__module__).partition(".")[0]
 
 
 def _walk(
-    queue: deque[Any], stop_at: Kinds, follows: Callable[[Any], bool], width: int | None
-) -> Iterator[Any]:
-    seen: dict[int, Any] = {}
+    queue: deque[object], stop_at: Kinds, follows: Callable[[Definition], bool], width: int | None
+) -> Iterator[object]:
+    seen: dict[int, object] = {}
     while queue:
         obj = queue.popleft()
         if id(obj) in seen:
@@ -93,7 +97,7 @@ def _walk(
             continue
         yield obj
         if cls not in _CONTAINERS:
-            if issubclass(cls, _DEFINITIONS) and follows(obj):
+            if is_definition(obj) and follows(obj):
                 queue.extend(_names_used_by(obj))
             if issubclass(cls, stop_at + _OUTSIDE):
                 continue
@@ -102,28 +106,29 @@ def _walk(
             queue.extend([item for item in inside if type(item) not in PLAIN])
 
 
-def _inside(obj: Any) -> Iterable[Any]:
-    cls = type(obj)
-    if cls in _CONTAINERS:
-        return obj.values() if cls is dict else obj  # type: ignore[no-any-return]
-    if cls is Names:
-        return obj.values.values()  # type: ignore[no-any-return]
-    if cls is types.FunctionType:
+def _inside(obj: object) -> Iterable[object]:
+    if type(obj) is dict:
+        return obj.values()
+    if type(obj) is list or type(obj) is tuple:
+        return obj
+    if type(obj) is Names:
+        return obj.values.values()
+    if type(obj) is types.FunctionType:
         return obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)
-    if cls is np.ndarray:
+    if type(obj) is np.ndarray:
         return obj.flat if obj.dtype.hasobject else ()
     # The collector knows of slots, partials, methods and C types, but its order can vary.
-    return [*attributes_of(obj).values(), *gc.get_referents(obj), cls]
+    return [*attributes_of(obj).values(), *gc.get_referents(obj), type(obj)]
 
 
-def attributes_of(obj: Any) -> dict[str, Any]:
+def attributes_of(obj: object) -> dict[str, Any]:
     """The object's ``__dict__``, past any ``__getattr__``."""
     owner = next((cls for cls in type(obj).__mro__ if "__dict__" in vars(cls)), None)
     is_real = owner is not None and type(vars(owner)["__dict__"]) is not property
     return object.__getattribute__(obj, "__dict__") if is_real else {}
 
 
-def _names_used_by(definition: Any) -> Iterator[Any]:
+def _names_used_by(definition: Definition) -> Iterator[object]:
     """A class's bases and attributes, or the globals that a function names."""
     if isinstance(definition, type):
         yield from definition.__bases__

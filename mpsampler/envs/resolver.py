@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.envs import registration
 
-from mpsampler.data.arguments import parameters_of
+from mpsampler.data.arguments import parameters_of, takes_keyword
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.modules import import_named
 from mpsampler.envs.updates import (
@@ -28,7 +28,7 @@ from mpsampler.envs.updates import (
 )
 from mpsampler.ipc.signals import ignoring
 
-Creator: TypeAlias = Callable[[dict[str, Any]], Any]
+Creator: TypeAlias = Callable[[dict[str, Any]], object]
 
 _creators: dict[str, Creator] = {}
 
@@ -56,7 +56,7 @@ class NamedEnv:
     creator: Creator
 
 
-def resolve(env: Any, env_config: Mapping[str, Any] | None = None) -> Any:
+def resolve(env: object, env_config: Mapping[str, object] | None = None) -> Any:
     """A form of ``env`` that another process can build, with ``env_config`` bound. Builds nothing.
 
     Args:
@@ -91,7 +91,7 @@ def resolve(env: Any, env_config: Mapping[str, Any] | None = None) -> Any:
     return env if env_config is None and not whole else MakeFromCreator(env, config, whole=whole)
 
 
-def as_update(env: Any) -> EnvUpdate:
+def as_update(env: object) -> EnvUpdate:
     """The update that gives a worker ``env``, in any form that ``resolve`` takes or returns."""
     source = resolve(env)
     if isinstance(source, EnvUpdate):
@@ -101,7 +101,7 @@ def as_update(env: Any) -> EnvUpdate:
     return ExistingEnvUpdate(source) if is_env(source) else NewEnvUpdate(source)
 
 
-def make_env(env: Any, seed: int = 0) -> Any:
+def make_env(env: object, seed: int = 0) -> Any:
     """Build one env here, as a worker would see it. An env that exists already is copied."""
     update = as_update(env)
     if isinstance(update, ExistingEnvUpdate):
@@ -109,11 +109,13 @@ def make_env(env: Any, seed: int = 0) -> Any:
     return as_pettingzoo(apply_update(update, None, seed))
 
 
-def with_render_mode(source: Any, mode: str) -> Any:
+def with_render_mode(source: object, mode: str) -> Any:
     """What ``resolve`` returned, with ``render_mode`` set if it is built from such settings."""
     if isinstance(source, registration.EnvSpec):
         return _configured(source, {"render_mode": mode})
-    if isinstance(source, MakeFromCreator) and (source.whole or source.takes("render_mode")):
+    if isinstance(source, MakeFromCreator) and (
+        source.whole or takes_keyword(source.creator, "render_mode")
+    ):
         return dataclasses.replace(source, config={**source.config, "render_mode": mode})
     return source
 
@@ -128,7 +130,7 @@ def with_rendering(update: EnvUpdate) -> EnvUpdate:
     return update
 
 
-def name_of_env(env: Any) -> str:
+def name_of_env(env: object) -> str:
     """What to call an env in reports and in stored files."""
     if isinstance(env, str):
         return env
@@ -138,7 +140,7 @@ def name_of_env(env: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _find(text: str, *, prefer_id: bool) -> Any:
+def _find(text: str, *, prefer_id: bool) -> object:
     """The registered creator, spec, class or function that a string names.
 
     ``"mazes:Maze"`` can mean both a class and the latest version of an id. Samplers read it as
@@ -224,7 +226,9 @@ def _configured(spec: registration.EnvSpec, config: dict[str, Any]) -> registrat
     return dataclasses.replace(spec, kwargs={**spec.kwargs, **config}, **changes)
 
 
-def _takes_whole_config(build: Callable[..., Any], env_config: Mapping[str, Any] | None) -> bool:
+def _takes_whole_config(
+    build: Callable[..., object], env_config: Mapping[str, object] | None
+) -> bool:
     first = next(iter((parameters_of(build) or {}).values()), None)
     if first is None or first.name == "seed" or first.kind > first.POSITIONAL_OR_KEYWORD:
         return False

@@ -6,7 +6,7 @@ uses the library keeps its simulators as they are.
 
 import logging
 import os
-from typing import Any
+from types import ModuleType
 
 from mpsampler.caller.imports import when_imported
 from mpsampler.ipc.system import host
@@ -35,7 +35,7 @@ def quiet_if_asked() -> None:
         when_imported("ale_py", "quiet", _quiet_ale)
 
 
-def _quiet_mujoco(mujoco: Any) -> None:
+def _quiet_mujoco(mujoco: ModuleType) -> None:
     """With a handler, MuJoCo also stops writing MUJOCO_LOG.TXT into the working directory."""
 
     def warn(text: str) -> None:
@@ -47,5 +47,5 @@ def _quiet_mujoco(mujoco: Any) -> None:
         mujoco.set_mju_user_warning(warn)
 
 
-def _quiet_ale(ale: Any) -> None:
+def _quiet_ale(ale: ModuleType) -> None:
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)

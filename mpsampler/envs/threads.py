@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Coroutine
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mpsampler.envs import logs, updates
 from mpsampler.envs.calls import PendingCall, awaited, this_thread
@@ -18,6 +18,8 @@ from mpsampler.ipc.memory.progress_counters import BEAT, CANCEL, CancelledError,
 
 if TYPE_CHECKING:
     from mpsampler.envs.event_loop import EventLoop
+
+T = TypeVar("T")
 
 _LOOK_SECONDS = 0.05  # between two looks at time-outs and cancellations
 _GRACE_SECONDS = 1.0  # for a running step to end before its env is closed all the same
@@ -30,18 +32,18 @@ class StepTimeoutError(Exception):
 class WorkerThread:
     """Runs everything that touches an env at once, on the calling thread."""
 
-    def build(self, row: int, function: Callable[[], Any]) -> Any:
+    def build(self, row: int, function: Callable[[], T]) -> T:
         """Like ``run``, for a function that makes or replaces the env."""
         return function()
 
-    def run(self, row: int, function: Callable[[], Any]) -> Any:
+    def run(self, row: int, function: Callable[[], T]) -> T:
         """Call a function that uses the env in this row."""
         return function()
 
     def settle(self) -> None:
         """Wait until no env is still in a call of an earlier job, and drop their results."""
 
-    def close(self, envs: list[Any], first: int = 0) -> None:
+    def close(self, envs: list[object], first: int = 0) -> None:
         """Take the envs from row ``first`` on off the list, and close them. Errors are logged."""
         while len(envs) > first:
             updates.close_or_warn(envs.pop())
@@ -79,7 +81,7 @@ class EnvThreads(WorkerThread):
         self._on_loop.add(row)
         self._end_thread(row)
 
-    def start(self, row: int, function: Callable[[], Any]) -> None:
+    def start(self, row: int, function: Callable[[], object]) -> None:
         call = PendingCall(row, function, self._wake)
         # It is listed last. After an interrupt, nobody must wait for a call that never ran.
         if row in self._on_loop:
@@ -109,16 +111,17 @@ class EnvThreads(WorkerThread):
             self._wait()
         return self.calls.pop(row).result()
 
-    def build(self, row: int, function: Callable[[], Any]) -> Any:
+    def build(self, row: int, function: Callable[[], T]) -> T:
         self._on_loop.discard(row)
         return self.run(row, logs.on_any_thread(function))
 
-    def run(self, row: int, function: Callable[[], Any]) -> Any:
+    def run(self, row: int, function: Callable[[], T]) -> T:
         # As without threads, this cannot be cancelled, and it is the parent that times it.
         self.start(row, function)
         while not self.calls[row].is_done:
             self._sleep(_LOOK_SECONDS)
-        return self.calls.pop(row).result()
+        result: T = self.result(row)
+        return result
 
     def settle(self) -> None:
         if self.calls:
@@ -126,7 +129,7 @@ class EnvThreads(WorkerThread):
             self._finish_calls()
             self.calls.clear()
 
-    def close(self, envs: list[Any], first: int = 0) -> None:
+    def close(self, envs: list[object], first: int = 0) -> None:
         self._cancel_coroutines()
         self._finish_calls(_GRACE_SECONDS)
         for row in {*self.stuck, *self._running()}:
@@ -248,7 +251,7 @@ class EnvThreads(WorkerThread):
                 call.end(error=error)
             del call  # or its result would live until the next one
 
-    def _run_coroutine(self, row: int, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def _run_coroutine(self, row: int, coroutine: Coroutine[object, None, object]) -> object:
         wake: SimpleQueue[int] = SimpleQueue()
         self._event_loop().submit(row, call := PendingCall(row, lambda: coroutine, wake))
         wake.get()

@@ -3,7 +3,7 @@
 import functools
 import logging
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class NewEnvUpdate(EnvUpdate):
             parameter of that name.
     """
 
-    def __init__(self, env_constructor: Callable[..., Any]) -> None:
+    def __init__(self, env_constructor: Callable[..., object]) -> None:
         if not callable(env_constructor):
             raise TypeError(f"env_constructor must be callable, not {env_constructor!r}.")
         self.env_constructor = env_constructor
@@ -79,7 +79,7 @@ class SetTaskUpdate(EnvUpdate):
         self,
         env_type: type,
         task: Any,
-        wrapper_constructor: Callable[[Any, Any], Any] | None = None,
+        wrapper_constructor: Callable[[Any, Any], object] | None = None,
     ) -> None:
         if not isinstance(env_type, type):
             raise TypeError(f"env_type must be a class, not {env_type!r}.")
@@ -110,7 +110,7 @@ class SetTaskUpdate(EnvUpdate):
             return env
         return self.wrapper_constructor(env, self.task)
 
-    def _among(self, layers: list[Any]) -> Any:
+    def _among(self, layers: Sequence[object]) -> object:
         # A script's class is another object in a pickled sampler, or after a fork, so go by its
         # name. But each call of a function makes a different class under the same name.
         name = type_name(self.env_type)
@@ -126,7 +126,7 @@ class SetAttrUpdate(EnvUpdate):
     may be a property. A rebuilt worker gets the latest value of each, until the env is replaced.
     """
 
-    def __init__(self, **attributes: Any) -> None:
+    def __init__(self, **attributes: object) -> None:
         self.attributes = attributes
 
     def __call__(self, old_env: Any = None) -> Any:
@@ -144,7 +144,7 @@ class SetAttrUpdate(EnvUpdate):
         return old_env
 
 
-def only_sets_attributes(source: Any) -> bool:
+def only_sets_attributes(source: object) -> bool:
     """Whether an update, or a list of them, leaves the envs' episodes running."""
     items = source if isinstance(source, list) else [source]
     return {SetAttrUpdate} == {type(item) for item in items if item is not None}
@@ -160,10 +160,10 @@ class MakeFromSpec:
     def __init__(self, spec: registration.EnvSpec) -> None:
         self.spec = spec
 
-    def __call__(self) -> Any:
+    def __call__(self) -> gymnasium.Env:
         return gymnasium.make(self.spec)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"spec": portable(self.spec)}
 
 
@@ -183,25 +183,21 @@ class EnvContext(dict[str, Any]):
 class MakeFromCreator:
     """Builds an env from a config. Pickled samplers refer to this class by its name and module."""
 
-    creator: Callable[..., Any]
+    creator: Callable[..., object]
     config: dict[str, Any]
     #: Whether the creator takes the config as one argument, rather than as keywords.
     whole: bool
 
-    def __call__(self, seed: int | None = None, place: tuple[int, int] = (0, 0)) -> Any:
+    def __call__(self, seed: int | None = None, place: tuple[int, int] = (0, 0)) -> object:
         config = EnvContext(copy_of(self.config))  # creators often pop from it
         config.worker_index, config.vector_index = place
         seeded = seed is not None and "seed" not in config and _has_seed_parameter(self.creator)
         own = {"seed": seed} if seeded else {}
         return self.creator(config, **own) if self.whole else self.creator(**config, **own)
 
-    def takes(self, keyword: str) -> bool:
-        parameters = parameters_of(self.creator) or {}
-        return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
 
 def apply_update(
-    update: EnvUpdate, old_env: Any, seed: int, place: tuple[int, int] = (0, 0)
+    update: EnvUpdate, old_env: object, seed: int, place: tuple[int, int] = (0, 0)
 ) -> Any:
     """The env that ``update`` leaves. ``place`` is its ``worker_index`` and ``vector_index``."""
     quiet_if_asked()
@@ -226,13 +222,13 @@ def takes_seed(update: EnvUpdate) -> bool:
     return maker is not None and _has_seed_parameter(maker)
 
 
-def _constructor_of(update: EnvUpdate) -> Callable[..., Any] | None:
+def _constructor_of(update: EnvUpdate) -> Callable[..., object] | None:
     if isinstance(update, NewEnvUpdate) and type(update).__call__ is NewEnvUpdate.__call__:
         return update.env_constructor
     return None
 
 
-def _has_seed_parameter(maker: Callable[..., Any]) -> bool:
+def _has_seed_parameter(maker: Callable[..., object]) -> bool:
     if isinstance(maker, functools.partial) and "seed" in maker.keywords:
         return False  # the user has chosen it
     parameter = (parameters_of(maker) or {}).get("seed")
@@ -244,16 +240,16 @@ def replaces(update: EnvUpdate | None) -> bool:
     return type(update) in (NewEnvUpdate, ExistingEnvUpdate)
 
 
-def is_env(obj: Any) -> bool:
+def is_env(obj: object) -> bool:
     return not isinstance(obj, type) and hasattr(obj, "step") and hasattr(obj, "reset")
 
 
-def close_env(env: Any) -> None:
+def close_env(env: object) -> None:
     if hasattr(env, "close"):
         awaited(env.close())
 
 
-def close_or_warn(env: Any) -> None:
+def close_or_warn(env: object) -> None:
     """For an env that is no longer needed, whose error must not keep others from closing."""
     warn_if_raises(functools.partial(close_env, env))
 
@@ -268,28 +264,28 @@ def warn_if_raises(close: Callable[[], object]) -> None:
     report_closing()
 
 
-def layers_of(env: Any) -> list[Any]:
+def layers_of(env: object) -> list[Any]:
     """The env's wrappers from the outside in, then the env."""
-    layers = [env]
+    layers: list[Any] = [env]
     while _is_wrapper(layer := layers[-1]):
         layers.append(layer.aec_env if "aec_env" in vars(layer) else layer.env)
     return layers
 
 
-def sub_envs_of(env: Any) -> list[Any]:
+def sub_envs_of(env: object) -> list[Any]:
     """The envs inside a vector env, if they are objects in this process."""
     inner = layers_of(env)[-1]
     return inner.envs if isinstance(inner, gymnasium.vector.SyncVectorEnv) else []
 
 
-def _is_wrapper(env: Any) -> bool:
+def _is_wrapper(env: object) -> bool:
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         return True
     modules = (cls.__module__ for cls in type(env).__mro__)
     return any(module.startswith(_PETTINGZOO_WRAPPERS) for module in modules)
 
 
-def attribute_of(env: Any, name: str) -> Any:
+def attribute_of(env: object, name: str) -> Any:
     """An attribute of the outermost layer that has it; gymnasium's wrappers forward nothing."""
     *wrappers, inner = layers_of(env)
     return getattr(next((layer for layer in wrappers if hasattr(layer, name)), inner), name)

@@ -9,14 +9,18 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
 
 from mpsampler.ipc import torch_modules
+from mpsampler.ipc.frames import Frame, Reduced
 from mpsampler.ipc.memory import flat_arrays
 from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _OUT_OF_BAND = 32 << 10  # buffers from this size up are copied once, not through the stream
 
@@ -39,11 +43,11 @@ class NotPicklableError(TypeError):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    first: Callable[[Any], tuple[Any, ...] | None] | None = None
+    first: Callable[[object], Reduced | None] | None = None
     fast_tensors = False
-    latest: Any = None
+    latest: object = None
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> object:
         self.latest = obj
         if id(obj) in GLOBAL_GENERATORS:
             return pkgutil.resolve_name, (f"{GLOBAL_GENERATORS[id(obj)]}.__self__",)
@@ -70,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
         if name != "_class_setstate" or not module.startswith("cloudpickle"):
             return found
@@ -78,7 +82,7 @@ class _Unpickler(pickle.Unpickler):
         # When a class from a script comes back to the process that defined it, cloudpickle
         # overwrites its methods with copies that see a frozen snapshot of the script's globals.
         # It has no public hook for this, and stored pickles hold the name; a test pins it.
-        def fill_unless_own(cls: type, state: Any) -> type:
+        def fill_unless_own(cls: type, state: object) -> type:
             if cls not in _own_classes:
                 _received_classes.add(cls)
                 found(cls, state)
@@ -87,23 +91,23 @@ class _Unpickler(pickle.Unpickler):
         return fill_unless_own
 
 
-def _is_instance(obj: Any, module: str, name: str) -> bool:
+def _is_instance(obj: object, module: str, name: str) -> bool:
     return issubclass(type(obj), getattr(sys.modules.get(module), name, ()))
 
 
-def build_and_restore(env: Any, state: tuple[Any, dict[str, Any]]) -> None:
+def build_and_restore(env: Any, state: tuple[object, dict[str, object]]) -> None:
     """Pickled samplers refer to this function by its name and module."""
     arguments, attributes = state
     env.__setstate__(arguments)  # for what the constructor does outside the object
     vars(env).update(attributes)
 
 
-def _is_tensor(obj: Any) -> bool:
+def _is_tensor(obj: object) -> bool:
     """Of torch's own class. A subclass's state holds such a tensor in turn."""
     return type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
 
 
-def tensor_from_array(array: Any) -> Any:
+def tensor_from_array(array: np.ndarray) -> "Tensor":
     """Pickled samplers refer to this function by its name and module."""
     import torch
 
@@ -116,12 +120,12 @@ def disown_classes() -> None:
 
 
 def dump(
-    obj: Any,
+    obj: object,
     *,
     plain: bool = False,
     fast_tensors: bool = False,
-    reducer: Callable[[Any], tuple[Any, ...] | None] | None = None,
-) -> list[Any]:
+    reducer: Callable[[object], Reduced | None] | None = None,
+) -> list[Frame]:
     """Pickle into frames: the stream, then views of the large buffers in ``obj``.
 
     ``plain`` promises that everything in ``obj`` can be imported, which is faster.
@@ -129,7 +133,7 @@ def dump(
     """
     if not plain and (flat := flat_arrays.dump(obj, tensors=fast_tensors)):
         return flat
-    frames: list[Any] = [b""]
+    frames: list[Frame] = [b""]
 
     def keep_in_stream(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
@@ -157,7 +161,7 @@ def dump(
     return frames
 
 
-def load(frames: Sequence[Any]) -> Any:
+def load(frames: Sequence[Frame]) -> Any:
     """The inverse of ``dump``. The result shares no memory with the frames."""
     stream = bytes(frames[0])
     if stream.startswith(flat_arrays.MARK):
@@ -168,7 +172,7 @@ def load(frames: Sequence[Any]) -> Any:
     return _Unpickler(io.BytesIO(stream), buffers=buffers).load()
 
 
-def _path_to(target: Any, root: Any) -> str:
+def _path_to(target: object, root: object) -> str:
     queue, seen = deque([(root, "")]), {id(root)}
     while queue and len(seen) < 100_000:
         obj, path = queue.popleft()
@@ -181,7 +185,7 @@ def _path_to(target: Any, root: Any) -> str:
     return ""
 
 
-def _children(obj: Any) -> Iterator[tuple[str, Any]]:
+def _children(obj: object) -> Iterator[tuple[str, object]]:
     if isinstance(obj, dict):
         yield from ((f"[{key!r}]", value) for key, value in obj.items())
     elif isinstance(obj, list | tuple):

@@ -8,7 +8,9 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any, Self
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Self
 
 __all__ = ["StopSignals", "ignoring", "raised_by_signal_handler"]
 
@@ -38,8 +40,15 @@ def raised_by_signal_handler(error: BaseException) -> bool:
 class ignoring(contextlib.suppress):
     """Like ``contextlib.suppress``, but lets through what a signal handler raised."""
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
-        return bool(super().__exit__(kind, error, trace)) and not raised_by_signal_handler(error)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool:
+        if error is None or not super().__exit__(kind, error, trace):
+            return False
+        return not raised_by_signal_handler(error)
 
 
 class StopSignals:
@@ -56,7 +65,7 @@ class StopSignals:
     def __init__(self, defer: str | None = None) -> None:
         self.received: list[int] = []
         self._defer = defer
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

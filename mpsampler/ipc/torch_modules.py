@@ -5,10 +5,16 @@ Pickled samplers refer to the class and the functions here by their names and mo
 
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mpsampler.ipc.frames import Reduced
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
-def reduce(obj: Any) -> tuple[Any, ...] | None:
+def reduce(obj: Any) -> Reduced | None:
     """How to pickle ``obj``, or None for the usual way."""
     if type(obj) is types.FunctionType and _is_compiled_in_place(obj):
         return uncompiled, (vars(obj)["_torchdynamo_orig_callable"],)
@@ -33,11 +39,11 @@ def _is_compiled_in_place(function: types.FunctionType) -> bool:
     return by_value and "_torchdynamo_orig_callable" in vars(function)
 
 
-def uncompiled(function: Any) -> Any:
+def uncompiled(function: Callable[..., object]) -> Callable[..., object]:
     return function
 
 
-def undistributed(module: Any, training: bool) -> Any:
+def undistributed(module: "nn.Module", training: bool) -> "nn.Module":
     """A wrapper with the same ``state_dict`` that needs no process group and no other device."""
     from torch import nn
 
@@ -60,7 +66,7 @@ class SeededInitialiser:
     def __init__(self, layer: Any, seed: int) -> None:
         self._layer, self._seed = layer, seed
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         torch, layer = sys.modules["torch"], self._layer
         gpus = {weight.device.index for weight in layer.parameters() if weight.is_cuda}
         with torch.random.fork_rng(devices=gpus):

@@ -7,12 +7,13 @@ import os
 import sys
 import weakref
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from mpsampler.ipc.memory.segments import Segment
 
 
-def _cuda() -> Any:
+def _cuda() -> ModuleType | None:
     """``torch.cuda``, if this process has used it."""
     torch = sys.modules.get("torch")
     return torch.cuda if torch is not None and torch.cuda.is_initialized() else None
@@ -43,13 +44,13 @@ def _unpin(runtime: Any, address: int, memory: mmap.mmap, pid: int) -> None:
         runtime.cudaHostUnregister(address)
 
 
-def to_host(result: Any) -> Any:
+def to_host(result: object) -> Any:
     """A policy's result with its CUDA tensors on the CPU, after one wait for each device."""
     if (cuda := _cuda()) is None:
         return result
     devices = set()
 
-    def fetch(value: Any) -> Any:
+    def fetch(value: Any) -> object:
         if getattr(value, "is_cuda", False):
             devices.add(value.device)
             return value.detach().to("cpu", non_blocking=True)  # into pinned memory of torch's

@@ -2,14 +2,15 @@
 
 import reprlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from mpsampler.data.arguments import parameters_of
 from mpsampler.data.fields import DataError, to_numpy
+from mpsampler.data.infos import Info
 from mpsampler.data.nest import Array, Nest, map_nest
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.policies import modules
@@ -17,20 +18,23 @@ from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.seeding.jax_keys import JaxKeys
 from mpsampler.seeding.search import find_generators
 
+if TYPE_CHECKING:
+    from torch import nn
 
-def is_parameters(update: Any) -> bool:
+
+def is_parameters(update: object) -> bool:
     """Whether an update is parameters, as opposed to a policy that replaces the agent."""
     if isinstance(update, dict | tuple | np.ndarray):
         return True
     return (isinstance(update, Mapping) or hasattr(update, "__array__")) and not is_policy(update)
 
 
-def is_policy(obj: Any) -> bool:
+def is_policy(obj: object) -> bool:
     acts = callable(obj) or hasattr(obj, "get_actions") or hasattr(obj, "get_action")
     return acts and not isinstance(obj, type)
 
 
-def check_agent(agent: Any) -> None:
+def check_agent(agent: object) -> None:
     for policy in agent.policies.values() if isinstance(agent, PolicyMap) else [agent]:
         if not is_policy(policy):
             raise TypeError(
@@ -67,11 +71,11 @@ def unwrapped(agent: Any, *, keep_compiled: bool = False) -> Any:
     return agent
 
 
-def takes_parameters(policy: Any) -> bool:
+def takes_parameters(policy: object) -> bool:
     return hasattr(policy, "set_param_values") or hasattr(policy, "load_state_dict")
 
 
-def set_parameters(policy: Any, params: Any) -> None:
+def set_parameters(policy: object, params: object) -> None:
     if _is_module(policy) and isinstance(params, Mapping):
         params = modules.with_keys_of(policy, params)
     if isinstance(policy, PolicyMap):
@@ -88,7 +92,7 @@ def set_parameters(policy: Any, params: Any) -> None:
         raise TypeError(f"The agent {reprlib.repr(policy)} has no set_param_values.")
 
 
-def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
+def parameters_by_policy(policy_map: PolicyMap, params: object) -> dict[Hashable, object]:
     if not isinstance(params, Mapping) or not params.keys() <= policy_map.policies.keys():
         raise TypeError(f"Parameters must be a dict with keys from {list(policy_map.policies)}.")
     given = {policy_id: own for policy_id, own in params.items() if own is not None}
@@ -101,11 +105,11 @@ def parameters_by_policy(policy_map: PolicyMap, params: Any) -> dict[Any, Any]:
     return given
 
 
-def acts_in_batches(policy: Any) -> bool:
+def acts_in_batches(policy: object) -> bool:
     return hasattr(policy, "get_actions") or not hasattr(policy, "get_action")
 
 
-def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None:
+def batched(policy: object, *, nested: bool = True) -> Callable[[Nest], object] | None:
     """A function from observations to (actions, infos); None if it acts only one at a time.
 
     ``nested`` says whether the actions themselves may be a tuple. It searches the policy for
@@ -116,20 +120,20 @@ def batched(policy: Any, *, nested: bool = True) -> Callable[[Nest], Any] | None
     return modules.with_rows_apart(policy, _batched(policy, nested))
 
 
-def _batched(policy: Any, nested: bool) -> Callable[[Nest], Any]:
+def _batched(policy: Any, nested: bool) -> Callable[[Nest], object]:
     if hasattr(policy, "get_actions"):
         return policy.get_actions  # type: ignore[no-any-return]
     if not _is_module(policy):
         return lambda observations: (_only_actions(policy(observations), nested), {})
 
-    def act(observations: Nest) -> tuple[Any, dict[str, Any]]:
+    def act(observations: Nest) -> tuple[Nest, Info]:
         with sys.modules["torch"].no_grad():
             return _only_actions(policy(as_tensors(observations, policy)), nested), {}
 
     return act
 
 
-def act_on_one(policy: Any, observation: Nest) -> tuple[Any, Mapping[Any, Any]]:
+def act_on_one(policy: Any, observation: Nest) -> tuple[Nest, Info]:
     """The action and the info of a policy that has only ``get_action``."""
     try:
         return unpack_pair("get_action", policy.get_action(observation))
@@ -143,7 +147,7 @@ def act_on_one(policy: Any, observation: Nest) -> tuple[Any, Mapping[Any, Any]]:
         raise
 
 
-def _only_actions(result: Any, nested: bool) -> Any:
+def _only_actions(result: object, nested: bool) -> Nest:
     pair = isinstance(result, tuple) and not nested and any(np.ndim(to_numpy(r)) for r in result)
     if pair or hasattr(result, "log_prob"):
         raise DataError(
@@ -153,11 +157,11 @@ def _only_actions(result: Any, nested: bool) -> Any:
     return result
 
 
-def as_tensors(arrays: Nest, module: Any) -> Nest:
+def as_tensors(arrays: Nest, module: "nn.Module") -> Nest:
     """Tensors on the module's device, with floats in the dtype of its weights."""
     weight = next((p for p in module.parameters() if p.is_floating_point()), None)
 
-    def convert(array: Array) -> Any:
+    def convert(array: Array) -> Nest:
         if array.dtype.hasobject:
             return array
         tensor = sys.modules["torch"].as_tensor(array)
@@ -170,7 +174,7 @@ def as_tensors(arrays: Nest, module: Any) -> Nest:
     return map_nest(convert, arrays)
 
 
-def unpack_pair(method: str, result: Any) -> tuple[Any, Mapping[Any, Any]]:
+def unpack_pair(method: str, result: object) -> tuple[Nest, Info]:
     if isinstance(result, tuple) and len(result) == 2:
         if result[1] is None:
             return result[0], {}
@@ -182,7 +186,7 @@ def unpack_pair(method: str, result: Any) -> tuple[Any, Mapping[Any, Any]]:
     )
 
 
-def resetter(policy: Any, *, one_row: bool) -> Any:
+def resetter(policy: object, *, one_row: bool) -> Any:
     """The policy's ``reset`` as a function of ``do_resets``, or None if it has none."""
     reset = getattr(policy, "reset", None)
     if reset is None or parameters_of(reset) != {}:
@@ -195,11 +199,11 @@ def resetter(policy: Any, *, one_row: bool) -> Any:
     return lambda do_resets: reset()
 
 
-def is_stateful(policy: Any) -> bool:
+def is_stateful(policy: object) -> bool:
     follows_episodes = hasattr(policy, "reset") or hasattr(policy, "observe")
     return follows_episodes and not getattr(policy, "stateless", False)
 
 
-def _is_module(policy: Any) -> bool:
+def _is_module(policy: object) -> TypeGuard["nn.Module"]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(policy, torch.nn.Module)

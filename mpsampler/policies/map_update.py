@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.policies import interface
@@ -19,8 +19,8 @@ class MapChanges(NamedTuple):
     """A caller's update, sorted out: the roster after it, and what it has for each id."""
 
     roster: Roster
-    policies: dict[Hashable, Any]
-    parameters: dict[Hashable, Any]
+    policies: Mapping[Hashable, object]
+    parameters: dict[Hashable, object]
 
 
 class MapUpdate(NamedTuple):
@@ -32,9 +32,9 @@ class MapUpdate(NamedTuple):
 
     roster: Roster
     policies: dict[Hashable, Payload]
-    parameters: dict[Hashable, Any]
+    parameters: dict[Hashable, object]
 
-    def change_policies(self, policy_map: PolicyMap) -> dict[Hashable, Any]:
+    def change_policies(self, policy_map: PolicyMap) -> dict[Hashable, object]:
         """Add, replace and remove policies. Returns the parameters for those that are there."""
         added = {**policy_map._added, **{key: self.roster[key] for key in self.policies}}
         policies = policy_map.policies | {key: own.load() for key, own in self.policies.items()}
@@ -79,7 +79,7 @@ def sort_out(update: object, roster: Roster, version: int) -> MapChanges:
     return MapChanges(roster, policies, parameters)
 
 
-def for_single_policy(update: Any) -> Any:
+def for_single_policy(update: object) -> object:
     """In a multi-agent env, the update for a single policy may stand under that policy's id."""
     if isinstance(update, Mapping) and update.keys() == {DEFAULT_POLICY_ID}:
         own = update[DEFAULT_POLICY_ID]

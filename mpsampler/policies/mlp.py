@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import AnySpace
 from mpsampler.networks.actions import refuse_nan
 
 Activation = Callable[[Array], Array]
@@ -77,8 +78,8 @@ class MLPPolicy:
 
     def __init__(
         self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
+        observation_space: AnySpace,
+        action_space: AnySpace,
         hidden_sizes: Sequence[int] = (64, 64),
         seed: int | None = 0,
     ) -> None:

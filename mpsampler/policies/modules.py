@@ -2,11 +2,16 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpsampler.data.nest import Nest
 from mpsampler.envs.reachable import find_instances
 from mpsampler.ipc.torch_modules import fix_lazy_weights
+
+if TYPE_CHECKING:
+    from torch import nn
+
+T = TypeVar("T")
 
 #: The attributes under which torch's wrappers keep their module, and so the prefixes of its keys.
 _COMPILED, _PARALLEL = "_orig_mod", "module"
@@ -26,13 +31,13 @@ def unwrapped(policy: Any, *, keep_compiled: bool = False) -> Any:
     return policy if keep_compiled and inner is compiled else inner
 
 
-def with_keys_of(module: Any, params: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def with_keys_of(module: "nn.Module", params: Mapping[str, object]) -> Mapping[str, object]:
     """A ``state_dict`` under the module's own keys, if only wrappers make the two differ."""
     wrappers = {_COMPILED, _PARALLEL}
     if wrappers.isdisjoint([*module._modules, str(next(iter(params), "")).partition(".")[0]]):
         return params
 
-    def bare(key: Any) -> str:
+    def bare(key: object) -> str:
         head, _, rest = str(key).partition(".")
         return bare(rest) if head in wrappers else str(key)
 
@@ -43,7 +48,7 @@ def with_keys_of(module: Any, params: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return {own[bare(key)]: value for key, value in params.items()}
 
 
-def with_rows_apart(policy: Any, act: Callable[[Nest], Any]) -> Callable[[Nest], Any]:
+def with_rows_apart(policy: object, act: Callable[[Nest], T]) -> Callable[[Nest], T]:
     """``act``, with the policy's batch normalisation on its running statistics.
 
     On those of the batch, each env's action would depend on the other envs.
@@ -58,7 +63,7 @@ def with_rows_apart(policy: Any, act: Callable[[Nest], Any]) -> Callable[[Nest],
     if not layers:
         return act
 
-    def act_on_running_statistics(observations: Nest) -> Any:
+    def act_on_running_statistics(observations: Nest) -> T:
         training = [layer for layer in layers if layer.training]  # the policy may be the caller's
         try:
             for layer in training:
@@ -71,20 +76,20 @@ def with_rows_apart(policy: Any, act: Callable[[Nest], Any]) -> Callable[[Nest],
     return act_on_running_statistics
 
 
-def fix_lazy_layers(policy: Any) -> None:
+def fix_lazy_layers(policy: object) -> None:
     """Before a copy that is not pickled, which would otherwise draw weights of its own."""
     for layer in _layers_in(policy):
         if isinstance(layer, sys.modules["torch"].nn.modules.lazy.LazyModuleMixin):
             fix_lazy_weights(layer)
 
 
-def _layers_in(policy: Any) -> list[Any]:
+def _layers_in(policy: object) -> list["nn.Module"]:
     torch = sys.modules.get("torch")
     modules = find_instances(policy, (torch.nn.Module,), in_code=True) if torch else []
     return [layer for module in modules for layer in module.modules()]
 
 
-def _is_batch_norm(layer: Any) -> bool:
+def _is_batch_norm(layer: object) -> bool:
     scripted = str(getattr(layer, "original_name", ""))
     base = sys.modules["torch"].nn.modules.batchnorm._BatchNorm
     return isinstance(layer, base) or scripted.startswith("BatchNorm")

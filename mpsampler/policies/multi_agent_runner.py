@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpsampler.data.fields import StepFields
-from mpsampler.data.infos import InfoLog
+from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
@@ -34,7 +34,7 @@ class AgentRunner:
     def leave(self, memory: Any) -> None:
         pass
 
-    def state_of(self, memory: Any) -> dict[Any, Any]:
+    def state_of(self, memory: Any) -> Infos:
         return {}
 
     def act(
@@ -45,7 +45,7 @@ class AgentRunner:
     def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
         pass
 
-    def set_parameters(self, params: Any) -> None:
+    def set_parameters(self, params: object) -> None:
         self._runner.set_parameters(params)
 
 
@@ -58,33 +58,35 @@ class SwappedStateRunner(AgentRunner):
         self._reset = interface.resetter(policy, one_row=True)
         self.observes = self._runner.observes
 
-    def join(self, seed: int) -> Any:
+    def join(self, seed: int) -> Infos:
         if self._reset is not None:
             self._reset(np.ones(1, bool))
-        memory: dict[Any, Any] = {}
+        memory: Infos = {}
         self._save([memory])
         return memory
 
-    def state_of(self, memory: Any) -> dict[Any, Any]:
+    def state_of(self, memory: Infos) -> Infos:
         return dict(memory)
 
     def act(
-        self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
+        self, memories: Sequence[Infos], observations: list[Array], infos: InfoLog, position: int
     ) -> list[Array]:
         self._load(memories)
         actions = super().act(memories, observations, infos, position)
         self._save(memories)
         return actions
 
-    def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
+    def observe(
+        self, memories: Sequence[Infos], actions: list[Array], rewards: list[float]
+    ) -> None:
         self._load(memories)
         self._runner.observe(self._runner.copy_of(actions), rewards)
         self._save(memories)
 
-    def _load(self, memories: Sequence[Any]) -> None:
+    def _load(self, memories: Sequence[Infos]) -> None:
         self._policy.set_row_states({k: np.stack([m[k] for m in memories]) for k in memories[0]})
 
-    def _save(self, memories: Sequence[Any]) -> None:
+    def _save(self, memories: Sequence[Infos]) -> None:
         for key, values in self._runner.row_states(len(memories)).items():
             for memory, value in zip(memories, values, strict=True):
                 memory[key] = value
@@ -99,7 +101,7 @@ class CopyPerAgentRunner(AgentRunner):
         self._copies: list[PolicyRunner] = []
         self._free: list[PolicyRunner] = []
 
-    def join(self, seed: int) -> Any:
+    def join(self, seed: int) -> PolicyRunner:
         if not self._free:
             self._copies.append(
                 PolicyRunner(copy.deepcopy(self._runner.policy), self._runner.fields, 1)
@@ -110,15 +112,19 @@ class CopyPerAgentRunner(AgentRunner):
         runner.start_episodes([0], everywhere=True)
         return runner
 
-    def leave(self, memory: Any) -> None:
+    def leave(self, memory: PolicyRunner) -> None:
         self._free.append(memory)
 
-    def state_of(self, memory: Any) -> dict[Any, Any]:
+    def state_of(self, memory: PolicyRunner) -> Infos:
         states = memory.row_states() if memory.reports_states else {}
         return {key: values[0] for key, values in states.items()}
 
     def act(
-        self, memories: Sequence[Any], observations: list[Array], infos: InfoLog, position: int
+        self,
+        memories: Sequence[PolicyRunner],
+        observations: list[Array],
+        infos: InfoLog,
+        position: int,
     ) -> list[Array]:
         actions = [
             runner.act_on(
@@ -128,11 +134,13 @@ class CopyPerAgentRunner(AgentRunner):
         ]
         return [np.concatenate(arrays) for arrays in zip(*actions, strict=True)]
 
-    def observe(self, memories: Sequence[Any], actions: list[Array], rewards: list[float]) -> None:
+    def observe(
+        self, memories: Sequence[PolicyRunner], actions: list[Array], rewards: list[float]
+    ) -> None:
         for row, runner in enumerate(memories):
             runner.observe(runner.copy_of([a[row : row + 1] for a in actions]), [rewards[row]])
 
-    def set_parameters(self, params: Any) -> None:
+    def set_parameters(self, params: object) -> None:
         for runner in self._copies:
             runner.set_parameters(copy.deepcopy(params))
         super().set_parameters(params)
@@ -146,7 +154,7 @@ class Member:
     """
 
     policy_id: Hashable
-    policy: Any
+    policy: object
     version: int = 0
     filter: MeanStdFilter | None = None
     _runner: AgentRunner | None = None
@@ -160,7 +168,7 @@ class Member:
             self._runner = kind(policy, fields)
         return self._runner
 
-    def set_parameters(self, params: Any) -> None:
+    def set_parameters(self, params: object) -> None:
         if self._runner is None:
             interface.set_parameters(self.policy, params)
         else:
@@ -173,9 +181,9 @@ class Seats:
     def __init__(self, runner: "MultiAgentRunner", seed: int) -> None:
         self._map, self.members = runner.map, runner.members
         self._rng = np.random.default_rng(derive(seed, "matchmaker"))
-        self.taken: dict[Any, Member] = {}
+        self.taken: dict[Hashable, Member] = {}
 
-    def fill(self, agent_ids: Iterable[Any]) -> None:
+    def fill(self, agent_ids: Iterable[Hashable]) -> None:
         """Find a policy for those of the agents that have none yet."""
         empty = [agent for agent in dict.fromkeys(agent_ids) if agent not in self.taken]
         for agent, policy_id in match(self._map, empty, self.members, self._rng).items():
@@ -194,9 +202,9 @@ class Seats:
 class MultiAgentRunner:
     """A worker's agent, as one runner for each policy. The counterpart of ``PolicyRunner``."""
 
-    def __init__(self, agent: Any) -> None:
+    def __init__(self, agent: object) -> None:
         self._single = not isinstance(agent, PolicyMap)
-        if self._single:
+        if not isinstance(agent, PolicyMap):
             agent = PolicyMap({DEFAULT_POLICY_ID: agent}, lambda agent_id: DEFAULT_POLICY_ID)
         self.map: PolicyMap = agent
         #: The present policies. Running episodes share this dict, so it is never changed.
@@ -225,7 +233,7 @@ class MultiAgentRunner:
             if isinstance(member.policy, RemotePolicy):
                 member.policy.leaving = keys
 
-    def set_parameters(self, params: Any) -> None:
+    def set_parameters(self, params: object) -> None:
         self.follow_map()
         given = {DEFAULT_POLICY_ID: params} if self._single else params
         for policy_id, own in interface.parameters_by_policy(self.map, given).items():

@@ -1,7 +1,7 @@
 """A stand-in, in a worker, for a policy that acts in the parent."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import Infos
@@ -25,7 +25,7 @@ class InferenceRequest(NamedTuple):
     policy_id: Hashable
     fields: StepFields
     states: Infos | None
-    calls: Sequence[tuple[str, tuple[Any, ...]]]
+    calls: Sequence[tuple[str, tuple[Nest, ...]]]
     observations: list[Array] | None
     added: int = 0
     leaving: frozenset[PolicyKey] = frozenset()
@@ -48,12 +48,12 @@ class RemotePolicy:
     _added = 0  # stored stand-ins may lack it
     leaving: frozenset[PolicyKey] = frozenset()
 
-    def __init__(self, policy: Any, policy_id: Hashable = None, added: int = 0) -> None:
+    def __init__(self, policy: object, policy_id: Hashable = None, added: int = 0) -> None:
         self.stateless = not is_stateful(policy)
         self.methods = [name for name in _OPTIONAL_METHODS if hasattr(policy, name)]
         self._id, self._added = policy_id, added
         self._states: Infos | None = None
-        self._calls: list[tuple[str, tuple[Any, ...]]] = []
+        self._calls: list[tuple[str, tuple[Nest, ...]]] = []
 
     @property
     def key(self) -> PolicyKey:
@@ -90,12 +90,12 @@ class RemotePolicy:
     def _set_row_states(self, states: Infos) -> None:
         self._states = states
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in _OPTIONAL_METHODS and name in self.methods:
             return getattr(self, f"_{name}")
         raise AttributeError(f'With inference="parent", workers cannot reach the policy\'s {name}.')
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_answer"}
 
     def __deepcopy__(self, memo: object) -> NoReturn:
@@ -105,7 +105,7 @@ class RemotePolicy:
         )
 
 
-def stand_in_for(agent: Any) -> RemotePolicy | PolicyMap:
+def stand_in_for(agent: object) -> RemotePolicy | PolicyMap:
     if not isinstance(agent, PolicyMap):
         return RemotePolicy(agent)
     return agent.with_policies({key: RemotePolicy(own, key) for key, own in agent.policies.items()})

@@ -5,7 +5,7 @@ Python's reference counts then free a frame when the last stack that has it is d
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def pack(rows: Array) -> dict[str, Array]:
     }
 
 
-def unpack(packed: Mapping[str, Any]) -> Array:
+def unpack(packed: Mapping[str, Array]) -> Array:
     """The inverse of ``pack``."""
     pieces = np.split(packed["data"], packed["sizes"].cumsum()[:-1])
     frames: Array = np.fromiter(map(np.ndarray.tobytes, pieces), object)[packed["indices"]]

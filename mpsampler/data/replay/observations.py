@@ -130,9 +130,9 @@ class Observations:
                 equal &= (ours == theirs).reshape(len(slots), -1).all(axis=1)
         return equal
 
-    def state_dict(self, slots: Array, places: Array) -> dict[str, Any]:
+    def state_dict(self, slots: Array, places: Array) -> dict[str, object]:
         """Each array has the rows of ``slots``, and then those of the ends at ``places``."""
-        arrays: list[Any] = []
+        arrays: list[Array | dict[str, Array]] = []
         for stack, steps, ends in zip(self._stacks, self._steps, self._ends, strict=True):
             rows = np.concatenate([steps[slots], ends[~places]])
             arrays.append(rows if stack is None else pack(rows))

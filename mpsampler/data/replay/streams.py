@@ -48,7 +48,7 @@ class Streams:
     def forget_before(self, oldest: int) -> None:
         self._tails = {key: tail for key, tail in self._tails.items() if tail[0] >= oldest}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"tails": list(self._tails.items()), "mixed": self.mixed}
 
     def load(self, state: Mapping[str, Any]) -> None:

@@ -2,17 +2,18 @@
 
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 from gymnasium import Space, spaces
 
-from mpsampler.data.arguments import parameters_of
+from mpsampler.data.arguments import takes_keyword
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import snapshot
-from mpsampler.data.spec import EnvSpec
-from mpsampler.envs.adapters.pettingzoo import AgentStep, answer_of
+from mpsampler.data.nest import Nest
+from mpsampler.data.spec import AnySpace, EnvSpec
+from mpsampler.envs.adapters.pettingzoo import Actions, AgentStep, answer_of
 
 ALL, COMMON = "__all__", "__common__"
 _KINDS = ("observation", "action")
@@ -20,7 +21,7 @@ _PARTS = ("the observation", "the reward", "terminated", "truncated", "the info"
 _MOST_EMPTY_STEPS = 100_000
 
 
-class MultiAgentEnv(gymnasium.Env[Any, Any]):
+class MultiAgentEnv(gymnasium.Env[Nest, Nest]):
     """The base class of multi-agent envs in RLlib's style.
 
     ``reset`` returns ``(observations, infos)``, and ``step(actions)`` returns ``(observations,
@@ -46,7 +47,7 @@ class MultiAgentEnv(gymnasium.Env[Any, Any]):
     turn_based: bool | None = None
 
 
-def is_multi_agent_env(env: Any) -> bool:
+def is_multi_agent_env(env: object) -> bool:
     """Whether it has that base class: ours, or RLlib's own."""
     return any(cls.__name__ == "MultiAgentEnv" for cls in type(env).__mro__)
 
@@ -81,7 +82,7 @@ class DictEnv:
     """
 
     is_adapter = True
-    spec_of: Callable[[Any], EnvSpec | None] | None = None
+    spec_of: Callable[[Hashable], EnvSpec | None] | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -102,26 +103,26 @@ class DictEnv:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("env"), name)
 
-    def observation_space(self, agent: Any) -> Space[Any]:
+    def observation_space(self, agent: Hashable) -> AnySpace:
         spec = self.spec_of(agent) if self.spec_of else None
         return spec.observation_space if spec else _space(self.env, "observation", agent)
 
-    def action_space(self, agent: Any) -> Space[Any]:
+    def action_space(self, agent: Hashable) -> AnySpace:
         spec = self.spec_of(agent) if self.spec_of else None
         return spec.action_space if spec else _space(self.env, "action", agent)
 
     def reset(
-        self, seed: int | None = None, options: dict[str, Any] | None = None
+        self, seed: int | None = None, options: dict[str, object] | None = None
     ) -> Iterator[AgentStep]:
         observations, infos = _reset(self.env, seed, options)
         # For each live agent, its latest observation; and what it has got since its last step.
-        self._seen: dict[Any, Any] = {}
-        self._rewards: dict[Any, float] = defaultdict(float)
-        self._infos: dict[Any, dict[Any, Any]] = defaultdict(dict)
-        self._finished: set[Any] = set()
+        self._seen: dict[Hashable, Nest] = {}
+        self._rewards: dict[Hashable, float] = defaultdict(float)
+        self._infos: dict[Hashable, dict[Hashable, object]] = defaultdict(dict)
+        self._finished: set[Hashable] = set()
         return iter(self._take(observations, {}, {}, {}, infos)[0])
 
-    def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
+    def step(self, actions: Actions) -> Iterator[AgentStep]:
         for _ in range(_MOST_EMPTY_STEPS):
             result = answer_of(self.env.step(actions))
             if not isinstance(result, tuple | list) or len(result) not in (4, 5):
@@ -135,11 +136,11 @@ class DictEnv:
             actions = {}  # the env may pass time in which no agent acts
         raise DataError(f'no agent has had an observation for long, but "{ALL}" is not set.')
 
-    def playing(self) -> list[Any]:
+    def playing(self) -> list[Hashable]:
         """Such an env does not say who waits for a first turn, so then any agent may."""
         return self.possible_agents if self.turn_based else list(self._seen)
 
-    def look(self, agent: Any) -> AgentStep:
+    def look(self, agent: Hashable) -> AgentStep:
         """Complete an agent's step, with the latest observation that it was given."""
         reward, info = self._rewards.pop(agent, 0.0), self._infos.pop(agent, {})
         return AgentStep(agent, self._seen.get(agent), reward, False, False, info)
@@ -174,10 +175,9 @@ class DictEnv:
         return steps, over
 
 
-def _reset(env: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
-    parameters = parameters_of(env.reset) or {}
-    keywords: dict[str, Any] = {} if options is None else {"options": options}
-    if "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+def _reset(env: Any, seed: int | None, options: dict[str, object] | None) -> tuple[Any, Any]:
+    keywords: dict[str, object] = {} if options is None else {"options": options}
+    if takes_keyword(env.reset, "seed"):
         keywords["seed"] = seed
     elif seed is not None and callable(getattr(env, "seed", None)):
         env.seed(seed)
@@ -185,7 +185,7 @@ def _reset(env: Any, seed: int | None, options: dict[str, Any] | None) -> tuple[
     return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
 
 
-def _space(env: Any, kind: str, agent: Any) -> Space[Any]:
+def _space(env: object, kind: str, agent: Hashable) -> AnySpace:
     space = getattr(env, f"{kind}_spaces", None) or getattr(env, f"{kind}_space", None)
     if _is_keyed_by(space, [agent]):
         space = space[agent]  # type: ignore[index]
@@ -197,11 +197,11 @@ def _space(env: Any, kind: str, agent: Any) -> Space[Any]:
     return space
 
 
-def _is_keyed_by(space: Any, agents: Any) -> bool:
+def _is_keyed_by(space: object, agents: Iterable[Hashable]) -> bool:
     return isinstance(space, dict | spaces.Dict) and all(agent in set(space) for agent in agents)
 
 
-def _mentions_all(constant: Any) -> bool:
+def _mentions_all(constant: object) -> bool:
     inside = constant.co_consts if isinstance(constant, types.CodeType) else constant
     if isinstance(inside, tuple):
         return any(map(_mentions_all, inside))

@@ -6,13 +6,15 @@ from typing import Any
 import gymnasium
 
 from mpsampler.data.fields import DataError
+from mpsampler.data.nest import Nest
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
 from mpsampler.envs.env_list import reset_takes_seed
+from mpsampler.envs.group import Step
 from mpsampler.envs.updates import layers_of
 from mpsampler.seeding.generators import seed_generators
 
 
-def adapt_old_gym_env(env: Any) -> Any:
+def adapt_old_gym_env(env: object) -> Any:
     """``env`` with an ``OldGymEnv`` above its outermost layer of that form. None if it has none."""
     for outer, layer in itertools.pairwise([None, *layers_of(env)]):
         if isinstance(layer, gymnasium.Env) and not reset_takes_seed(layer):
@@ -25,12 +27,12 @@ def adapt_old_gym_env(env: Any) -> Any:
     return None
 
 
-class OldGymEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
+class OldGymEnv(gymnasium.Wrapper[Nest, Nest, Nest, Nest]):
     """Adapts an env whose ``reset()`` gives only an observation, and ``step`` only ``done``."""
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[Nest, dict[str, object]]:
         if options:
             raise DataError("The env's reset() takes no options.")
         if seed is not None:
@@ -39,7 +41,7 @@ class OldGymEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
                 set_seed(seed)
         return self.env.reset(), {}
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Nest) -> Step:
         result: Any = self.env.step(action)
         if len(result) != 4:
             raise DataError("An env whose step() gives five values must take reset(seed=).")

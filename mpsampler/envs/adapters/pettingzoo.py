@@ -1,16 +1,17 @@
 """PettingZoo envs, parallel and turn-based, behind one interface."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
 from mpsampler.data.fields import DataError, as_flag
-from mpsampler.data.nest import take
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.infos import Info
+from mpsampler.data.nest import Nest, take
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.envs import group
 from mpsampler.envs.calls import awaited, copied
 from mpsampler.envs.recording import Recording
@@ -23,21 +24,21 @@ MASK = "action_mask"
 class AgentStep(NamedTuple):
     """What the env has just told one agent. Valid only until the env is called again."""
 
-    agent: Any
-    observation: Any
+    agent: Hashable
+    observation: Nest
     reward: Any
     terminated: bool
     truncated: bool
-    info: Mapping[Any, Any]
+    info: Info
 
 
 #: By agent.
-Actions = dict[Any, Any]
+Actions = dict[Hashable, Nest]
 #: What was recorded before a step of an env, and what that step has told the agents.
-Move = tuple[dict[str, Any], Iterable[AgentStep]]
+Move = tuple[dict[str, object], Iterable[AgentStep]]
 
 
-def is_game(env: Any) -> bool:
+def is_game(env: object) -> bool:
     return callable(getattr(env, "observation_space", None))
 
 
@@ -45,7 +46,7 @@ def is_turn_based(game: Any) -> bool:
     return hasattr(game, "agent_iter") or (_adapts_itself(game) and game.turn_based)
 
 
-def _adapts_itself(game: Any) -> bool:
+def _adapts_itself(game: object) -> bool:
     return hasattr(type(game), "is_adapter")
 
 
@@ -55,12 +56,12 @@ def _adapter(game: Any) -> "ParallelAdapter":
     return AECAdapter(game) if is_turn_based(game) else ParallelAdapter(game)
 
 
-def answer_of(result: Any) -> Any:
+def answer_of(result: object) -> Any:
     """What a game's ``reset`` or ``step`` has returned, or will return if it is async."""
     return awaited(copied(result)) if inspect.iscoroutine(result) else result
 
 
-def _flags(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+def _flags(terminated: object, truncated: object) -> tuple[bool, bool]:
     if type(terminated) is bool and type(truncated) is bool:
         return terminated, truncated
     return as_flag("terminated", terminated), as_flag("truncated", truncated)
@@ -77,17 +78,17 @@ class ParallelAdapter:
 
     def __init__(self, env: Any) -> None:
         self.env = env
-        self._finished: set[Any] = set()
-        self._known: set[Any] = set()
+        self._finished: set[Hashable] = set()
+        self._known: set[Hashable] = set()
 
-    def reset(self, **keywords: Any) -> Iterator[AgentStep]:
+    def reset(self, **keywords: object) -> Iterator[AgentStep]:
         observations, infos = group.unpack_reset(answer_of(self.env.reset(**keywords)))
         self._finished, self._known = set(), set(self.env.agents)
         for agent in list(self.env.agents):
             observation = _observation_of(observations, agent)
             yield AgentStep(agent, observation, 0.0, False, False, infos.get(agent) or {})
 
-    def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
+    def step(self, actions: Actions) -> Iterator[AgentStep]:
         acted = list(actions)
         result = answer_of(self.env.step(actions))
         try:
@@ -121,11 +122,11 @@ class ParallelAdapter:
                     self._known.add(agent)
                     yield AgentStep(agent, None, rewards[agent], *flags, {})
 
-    def playing(self) -> Sequence[Any]:
+    def playing(self) -> Sequence[Hashable]:
         """The agents that are in the episode now, including any that wait for their first turn."""
         return list(self.env.agents)
 
-    def look(self, agent: Any) -> AgentStep:
+    def look(self, agent: Hashable) -> AgentStep:
         raise NotImplementedError("No agent of a parallel env waits for its turn.")
 
 
@@ -134,15 +135,15 @@ class AECAdapter(ParallelAdapter):
 
     turn_based = True
 
-    def reset(self, **keywords: Any) -> Iterator[AgentStep]:
+    def reset(self, **keywords: object) -> Iterator[AgentStep]:
         answer_of(self.env.reset(**keywords))
         return self._until_someone_acts()
 
-    def step(self, actions: dict[Any, Any]) -> Iterator[AgentStep]:
+    def step(self, actions: Actions) -> Iterator[AgentStep]:
         answer_of(self.env.step(*actions.values()))
         return self._until_someone_acts()
 
-    def look(self, agent: Any) -> AgentStep:
+    def look(self, agent: Hashable) -> AgentStep:
         """What ``last`` would say if it were this agent's turn."""
         env = self.env
         if agent not in env.agents:
@@ -206,9 +207,8 @@ class PettingZooEnvs(group.Envs):
         adapter = self.adapters[row]
         return recording.capture(adapter.env), adapter.step(actions)
 
-    def look(self, row: int, agent: Any) -> AgentStep:
-        step: AgentStep = self.threads.run(row, lambda: self.adapters[row].look(agent))
-        return step
+    def look(self, row: int, agent: Hashable) -> AgentStep:
+        return self.threads.run(row, lambda: self.adapters[row].look(agent))
 
     def start_all(self) -> None:
         def start(row: int) -> None:
@@ -224,11 +224,11 @@ class PettingZooEnvs(group.Envs):
             env.action_space(agent).seed(derive(seed, "actions", index=index))
 
 
-def has_mask(space: Space[Any]) -> bool:
+def has_mask(space: AnySpace) -> bool:
     return isinstance(space, spaces.Dict) and MASK in space.spaces
 
 
-def space_with_mask(space: Space[Any], info: Mapping[Any, Any]) -> Space[Any]:
+def space_with_mask(space: AnySpace, info: Info) -> AnySpace:
     """The space that the policy sees: a mask from the info is moved into the observation."""
     if MASK not in info or has_mask(space):
         return space
@@ -236,7 +236,7 @@ def space_with_mask(space: Space[Any], info: Mapping[Any, Any]) -> Space[Any]:
     return spaces.Dict([*parts.items(), (MASK, _mask_space(info[MASK]))])
 
 
-def observation_with_mask(step: AgentStep, raw_space: Space[Any], space: spaces.Dict) -> Any:
+def observation_with_mask(step: AgentStep, raw_space: AnySpace, space: spaces.Dict) -> Nest:
     mask = step.info.get(MASK)
     if mask is None:
         if not (step.terminated or step.truncated):
@@ -246,13 +246,13 @@ def observation_with_mask(step: AgentStep, raw_space: Space[Any], space: spaces.
     return {**(step.observation if is_dict else {"observation": step.observation}), MASK: mask}
 
 
-def _mask_space(mask: Any) -> Space[Any]:
+def _mask_space(mask: Nest) -> AnySpace:
     if isinstance(mask, tuple) and any(map(np.ndim, mask)):  # gymnasium's form for MultiDiscrete
         return spaces.Tuple(map(_mask_space, mask))
     return spaces.Box(0, 1, np.shape(mask), np.int8)
 
 
-def _observation_of(observations: Mapping[Any, Any], agent: Any) -> Any:
+def _observation_of(observations: Mapping[Hashable, Nest], agent: Hashable) -> Nest:
     if agent not in observations:
         raise DataError(f"the env gave no observation for the agent {agent!r}.")
     return observations[agent]

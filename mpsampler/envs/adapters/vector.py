@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
 from mpsampler.data.fields import REWARD, DataError, as_flags
-from mpsampler.data.infos import InfoLog, snapshot, unbatch
-from mpsampler.data.nest import Array, take
+from mpsampler.data.infos import InfoLog, Infos, Unbatched, snapshot, unbatch
+from mpsampler.data.nest import Array, Nest, take
 from mpsampler.envs import group
 from mpsampler.envs.updates import attribute_of, layers_of, sub_envs_of
 
@@ -21,31 +21,29 @@ _log = logging.getLogger("mpsampler")
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 _ENVPOOL_BOOKKEEPING = ("env_id", "players")
 
-_Unbatched = dict[Any, tuple[Array, Array | None]]
 
-
-class _KeptOptions(dict[str, Any]):
+class _KeptOptions(dict[str, object]):
     """gymnasium's vector envs pop the mask, before their wrappers look for it."""
 
-    def pop(self, key: str, *default: Any) -> Any:
+    def pop(self, key: str, *default: object) -> object:
         return self.get(key, *default)
 
 
-class _KeepsLastObservation(Wrapper[Any, Any, Any, Any]):
+class _KeepsLastObservation(Wrapper[Nest, Nest, Nest, Nest]):
     """gymnasium keeps ``final_obs`` without a copy, across a reset that may overwrite it."""
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Nest) -> group.Step:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             observation = copy.deepcopy(observation)
         return observation, reward, terminated, truncated, info
 
 
-def is_vector(env: Any) -> bool:
+def is_vector(env: object) -> bool:
     return isinstance(env, VectorEnv) or is_envpool(env)
 
 
-def is_envpool(env: Any) -> bool:
+def is_envpool(env: object) -> bool:
     return hasattr(getattr(env, "unwrapped", env), "all_env_ids")
 
 
@@ -98,9 +96,9 @@ class VectorGroup(group.EnvGroup):
         super().__init__([env], group.make_spec(*spaces, max_episode_length, limit))
         self.n = env.num_envs
         self._running = False
-        self._latest_info: _Unbatched = {}
+        self._latest_info: Unbatched = {}
         self._first_observations: list[Array] = []
-        self._inner_keys: set[Any] | None = None
+        self._inner_keys: set[Hashable] | None = None
         self._doubts_final_obs = isinstance(inner, AsyncVectorEnv)
         self._step = env.step
         self._keepers = list(map(_KeepsLastObservation, sub_envs_of(env)))
@@ -119,7 +117,7 @@ class VectorGroup(group.EnvGroup):
         # AsyncVectorEnv ends the process of an env that has raised.
         return None in getattr(self.env.unwrapped, "parent_pipes", ())
 
-    def _step_inner(self, actions: Any) -> Any:
+    def _step_inner(self, actions: Nest) -> Any:
         """Note the info's keys before wrappers add theirs, which are about the step that ended."""
         inner: Any = self.env.unwrapped
         if not self._keepers:
@@ -167,7 +165,7 @@ class VectorGroup(group.EnvGroup):
         options = _KeptOptions(self.take_options(0).get("options", {}), reset_mask=mask.copy())
         self._take_reset(self.env.reset(options=options), mask)
 
-    def _take_reset(self, result: Any, mask: Array | None) -> None:
+    def _take_reset(self, result: object, mask: Array | None) -> None:
         observations, info = group.unpack_reset(result)
         arrays = self.fields.observation.many(observations, self.n)
         if mask is None:
@@ -179,13 +177,13 @@ class VectorGroup(group.EnvGroup):
         if self.may_play_on:
             self._notice_games(info)
 
-    def _notice_games(self, info: dict[Any, Any]) -> None:
+    def _notice_games(self, info: Infos) -> None:
         starts = info["frame_number"] - info["episode_frame_number"]
         self.played_on, self._game_starts = starts == self._game_starts, starts
 
     def step(
         self, actions: list[Array], rows: Sequence[int], infos: InfoLog, position: int
-    ) -> tuple[Any, list[group.End]]:
+    ) -> tuple[Array, list[group.End]]:
         n = self.n
         result = self._step(self.fields.action.nest(actions))
         try:
@@ -259,14 +257,14 @@ class VectorGroup(group.EnvGroup):
                 "return copies, or use another autoreset_mode."
             )
 
-    def _unbatch(self, info: Any) -> _Unbatched:
+    def _unbatch(self, info: object) -> Unbatched:
         if not isinstance(info, Mapping):
             raise DataError(f"info is a {type(info).__name__}, but a dict of arrays was expected.")
         left_out = _ENVPOOL_BOOKKEEPING if self._envpool else _FINAL_KEYS
         return unbatch("info", {k: v for k, v in info.items() if k not in left_out}, self.n)
 
     def call(
-        self, name: str | Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str | Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
     ) -> list[Any]:
         if not isinstance(name, str):
             return super().call(name, args, kwargs)
@@ -277,7 +275,7 @@ class VectorGroup(group.EnvGroup):
         return super().call(name, args, kwargs)
 
 
-def autoreset_mode(env: Any) -> AutoresetMode:
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     *wrappers, _ = layers_of(env)
     for layer in wrappers:
         own, below = (each.metadata.get("autoreset_mode") for each in (layer, layer.env))
@@ -296,7 +294,7 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _record(info: _Unbatched, infos: InfoLog, position: int, wanted: Array | None) -> None:
+def _record(info: Unbatched, infos: InfoLog, position: int, wanted: Array | None) -> None:
     for key, (values, mask) in info.items():
         if wanted is not None:
             mask = wanted if mask is None else mask & wanted

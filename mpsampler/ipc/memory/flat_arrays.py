@@ -8,17 +8,22 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpsampler.ipc.frames import Frame
 from mpsampler.ipc.signals import raised_by_signal_handler
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 #: The first byte of the first frame. No pickle starts with it.
 MARK = b"A"
 
 
-def dump(obj: Any, *, tensors: bool) -> list[Any] | None:
+def dump(obj: Any, *, tensors: bool) -> list[Frame] | None:
     """The frames, which view the arrays; None if ``obj`` has any other form."""
     kind, metadata = type(obj), None
     if kind is OrderedDict and vars(obj).keys() <= {"_metadata"}:
@@ -28,8 +33,8 @@ def dump(obj: Any, *, tensors: bool) -> list[Any] | None:
     elif kind is not dict and kind is not np.ndarray:
         return None
     tensor_class = getattr(sys.modules.get("torch"), "Tensor", None) if tensors else None
-    described: list[tuple[Any, ...]] = []
-    frames: list[Any] = [b""]
+    described: list[tuple[str, tuple[int, ...], str, bool]] = []
+    frames: list[Frame] = [b""]
     for key, value in [("", obj)] if kind is np.ndarray else obj.items():
         array = view_of_tensor(value) if type(value) is tensor_class and value.is_cpu else value
         if type(key) is not str or type(array) is not np.ndarray:
@@ -45,7 +50,7 @@ def dump(obj: Any, *, tensors: bool) -> list[Any] | None:
     return frames
 
 
-def load(frames: Sequence[Any]) -> Any:
+def load(frames: Sequence[Frame]) -> object:
     kind, described, versions = pickle.loads(frames[0][1:])
     result: Any = OrderedDict() if kind == "OrderedDict" else {}
     for (key, shape, dtype, is_tensor), frame in zip(described, frames[1:], strict=True):
@@ -56,7 +61,7 @@ def load(frames: Sequence[Any]) -> Any:
     return result[""] if kind == "ndarray" else result
 
 
-def view_of_tensor(tensor: Any) -> "np.ndarray[Any, Any] | None":
+def view_of_tensor(tensor: "Tensor") -> np.ndarray | None:
     """An array on a CPU tensor's memory, for brief use; None if it cannot stand for the tensor.
 
     Unlike ``Tensor.numpy``, this leaves the tensor resizable, which quantisation needs.
@@ -71,14 +76,14 @@ def view_of_tensor(tensor: Any) -> "np.ndarray[Any, Any] | None":
         return None
 
 
-def _are_versions(metadata: Any) -> bool:
+def _are_versions(metadata: object) -> bool:
     return isinstance(metadata, dict) and all(
         type(own) is dict and own.keys() == {"version"} and type(own["version"]) is int
         for own in metadata.values()
     )
 
 
-def _torch() -> Any:
+def _torch() -> ModuleType:
     import torch
 
     return torch
