@@ -132,5 +132,8 @@ def _flatten(weights: Weights) -> Array:
 
 
 def _unflatten(flat: Array, like: Weights) -> Weights:
-    pieces = np.split(flat, np.cumsum([array.size for array in like.values()])[:-1])
-    return {name: x.reshape(like[name].shape) for name, x in zip(like, pieces, strict=True)}
+    weights, start = {}, 0
+    for name, array in like.items():
+        weights[name] = flat[start : start + array.size].reshape(array.shape)
+        start += array.size
+    return weights
