@@ -10,7 +10,6 @@ from mpsampler.data.multi_agent import BatchT
 from mpsampler.data.spec import EnvSpec
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.policies.filters import MeanStdFilter
-from mpsampler.policies.map_update import Removal
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
@@ -274,18 +273,16 @@ class Sampler(Generic[BatchT]):
                 dispatcher.stop()
             raise
 
+    def add_policy(self, policy_id: Hashable, policy: object) -> None:
+        """Put the agent update ``{policy_id: policy}`` in force, even while a stream is open."""
+        self._requests.add_policy(policy_id, policy)
+
     def remove_policy(self, policy_id: Hashable) -> None:
         """Take a policy and its filter out of the ``PolicyMap``, even while a stream is open.
 
         Running episodes finish with it. It counts as an update in ``agent_version``.
         """
-        if self._calls.is_streaming:
-            self._requests.update_stream(Removal(policy_id))
-            self._collector.drop_filter(policy_id)
-            return
-        with self._calls, self._calls.in_order():
-            self._collector.update(self._requests.make(Removal(policy_id), None).changes)
-            self._collector.drop_filter(policy_id)
+        self._requests.remove_policy(policy_id)
 
     def call(self, name: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method, or read an attribute, of every env. Results are in (worker, env) order.

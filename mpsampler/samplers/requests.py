@@ -1,11 +1,14 @@
 """Turning a call's updates into a request, which may have to wait behind others."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Hashable, Iterator, Mapping
 from time import perf_counter
 from typing import Any
 
 from mpsampler.policies.interface import is_policy
+from mpsampler.policies.map_update import Removal
 from mpsampler.pool.context import Filters
 from mpsampler.pool.desired_state import DesiredState
 from mpsampler.pool.stats import Meter
@@ -66,6 +69,31 @@ class Requests:
         elif env_update is not None:  # the copy of a policy in the parent stays as it is
             self._note_registry()
             self._collector.update(self.freezer.changes(None, env_update, self.expected))
+
+    def add_policy(self, policy_id: Hashable, policy: object) -> None:
+        if not is_policy(policy):
+            raise TypeError(f"add_policy needs a policy, not {reprlib.repr(policy)}.")
+        if not (self.freezer.knows_agents and all(own.roster for own in self.expected.workers)):
+            raise TypeError(
+                "add_policy needs a PolicyMap, in workers that keep the built-in update_agent."
+            )
+        with self._updated({policy_id: policy}):
+            pass
+
+    def remove_policy(self, policy_id: Hashable) -> None:
+        with self._updated(Removal(policy_id)):
+            self._collector.drop_filter(policy_id)
+
+    @contextlib.contextmanager
+    def _updated(self, agent_update: object) -> Iterator[None]:
+        """Put an update in force outside a call. No other call starts until the block has ended."""
+        if self._calls.is_streaming:
+            self.update_stream(agent_update)
+            yield
+        else:
+            with self._calls, self._calls.in_order():
+                self._collector.update(self.make(agent_update, None).changes)
+                yield
 
     def _note_registry(self) -> None:
         if self._pool.context is not None:

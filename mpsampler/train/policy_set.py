@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ class PolicySet:
         timestep: Gives the env steps so far.
 
     Attributes:
+        entries: Each policy's entry in the config, oldest first.
         policies: Every policy by id, including the user's own fixed ones.
         networks: Those whose weights the trainer keeps.
         own_configs: For each of those, the keys that its entry in the config changes.
@@ -82,8 +83,8 @@ class PolicySet:
                     "dicts with '__all__'."
                 )
             wanted = {DEFAULT_POLICY_ID: next(iter(wanted.values()))}
-        self._matchmaker, self._mapping = settings["matchmaker"], None
-        if self._matchmaker is None:
+        self.matchmaker, self._mapping = settings["matchmaker"], None
+        if self.matchmaker is None:
             self._mapping = as_mapping_function(
                 settings["policy_mapping_fn"], list(wanted), list(env.specs)
             )
@@ -91,36 +92,15 @@ class PolicySet:
             raise ConfigError("Give only one of 'multiagent.matchmaker' and 'policy_mapping_fn'.")
         if self._mapping and settings["policy_mapping_fn"] and list(wanted) == [DEFAULT_POLICY_ID]:
             self._mapping = functools.partial(_without_alias, self._mapping)
+        self._lineage, self._build, self._seed = lineage, build, config["seed"]
+        self.entries: dict[str, object] = {}
         self.own_configs: dict[str, Mapping[str, Any]] = {}
         self.policies: dict[str, Any] = ByPolicy()
         self.networks: dict[str, Policy] = {}
-        own = []
+        self.outsiders: list[str] = []
         for policy_id, entry in wanted.items():
-            key = f"multiagent.policies.{policy_id}"
-            if not isinstance(policy_id, str):
-                raise ConfigError(f"The config key {key!r} must be a string. Put it in quotes.")
-            spec = None
-            if from_spec := is_spec(entry):
-                known = None if env.spaces_from_policies else env.specs.values()
-                usual = functools.partial(self._spec, policy_id, None)
-                entry, spec = read_spec(entry, key, usual, known, lineage)
-            if callable(entry) or hasattr(entry, "get_actions") or hasattr(entry, "get_action"):
-                self.policies[policy_id] = entry
-                continue
-            entry = resolve(_POLICY_DEFAULTS, {} if entry is None else entry, prefix=f"{key}.")
-            run = algorithm if entry["run"] is None else str(entry["run"])
-            if run == algorithm:
-                own.append(policy_id)
-            spec, seed = (
-                spec or self._spec(policy_id, entry["agent"]),
-                derive(config["seed"], policy_id),
-            )
-            self.own_configs[policy_id] = entry["config"] or {}
-            network = build(
-                run, spec, self.own_configs[policy_id], f"{key}.config", seed, from_spec
-            )
-            self.policies[policy_id] = self.networks[policy_id] = network
-        self.outsiders = [policy_id for policy_id in wanted if policy_id not in own]
+            self._add(policy_id, entry)
+        own = [policy_id for policy_id in wanted if policy_id not in self.outsiders]
         chosen = own if settings["policies_to_train"] is None else settings["policies_to_train"]
         chosen = list(map(self._own_name, chosen))
         if not chosen or not set(chosen) <= set(own):
@@ -136,25 +116,129 @@ class PolicySet:
         if config["observation_filter"] != "NoFilter":
             self._set_filters({})
 
-    def agent(
-        self,
-        *,
-        explore: bool,
-        reports_value: bool = False,
-        device: str = "cpu",
-    ) -> Any:
+    def _add(self, policy_id: str, entry: object) -> None:
+        key, algorithm = f"multiagent.policies.{policy_id}", self._lineage[0]
+        if not isinstance(policy_id, str):
+            raise ConfigError(f"The config key {key!r} must be a string. Put it in quotes.")
+        policy: Any = entry
+        run = spec = None
+        if from_spec := is_spec(entry):
+            known = None if self.env.spaces_from_policies else self.env.specs.values()
+            usual = functools.partial(self._spec, policy_id, None)
+            policy, spec = read_spec(entry, key, usual, known, self._lineage)
+        if not (
+            callable(policy) or hasattr(policy, "get_actions") or hasattr(policy, "get_action")
+        ):
+            settings = resolve(_POLICY_DEFAULTS, {} if policy is None else policy, prefix=f"{key}.")
+            run = algorithm if settings["run"] is None else str(settings["run"])
+            spec, config = (
+                spec or self._spec(policy_id, settings["agent"]),
+                settings["config"] or {},
+            )
+            seed = derive(self._seed, policy_id)
+            policy = self._build(run, spec, config, f"{key}.config", seed, from_spec)
+            self.networks[policy_id], self.own_configs[policy_id] = policy, config
+        self.entries[policy_id], self.policies[policy_id] = entry, policy
+        if run != algorithm:
+            self.outsiders.append(policy_id)
+
+    def add_copy(self, policy_id: str, policy: Policy | None) -> Policy:
+        """Add a copy of one of ``networks``, by default of the only one that is trained."""
+        self._check_matchmaker()
+        if not isinstance(policy_id, str) or policy_id in self.policies:
+            raise ValueError(
+                f"policy_id must be a string other than {list(self.policies)}, not {policy_id!r}."
+            )
+        sources = [key for key, own in self.networks.items() if own is policy]
+        if policy is None:
+            sources = list(self.trained)
+        if len(sources) != 1:
+            raise ValueError(
+                f"policy must be what get_policy returns for one of {list(self.networks)}. For "
+                "other weights, add a copy of one of those, and then use set_weights."
+            )
+        (source,) = sources
+        twin = copy.deepcopy(self.networks[source])
+        self.policies[policy_id] = self.networks[policy_id] = twin
+        self.entries[policy_id] = self.entries[source]
+        self.own_configs[policy_id] = self.own_configs[source]
+        if source in self.outsiders:
+            self.outsiders.append(policy_id)
+        elif self.filters is not None and source in self.filters:
+            self.filters[policy_id] = self.filters[source]
+        return twin
+
+    def remove(self, policy_id: str) -> str:
+        """Returns the id under which the policy stood."""
+        self._check_matchmaker()
+        if (own_name := self._own_name(policy_id)) not in self._opponents():
+            raise ValueError(
+                f"Only one of {self._opponents()} can be removed, not {policy_id!r}. Those that "
+                "are trained, and your own fixed ones, stay."
+            )
+        self._drop(own_name)
+        return own_name
+
+    def _drop(self, policy_id: str) -> None:
+        for table in (
+            self.entries,
+            self.own_configs,
+            self.policies,
+            self.networks,
+            self.filters or {},
+        ):
+            table.pop(policy_id, None)
+        self.outsiders = [key for key in self.outsiders if key != policy_id]
+
+    def _opponents(self) -> list[str]:
+        return [key for key in self.networks if key not in self.trained]
+
+    def _check_matchmaker(self) -> None:
+        if self.matchmaker is None:
+            raise ValueError(
+                "Policies can join and leave only if the config has a 'multiagent.matchmaker', "
+                "which is told of the present ones."
+            )
+
+    def take_opponents(self, networks: Collection[str], entries: Mapping[str, object]) -> None:
+        """Have the opponents among ``networks``, ready for their state, and no others.
+
+        Args:
+            entries: Those of the config that they come from, oldest first.
+        """
+        for policy_id in self._opponents():
+            if policy_id not in networks:
+                self._drop(policy_id)
+        for policy_id, entry in entries.items():
+            if policy_id in networks and policy_id not in self.entries:
+                self._add(policy_id, entry)
+        for policy_id in [
+            key for key in dict.fromkeys([*entries, *self.entries]) if key in self.entries
+        ]:
+            for table in self.entries, self.policies:
+                table[policy_id] = table.pop(policy_id)
+
+    def agent(self, *, explore: bool, reports_value: bool = False, device: str = "cpu") -> Any:
         """A copy of the policies, for a sampler, which act on ``device``."""
-        policies, weights = dict(self.policies), self._exploring_no_more(self.weights())
-        for policy_id, network in self.networks.items():
-            twin = copy.deepcopy(network)
-            twin.explore, twin.reports_value = explore, reports_value
-            twin.set_param_values(weights[policy_id])
-            if device != "cpu":
-                twin.to(device)
-            policies[policy_id] = SelfFiltering(twin) if policy_id in self.outsiders else twin
+        policies = dict(self.policies) | {
+            policy_id: self.twin(policy_id, explore, reports_value, device)
+            for policy_id in self.networks
+        }
         if self.env.multi_agent:
-            return PolicyMap(policies, self._mapping, matchmaker=self._matchmaker)
+            return PolicyMap(policies, self._mapping, matchmaker=self.matchmaker)
         return policies[DEFAULT_POLICY_ID]
+
+    def twin(
+        self, policy_id: str, explore: bool, reports_value: bool, device: str
+    ) -> Policy | SelfFiltering:
+        """What stands for one of ``networks`` in ``agent()``."""
+        twin = copy.deepcopy(self.networks[policy_id])
+        twin.explore, twin.reports_value = explore, reports_value
+        weights = {key: self.networks[key].get_param_values() for key in (policy_id, *self.trained)}
+        twin.set_param_values(self._exploring_no_more(weights)[policy_id])
+        if device != "cpu":
+            twin.to(device)
+        return SelfFiltering(twin) if policy_id in self.outsiders else twin
 
     def weights(self) -> dict[str, Weights]:
         return {policy_id: own.get_param_values() for policy_id, own in self.networks.items()}

@@ -26,6 +26,7 @@ from mpsampler.train.experience.callbacks import EpisodeInfo, EpisodeView
 from mpsampler.train.experience.collector import Collector, Workers
 from mpsampler.train.experience.history import History
 from mpsampler.train.experience.inputs import InputReader, IOContext, open_input
+from mpsampler.train.league import League
 from mpsampler.train.policies import NumpyPolicy, Policy
 from mpsampler.train.policy_set import PolicySet
 from mpsampler.train.rllib import keys as rllib
@@ -36,7 +37,7 @@ from mpsampler.train.saving.values import pickled_names
 _log = logging.getLogger("mpsampler")
 
 
-class Trainer(Configurable, Acting):
+class Trainer(Configurable, Acting, League):
     """Learns policies for an env, one iteration at a time. Workers start with the first.
 
     A subclass defines ``training_step``, and may define ``setup``, ``get_state``, ``set_state``
@@ -266,6 +267,9 @@ class Trainer(Configurable, Acting):
         Box actions and its rewards are not scaled, and only a lone byte image with 3 axes is
         convolved. Bare weights do not say so, so move it this way or with its ``get_state``.
 
+        With a matchmaker, the opponents become those of the checkpoint, in its order. Your own
+        fixed policies stay.
+
         A saved replay is dropped, with a warning, if ``clip_rewards`` has changed; and so is one of
         finished n-step transitions, from an old checkpoint, if ``gamma`` has.
 
@@ -278,17 +282,19 @@ class Trainer(Configurable, Acting):
                 spaces. The trainer is then as it was.
         """
         folder, contents = checkpoints.read(path)
-        pickled = pickled_names(contents["learner"])
+        entries = self._saved_entries(contents)
+        pickled = pickled_names([contents["learner"], entries])
         checkpoints.check_allowed(folder, pickled, allow_pickle)
         policies, state = self._policies.get_state(), self.get_state()
+        own_entries = dict(self._policies.entries)
         try:
             if contents["algorithm"] != self.name:
                 raise ValueError(f"it has algorithm {contents['algorithm']}, not {self.name}.")
             self._collector.check_statistics(contents.get("env_statistics"))
-            self._policies.set_state(contents)
+            self._take_policies(contents, checkpoints.unpickled(entries))
             self.set_state(checkpoints.unpickled(contents["learner"]))
         except ValueError as error:
-            self._policies.set_state(policies)
+            self._take_policies(policies, own_entries)
             self.set_state(state)
             raise ValueError(f"The checkpoint {folder} does not fit: {error}") from None
         self.cleanup()

@@ -475,3 +475,18 @@ def test_each_episode_may_have_its_own_parameters_and_opponent(make_local):
     assert played(sampler.obtain_episodes(1)) == {"me": {1}, "foe": {2}}
     single = make_local(Plays(0), Duel).obtain_episodes(1, parameters=[{"default": action(7)}])
     assert played(single) == {"default": {7}}
+
+
+@everywhere
+def test_add_policy_needs_no_call_that_collects(make_local, inference):
+    agents = mps.PolicyMap({"me": Plays(1)}, matchmaker=first_against_newest)
+    sampler = make_local(agents, Duel, n_workers=1, inference=inference)
+    sampler.add_policy("foe", Plays(2))
+    assert sampler.obtain_episodes(1).results() == [{"a": ("me", 4), "b": ("foe", 8)}]
+    with sampler.stream(4) as stream:
+        sampler.add_policy("next", Plays(3))
+        assert next(stream).results() == [{"a": ("me", 4), "b": ("next", 12)}]
+    with pytest.raises(TypeError, match="add_policy needs a policy"):
+        sampler.add_policy("foe", action(5))
+    with pytest.raises(TypeError, match="add_policy needs a PolicyMap"):
+        make_local(Plays(0), Duel, inference=inference).add_policy("foe", Plays(1))

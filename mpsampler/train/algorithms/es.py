@@ -67,7 +67,7 @@ class ESTrainer(Trainer):
 
         def member(index: int) -> dict[str, Weights]:
             step = config["noise_stdev"] * (-1) ** index
-            return weights | {
+            return {
                 key: _unflatten(centre + step * noise[key][index // 2], weights[key])
                 for key, centre in centres.items()
             }
@@ -93,7 +93,8 @@ class ESTrainer(Trainer):
     def _try_out(self, members: list[dict[str, Weights]]) -> dict[str, Array]:
         """For each trained policy that acted, each member's mean return, or NaN if it sat out."""
         collector, episodes = self._collector, self.config["num_envs_per_worker"]
-        updates = map(self._policies.as_update, members)
+        weights = self._policies.weights()  # anew, as a callback may add or remove opponents
+        updates = [self._policies.as_update(weights | own) for own in members]
         parameters = [update for update in updates for _ in range(episodes)]
         batches = collector.take(
             lambda: collector.sampler.obtain_episodes(

@@ -47,6 +47,11 @@ class ConfigWatcher:
         for problem in problems:
             warnings.warn(problem, stacklevel=3)
 
+    def set_within(self, key: str, values: Config) -> None:
+        """The trainer's own change to items of the dict under ``key``, which is not undone."""
+        self._in_force[key] |= values
+        self._config[key] = merge(self._in_force[key], {})
+
     def _take(self, edits: Config) -> list[str]:
         before = self._in_force
         # Given as if chosen, so that a new train_batch_size is shared among the envs that exist.

@@ -90,6 +90,7 @@ class Collector:
         self._log = self._new_log()
         self._output: OutputWriter | None = None
         self._samplers: dict[str, mps.Sampler] = {}
+        self._acting: dict[str, tuple[bool, str]] = {}  # whether each sampler explores, and where
         self.n_workers = max(config["num_workers"], 1)
         self.reader: InputReader | None = None
         self.env_statistics: list[list[Statistics]] = []
@@ -121,6 +122,20 @@ class Collector:
     def update(self) -> Any:
         """The current weights, as a sampler's ``agent_update``."""
         return self._policies.as_update(self._policies.weights())
+
+    def add_policy(self, policy_id: str) -> None:
+        """Give the running samplers a policy that the set has just gained."""
+        policies = self._policies
+        for purpose, sampler in self._samplers.items():
+            if policies.filters is not None:
+                own = policies.filters.get(policy_id, mps.MeanStdFilter())
+                sampler.observation_filter |= {policy_id: own}
+            explore, device = self._acting[purpose]
+            sampler.add_policy(policy_id, policies.twin(policy_id, explore, False, device))
+
+    def remove_policy(self, policy_id: str) -> None:
+        for sampler in self._samplers.values():
+            sampler.remove_policy(policy_id)
 
     def sample(self) -> Batches:
         """``size()`` steps, or whole episodes with at least as many."""
@@ -250,6 +265,7 @@ class Collector:
         n_workers = env.layout.get("num_workers", max(workers, 1))
         inference = options.get("inference") or self._inference(options["worker_class"])
         device = config["device"] if inference == "parent" else "cpu"
+        self._acting[purpose] = bool(settings["explore"]), device
         arguments = {
             "agents": policies.agent(explore=bool(settings["explore"]), device=device),
             "envs": env.source_with(self.env_statistics, n_workers),
