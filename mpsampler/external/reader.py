@@ -15,7 +15,7 @@ from mpsampler.external.acting import ActingPolicy, Memory
 from mpsampler.external.episodes import Episode, OpenEpisodes
 from mpsampler.external.protocol import Message, RequestError
 from mpsampler.external.step_queue import LOGGED, Step, StepQueue, build_batch
-from mpsampler.ipc.waiting import interruptibly
+from mpsampler.ipc.threads import interruptibly
 from mpsampler.train.experience.inputs import InputReader, IOContext, filtered, fitted
 
 

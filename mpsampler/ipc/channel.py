@@ -8,12 +8,14 @@ import weakref
 from collections.abc import Iterable
 
 from mpsampler.ipc.memory.segments import Segment
-from mpsampler.ipc.signals import raised_by_signal_handler
+from mpsampler.ipc.signals import ignoring, raised_by_signal_handler
 from mpsampler.ipc.system import memory, sockets
+from mpsampler.ipc.system.poller import Bell
 
 _HEADER = struct.Struct("<qqII")  # tag, bytes that follow, segments attached, segments dropped
 _HEADER_SIZE = _HEADER.size
 _NUDGE = _HEADER.pack(0, 0, 0, 0)
+_BELL_OFFER, _RING = _HEADER.pack(0, 1, 0, 0) + b"b", struct.pack("=Q", 1)
 _NEW_FIELDS = 3  # a segment that is attached has its id, its size and its handle
 # The socket's buffer takes a message of this size in one system call, so Ctrl-C cannot split it.
 _ATOMIC = 96 << 10
@@ -50,6 +52,7 @@ class Channel:
         self._deaths: list[weakref.ref[Segment]] = []
         self._attached: dict[int, Segment] = {}
         self._leaving: list[Segment | None] = []
+        self._bell: Bell | None = None  # the other end's
         self.torn = False
 
     def fileno(self) -> int:
@@ -95,6 +98,12 @@ class Channel:
             del self._offered[key]
         return message
 
+    def offer_bell(self, bell: Bell | None) -> None:
+        """Have the other end's ``nudge`` write to this, which costs less than a message."""
+        if bell is not None:
+            with ignoring(ConnectionError):  # the next message will tell
+                sockets.send(self._socket, _BELL_OFFER, [bell.fileno()])
+
     def attach_again(self) -> None:
         """Assume that the other end has lost the messages that attached segments."""
         self._delivered.clear()
@@ -111,7 +120,7 @@ class Channel:
             data, messages = self._read_some(fds), []
             if (total := len(data)) >= _HEADER_SIZE:
                 tag, size, n_new, n_dropped = _HEADER.unpack_from(data)
-                if total - size == _HEADER_SIZE and not (n_new or n_dropped):  # as is usual
+                if total - size == _HEADER_SIZE and not (n_new or n_dropped or fds):  # as is usual
                     return [(tag, data[_HEADER_SIZE:], total)]
             while data:
                 data = self._read(data, _HEADER_SIZE, fds)
@@ -121,6 +130,8 @@ class Channel:
                 data = self._read(data, stop, fds)
                 if n_new or n_dropped:
                     self._change(array.array("q", data[_HEADER_SIZE:start]), n_new, fds)
+                elif not tag and size and fds:
+                    self._bell = Bell(fds.pop(0))
                 messages.append((tag, data[start:stop], stop))
                 data = data[stop:]
         finally:
@@ -167,13 +178,17 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+        self._bell = None
         self._attached.clear()
         self._leaving.clear()
 
 
 def nudge(channels: Iterable[Channel]) -> None:
-    """Send each an empty message with the tag 0, only to wake the other end if it is there."""
+    """Wake the other end of each, by its bell or else by an empty message with the tag 0."""
     for channel in channels:
+        if (bell := channel._bell) is not None:
+            bell.write(_RING)
+            continue
         try:
             channel._socket.send(_NUDGE, _NO_SIGNAL)
         except OSError as error:

@@ -1,22 +1,17 @@
 """Waiting for descriptors or for shared memory, without going to sleep when the wait is short."""
 
-import concurrent.futures
 import functools
-import math
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from mpsampler.ipc.signals import ignoring
-from mpsampler.ipc.system import host, sockets
+from mpsampler.ipc.system import sockets
 from mpsampler.ipc.system.host import ORDERED as ORDERED
 from mpsampler.ipc.system.poller import READABLE
-
-T = TypeVar("T")
 
 yield_cpu = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -39,7 +34,7 @@ class Doorbell(NamedTuple):
     """A condition on shared memory to wait for, and how to ask for a wake-up when it is met.
 
     While the waiter sleeps, ``cells[cell]`` holds ``code``. Whoever meets the condition then
-    sends a message to one of its descriptors.
+    rings its bell, or sends a message to one of its descriptors.
     """
 
     is_met: Callable[[], bool]
@@ -56,6 +51,7 @@ class Waiter:
 
     Attributes:
         may_spin: False where there are no cores to spare.
+        bell: Where there is one, what other processes can write to in order to wake it.
         home: A CPU to return to now and then. Processes that spin are always runnable, so the
             kernel would leave two on one CPU for as long as a third spins on the other.
     """
@@ -64,6 +60,8 @@ class Waiter:
         self.may_spin = False
         self.home: int | None = None
         self._poller, self._ticks_per_second = sockets.poller(for_many=for_many)
+        self.bell = sockets.open_bell(self._poller)
+        self._rung = (self.bell.fileno(), READABLE) if self.bell else None
         self._was_short = False
         self._blocks_until = 0.0
         self._spins = 0
@@ -77,8 +75,9 @@ class Waiter:
             self._poller.unregister(fd)
 
     def close(self) -> None:
-        """Give up epoll's descriptor, which closes as soon as no thread waits on it."""
+        """Give up the descriptors, which close as soon as no thread uses them."""
         self._poller, self._ticks_per_second = sockets.poller()
+        self.bell = None
 
     def spin(self, bell: Doorbell | None, hoped_for: int = 1) -> bool:
         """Yield until ``bell`` is met, if the last wait was short. Returns whether it was met.
@@ -116,16 +115,19 @@ class Waiter:
         Args:
             hoped_for: It spins until this many are ready, but blocks only for the first.
         """
-        if timeout == 0:
-            return self._poller.poll(0)
         started, spins = perf_counter(), self._spins
-        if self.spin(bell, hoped_for):
+        if timeout == 0:
+            ready = self._poller.poll(0)
+        elif self.may_spin and self.spin(bell, hoped_for):
             return []
-        ready = self._block(timeout, bell)
-        woken = bool(ready) or (bell is not None and bell.is_met())
-        self._was_short = woken and perf_counter() < started + _SPIN_SECONDS
-        if spins == self._spins:
-            self._spins = 0  # it has slept, and may have woken on another CPU
+        else:
+            ready = self._block(timeout, bell)
+            woken = bool(ready) or (bell is not None and bell.is_met())
+            self._was_short = woken and perf_counter() < started + _SPIN_SECONDS
+            if spins == self._spins:
+                self._spins = 0  # it has slept, and may have woken on another CPU
+        if self._rung in ready:
+            ready.remove(self._rung)
         return ready
 
     def _block(self, timeout: float | None, bell: Doorbell | None) -> list[tuple[int, int]]:
@@ -140,46 +142,6 @@ class Waiter:
             return self._poller.poll(0 if bell.is_met() else ticks)
         finally:
             bell.cells[bell.cell] = 0
-
-
-def interruptibly(wait: Callable[[float | None], object], timeout: float | None = None) -> None:
-    """Wait for another thread, so that Ctrl-C gets through on every system.
-
-    Args:
-        wait: Blocks for at most so many seconds, and says whether what it waits for has come.
-    """
-    if host.LONGEST_WAIT is None:
-        wait(timeout)
-        return
-    deadline = perf_counter() + (math.inf if timeout is None else timeout)
-    while (left := deadline - perf_counter()) > 0 and not wait(min(left, host.LONGEST_WAIT)):
-        pass
-
-
-def next_from(items: "queue.SimpleQueue[T]") -> T:
-    """``items.get()``, so that Ctrl-C gets through on every system."""
-    while True:
-        try:
-            return items.get(timeout=host.LONGEST_WAIT)
-        except queue.Empty:
-            pass
-
-
-class Future(concurrent.futures.Future[T]):
-    """A future whose waits Ctrl-C can end on every system."""
-
-    def result(self, timeout: float | None = None) -> T:
-        interruptibly(self._wait, timeout)
-        return super().result(0)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        interruptibly(self._wait, timeout)
-        return super().exception(0)
-
-    def _wait(self, seconds: float | None) -> bool:
-        with ignoring(TimeoutError):
-            super().exception(seconds)
-        return self.done()
 
 
 def _move_to(cpu: int) -> None:

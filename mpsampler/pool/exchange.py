@@ -2,8 +2,8 @@
 
 Each worker has a word for each group of its envs. A negative word makes it the worker's turn and a
 positive one the caller's, and the size of the word carries a small number. Whoever has the turn
-owns that worker's rows of the tables. So a turn takes no message, other than an empty one, the
-bell, for a side that has gone to sleep.
+owns that worker's rows of the tables. So a turn takes no message, and only a bell for a side that
+has gone to sleep.
 
 What does not fit the tables goes in a *letter*. A letter carries its word, which its reader sets.
 So a turn is never seen before its letter, and where memory is not shared, or writes are not

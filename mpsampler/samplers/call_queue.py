@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.signals import raised_by_signal_handler
-from mpsampler.ipc.waiting import Future
+from mpsampler.ipc.threads import Future
 from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")

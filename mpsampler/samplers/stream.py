@@ -9,7 +9,7 @@ from typing import Any, Generic, Self
 from mpsampler.data.multi_agent import BatchT
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.ipc.waiting import next_from
+from mpsampler.ipc.threads import next_from
 from mpsampler.samplers.collect import Collection, Collector
 from mpsampler.samplers.gathering import Assignment, Gathering
 from mpsampler.samplers.planning import WholeEpisodePlanner

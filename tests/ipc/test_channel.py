@@ -6,9 +6,11 @@ import threading
 
 import pytest
 
-from mpsampler.ipc.channel import Channel, ChannelClosedError
+from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
 from mpsampler.ipc.memory.segments import Segment, attached
-from mpsampler.ipc.system import sockets
+from mpsampler.ipc.system import host, sockets
+from mpsampler.ipc.waiting import Doorbell, Waiter
+from tests.failures.helpers import wait_until
 from tests.ipc.helpers import ask
 
 
@@ -31,6 +33,33 @@ def test_messages_of_any_size_arrive_whole_and_in_order(ends):
         received += [message[:2] for message in ends[1].receive()]
     writer.join()
     assert received == sent and not ends[0].torn and not ends[1].torn
+
+
+def test_nudge_wakes_a_sleeper_every_time_and_takes_no_message_where_there_are_bells(ends):
+    sleeper, waker = ends
+    waiter, cells, segment = Waiter(), memoryview(bytearray(16)).cast("q"), Segment.create(8)
+    waiter.watch(sleeper.fileno())
+    sleeper.offer_bell(waiter.bell)
+    sleeper.send(1, b"", [segment])  # a descriptor that must not be taken for the bell
+    while waker.receive()[-1][0] != 1:
+        pass
+
+    def wake():
+        wait_until(lambda: cells[0])
+        cells[1] = 1
+        nudge([waker])
+
+    for _ in range(3):
+        cells[1] = 0
+        thread = threading.Thread(target=wake)
+        thread.start()
+        ready = waiter.wait(None, Doorbell(lambda: cells[1] == 1, cells, 0, 1))
+        thread.join()
+        if host.LINUX:
+            assert ready == [] == waiter.wait(0)
+        else:
+            assert [message[:2] for message in sleeper.receive()] == [(0, b"")]
+    assert waker._attached[segment.id].size == segment.size
 
 
 def test_message_outlives_its_sender(ends):

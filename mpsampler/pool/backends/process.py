@@ -61,6 +61,7 @@ class ProcessBackend(Backend):
         for end in process.channel, process.lifeline:
             self._owners[end.fileno()] = worker, end if isinstance(end, Channel) else None
             self.waiter.watch(end.fileno())
+        process.channel.offer_bell(self.waiter.bell)
 
     def send(self, worker: int, sequence: int, command: Command) -> None:
         self._sequences[worker] = sequence

@@ -66,6 +66,7 @@ class _Parent:
         self._pid = os.getpid()
         self._waiter = Waiter()
         self._waiter.watch(sock.fileno())
+        self.channel.offer_bell(self._waiter.bell)
         self._commands: deque[tuple[int, bytes]] = deque()
         self._letters: list[tuple[int, bytes]] = []
         self._decoder = wire.CommandDecoder()

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from mpsampler import EnvSpec
 from mpsampler.envs.modules import import_named
-from mpsampler.ipc.waiting import next_from
+from mpsampler.ipc.threads import next_from
 from mpsampler.train.config.files import check_size, merge
 from mpsampler.train.config.keys import ConfigError, Rule, checked, whole
 from mpsampler.train.envs import TrainingEnv

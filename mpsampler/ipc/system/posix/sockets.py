@@ -2,6 +2,7 @@
 
 import array
 import functools
+import os
 import select
 import socket
 import struct
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mpsampler.ipc.system import host
-from mpsampler.ipc.system.poller import Poller, Received
+from mpsampler.ipc.system.poller import Bell, Poller, Received
 
 assert sys.platform != "win32"
 
@@ -58,3 +59,12 @@ def poller(*, for_many: bool = False) -> tuple[Poller, int]:
     if sys.platform == "linux" and host.LINUX and for_many:
         return select.epoll(), 1
     return select.poll(), 1000
+
+
+def open_bell(poller: Poller) -> Bell | None:
+    """A counter that wakes ``poller`` at each write, and need never be read, if there is such."""
+    if sys.platform != "linux" or not isinstance(poller, select.epoll):
+        return None
+    bell = Bell(os.eventfd(0))
+    poller.register(bell, select.EPOLLIN | select.EPOLLET)
+    return bell

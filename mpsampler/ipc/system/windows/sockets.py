@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.system import host
-from mpsampler.ipc.system.poller import READABLE, Poller, Received
+from mpsampler.ipc.system.poller import READABLE, Bell, Poller, Received
 
 assert sys.platform == "win32"
 
@@ -69,6 +69,11 @@ def receiver(sock: socket.socket, buffer: memoryview) -> Callable[[], Received]:
 def poller(*, for_many: bool = False) -> tuple[Poller, int]:
     """A new poll set, and how many units of its timeout make a second."""
     return _Selector(), 1
+
+
+def open_bell(poller: Poller) -> Bell | None:
+    """``select`` takes only sockets, so an empty message has to do."""
+    return None
 
 
 class _Selector:
