@@ -5,6 +5,7 @@ from typing import NamedTuple, NoReturn
 
 from mpsampler.data.fields import StepFields
 from mpsampler.data.infos import Infos
+from mpsampler.data.layout import Table
 from mpsampler.data.nest import Array, Nest, leaves
 from mpsampler.policies.interface import is_stateful
 from mpsampler.policies.policy_map import PolicyMap
@@ -37,6 +38,20 @@ class InferenceAnswer(NamedTuple):
     states: Infos | None
 
 
+class InferenceColumns(NamedTuple):
+    """The exchange's tables, for the requests and answers that fit them.
+
+    Attributes:
+        answers: The actions, and then the infos under their keys.
+        states: Whether the policy is to observe a step first, that step's reward and actions, and
+            then the row states under their keys. The parent overwrites those with the next ones.
+    """
+
+    observations: Table | None = None
+    answers: Table | None = None
+    states: Table | None = None
+
+
 class RemotePolicy:
     """Has the methods that the real policy has, and keeps the state of this worker's rows.
 
@@ -66,6 +81,8 @@ class RemotePolicy:
         self._fields = fields
 
     def get_actions(self, observations: Nest) -> tuple[Nest, Infos]:
+        if self._states is None and "get_row_states" in self.methods:
+            self._get_row_states()  # the parent counts on their coming with the observations
         actions, infos, self._states = self._ask(list(leaves(observations)))
         return self._fields.action.nest(actions), infos
 

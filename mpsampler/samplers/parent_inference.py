@@ -24,7 +24,7 @@ from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.callers_policy import PolicyFinder
 from mpsampler.samplers.gathering import BatchFormat
-from mpsampler.samplers.inference_tables import InferenceTables, Seats
+from mpsampler.samplers.inference_tables import InferenceTables, RowStates, Seats
 from mpsampler.seeding.generators import GlobalRandomState, derive, seed_generators, seed_globals
 
 _SERVE_SECONDS = 0.1  # without a result, after which the caller may show progress or stop
@@ -163,14 +163,18 @@ class InferenceServer:
     def _answer_table(self, group: int, part: _Part) -> None:
         (runner, workers, seats), tables = part, self._tables
         assert seats is not None
+        if runner.reports_states:
+            _resume(runner, tables.states(seats))
         actions, infos = _act(runner, tables.observations(seats), seats.total)
+        states = _states_of(runner.policy) if runner.reports_states else None
         if tables.loans:
             tables.check_loans()
-        if not runner.reports_states and tables.put(seats, actions, infos):
+        if tables.put(seats, actions, infos) and (
+            states is None or tables.put_states(seats, states)
+        ):
             self._exchange.give(group, workers, len(actions))
         else:
-            answer = InferenceAnswer(actions, infos, _states_of(runner.policy))
-            self._send(group, workers, seats.counts, answer)
+            self._send(group, workers, seats.counts, InferenceAnswer(actions, infos, states))
 
     def _answer_letters(self, group: int, part: _Part, requests: Sequence[Any]) -> None:
         (runner, workers, _), first = part, requests[0]
@@ -194,6 +198,8 @@ class InferenceServer:
         self, group: int, workers: list[int], counts: list[int], answer: InferenceAnswer
     ) -> None:
         actions, infos, states = answer
+        if states is not None:
+            self._tables.make_room_for(states)
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         for worker, rows in zip(workers, itertools.starmap(slice, bounds), strict=True):
             own = InferenceAnswer(
@@ -256,6 +262,23 @@ def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
         else:
             policy.observe(*arguments)
     return _states_of(policy)
+
+
+def _resume(runner: PolicyRunner, rows: RowStates) -> None:
+    """Like ``_replay`` and ``_load``, for the rows of many workers at once."""
+    policy, (states, observes, actions, rewards) = runner.policy, rows
+    if observes.any():
+        _load(policy, {key: values[observes] for key, values in states.items()})
+        taken = runner.fields.action.nest([array[observes] for array in actions])
+        policy.observe(taken, rewards[observes])
+        if observes.all():
+            return
+        order = np.argsort(np.argsort(~observes, kind="stable"))
+        states = {
+            key: np.concatenate([values, states[key][~observes]])[order]
+            for key, values in (_states_of(policy) or {}).items()
+        }
+    _load(policy, states)
 
 
 def _load(policy: Any, states: Infos | None) -> None:

@@ -445,6 +445,33 @@ def test_ticks_take_no_messages_and_infos_may_change_their_form(make_processes, 
     assert (infos["even"] == steps * infos["_even"]).all() and 0 < infos["_even"].mean() < 1
 
 
+def test_row_states_take_no_messages_and_may_change_their_form(make_processes, make_local):
+    class Fickle(SwappableSums):
+        def get_row_states(self):
+            state = self.state.astype(object) if self.value == 2 else self.state
+            return {"state": state} | ({"twice": 2 * state} if self.value == 1 else {})
+
+        def set_row_states(self, states):
+            self.state = np.array(states["state"].tolist(), float)
+
+    def calls(make):
+        env = lambda: CodedEnv(9, 30)  # noqa: E731
+        sampler = make(Fickle(), env, n_workers=4, inference="parent", **FRAGMENTS)
+        return [sampler.obtain_samples(0, 600, {"value": value}) for value in (0, 1, 1, 2, 0, 0)]
+
+    # Episodes end at different ticks, so at some only a part of a group has a step to observe.
+    ours, by_letter = calls(make_processes), calls(make_local)
+    assert list(map(contents, ours)) == list(map(contents, by_letter))
+    check_sums(ours)
+
+    def messages(ticks):
+        sampler.obtain_samples(0, 6 * ticks)
+        return sampler.stats.messages
+
+    sampler = make_processes(Fickle(), lambda: CodedEnv(999, 999), inference="parent", **FRAGMENTS)
+    assert messages(5) > 0 and messages(100) - messages(10) == (0 if ORDERED else 4 * 90)
+
+
 def test_a_module_that_keeps_its_last_output_acts_in_the_background():
     import torch  # workers import this module, and some must stay without it
 
