@@ -12,6 +12,10 @@ from mpsampler.policies.policy_map import PolicyMap
 
 _OPTIONAL_METHODS = ("reset", "observe", "get_row_states", "set_row_states")
 
+#: A request in the tables has the word ``tables * TABLES_UNIT + rows``.
+TABLES_UNIT = 1 << 32
+_NO_TABLES = -1
+
 #: A policy's id in its PolicyMap, and its number in the roster.
 PolicyKey = tuple[Hashable, int]
 
@@ -33,13 +37,16 @@ class InferenceRequest(NamedTuple):
 
 
 class InferenceAnswer(NamedTuple):
+    """``tables`` is the number of those that may take this policy's next requests."""
+
     actions: list[Array]
     infos: Infos
     states: Infos | None
+    tables: int = 0
 
 
 class InferenceColumns(NamedTuple):
-    """The exchange's tables, for the requests and answers that fit them.
+    """One policy's tables in the exchange, for the requests and answers that fit them.
 
     Attributes:
         answers: The actions, and then the infos under their keys.
@@ -58,9 +65,10 @@ class RemotePolicy:
     ``reset`` and ``observe`` return nothing, so they wait to travel with the next request.
     """
 
-    _answer: Callable[[InferenceRequest], InferenceAnswer]
+    _answer: Callable[[InferenceRequest, int], InferenceAnswer]
     _fields: StepFields
     _added = 0  # stored stand-ins may lack it
+    _tables = 0
     leaving: frozenset[PolicyKey] = frozenset()
 
     def __init__(self, policy: object, policy_id: Hashable = None, added: int = 0) -> None:
@@ -74,16 +82,16 @@ class RemotePolicy:
     def key(self) -> PolicyKey:
         return self._id, self._added
 
-    def connect(self, answer: Callable[[InferenceRequest], InferenceAnswer]) -> None:
+    def connect(self, answer: Callable[[InferenceRequest, int], InferenceAnswer]) -> None:
         self._answer = answer
 
     def bind(self, fields: StepFields) -> None:
-        self._fields = fields
+        self._fields, self._tables = fields, 0
 
     def get_actions(self, observations: Nest) -> tuple[Nest, Infos]:
         if self._states is None and "get_row_states" in self.methods:
-            self._get_row_states()  # the parent counts on their coming with the observations
-        actions, infos, self._states = self._ask(list(leaves(observations)))
+            self._tables = _NO_TABLES  # in which the parent would look for states
+        actions, infos, self._states, self._tables = self._ask(list(leaves(observations)))
         return self._fields.action.nest(actions), infos
 
     def _ask(self, observations: list[Array] | None) -> InferenceAnswer:
@@ -91,7 +99,7 @@ class RemotePolicy:
         request = InferenceRequest(
             self._id, self._fields, self._states, calls, observations, self._added, self.leaving
         )
-        return self._answer(request)
+        return self._answer(request, self._tables)
 
     def _reset(self, do_resets: Array) -> None:
         self._calls.append(("reset", (do_resets,)))

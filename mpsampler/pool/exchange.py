@@ -12,7 +12,7 @@ ordered, every turn is simply a letter.
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from mpsampler.data.layout import Table
@@ -34,7 +34,13 @@ _FIRST_REQUEST = -2
 # What a sleeping parent waits for: any worker, or else all of one group.
 _ANY, _ALL_OF_GROUP = 1, 2
 
-Tables = tuple[Table | None, ...]
+#: Sets of tables, by number. It is replaced whenever one changes.
+Tables = Mapping[int, tuple[Table | None, ...]]
+_NO_TABLES: Tables = {}
+
+
+def each_table(tables: Tables | None) -> list[Table]:
+    return [table for own in tables.values() for table in own if table] if tables else []
 
 
 class Letter(NamedTuple):
@@ -68,8 +74,8 @@ class Exchange:
     def __init__(self, counters: ProgressCounters, post: Post, *, by_letter: bool) -> None:
         self.words = first, second = [counters.columns[TURN + group] for group in GROUPS]
         self.mail: list[dict[int, object]] = [{} for _ in GROUPS]
-        self.tables: Tables = ()
-        self.told: list[list[Tables | None]] = [[()] * len(first) for _ in GROUPS]
+        self.tables = _NO_TABLES
+        self.told: list[list[Tables | None]] = [[_NO_TABLES] * len(first) for _ in GROUPS]
         self.by_letter = by_letter
         self._post = post
         self._asleep, self._waiting = counters.columns[ASLEEP], counters.columns[WAITING]
@@ -157,7 +163,7 @@ class Port:
     """
 
     def __init__(self, counters: ProgressCounters, worker: int, *, by_letter: bool) -> None:
-        self.tables: list[Tables] = [() for _ in GROUPS]
+        self.tables = [_NO_TABLES for _ in GROUPS]
         self._cells = cells = counters.rows[worker]
         self._first_workers_cells = counters.rows[0]
         self._by_letter = by_letter

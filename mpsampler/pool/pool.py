@@ -53,6 +53,7 @@ class WorkerPool(Supervisor):
         versions: What the workers should hold.
         settings: The observation filters and the reset options.
         registry: The caller's env ids, if it has looked at them since the pool was made.
+        interruptions: How often ``begin`` has found that the last call did not end well.
     """
 
     def __init__(
@@ -85,6 +86,7 @@ class WorkerPool(Supervisor):
         self.failures = Failures(len(state.workers), options)
         self._poll_seconds = poll_seconds(options.step_timeout)
         self._in_use = False
+        self.interruptions = 0
 
     def begin(self, *, may_retire: bool = False) -> list[int]:
         """Returns the workers that an exception has left without their agent, and its memory.
@@ -264,6 +266,7 @@ class WorkerPool(Supervisor):
 
     def _settle(self) -> None:
         """After a call that failed or was interrupted, wait until no worker is still in it."""
+        self.interruptions += 1
         self.cancel()
         self.busy.clear()
         self.serving.clear()

@@ -15,7 +15,7 @@ from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.signals import ignoring
 from mpsampler.pool.context import WorkerContext
-from mpsampler.pool.exchange import Tables
+from mpsampler.pool.exchange import Tables, each_table
 from mpsampler.pool.options import Options
 
 # What a worker is doing, in its PHASE cell. A new worker's cell holds LOADING.
@@ -311,7 +311,7 @@ class Command(NamedTuple):
 
     def segments(self) -> list[Segment]:
         """The segments that must be attached before this can be unpickled."""
-        holders = [self.target, *self.params, *self.settings, *(self.tables or ())]
+        holders = [self.target, *self.params, *self.settings, *each_table(self.tables)]
         found = []
         if type(self.job) is Call:
             holders.append(self.job.request)

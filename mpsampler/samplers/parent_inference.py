@@ -3,7 +3,7 @@
 import itertools
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -17,25 +17,26 @@ from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Doorbell
 from mpsampler.policies import interface
-from mpsampler.policies.remote import InferenceAnswer, InferenceRequest, RemotePolicy
+from mpsampler.policies.remote import TABLES_UNIT, InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.callers_policy import PolicyFinder
 from mpsampler.samplers.gathering import BatchFormat
-from mpsampler.samplers.inference_tables import InferenceTables, RowStates, Seats
+from mpsampler.samplers.inference_tables import InferenceTables
+from mpsampler.samplers.policy_tables import PolicyTables, RowStates, Seats
 from mpsampler.seeding.generators import GlobalRandomState, derive, seed_generators, seed_globals
 
 _SERVE_SECONDS = 0.1  # without a result, after which the caller may show progress or stop
 
 
 class _Part(NamedTuple):
-    """Workers that one call of a policy answers. They have no ``seats`` if they sent letters."""
+    """Workers that one call of a policy answers. Unless one has sent a letter, they have seats."""
 
     runner: PolicyRunner
     workers: list[int]
-    seats: Seats | None
+    seats: tuple[PolicyTables, Seats] | None
 
 
 class InferenceServer:
@@ -43,7 +44,7 @@ class InferenceServer:
 
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._exchange = pool, pool.exchange
-        self._tables = InferenceTables(pool.exchange)
+        self._tables = InferenceTables(pool)
         self._runners: dict[object, PolicyRunner] = {}  # by policy id, and when added
         self._finder = PolicyFinder()
         self._in_use: set[ParentPolicy] = set()
@@ -132,11 +133,13 @@ class InferenceServer:
             if mail or self._any_order or words != self._last_words[group]:
                 self._last_words[group] = None if mail else words
                 self._last_parts[group] = self._parts(group, words)
-            for part in self._last_parts[group]:
-                if (worker := part.workers[0]) in mail:
-                    self._answer_letters(group, part, [mail.pop(own) for own in part.workers])
+            for runner, workers, seats in self._last_parts[group]:
+                worker = workers[0]
+                if seats is None:
+                    requests = [self._letter_from(group, own, runner) for own in workers]
+                    self._answer_letters(group, runner, workers, requests)
                 else:
-                    self._answer_table(group, part)
+                    self._answer_table(group, runner, workers, *seats)
         except Exception as error:
             if raised_by_signal_handler(error):
                 raise
@@ -146,23 +149,34 @@ class InferenceServer:
             raise WorkerError(message, worker) from error
 
     def _parts(self, group: int, words: list[int]) -> list[_Part]:
+        """Who is answered together never depends on the tables, so that a seed repeats."""
         mail: dict[int, Any] = self._exchange.mail[group]
-        together: dict[tuple[PolicyRunner, bool, int], list[int]] = defaultdict(list)
+        together: dict[tuple[PolicyRunner, int], list[int]] = defaultdict(list)
         for worker in [worker for worker, word in enumerate(words) if word > IDLE]:
-            if (request := mail.get(worker)) is None:
-                together[self._runner_for(worker, None), False, -1].append(worker)
-                continue
+            letter = mail.get(worker)
+            request = letter or self._tables.by_number[words[worker] // TABLES_UNIT].request
             runner = self._runner_for(worker, request)
-            alone = request.observations is None or not _acts_for_many(runner)
-            together[runner, True, worker if alone else -1].append(worker)
+            alone = (letter and letter.observations is None) or not _acts_for_many(runner)
+            together[runner, worker if alone else -1].append(worker)
         return [
-            _Part(runner, workers, None if by_letter else self._tables.seats(group, workers, words))
-            for (runner, by_letter, _), workers in together.items()
+            _Part(runner, own, self._seats(group, own) if mail.keys().isdisjoint(own) else None)
+            for (runner, _), own in together.items()
         ]
 
-    def _answer_table(self, group: int, part: _Part) -> None:
-        (runner, workers, seats), tables = part, self._tables
-        assert seats is not None
+    def _seats(self, group: int, workers: list[int]) -> tuple[PolicyTables, Seats]:
+        words = self._exchange.words[group]
+        tables = self._tables.by_number[words[workers[0]] // TABLES_UNIT]
+        parts = [group * len(words) + worker for worker in workers]
+        return tables, tables.seats(parts, [words[worker] % TABLES_UNIT for worker in workers])
+
+    def _answer_table(
+        self,
+        group: int,
+        runner: PolicyRunner,
+        workers: list[int],
+        tables: PolicyTables,
+        seats: Seats,
+    ) -> None:
         if runner.reports_states:
             _resume(runner, tables.states(seats))
         actions, infos = _act(runner, tables.observations(seats), seats.total)
@@ -172,40 +186,55 @@ class InferenceServer:
         if tables.put(seats, actions, infos) and (
             states is None or tables.put_states(seats, states)
         ):
-            self._exchange.give(group, workers, len(actions))
+            self._exchange.give(group, workers, states is not None)
         else:
-            self._send(group, workers, seats.counts, InferenceAnswer(actions, infos, states))
+            answer = InferenceAnswer(actions, infos, states, tables.number)
+            self._send(group, workers, seats.counts, answer)
 
-    def _answer_letters(self, group: int, part: _Part, requests: Sequence[Any]) -> None:
-        (runner, workers, _), first = part, requests[0]
+    def _letter_from(self, group: int, worker: int, runner: PolicyRunner) -> InferenceRequest:
+        """The one that it has sent, or else what it has put in the tables."""
+        if isinstance(letter := self._exchange.mail[group].pop(worker, None), InferenceRequest):
+            return letter
+        tables, seats = self._seats(group, [worker])
+        request = tables.request or InferenceRequest(None, runner.fields, None, (), None)
+        if runner.reports_states:
+            states, observes, actions, rewards = tables.states(seats)
+            step = "observe", (runner.fields.action.nest(actions), rewards)
+            request = request._replace(states=states, calls=[step] if observes[0] else [])
+        return request._replace(observations=tables.copy_of_observations(seats))
+
+    def _answer_letters(
+        self, group: int, runner: PolicyRunner, workers: list[int], requests: list[InferenceRequest]
+    ) -> None:
         states = [_replay(runner.policy, request) for request in requests]
-        if first.observations is None:
+        if requests[0].observations is None:
             return self._exchange.send(group, workers[0], InferenceAnswer([], {}, states[0]))
         if known := [own for own in states if own is not None]:
             _load(
                 runner.policy,
                 {key: np.concatenate([own[key] for own in known]) for key in known[0]},
             )
-        every = [request.observations for request in requests]
+        every = [request.observations or [] for request in requests]
         counts = [len(arrays[0]) for arrays in every]
         observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
-        answer = InferenceAnswer(
-            *_act(runner, observations, sum(counts)), _states_of(runner.policy)
-        )
+        actions, infos = _act(runner, observations, sum(counts))
+        number = self._tables.number_for(requests[0], max(counts))
+        answer = InferenceAnswer(actions, infos, _states_of(runner.policy), number)
         return self._send(group, workers, counts, answer)
 
     def _send(
         self, group: int, workers: list[int], counts: list[int], answer: InferenceAnswer
     ) -> None:
-        actions, infos, states = answer
-        if states is not None:
-            self._tables.make_room_for(states)
+        actions, infos, states, number = answer
+        if states and (tables := self._tables.by_number.get(number)):
+            tables.make_room_for(states)
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         for worker, rows in zip(workers, itertools.starmap(slice, bounds), strict=True):
             own = InferenceAnswer(
                 [array[rows] for array in actions],
                 {key: values[rows] for key, values in infos.items()},
                 states and {key: values[rows] for key, values in states.items()},
+                number,
             )
             self._exchange.send(group, worker, own)
 

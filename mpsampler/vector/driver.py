@@ -167,7 +167,7 @@ class EnvDriver(Driver):
     def _serve(self) -> NoReturn:
         port = self._context.port
         assert port is not None
-        (table,) = port.tables[0]
+        (table,) = port.tables[0][0]
         assert table is not None
         if self._table is None or table.segment is not self._table.segment:
             self._use(table)

@@ -130,7 +130,7 @@ class EnvWorkers:
             self.close()
             raise
         self.width = width_of(self.descriptions[0].members)
-        pool.exchange.tables = (table,)
+        pool.exchange.tables = {0: (table,)}
         self._columns = Columns(self._spec, table)
         self._order_bytes = self._columns.orders.data
         self.infos = InfoReader(self._columns)

@@ -6,7 +6,12 @@ from typing import NamedTuple
 from mpsampler.data.infos import Infos
 from mpsampler.data.layout import Table
 from mpsampler.data.nest import Array, leaves
-from mpsampler.policies.remote import InferenceAnswer, InferenceColumns, InferenceRequest
+from mpsampler.policies.remote import (
+    TABLES_UNIT,
+    InferenceAnswer,
+    InferenceColumns,
+    InferenceRequest,
+)
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.exchange import GROUPS, IDLE, Tables
 
@@ -14,9 +19,8 @@ Rows = slice | Array | EllipsisType
 
 
 class _Seat(NamedTuple):
-    """This worker's rows of one group, in each of the ``InferenceColumns``."""
+    """This worker's rows of one group, in each of a policy's ``InferenceColumns``."""
 
-    tables: Tables
     observations: list[Array]
     answers: list[Array]
     info_keys: list[str]
@@ -25,12 +29,14 @@ class _Seat(NamedTuple):
 
 
 class InferenceClient:
-    """A request that fits the tables goes there, with its number of rows as its word."""
+    """A request goes in its policy's tables if it fits them, and otherwise by letter."""
 
     def __init__(self, context: WorkerContext) -> None:
         assert context.port is not None
         self._context, self._port = context, context.port
-        self._seats = [_Seat((), [], [], [], [], {}) for _ in GROUPS]
+        # By group: seats by number, the tables that they are in, and the latest request's rows.
+        self._seats: list[dict[int, _Seat]] = [{} for _ in GROUPS]
+        self._tables: list[Tables | None] = [None for _ in GROUPS]
         self._counts = [0 for _ in GROUPS]
         self._own_group = context.worker % len(GROUPS)
         self._left_in_job = 0
@@ -38,76 +44,81 @@ class InferenceClient:
     def leave(self, group: int) -> None:
         self._port.give(group, IDLE)
 
-    def ask_and_wait(self, request: InferenceRequest) -> InferenceAnswer:
+    def ask_and_wait(self, request: InferenceRequest, tables: int) -> InferenceAnswer:
         """For a worker that cannot split its envs. The even and the odd workers form the groups."""
+        group = self._own_group
         if self._left_in_job != (job := self._context.heartbeat.sequence):
-            self.leave(1 - self._own_group)
+            self.leave(1 - group)
             self._left_in_job = job
-        group, (_, _, states, calls, observations, *_) = self._own_group, request
-        fits = observations and (not calls if states is None else self._put_states(request))
-        if not (fits and self.ask(group, observations or [], ...)):
+        fits = _put_all_but_observations(self._seat(group, tables), request)
+        if not (fits and self.ask(group, request.observations or [], ..., tables)):
             self.send(group, request)
-        actions, infos, new_states = self.answer(group)
-        if states is not None and new_states is None:
-            columns, count = self._seat(group).states, self._counts[group]
-            new_states = {key: column[:count].copy() for key, column in columns.items()}
-        return InferenceAnswer(actions, infos, new_states)
+        return InferenceAnswer(*self.answer(group, tables))
 
-    def _put_states(self, request: InferenceRequest) -> bool:
-        """With the step that the policy has yet to observe. A reset needs a letter."""
-        seat, (_, _, states, calls, observations, *_) = self._seat(self._own_group), request
-        assert states is not None and observations
-        if not seat.last_step or list(states) != list(seat.states):
-            return False
-        places, arrays = [*seat.states.values()], [*states.values()]
-        if calls:
-            name, arguments = calls[0]
-            if len(calls) > 1 or name != "observe":
-                return False
-            actions, rewards = arguments
-            places += seat.last_step[1:]
-            arrays += rewards, *leaves(actions)
-        seat.last_step[0][:] = bool(calls)
-        return _fill(places, arrays, ...) == len(observations[0])
-
-    def ask(self, group: int, observations: list[Array], rows: Rows) -> bool:
+    def ask(self, group: int, observations: list[Array], rows: Rows, tables: int = 0) -> bool:
         """Ask for actions for these rows, unless they do not fit the table."""
-        if count := _fill(self._seat(group).observations, observations, rows):
+        if count := _fill(self._seat(group, tables).observations, observations, rows):
             self._counts[group] = count
-            self._port.give(group, count)
+            self._port.give(group, tables * TABLES_UNIT + count)
         return count > 0
 
     def send(self, group: int, request: InferenceRequest) -> None:
         self._port.give(group, 1, request)
 
-    def answer(self, group: int) -> tuple[list[Array], Infos, Infos | None]:
+    def answer(self, group: int, tables: int = 0) -> tuple[list[Array], Infos, Infos | None, int]:
         """The fields of an ``InferenceAnswer``."""
-        n_actions, letter = self._port.take(group)
+        has_states, letter = self._port.take(group)
         if isinstance(letter, InferenceAnswer):
             return letter
-        seat, count, arrays = self._seat(group), self._counts[group], []
+        seat, count, arrays = self._seat(group, tables), self._counts[group], []
         for column in seat.answers:
             arrays.append(column[:count].copy())
+        states = (
+            {key: own[:count].copy() for key, own in seat.states.items()} if has_states else None
+        )
         if not seat.info_keys:
-            return arrays, {}, None
-        return arrays[:n_actions], dict(zip(seat.info_keys, arrays[n_actions:], strict=True)), None
+            return arrays, {}, states, tables
+        n_actions = len(arrays) - len(seat.info_keys)
+        infos = dict(zip(seat.info_keys, arrays[n_actions:], strict=True))
+        return arrays[:n_actions], infos, states, tables
 
-    def _seat(self, group: int) -> _Seat:
-        tables = self._port.tables[group]
-        if tables is not self._seats[group].tables:
+    def _seat(self, group: int, number: int) -> _Seat:
+        tables, seats = self._port.tables[group], self._seats[group]
+        if tables is not self._tables[group]:
+            seats.clear()
+            self._tables[group] = tables
+        if number not in seats:
             part = group * self._context.n_workers + self._context.worker
-            observations, answers, states = tables or InferenceColumns()
-            last_step, by_key = _columns(states, part)
+            observations, answers, states = tables.get(number, InferenceColumns())
             actions, infos = _columns(answers, part)
-            self._seats[group] = _Seat(
-                tables,
+            seats[number] = _Seat(
                 observations.columns(part) if observations else [],
                 [*actions, *infos.values()],
                 [*infos],
-                last_step,
-                by_key,
+                *_columns(states, part),
             )
-        return self._seats[group]
+        return seats[number]
+
+
+def _put_all_but_observations(seat: _Seat, request: InferenceRequest) -> bool:
+    """Write the row states, and a step that the policy has yet to observe, if they fit."""
+    states, calls = request.states, request.calls
+    if not request.observations or request.leaving:
+        return False
+    if states is None:
+        return not calls
+    if not seat.last_step or list(states) != list(seat.states):
+        return False
+    places, arrays = [*seat.states.values()], [*states.values()]
+    if calls:
+        name, arguments = calls[0]
+        if len(calls) > 1 or name != "observe":
+            return False
+        actions, rewards = arguments
+        places += seat.last_step[1:]
+        arrays += rewards, *leaves(actions)
+    seat.last_step[0][:] = bool(calls)
+    return _fill(places, arrays, ...) == len(request.observations[0])
 
 
 def _columns(table: Table | None, part: int) -> tuple[list[Array], Infos]:

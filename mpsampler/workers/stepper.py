@@ -153,7 +153,7 @@ class Stepper:
         """In place of ``act``: what the parent has chosen, and checked, for the active envs."""
         envs, active, self._activity = self.envs, self.active, "in the policy"
         position, started = self._tick * envs.n, perf_counter()
-        chosen, infos, _ = client.answer(group)
+        chosen, infos, _, _ = client.answer(group)
         self._context.policy_seconds += perf_counter() - started
         for key, values in infos.items():
             if isinstance(active, np.ndarray):

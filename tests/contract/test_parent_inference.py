@@ -472,6 +472,64 @@ def test_row_states_take_no_messages_and_may_change_their_form(make_processes, m
     assert messages(5) > 0 and messages(100) - messages(10) == (0 if ORDERED else 4 * 90)
 
 
+def test_policy_with_row_states_that_acts_for_one_env_at_a_time(make_processes, make_local):
+    class Single(SumsOneAtATime):
+        def get_action(self, observation):
+            actions, infos = Sums.get_actions(self, observation[None])
+            return actions[0], {key: values[0] for key, values in infos.items()}
+
+    options = {"n_workers": 4, "n_envs": 1, "worker_class": mps.FragmentWorker}
+    ours = make_processes(Single(), CodedEnv, inference="parent", **options).obtain_samples(0, 120)
+    expected = make_local(Single(), CodedEnv, **options).obtain_samples(0, 120)
+    assert contents(ours) == contents(expected)
+
+
+class ByAge:
+    """For ``games.ComeAndGo``. It draws nothing, and acts on each row alone."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def get_actions(self, observations):
+        if isinstance(observations, dict):
+            return observations["action_mask"][:, 1], {"by": observations["observation"][:, 0]}
+        actions = (observations[:, 0] + self.value).astype(int) % 3
+        return actions, {f"by {self.value}": observations[:, 2]}
+
+
+def each_policys(batch):
+    return {key: contents(own) for key, own in batch.items()}
+
+
+@pytest.mark.parametrize("n_ants", [1, 11], ids=["two policies", "more than have tables"])
+def test_agents_that_come_and_go_get_their_own_answers(make_processes, make_local, n_ants):
+    def run(make, **kwargs):
+        policies = {"bee": ByAge(0)} | {ant: ByAge(ant) for ant in range(n_ants)}
+        agents = mps.PolicyMap(
+            policies, lambda agent: "bee" if "bee" in agent else agent[1] % n_ants
+        )
+        sampler = make(agents, games.ComeAndGo, n_workers=4, **FRAGMENTS, **kwargs)
+        batches = [sampler.obtain_samples(0, steps) for steps in (12, 300, 300)]
+        batches += [sampler.obtain_samples(0, 120, {0: ByAge(20)}) for _ in range(2)]
+        return list(map(each_policys, batches))
+
+    assert run(make_processes, inference="parent") == run(make_local)
+
+
+def test_games_take_no_messages_and_a_seed_repeats_once_they_have_tables(make_processes):
+    agents = mps.PolicyMap({"ant": games.Legal(3), "bee": games.Legal(5)}, lambda agent: agent[0])
+    sampler = make_processes(agents, games.ComeAndGo, n_workers=4, n_envs=3, inference="parent")
+    runs, messages = [], []
+    for _ in range(3):
+        runs.append(sampler.obtain_episodes(24, seed=1))
+        messages.append(sampler.stats.messages)
+    for key in agents.policies:
+        for batch in runs[1:]:
+            assert batch[key].actions.tolist() == runs[0][key].actions.tolist()
+            assert (batch[key].agent_infos["rows"] == runs[0][key].agent_infos["rows"]).all()
+    assert messages[0] > messages[2] == 8 if ORDERED else messages[0] == messages[2]
+
+
 def test_a_module_that_keeps_its_last_output_acts_in_the_background():
     import torch  # workers import this module, and some must stay without it
 

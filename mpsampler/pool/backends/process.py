@@ -15,7 +15,7 @@ from mpsampler.pool import wire
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.backends.preloading import needs_torch
 from mpsampler.pool.backends.process_worker import serve
-from mpsampler.pool.exchange import Letter
+from mpsampler.pool.exchange import Letter, each_table
 from mpsampler.pool.options import Options
 from mpsampler.pool.protocol import Command, Failure, Job
 
@@ -73,8 +73,8 @@ class ProcessBackend(Backend):
     def send_letter(self, worker: int, letter: Letter) -> None:
         content = freeze(letter.content, "the actions or their infos", self._segments)
         self._unread[worker, letter.group] = content
-        holders = content, *(letter.tables or ())
-        segments = [holder.segment for holder in holders if holder and holder.segment]
+        holders = content, *each_table(letter.tables)
+        segments = [holder.segment for holder in holders if holder.segment]
         body = pickle.dumps((letter.group, letter.word, content, letter.tables), 5)
         self._send(worker, -self._sequences[worker], body, segments)
 
