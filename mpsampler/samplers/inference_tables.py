@@ -32,7 +32,7 @@ class InferenceTables:
 
     def prepare(self, form: BatchFormat, *, halves: bool) -> None:
         """Before a call. With ``halves``, each worker with several envs is in both groups."""
-        if self._exchange.by_letter:
+        if not (self._pool.backend.parallel and self._pool.backend.shares_memory):
             return
         wanted = form, halves, self._pool.interruptions  # one may have left anything half done
         if self._made_for != wanted:

@@ -71,10 +71,11 @@ class ProcessBackend(Backend):
         self._last_jobs[worker] = command.job
 
     def send_letter(self, worker: int, letter: Letter) -> None:
-        content = freeze(letter.content, "the actions or their infos", self._segments)
-        self._unread[worker, letter.group] = content
-        holders = content, *each_table(letter.tables)
-        segments = [holder.segment for holder in holders if holder.segment]
+        content, segments = None, [table.segment for table in each_table(letter.tables)]
+        if letter.content is not None:
+            content = freeze(letter.content, "the actions or their infos", self._segments)
+            self._unread[worker, letter.group] = content
+            segments += [content.segment] if content.segment else []
         body = pickle.dumps((letter.group, letter.word, content, letter.tables), 5)
         self._send(worker, -self._sequences[worker], body, segments)
 

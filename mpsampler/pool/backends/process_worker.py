@@ -93,7 +93,7 @@ class _Parent:
         if letter is None:
             nudge([self.channel])
         else:
-            self._send(pickling.dump(letter), letter.group)
+            self._send(pickling.dump(letter, plain=letter.content is None), letter.group)
 
     def receive(self, bell: Doorbell) -> list[Letter]:
         if not (self._letters or self._commands):
@@ -121,5 +121,5 @@ class _Parent:
                     (self._commands if tag > 0 else self._letters).append((tag, body))
 
 
-def _letter(group: int, word: int, content: Payload, tables: Tables | None) -> Letter:
-    return Letter(group, word, content.load(), tables)
+def _letter(group: int, word: int, content: Payload | None, tables: Tables | None) -> Letter:
+    return Letter(group, word, content and content.load(), tables)
