@@ -79,6 +79,12 @@ NOT_ON_WINDOWS = {
         "test_idle_workers_are_never_woken",
     ],
 }
+ONLY_ON_WINDOWS = {
+    "elsewhere the socket itself holds the segments that are under way": [
+        "test_segment_that_was_lost_with_the_keeper_ends_the_channel",
+        "test_segment_of_an_unread_message_ends_with_its_worker",
+    ],
+}
 NOT_UNDER_WINE = {
     "scripts/test-windows installs neither torch nor Jupyter": [
         "test_module_acts_on_its_own_device_and_workers_never_import_torch",
@@ -91,7 +97,12 @@ NOT_UNDER_WINE = {
 }
 #: These import torch.
 FILES_NOT_UNDER_WINE = ["ipc/test_flat_arrays.py", "ipc/test_pickling.py"]
-TABLES = (ONLY_ON_LINUX, not host.LINUX), (NOT_ON_WINDOWS, WINDOWS), (NOT_UNDER_WINE, WINE)
+TABLES = (
+    (ONLY_ON_LINUX, not host.LINUX),
+    (NOT_ON_WINDOWS, WINDOWS),
+    (ONLY_ON_WINDOWS, not WINDOWS),
+    (NOT_UNDER_WINE, WINE),
+)
 
 
 def reason_to_skip(item):

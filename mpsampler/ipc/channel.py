@@ -165,7 +165,11 @@ class Channel:
 
     def _change(self, changes: "array.array[int]", n_new: int, fds: list[int]) -> None:
         ids, sizes, handles = (changes[i * n_new : (i + 1) * n_new] for i in range(_NEW_FIELDS))
-        fds.extend(filter(None, handles))  # the others have come with the message
+        try:
+            fds.extend(sockets.take(self._socket, handles))
+        except OSError as error:
+            _raise_if_broken(error)
+            raise
         if len(fds) < n_new:
             raise OSError("Too many open files to receive shared memory. See ulimit -n.")
         for key in changes[_NEW_FIELDS * n_new :]:

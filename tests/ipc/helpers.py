@@ -12,11 +12,11 @@ from mpsampler.ipc.process.launcher import Launcher
 from mpsampler.ipc.system import host
 from mpsampler.ipc.waiting import Waiter
 
-at_close = []
+at_close, to_parent = [], []
 
 
 def serve(sock):
-    channel = Channel(sock)
+    to_parent.append(channel := Channel(sock))
     waiter = Waiter()
     waiter.watch(sock.fileno())
     try:
@@ -35,6 +35,10 @@ def on_close(function):
     at_close.append(function)
 
 
+def channel_to_parent():
+    return to_parent[-1]
+
+
 def tell(process, function):
     process.channel.send(0, cloudpickle.dumps(function))
 
@@ -43,6 +47,13 @@ def ask(process, function):
     tell(process, function)
     [(_, body, _)] = process.channel.receive()
     return cloudpickle.loads(body)
+
+
+def wait_for_end(process):
+    """Until the keeper has reported, however long that takes."""
+    waiter = Waiter(for_many=False)
+    waiter.watch(process.lifeline.fileno())
+    waiter.wait()
 
 
 def stop(process):

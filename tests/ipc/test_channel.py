@@ -1,17 +1,19 @@
 """Messages, and the segments that travel with them."""
 
+import os
 import pickle
 import random
 import threading
 
+import psutil
 import pytest
 
 from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
 from mpsampler.ipc.memory.segments import Segment, attached
-from mpsampler.ipc.system import host, sockets
+from mpsampler.ipc.system import host, memory, sockets
 from mpsampler.ipc.waiting import Doorbell, Waiter
-from tests.failures.helpers import wait_until
-from tests.ipc.helpers import ask
+from tests.failures.helpers import keeper_of, wait_until
+from tests.ipc.helpers import ask, channel_to_parent, tell, wait_for_end
 
 
 @pytest.fixture
@@ -109,3 +111,50 @@ def test_segment_is_shared_until_its_maker_drops_it(workers):
     del segment
     ask(process, int)
     assert not ask(process, is_attached)
+
+
+def leave_a_segment(process, *, announced=True):
+    """Have a worker send a segment and die, or die while it sends. Returns the segment's id."""
+
+    def make():
+        channel_to_parent().segment = segment = Segment.create(4096)
+        segment.memory[:4] = b"last"
+        return segment.id
+
+    def send_and_die():
+        if not announced:
+            sockets.send = lambda *_: os._exit(1)
+        channel = channel_to_parent()
+        channel.send(1, b"", [channel.segment])
+        channel.close()
+        os._exit(1)
+
+    key = ask(process, make)
+    tell(process, send_and_die)
+    wait_for_end(process)
+    return key
+
+
+def test_segment_outlives_a_maker_that_dies_while_the_message_is_under_way(workers):
+    process = workers.start()
+    key = leave_a_segment(process)
+    process.channel.receive()
+    assert attached(key).memory[:4] == b"last"
+
+
+def test_segment_that_was_lost_with_the_keeper_ends_the_channel(workers):
+    process = workers.start()
+    keeper = keeper_of(psutil.Process(ask(process, os.getpid)))
+    leave_a_segment(process)
+    keeper.kill()
+    keeper.wait()
+    with pytest.raises(ChannelClosedError):
+        process.channel.receive()
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_segment_of_an_unread_message_ends_with_its_worker(workers, announced):
+    process = workers.start()
+    key = leave_a_segment(process, announced=announced)
+    process.discard()
+    assert memory.view(key, 4096, 0)[:4] == bytes(4)  # its name is free, so this is a new block

@@ -7,7 +7,7 @@ import select
 import socket
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mpsampler.ipc.system import host
 from mpsampler.ipc.system.poller import Bell, Poller, Received
@@ -33,8 +33,13 @@ def timeout_option(seconds: int) -> bytes:
 
 
 def give(sock: socket.socket, handles: Sequence[int]) -> list[int]:
-    """What the other end will know these handles by; 0 for one that comes with the message."""
+    """What the other end needs to ``take`` these handles. Here they come with the message."""
     return [0] * len(handles)
+
+
+def take(sock: socket.socket, numbers: Sequence[int]) -> Iterator[int]:
+    """The handles that have not come with the message."""
+    return iter(())
 
 
 def send(sock: socket.socket, message: bytes, handles: Sequence[int]) -> None:

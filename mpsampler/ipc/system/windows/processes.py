@@ -81,11 +81,10 @@ def spawn(
         # It runs none of the user's code before its first command, and by then it is in the job.
         child = _start(worker, environment)
         api.assign_to_job(job, child.process)
-        stacks, this = msvcrt.get_osfhandle(ends.stacks), _winapi.GetCurrentProcess()
-        _hand_over(child, (workers_end, ends.queues), (stacks, this))
-        guard = _start(keeper, environment)
+        guard, stacks = _start(keeper, environment), msvcrt.get_osfhandle(ends.stacks)
+        _hand_over(child, (workers_end, ends.queues), (stacks, guard.process))
         _hand_over(guard, (ends.lifeline, keepers_end), (job, child.process))
-    sockets.peers[channel], started = child.process, [child.popen, guard.popen]
+    sockets.holders[channel], started = guard.process, [child.popen, guard.popen]
 
     def reap() -> None:
         if started:
@@ -93,7 +92,7 @@ def spawn(
             for popen in started:
                 popen.kill()
                 popen.wait()
-            sockets.peers.pop(channel, None)
+            sockets.holders[channel] = _winapi.NULL
             started.clear()
             job.Close()
 
@@ -158,10 +157,10 @@ def take_ward(arguments: Sequence[str]) -> tuple[socket.socket, Ward]:
 def join_keeper(arguments: Sequence[int | str]) -> socket.socket:
     """In a new worker. Returns its end of the queues."""
     global _keeper
-    (link, queues), (stacks, parent) = _take_over()
+    (link, queues), (stacks, keeper) = _take_over()
     _keeper = link, msvcrt.open_osfhandle(stacks, os.O_NOINHERIT)
     faulthandler.enable(_keeper[1])
-    sockets.peers[queues] = api.Handle(parent)
+    sockets.holders[queues] = api.Handle(keeper)
     return queues
 
 

@@ -9,7 +9,7 @@ import struct
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.system import host
@@ -21,8 +21,9 @@ NO_SIGNAL = 0
 
 _MOST_SOCKETS = 512  # for select
 
-#: The process at the other end of each socket, unless that is this one.
-peers: "weakref.WeakKeyDictionary[socket.socket, int]" = weakref.WeakKeyDictionary()
+#: The process that holds the handles which are under way on each socket, unless that is this one.
+#: It is the worker's keeper, so those of a message that is never read are closed when that ends.
+holders: "weakref.WeakKeyDictionary[socket.socket, int]" = weakref.WeakKeyDictionary()
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -39,16 +40,32 @@ def timeout_option(seconds: int) -> bytes:
 
 
 def give(sock: socket.socket, handles: Sequence[int]) -> list[int]:
-    """Copy handles into the process at the other end, and return its numbers for them.
+    """Copy handles into the socket's holder, and return its numbers for them.
 
     So a block lasts until the message about it has been read, even if its maker does not.
     """
     try:
-        return copy_handles(handles, peers.get(sock, _winapi.GetCurrentProcess()))
-    except PermissionError as error:
-        if raised_by_signal_handler(error):
-            raise
-        raise OSError(errno.EPIPE, "The other process has ended") from error
+        return copy_handles(handles, holders.get(sock, _winapi.GetCurrentProcess()))
+    except OSError as error:
+        _raise_if_ended(error)
+        raise
+
+
+def take(sock: socket.socket, numbers: Sequence[int]) -> Iterator[int]:
+    """Move the handles that ``give`` has numbered into this process."""
+    this = _winapi.GetCurrentProcess()
+    move = _winapi.DUPLICATE_SAME_ACCESS | _winapi.DUPLICATE_CLOSE_SOURCE
+    try:
+        for number in numbers:
+            yield _winapi.DuplicateHandle(holders.get(sock, this), number, this, 0, False, move)
+    except OSError as error:
+        _raise_if_ended(error)
+        raise
+
+
+def _raise_if_ended(error: OSError) -> None:
+    if error.errno in (errno.EACCES, errno.EBADF) and not raised_by_signal_handler(error):
+        raise OSError(errno.EPIPE, "The keeper has ended") from error
 
 
 def copy_handles(handles: Sequence[int], process: int) -> list[int]:
