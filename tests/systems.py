@@ -59,6 +59,7 @@ NOT_ON_WINDOWS = {
         "test_death_mid_write_is_redone[term]",
         "test_end_is_named[SIGTERM]",
         "test_end_is_named[group]",
+        "test_descendants_end_although_the_keeper_is_held_up_as_it_asks_them_to",
         "test_order_to_stop_is_obeyed[interrupted]",
         "test_signals_that_the_parent_blocks_reach_the_worker",
         "test_signal_handlers_error_reaches_the_caller[killpg]",

@@ -1,5 +1,6 @@
 """The keeper reports how a worker ended, and ends whatever it left behind."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -12,7 +13,7 @@ import pytest
 
 from mpsampler.ipc.system import processes
 from tests.failures.helpers import MISHAPS, alive, keeper_of, wait_until
-from tests.ipc.helpers import ask, stop, tell
+from tests.ipc.helpers import ask, stop, tell, wait_for_end
 from tests.systems import CRASHED, KILLED
 
 
@@ -30,6 +31,7 @@ def test_end_is_named(workers, mishap, report):
     process = workers.start()
     ask(process, int)
     tell(process, mishap)
+    wait_for_end(process)
     assert process.wait(time.monotonic()) == report and not process.cut_short
 
 
@@ -39,6 +41,7 @@ def test_stack_of_a_stuck_worker(workers, how):
         MISHAPS[how]()
 
     stuck = workers.start()
+    ask(stuck, int)
     tell(stuck, get_stuck)
     wait_until(lambda: "in get_stuck" in stuck.stack())
     wait_until(lambda: stuck.stack().count("in get_stuck") == 1)
@@ -50,8 +53,14 @@ def test_stack_of_a_crash(workers):
 
     crashing = workers.start()
     ask(crashing, int)
-    wait_until(lambda: "in serve" in crashing.stack())
+    text = crashing.stack()  # only once, as the answer to a second order could come late
+    while not text:
+        time.sleep(0.01)
+        text = crashing.new_stacks()
+    ask(crashing, int)  # which it answers only when the whole stack is written
+    assert "in serve" in text + crashing.new_stacks()
     tell(crashing, crash)
+    wait_for_end(crashing)
     assert crashing.wait(time.monotonic()) == CRASHED
     text = crashing.new_stacks()
     assert text.startswith(("Fatal Python error", "Windows fatal exception")) and "in crash" in text
@@ -66,6 +75,32 @@ def test_descendants_end_even_if_they_left_the_session_and_ignore_sigterm(worker
     process = workers.start()
     daemon = psutil.Process(ask(process, start_daemon))
     assert stop(process) == "exited with code 0" and not alive([daemon])
+
+
+def test_descendants_end_although_the_keeper_is_held_up_as_it_asks_them_to(workers):
+    def start_daemon_that_delays_the_keeper():
+        source = f"""if True:
+            import os, signal, time
+            def delay(*_):
+                os.kill({os.getppid()}, signal.SIGSTOP)
+                time.sleep(1.1)
+                os.kill({os.getppid()}, signal.SIGCONT)
+            signal.signal(signal.SIGTERM, delay)
+            print()
+            time.sleep(600)"""
+        command = [sys.executable, "-uSc", source]
+        daemon = subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0)
+        daemon.stdout.readline()
+        return daemon.pid
+
+    process = workers.start()
+    daemon = psutil.Process(ask(process, start_daemon_that_delays_the_keeper))
+    try:
+        stop(process)
+        wait_until(lambda: not alive([daemon]))
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            daemon.kill()
 
 
 def test_worker_ends_when_the_parents_end_closes(workers):

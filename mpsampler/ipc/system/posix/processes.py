@@ -196,11 +196,13 @@ class Child:
         os.kill(self._pid, signal.SIGWINCH)
 
     def finish(self, lifeline: socket.socket, report: bytes) -> None:
-        start, asked = time.monotonic(), set()
-        while (left := self._survivors()) and time.monotonic() - start < 1.0:
+        start, waited, asked = time.monotonic(), 0.0, set()
+        # The time is up only after a round of kills, however long this process had no CPU.
+        while waited < 1.0 and (left := self._survivors()):
+            waited = time.monotonic() - start
             for process in left:
                 with contextlib.suppress(psutil.Error):
-                    if time.monotonic() - start > 0.4:
+                    if waited > 0.4:
                         process.kill()
                     elif process.pid not in asked:  # so that it can remove its files first
                         asked.add(process.pid)

@@ -90,7 +90,8 @@ def spawn(
         if started:
             _end_job(job)
             for popen in started:
-                popen.kill()
+                with ignoring(PermissionError):  # it is ending by itself
+                    popen.kill()
                 popen.wait()
             sockets.holders[channel] = _winapi.NULL
             started.clear()
@@ -166,12 +167,14 @@ def join_keeper(arguments: Sequence[int | str]) -> socket.socket:
 
 def take_orders() -> None:
     """In a worker, once it handles ``STOP``."""
-    threading.Thread(target=_obey, args=_keeper or (), name="keeper", daemon=True).start()
+    assert _keeper is not None
+    with contextlib.suppress(OSError):  # before any env is built, or a stop would be a kill
+        _keeper[0].send(_LISTENING)
+    threading.Thread(target=_obey, args=_keeper, name="keeper", daemon=True).start()
 
 
 def _obey(link: socket.socket, stacks: int) -> None:
     with contextlib.suppress(OSError):
-        link.send(_LISTENING)
         while orders := link.recv(256):
             if _DUMP_STACK in orders:
                 os.lseek(stacks, 0, os.SEEK_SET)
