@@ -132,11 +132,11 @@ def test_order_to_stop_that_comes_while_the_interpreter_exits_loses_nothing(work
 
         def __init__(self):
             self.late_order = functools.partial(signal.raise_signal, processes.STOP)
-            self.file = (tmp_path / "log").open("w")
+            self.file = (tmp_path / "log").open("wb")  # a codec may be gone by then
 
         def __del__(self):
             self.late_order()
-            self.file.write("last words")
+            self.file.write(b"last words")
             self.file.close()
 
     process = workers.start("exec")
