@@ -2,7 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 import gymnasium
@@ -33,6 +35,7 @@ class EnvList(group.EnvGroup):
         specs = [_spec_of(env, max_episode_length) for env in envs]
         super().__init__(envs, group.common_spec(specs, "env"))
         self._limit, self._recording = max_episode_length, recording
+        self._limits = [spec.max_episode_length for spec in specs]
         # Whose ``step`` and whose ``reset`` are called.
         self._stepped = [self._recorded(env) for env in envs]
         self._reset = self.envs
@@ -50,13 +53,11 @@ class EnvList(group.EnvGroup):
         return RecordedSteps(env, self._recording) if self._recording else env
 
     def replace_env(self, row: int, env: Any) -> None:
-        spec, limit = _spec_of(env, self._limit), self.spec.max_episode_length
+        spec = _spec_of(env, self._limit)
         if (new := group.outline(spec)) != (old := group.outline(self.spec)):
             raise DataError(f"the updated env has {new}, but the running ones have {old}.")
-        if limit and not 0 < (spec.max_episode_length or 0) <= limit:
-            raise DataError(
-                f"the updated env's episodes may outlast the running ones' limit of {limit} steps."
-            )
+        self._limits[row] = spec.max_episode_length
+        self.spec = replace(self.spec, max_episode_length=longest(self._limits))
         self._put(row, env)
 
     def _put(self, row: int, env: Any) -> None:
@@ -173,6 +174,11 @@ class EnvList(group.EnvGroup):
         self, row: int, observation: Any, terminated: bool, truncated: bool, info: Any
     ) -> group.End:
         return row, terminated
+
+
+def longest(limits: Iterable[int | None]) -> int | None:
+    """Of time limits, where None is no limit."""
+    return max(limits, key=lambda limit: limit or math.inf)
 
 
 def reset_takes_seed(env: Any) -> bool:

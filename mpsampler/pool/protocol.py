@@ -14,6 +14,7 @@ from mpsampler.errors import WorkerError, worker_error_class
 from mpsampler.ipc.memory.payload import Inherited, Payload
 from mpsampler.ipc.memory.segments import Segment
 from mpsampler.ipc.signals import ignoring
+from mpsampler.policies.filters import Statistics
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.exchange import Tables, each_table
 from mpsampler.pool.options import Options
@@ -121,10 +122,14 @@ Job = Collect | Tasks | Place | Call | Describe | Serve
 
 
 class Collected(NamedTuple):
-    """The result of a ``Collect``: the steps, and what each policy's filter saw."""
+    """The result of a ``Collect``: the steps, and what each policy's filter saw.
+
+    ``max_episode_length`` is the envs' afterwards, which a stream's update may have changed.
+    """
 
     data: WorkerBatch | AnyBatch
-    statistics: dict[object, Any]
+    statistics: dict[object, Statistics]
+    max_episode_length: int | None
 
 
 class PartlyCollected(NamedTuple):

@@ -70,7 +70,7 @@ def encode_reply(reply: Reply) -> list[Any]:
         last and list(map(_flatten, last)),
         list(map(_flatten_infos, every_infos)),
     )
-    return pickling.dump((*reply[:-1], result.statistics, flat), plain=True)
+    return pickling.dump((*reply[:-1], result[1:], flat), plain=True)
 
 
 def decode(frames: list[Any]) -> Reply | Letter:
@@ -89,7 +89,7 @@ def decode(frames: list[Any]) -> Reply | Letter:
             last and [np.ndarray(*array) for array in last],
             *map(_rebuild_infos, every_infos),
         )
-        result = Collected(batch, result)
+        result = Collected(batch, *result)
     return Reply(holdings, next_id, seconds, failure, result)
 
 

@@ -367,7 +367,10 @@ class Sampler(Generic[BatchT]):
 
     @property
     def env_spec(self) -> EnvSpec:
-        """The spaces of the first env, and the longest episode that any env allows."""
+        """The spaces of the first env, and the longest episode that any env allows.
+
+        An update through a stream shows here with the first batch after an env has taken it.
+        """
         return self._collector.form.spec
 
     @property

@@ -1,16 +1,19 @@
 """Carrying out a plan, and turning the workers' replies into one batch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
 
+from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import REWARD, StepFields
 from mpsampler.data.layout import Layout, Rows, Target
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch, build_batch
+from mpsampler.envs.env_list import longest
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.progress_counters import DONE
@@ -57,6 +60,8 @@ class BatchFormat:
         self.unsaved = f"The running statistics of {' and '.join(names)}" if names else ""
         specs = [own.spec for own in every]
         self.spec = specs[0] if self.multi_agent else common_spec(specs, "worker")
+        #: Each worker's ``max_episode_length``, as it last reported.
+        self.limits = {worker: own.spec.max_episode_length for worker, own in descriptions.items()}
         self.fields = StepFields(self.spec)
         self.layout = Layout(self.fields.columns)
         self.last_layout = Layout(self.fields.observation.flat)
@@ -187,7 +192,7 @@ class Gathering:
 
     def _go_on(self) -> None:
         results = self._results
-        batches = {w: data for w, (data, _) in results.items() if isinstance(data, WorkerBatch)}
+        batches = {w: data for w, (data, _, _) in results.items() if isinstance(data, WorkerBatch)}
         holders = [w for w, batch in batches.items() if batch.columns is None and not batch.placed]
         if not holders or self._second:
             self.done = True
@@ -225,8 +230,21 @@ class Gathering:
             batch = type(own[0]).concatenate(*own)
         if batch is not None and len(own) > 1:
             _check_infos(batch, self._pool.max_batch_bytes)
+        for worker in workers:
+            limit = self._results[worker].max_episode_length
+            if limit != form.limits.get(worker, limit):
+                self._take_new_limit(worker, limit, batch)
         self._pool.backend.meter.gathering += perf_counter() - started
         return batch
+
+    def _take_new_limit(self, worker: int, limit: int | None, batch: AnyBatch | None) -> None:
+        """A stream's update has reached envs. The batch may have episodes of either limit."""
+        form = self._assignment.form
+        before, form.limits[worker] = form.limits[worker], limit
+        form.spec = replace(form.spec, max_episode_length=longest(form.limits.values()))
+        if isinstance(batch, EpisodeBatch):
+            either = longest([before, limit, batch.env_spec.max_episode_length])
+            batch.env_spec = replace(batch.env_spec, max_episode_length=either)
 
     def _arrays(
         self, workers: list[int], own: list[WorkerBatch]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import WorkerBatch, join_infos
 from mpsampler.policies.remote import InferenceRequest
 from mpsampler.policies.runner import PolicyRunner
@@ -17,11 +18,15 @@ class DoubleBufferedStepper:
 
     def __init__(self, first: Stepper, second: Stepper, client: InferenceClient) -> None:
         self._client = client
-        self.envs, self.spec, self.fields = first.envs, first.spec, first.fields
+        self.envs, self.fields = first.envs, first.fields
         self.layout, self.last_layout = first.layout, first.last_layout
         self._halves = first, second
         first.partner, second.partner = second, first
         self._current = first
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self._halves[0].spec
 
     def abandon_episodes(self) -> None:
         for half in self._halves:

@@ -59,7 +59,8 @@ class SamplingDriver(protocol.Driver):
         self.context.own_batch, runs = job.own_batch, self.context.filter_runs
         runs.clear()
         data = self.collect(job, target)
-        return Collected(data, {key: run.statistics() for key, run in runs.items()} if runs else {})
+        statistics = {key: run.statistics() for key, run in runs.items()} if runs else {}
+        return Collected(data, statistics, self.envs.spec.max_episode_length)
 
     def play(self, job: Tasks) -> Collected | None:
         try:

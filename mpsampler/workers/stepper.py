@@ -46,10 +46,9 @@ class Stepper:
         seed_episode: Callable[[int, int, Reset], None],
     ) -> None:
         self.envs = envs
-        self.spec = spec = envs.spec
+        self._space = envs.spec.observation_space
         if context.filters is not None:
-            space = filtered_space(context.filters.common, spec.observation_space)
-            self.spec = EnvSpec(space, spec.action_space, spec.max_episode_length)
+            self._space = filtered_space(context.filters.common, self._space)
         #: Of what is stored, which differs from the envs' own if there is a filter.
         self.fields = fields = StepFields(self.spec)
         self.layout = Layout(fields.columns)
@@ -73,6 +72,11 @@ class Stepper:
         self._due: list[int] = []  # envs to reset before the next tick
         self._resting: list[int] = []  # envs that spend the next tick on their reset
         self._activity = ""
+
+    @property
+    def spec(self) -> EnvSpec:
+        """Of what is stored. An update between two episodes may change the envs' time limit."""
+        return EnvSpec(self._space, self.envs.spec.action_space, self.envs.spec.max_episode_length)
 
     def abandon_episodes(self) -> None:
         self._resumable = False

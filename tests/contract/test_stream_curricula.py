@@ -96,6 +96,46 @@ def test_every_kind_of_update_waits(make_local, kind, options):
         check_no_step_lost(batches)
 
 
+def limited(task, limit):
+    return gym.wrappers.TimeLimit(Tasked(task), limit) if limit else Tasked(task)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        FRAGMENTS,
+        FRAGMENTS | {"inference": "parent"},
+        FRAGMENTS | {"worker_class": Doubles},
+        FRAGMENTS | {"concurrent_envs": True},
+    ],
+    ids=["episodes", "fragments", "parent", "subclass", "concurrent"],
+)
+def test_the_spec_follows_the_time_limit(make_local, options):
+    limits, batches = [3, 5, 2, None, 4], []
+    sampler = make_local(CodedPolicy(), partial(limited, 0, 3), **options)
+    with sampler.stream(6) as stream:
+        for task, limit in enumerate(limits):
+            stream.update(env_update=partial(limited, task, limit))
+            read_until(stream, task, 2 * options.get("n_envs", 1), batches)
+            assert sampler.env_spec.max_episode_length == limit
+            assert next(stream).env_spec.max_episode_length == limit
+    for batch in batches:
+        allowed = max(limits[task] or np.inf for task in batch.env_infos["task"])
+        assert (batch.env_spec.max_episode_length or np.inf) >= allowed
+
+
+def test_a_limit_that_arrives_after_the_stream_shows_too(make_processes):
+    sampler = make_processes(CodedPolicy(), partial(limited, 0, 3), **FRAGMENTS)
+    with sampler.stream(3) as stream:
+        next(stream)
+        stream.update(env_update=partial(limited, 1, 5))
+        stream.drain()
+    batch = sampler.obtain_samples(0, 120)
+    assert batch.lengths.max() == batch.env_spec.max_episode_length == 5
+    assert sampler.env_spec.max_episode_length == 5
+
+
 def test_games_take_an_update_at_their_next_episode(make_local):
     class Paid(Duel):
         def __init__(self, pay=0):

@@ -31,7 +31,7 @@ def test_round_trip(array, key):
         return wire.decode(wire.from_body(body))
 
     batch = WorkerBatch(2, False, b"table", [array], [array[:1]], {key: array}, {}, {}, {}, {})
-    reply = Reply((2, 3, 4), 5, (0.0, 0.1, 0.2, 0.3), None, Collected(batch, {}))
+    reply = Reply((2, 3, 4), 5, (0.0, 0.1, 0.2, 0.3), None, Collected(batch, {}, 200))
     assert_same(through_the_wire(wire.encode_reply(reply)), reply)
     for states in None, {}, {key: array}:
         letter = Letter(1, 2, InferenceAnswer([array], {key: array}, states))
