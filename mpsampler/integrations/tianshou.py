@@ -23,6 +23,7 @@ from mpsampler.data.nest import Array, Nest
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.pool.options import Options
 from mpsampler.vector import arguments, tables, tianshou_envs
+from mpsampler.vector.calls import Call
 from mpsampler.vector.env_workers import EnvWorkers
 from mpsampler.vector.tables import Chosen
 from mpsampler.vector.tianshou_envs import TurnSpace
@@ -207,14 +208,14 @@ class MultiprocessingVectorEnv(BaseVectorEnv):
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
         """Set an attribute of the unwrapped envs, for good: a rebuilt worker sets it again."""
         workers, every = self._workers, dict.fromkeys(self._choose(id).envs, (key, value))
-        workers.call(workers.freeze_call(tianshou_envs.set_attribute, every, key, sets=True))
+        Call(workers, tianshou_envs.set_attribute, every, key, sets=True).results()
 
     def render(self, **kwargs: Any) -> list[Any]:
         """Each env's frame."""
         return self._call(tianshou_envs.render, dict.fromkeys(self._choose(None).envs, (kwargs,)))
 
     def _call(self, function: Callable[..., Any], every: dict[int, Any]) -> list[Any]:
-        results = self._workers.call(self._workers.freeze_call(function, every, reads=True))
+        results = Call(self._workers, function, every, reads=True).results()
         by_env = dict(zip(sorted(every), results, strict=True))
         return [by_env[env] for env in every]
 

@@ -9,7 +9,7 @@ from mpsampler.data.layout import Target
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import UPDATE
 from mpsampler.ipc.memory.segments import SegmentPool
-from mpsampler.ipc.waiting import ORDERED, Doorbell
+from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.call_log import CallLog, EnvCall
@@ -67,18 +67,7 @@ class WorkerPool(Supervisor):
         seed: int,
         owner: str = "sampler",
     ) -> None:
-        by_letter = not (ORDERED and backend.parallel and backend.shares_memory)
-        super().__init__(
-            backend,
-            options,
-            segments,
-            make_driver,
-            factory,
-            state,
-            seed,
-            owner,
-            by_letter=by_letter,
-        )
+        super().__init__(backend, options, segments, make_driver, factory, state, seed, owner)
         self.versions = Versions(state)
         self.settings: tuple[Payload | None, Payload | None] = None, None
         self.curriculum: Curriculum | None = None

@@ -13,7 +13,7 @@ from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, PID, UPDATE
 from mpsampler.ipc.memory.segments import SegmentPool
 from mpsampler.ipc.process.resources import available_memory
-from mpsampler.ipc.waiting import Doorbell
+from mpsampler.ipc.waiting import ORDERED, Doorbell
 from mpsampler.pool import protocol
 from mpsampler.pool.backends.base import Backend
 from mpsampler.pool.context import WorkerContext
@@ -52,8 +52,6 @@ class Supervisor:
         state: DesiredState,
         seed: int,
         owner: str,
-        *,
-        by_letter: bool,
     ) -> None:
         n_workers = len(state.workers)
         self.backend = backend
@@ -68,6 +66,7 @@ class Supervisor:
         # Re-entrant, so that a thread can go on after an interrupt that left it held.
         self.lock = threading.RLock()
         self.counters = backend.open(n_workers, {factory, *state.payloads()})
+        by_letter = not (ORDERED and backend.parallel and backend.shares_memory)
         self.exchange = Exchange(self.counters, backend, by_letter=by_letter)
         self.pid = os.getpid()
         backend.on_letter = self.exchange.receive

@@ -198,20 +198,24 @@ class EnvDriver(Driver):
 
     def _take_turn(self, code: int, request: Request) -> list[int]:
         """Returns the rows that have moved."""
-        moved, rows_by_order, runs = tables.read_orders(self._orders.tobytes())
+        moved, stepping, rows_by_order, runs = tables.read_orders(self._orders.tobytes())
         terminations, truncations = self._flags
         for run, zeros, outcomes, slots, no_layouts in runs:
             self._orders[run] = terminations[run] = truncations[run] = zeros
             self._outcomes[run], self._layouts[slots] = outcomes, no_layouts
+        actions = None
+        if stepping and not request.resets:
+            self._activity = "in step"
+            actions = self._actions(stepping, code, request)
         if self._context.concurrent_envs and not request.resets:
-            self._start_early(rows_by_order, code, request)
+            self._start_early(rows_by_order, actions)
         for order, rows in rows_by_order.items():
             self._buffer = buffer = 1 - (order & BUFFER)
             self._envs.observations, state = self._buffers[buffer], order & STATE
             if request.resets:
                 self._reset_as_asked(rows, request)
             elif state == _RUNNING:
-                self._step(rows, code, request)
+                self._step(rows, actions)
             elif state == _ENDED:
                 self._reset(rows)
             elif state == State.ENDED_AND_RESTARTED:
@@ -221,16 +225,13 @@ class EnvDriver(Driver):
                 self._truncate(rows, {why: True}, request)
         return moved
 
-    def _start_early(
-        self, rows_by_order: dict[int, list[int]], code: int, request: Request
-    ) -> None:
+    def _start_early(self, rows_by_order: dict[int, list[int]], actions: Any) -> None:
         """So that the turn's steps and its resets wait side by side."""
         envs = self._envs
         assert isinstance(envs, ConcurrentEnvs)
         for order, rows in rows_by_order.items():
             if order & STATE == _RUNNING:
-                self._activity = "in step"
-                envs.start_steps(self._actions(rows, code, request), rows)
+                envs.start_steps(actions, rows)
             elif order & STATE == _ENDED:
                 envs.start_resets(row for row in rows if row not in self._never_reset)
 
@@ -245,11 +246,9 @@ class EnvDriver(Driver):
             _check_finite(actions, rows)
         return actions
 
-    def _step(self, rows: list[int], code: int, request: Request) -> None:
+    def _step(self, rows: list[int], actions: Any) -> None:
         envs, self._activity = self._envs, "in step"
-        rewards, ends = envs.step_in_place(
-            self._actions(rows, code, request), rows, self._records, 0
-        )
+        rewards, ends = envs.step_in_place(actions, rows, self._records, 0)
         if self._context.check_finite:
             envs.check_finite(rows, rewards)
         paid = self._rewards

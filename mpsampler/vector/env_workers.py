@@ -17,12 +17,11 @@ from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.payload import Payload, freeze
 from mpsampler.ipc.process.resources import usable_cpus
-from mpsampler.pool.barrier import Barrier, wait_until
-from mpsampler.pool.call_log import EnvCall
+from mpsampler.pool.barrier import wait_until
 from mpsampler.pool.exchange import IDLE
 from mpsampler.pool.options import Options
 from mpsampler.vector import env_pool, tables
-from mpsampler.vector.driver import Adapt, OnAdapter
+from mpsampler.vector.driver import Adapt
 from mpsampler.vector.infos import InfoReader
 from mpsampler.vector.joint import width_of
 from mpsampler.vector.tables import ASKED, BUFFER, STATE, Chosen, Columns, Leftovers, Request, State
@@ -368,53 +367,6 @@ class EnvWorkers:
         rows = copy.deepcopy([fields.row(arrays, row) for row in range(n)])
         empty: Any = create_empty_array(space, n, np.zeros)
         return concatenate(space, rows, empty)
-
-    def freeze_call(
-        self,
-        function: Callable[..., Any] | OnAdapter,
-        arguments: Mapping[int, tuple[Any, ...]],
-        name: str = "",
-        *,
-        reads: bool = False,
-        sets: bool = False,
-    ) -> dict[int, EnvCall]:
-        """``function(env, *arguments[row])`` for some rows, by worker. ``EnvCall`` has the rest.
-
-        Arguments that are one object for all the envs are kept once.
-        """
-        width, what, common = self.width, "the arguments", None
-        chosen = self.choose(tuple(sorted({row // width for row in arguments})))
-        by_worker = {
-            worker: [
-                row
-                for env in envs
-                for row in range(env * width, (env + 1) * width)
-                if row in arguments
-            ]
-            for worker, envs in chosen.by_worker.items()
-        }
-        if len(set(map(id, arguments.values()))) == 1:
-            common = freeze((function, dict(arguments)), what, self.pool.segments)
-        return {
-            worker: EnvCall(
-                common or freeze((function, {row: arguments[row] for row in rows}), what),
-                name,
-                reads,
-                frozenset(rows) if sets else None,
-            )
-            for worker, rows in by_worker.items()
-        }
-
-    def start_call(self, calls: dict[int, EnvCall]) -> Barrier:
-        """Once the envs have moved. Their results stay ready."""
-        self.finish()
-        return Barrier(self.pool, calls, lambda worker: self.pool.call(worker, calls[worker]))
-
-    def call(self, calls: dict[int, EnvCall]) -> list[Any]:
-        """A result for each row, in their order. It holds the lock, and is a block of its own."""
-        with self.lock, self:
-            (barrier := self.start_call(calls)).wait()
-        return barrier.values()  # an exception in a call costs no episode
 
     def close(self) -> None:
         self.pool.close()

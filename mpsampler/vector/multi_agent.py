@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from mpsampler.data.nest import Array
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.vector import arguments, joint
+from mpsampler.vector.calls import Call
 from mpsampler.vector.driver import OnAdapter
 from mpsampler.vector.env_workers import Actions, EnvWorkers, Results
 from mpsampler.vector.members import MemberReader, Step, batch_infos
@@ -160,6 +161,6 @@ class MultiAgentVectorEnv(MultiprocessingVectorEnv):
             if not members.states:
                 start = OnAdapter(joint.Game.start_sending_state)
                 every = dict.fromkeys(range(self.num_envs), ())
-                calls = workers.freeze_call(start, every, "state", sets=True)
-                members.states = dict(enumerate(workers.call(calls)))
+                call = Call(workers, start, every, "state", sets=True)
+                members.states = dict(enumerate(call.results()))
             return np.stack(list(members.states.values()))

@@ -79,9 +79,18 @@ class Run(NamedTuple):
     no_layouts: bytes
 
 
+class Orders(NamedTuple):
+    """The rows that are to move: all of them, those that need an action, by order, and in runs."""
+
+    moving: list[int]
+    stepping: list[int]
+    by_order: dict[int, list[int]]
+    runs: list[Run]
+
+
 @functools.lru_cache(256)
-def read_orders(orders: bytes) -> tuple[list[int], dict[int, list[int]], list[Run]]:
-    """The rows that are to move: all of them, by order, and in runs. None of it may be changed."""
+def read_orders(orders: bytes) -> Orders:
+    """Nothing in the result may be changed."""
     moving = [row for row, order in enumerate(orders) if order]
     by_order: dict[int, list[int]] = {}
     for row in moving:
@@ -93,7 +102,8 @@ def read_orders(orders: bytes) -> tuple[list[int], dict[int, list[int]], list[Ru
         if moves:  # the caller may not have taken the others' results yet
             layouts = slice(start * width, stop * width)
             runs.append(Run(slice(start, stop), bytes(n), outcomes, layouts, bytes(n * width)))
-    return moving, by_order, runs
+    stepping = [row for row in moving if orders[row] & STATE == State.RUNNING]
+    return Orders(moving, stepping, by_order, runs)
 
 
 class Request(NamedTuple):

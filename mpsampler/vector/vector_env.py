@@ -14,9 +14,9 @@ from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.data.nest import Array
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.ipc.process.resources import usable_cpus
-from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
 from mpsampler.vector import arguments, joint, proxies, tables
+from mpsampler.vector.calls import Call
 from mpsampler.vector.env_workers import Actions, EnvWorkers, Results
 from mpsampler.vector.members import MemberLayout, Rows, Step
 from mpsampler.vector.tables import Chosen
@@ -368,25 +368,25 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """The first half of ``call``."""
-        calls = self._freeze_call(name, [(name, args, kwargs)] * self.num_envs)
+        call = self._freeze_call(name, [(name, args, kwargs)] * self.num_envs)
         with self._workers.lock:
             self._check_idle("call")
             with self._workers:
-                self._barrier, self._waiting = self._workers.start_call(calls), "call"
+                self._barrier, self._waiting = call.start(), "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The second half of ``call``. After a ``multiprocessing.TimeoutError``, call it again."""
         wait = lambda seconds: self._barrier.wait(seconds)  # noqa: E731  # there may be none yet
         return tuple(self._wait("call", wait, timeout, lambda: self._barrier).values())
 
-    def _freeze_call(self, name: str, every: Sequence[tuple[Any, ...]]) -> dict[int, EnvCall]:
+    def _freeze_call(self, name: str, every: Sequence[tuple[Any, ...]]) -> Call:
         _check_name(name)
-        return self._workers.freeze_call(proxies.call_or_get, dict(enumerate(every)), name)
+        return Call(self._workers, proxies.call_or_get, dict(enumerate(every)), name)
 
-    def _call(self, calls: dict[int, EnvCall]) -> tuple[Any, ...]:
+    def _call(self, call: Call) -> tuple[Any, ...]:
         with self._workers.lock:
             self._check_idle("call", while_receiving=True)
-            return tuple(self._workers.call(calls))
+            return tuple(call.results())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of every env."""
@@ -403,7 +403,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             if len(values) != self.num_envs:
                 raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
             every = {env: (name, value) for env, value in enumerate(values)}
-        self._call(self._workers.freeze_call(proxies.set_attribute, every, name, sets=True))
+        self._call(Call(self._workers, proxies.set_attribute, every, name, sets=True))
 
     @property
     def envs(self) -> list[proxies.EnvProxy]:
@@ -415,7 +415,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self, env: int, function: Callable[[Any], Any], *, name: str, reads: bool
     ) -> Any:
         _check_name(name)
-        return self._call(self._workers.freeze_call(function, {env: ()}, name, reads=reads))[0]
+        return self._call(Call(self._workers, function, {env: ()}, name, reads=reads))[0]
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -14,10 +14,10 @@ from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
-from mpsampler.pool.call_log import EnvCall
 from mpsampler.pool.options import Options
 from mpsampler.vector import joint, tables
 from mpsampler.vector.arguments import frozen_keywords
+from mpsampler.vector.calls import Call
 from mpsampler.vector.env_workers import EnvWorkers, Results
 from mpsampler.vector.members import Rows
 
@@ -169,20 +169,18 @@ class MultiprocessingVecEnv(RemoteVecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set an attribute on the outermost wrapper of the chosen envs, as SB3's classes do."""
         values = dict.fromkeys(self._env_numbers(indices), (attr_name, value))
-        self._call(self._workers.freeze_call(setattr, values, attr_name, sets=True))
+        self._call(Call(self._workers, setattr, values, attr_name, sets=True))
 
     def _apply(
         self, function: Callable[[Any], Any], envs: Sequence[int], name: str, *, reads: bool
     ) -> list[Any]:
-        return self._call(
-            self._workers.freeze_call(function, dict.fromkeys(envs, ()), name, reads=reads)
-        )
+        return self._call(Call(self._workers, function, dict.fromkeys(envs, ()), name, reads=reads))
 
-    def _call(self, calls: dict[int, EnvCall]) -> list[Any]:
+    def _call(self, call: Call) -> list[Any]:
         """A step that is under way finishes first. Its results stay for ``step_wait``."""
         with self._workers.lock:
             self._stepping &= not self._workers.interrupted
-            return self._workers.call(calls)
+            return call.results()
 
     @property
     def worker_pids(self) -> list[int | None]:
