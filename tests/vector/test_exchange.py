@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import mpsampler as mps
 from mpsampler.ipc.waiting import ORDERED
-from mpsampler.pool import pool
+from mpsampler.pool import supervisor
 from tests.doubles import STEP, CodedEnv
 from tests.vector.doubles import SPACES, Echo, assert_same
 
@@ -21,7 +21,7 @@ from tests.vector.doubles import SPACES, Echo, assert_same
 @pytest.fixture(params=sorted({ORDERED, False}), ids=lambda ordered: f"ordered={ordered}")
 def make(request, closing, monkeypatch):
     """A vector env and an oracle, both reset."""
-    monkeypatch.setattr(pool, "ORDERED", request.param)
+    monkeypatch.setattr(supervisor, "ORDERED", request.param)
 
     def make(make_env, **options):
         envs = closing(mps.MultiprocessingVectorEnv([make_env] * 3, n_workers=2, **options))
@@ -56,7 +56,7 @@ def test_steps_need_no_message_and_keep_each_dtype(make, mode):
         for code in rng.choice(list("?bhilqBHILQefd"), 50):
             actions = rng.uniform(0, 2, (3, 2, 3)).astype(code)
             assert_same(envs.step(actions), oracle.step(actions))
-    assert messages(envs) - before == (0 if pool.ORDERED else 200)
+    assert messages(envs) - before == (0 if supervisor.ORDERED else 200)
     swapped = actions.astype(">f4")
     assert_same(envs.step(swapped), oracle.step(swapped))
 
