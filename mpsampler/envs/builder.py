@@ -19,7 +19,7 @@ from mpsampler.ipc.memory.progress_counters import BEAT, ITEM
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.seeding.entropy import watching_entropy
 from mpsampler.seeding.generators import derive, seed_generators
-from mpsampler.seeding.search import find_generators, generators_of_env
+from mpsampler.seeding.search import find_generators, generators_of_env, without
 
 
 class EnvBuilder:
@@ -159,8 +159,11 @@ class EnvBuilder:
             self.group.seed(seed)
 
     def seed_own_generators(self, row: int, seed: int) -> None:
-        """Seed the generators that an env has of its own, which ``reset(seed=)`` misses."""
-        seed_generators(self._generators.get(row, ()), seed)
+        """Seed the generators that an env has of its own, which the group's ``seed_env`` misses."""
+        own, env = self._generators.get(row, []), self.envs[row]
+        if isinstance(self.group, EnvList):
+            own = without(own, [env.action_space, env.observation_space])
+        seed_generators(own, seed)
 
     def close(self) -> None:
         self.group = None
