@@ -24,7 +24,7 @@ class ConcurrentEnvs(EnvList):
 
     def __init__(
         self,
-        envs: Sequence[Any],
+        envs: Sequence[object],
         max_episode_length: int | None,
         recording: Recording,
         threads: EnvThreads,
@@ -42,7 +42,7 @@ class ConcurrentEnvs(EnvList):
     def broken(self) -> bool:
         return super().broken or bool(self.threads.stuck)
 
-    def _put(self, row: int, env: Any) -> None:
+    def _put(self, row: int, env: object) -> None:
         self.envs[row] = env
         if is_async(env):
             self.threads.move_to_loop(row)
@@ -59,8 +59,8 @@ class ConcurrentEnvs(EnvList):
             if row not in self.threads.calls:
                 self._start(row, functools.partial(self.envs[row].reset, **self._keywords(row)))
 
-    def _start(self, row: int, method: Callable[[], Any]) -> None:
-        def call() -> Any:
+    def _start(self, row: int, method: Callable[[], object]) -> None:
+        def call() -> object:
             if inspect.iscoroutine(result := method()):
                 return copied(result)
             try:
@@ -98,8 +98,8 @@ class _Results:
     def __init__(self, threads: EnvThreads, row: int) -> None:
         self._threads, self._row = threads, row
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> object:
         return self._threads.result(self._row)
 
-    def reset(self, **keywords: Any) -> Any:
+    def reset(self, **keywords: object) -> object:
         return self._threads.result(self._row)

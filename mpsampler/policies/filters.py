@@ -1,21 +1,22 @@
 """Normalising observations with statistics that all workers share."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from mpsampler.data.fields import DataError, Fields, to_numpy
 from mpsampler.data.nest import Array, Nest
+from mpsampler.data.spec import AnySpace
 
 FORMAT_VERSION = 1
 
 _BLOCK_BYTES = 1 << 18
 
 #: The keys and indices that lead to one array of an observation.
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 
 
 class Moments(NamedTuple):
@@ -60,7 +61,11 @@ class MeanStdFilter:
     """
 
     def __init__(
-        self, *, clip: float | None = 10.0, epsilon: float = 1e-8, keys: Iterable[Any] | None = None
+        self,
+        *,
+        clip: float | None = 10.0,
+        epsilon: float = 1e-8,
+        keys: Iterable[Hashable] | None = None,
     ) -> None:
         if not epsilon > 0 or not (clip is None or clip > 0):
             raise ValueError(f"epsilon and clip must be positive, not {epsilon!r} and {clip!r}.")
@@ -106,7 +111,9 @@ class MeanStdFilter:
         result = {key: self._apply(item, (*path, key)) for key, item in items.items()}
         return tuple(result.values()) if is_sequence else result
 
-    def _normalise(self, array: Array, mean: Array, std: Array, dtype: np.dtype[Any]) -> Array:
+    def _normalise(
+        self, array: Array, mean: Array, std: Array, dtype: np.dtype[np.generic]
+    ) -> Array:
         with np.errstate(all="ignore"):  # idle rows hold anything
             result = (array - mean) / (std + self._epsilon)
             if self._clip is not None:
@@ -169,18 +176,18 @@ def emptied(old: MeanStdFilter) -> MeanStdFilter:
     return MeanStdFilter(clip=old._clip, epsilon=old._epsilon, keys=old._keys)
 
 
-def check_replacement(old: MeanStdFilter, new: Any) -> None:
+def check_replacement(old: MeanStdFilter, new: object) -> None:
     if not isinstance(new, MeanStdFilter):
         raise TypeError(f"An observation filter must be a MeanStdFilter, not {new!r}.")
     if new._keys != old._keys:
         raise ValueError(f"The new filter must have the sampler's keys={old._keys}.")
 
 
-def filtered_space(observation_filter: MeanStdFilter, space: Space[Any]) -> Space[Any]:
+def filtered_space(observation_filter: MeanStdFilter, space: AnySpace) -> AnySpace:
     """The space of what the policy sees."""
     chosen = {path for path, _ in _chosen(observation_filter, space)}
 
-    def convert(space: Space[Any], path: Path) -> Space[Any]:
+    def convert(space: AnySpace, path: Path) -> AnySpace:
         if path in chosen:
             dtype: Any = _output_dtype(np.dtype(space.dtype))
             return spaces.Box(-np.inf, np.inf, space.shape, dtype)
@@ -196,9 +203,7 @@ def filtered_space(observation_filter: MeanStdFilter, space: Space[Any]) -> Spac
 class FilterRun:
     """One worker's use of a filter for one call: frozen statistics out, new moments in."""
 
-    def __init__(
-        self, observation_filter: MeanStdFilter, space: Space[Any], fields: Fields
-    ) -> None:
+    def __init__(self, observation_filter: MeanStdFilter, space: AnySpace, fields: Fields) -> None:
         self._filter = observation_filter
         self._columns = {column: path for path, column in _chosen(observation_filter, space)}
         known = observation_filter._statistics
@@ -277,7 +282,7 @@ def _name(path: Path) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
-def _chosen(observation_filter: MeanStdFilter, space: Space[Any]) -> list[tuple[Path, int]]:
+def _chosen(observation_filter: MeanStdFilter, space: AnySpace) -> list[tuple[Path, int]]:
     """The path and the column of each array that the filter normalises."""
     keys = observation_filter._keys
     boxes = [(p, i) for i, (p, s) in enumerate(_leaves(space, ())) if isinstance(s, spaces.Box)]
@@ -292,7 +297,7 @@ def _chosen(observation_filter: MeanStdFilter, space: Space[Any]) -> list[tuple[
     return chosen
 
 
-def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Space[Any]]]:
+def _leaves(space: AnySpace, path: Path) -> Iterator[tuple[Path, AnySpace]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, item in items:
@@ -301,7 +306,7 @@ def _leaves(space: Space[Any], path: Path) -> Iterator[tuple[Path, Space[Any]]]:
         yield path, space
 
 
-def _output_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _output_dtype(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
     return dtype if dtype == np.float64 else np.dtype(np.float32)
 
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import reprlib
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -77,10 +77,10 @@ def separate_policies(policy_map: PolicyMap) -> None:
 
 def match(
     policy_map: PolicyMap,
-    agent_ids: list[Any],
+    agent_ids: Sequence[Hashable],
     policy_ids: Collection[Hashable],
     rng: np.random.Generator,
-) -> dict[Any, Hashable]:
+) -> dict[Hashable, Hashable]:
     """One of ``policy_ids`` for each of the agents."""
     matchmaker = policy_map.matchmaker or functools.partial(_one_by_one, policy_map.mapping_fn)
     seats = matchmaker(list(agent_ids), list(policy_ids), rng)
@@ -100,6 +100,6 @@ def match(
 
 
 def _one_by_one(
-    mapping_fn: Callable[[Any], Hashable] | None, agent_ids: list[Any], *_: object
-) -> dict[Any, Hashable]:
+    mapping_fn: Callable[[Any], Hashable] | None, agent_ids: Sequence[Hashable], *_: object
+) -> dict[Hashable, Hashable]:
     return {agent: agent if mapping_fn is None else mapping_fn(agent) for agent in agent_ids}

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ from mpsampler.data.nest import Array, Nest, take
 from mpsampler.policies import devices, interface
 from mpsampler.policies.policy_map import PolicyMap
 from mpsampler.policies.remote import RemotePolicy
+from mpsampler.seeding.generators import RandomSource
+
+#: One for each row.
+Rewards = list[float] | Array
 
 
 class PolicyRunner:
@@ -39,16 +43,16 @@ class PolicyRunner:
         self.reports_states = hasattr(policy, "get_row_states")
         self._swaps_states = self.reports_states and hasattr(policy, "set_row_states")
         self.follows_episodes = self._reset is not None or self.reports_states
-        self._generators: list[Any] | None = None
+        self._generators: list[RandomSource] | None = None
         self._started = False
 
     @property
-    def generators(self) -> list[Any]:
+    def generators(self) -> list[RandomSource]:
         if self._generators is None:
             self._generators = interface.generators_of(self._copies)
         return self._generators
 
-    def set_parameters(self, params: Any) -> None:
+    def set_parameters(self, params: object) -> None:
         self._generators = None  # parameters may bring new ones
         for policy in self._copies[1:]:
             interface.set_parameters(policy, copy.deepcopy(params))
@@ -62,7 +66,7 @@ class PolicyRunner:
             self._reset(do_resets)
         self._started = True
 
-    def row_states(self, n: int | None = None) -> dict[Any, Array]:
+    def row_states(self, n: int | None = None) -> Infos:
         """A copy of what the policy remembers for each row."""
         n = (n or self.n) // len(self._copies)
         states = [
@@ -142,7 +146,7 @@ class PolicyRunner:
             infos.add_scattered(positions, key, values)
         return actions
 
-    def observe_for_some(self, actions: Nest, rewards: Any, rows: Array) -> None:
+    def observe_for_some(self, actions: Nest, rewards: Rewards, rows: Array) -> None:
         """Like ``observe``, when only these rows have stepped."""
         if len(self._copies) > 1:
             for row in rows.tolist():
@@ -178,7 +182,7 @@ class PolicyRunner:
     def copy_of(self, actions: list[Array]) -> Nest:
         return self.fields.action.nest([duplicate(array) for array in actions])
 
-    def observe(self, actions: Nest, rewards: Any) -> None:
+    def observe(self, actions: Nest, rewards: Rewards) -> None:
         assert self._observe is not None
         self._observe(actions, np.array(rewards, np.float64))
 
@@ -214,5 +218,5 @@ class PolicyRunner:
         self._observe = observe if self._observe else None
 
 
-def _shapes(states: Infos) -> dict[Any, tuple[int, ...]]:
+def _shapes(states: Infos) -> dict[Hashable, tuple[int, ...]]:
     return {key: values.shape[1:] for key, values in states.items()}

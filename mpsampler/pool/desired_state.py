@@ -13,7 +13,7 @@ from mpsampler.pool.protocol import Holdings, Updates
 T = TypeVar("T")
 
 #: What parameters set that are one array, or anything else that has no keys.
-WHOLE: frozenset[tuple[Any, ...]] = frozenset({()})
+WHOLE: frozenset[tuple[Hashable, ...]] = frozenset({()})
 
 
 class AgentChange(NamedTuple):
@@ -27,7 +27,7 @@ class AgentChange(NamedTuple):
     is_parameters: bool
     takes_parameters: bool
     roster: Roster | None = None
-    paths: frozenset[tuple[Any, ...]] | None = None
+    paths: frozenset[tuple[Hashable, ...]] | None = None
     follows: Roster | None = None
 
     def without(self, policy_ids: set[Hashable]) -> "AgentChange":
@@ -50,7 +50,7 @@ class EnvChange(NamedTuple):
     effect: str
     per_env: bool
     rows: frozenset[int] | None = None
-    sets: frozenset[tuple[Any, ...]] = frozenset()
+    sets: frozenset[tuple[Hashable, ...]] = frozenset()
 
     def replaces(self, earlier: "EnvChange") -> bool:
         covers = self.rows is None or (earlier.rows is not None and earlier.rows <= self.rows)

@@ -1,6 +1,6 @@
 """Checking the agents and envs that a caller passes, and freezing them as they are now."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,7 +69,7 @@ class Freezer:
             and getattr(cls, "update_agent", None) is SteppingWorker.update_agent
         )
 
-    def initial(self, agents: Any, envs: Any) -> Changes:
+    def initial(self, agents: object, envs: object) -> Changes:
         """Like ``changes``, for the first agents and envs."""
         policy = None
         if self._in_parent and agents is not None:
@@ -84,7 +84,7 @@ class Freezer:
             raise TypeError("agents must be a policy or a PolicyMap; a dict is only parameters.")
         return changes._replace(policy=policy)
 
-    def changes(self, agents: Any, envs: Any, state: DesiredState) -> Changes:
+    def changes(self, agents: object, envs: object, state: DesiredState) -> Changes:
         """Freeze one call's updates, which will follow on ``state``."""
         rosters = [own.roster for own in state.workers]
         if agents is None or not (any(rosters) or isinstance(agents, Removal)):
@@ -100,7 +100,7 @@ class Freezer:
             changes.append(frozen[key])
         return self.changes(None, envs, state)._replace(agents=changes if any(changes) else None)
 
-    def for_multi_agent_envs(self, agents: Any, state: DesiredState) -> Any:
+    def for_multi_agent_envs(self, agents: object, state: DesiredState) -> object:
         """The agent update, without the id under which a single policy plays in such envs."""
         single = [own.agent is not None and own.roster is None for own in state.workers]
         if not any(single):
@@ -111,7 +111,7 @@ class Freezer:
         return [for_single_policy(update) if alone else update for update, alone in given]
 
     def changes_in_parent(
-        self, update: Any, envs: Any, state: DesiredState, copy_seed: int | None
+        self, update: Any, envs: object, state: DesiredState, copy_seed: int | None
     ) -> Changes:
         """The same for inference in the parent, whose policy takes any parameters at once.
 
@@ -164,14 +164,14 @@ class Freezer:
         callers_policy.check_policy(agent, self._factory.n_workers)
         return stand_in_for(agent)
 
-    def reset_options(self, options: Any, *, inline: bool = False) -> Payload | None:
+    def reset_options(self, options: object, *, inline: bool = False) -> Payload | None:
         if options is None:
             return None
         if not isinstance(options, Mapping):
             raise TypeError(f"reset_options must be a dict or None, not {options!r}.")
         return freeze(dict(options), "reset_options", None if inline else self._pool)
 
-    def _changes(self, agents: Any, envs: Any, inherit: bool, shared: bool) -> Changes:
+    def _changes(self, agents: object, envs: object, inherit: bool, shared: bool) -> Changes:
         """Freeze the agents and the envs, each of which may be None.
 
         Args:
@@ -184,15 +184,15 @@ class Freezer:
             envs = self._each(envs, "envs", self._envs, inherit, shared)
         return Changes(agents, envs)
 
-    def payload(self, obj: Any, what: str, *, inherit: bool = False) -> Payload:
+    def payload(self, obj: object, what: str, *, inherit: bool = False) -> Payload:
         advice, fast = _ADVICE.get(what, ""), what == "the parameters"
         return freeze(obj, what, self._pool, inherit=inherit, advice=advice, fast_tensors=fast)
 
     def _each(
         self,
-        given: Any,
+        given: object,
         name: str,
-        freeze: Callable[[Any, bool, bool], T],
+        freeze: Callable[[object, bool, bool], T],
         inherit: bool,
         shared: bool,
     ) -> list[T | None] | None:
@@ -207,7 +207,7 @@ class Freezer:
                 frozen[id(item)] = freeze(item, inherit, shared and repeated)
         return [frozen.get(id(item)) for item in given] if frozen else None
 
-    def _for_each_worker(self, given: Any, name: str) -> list[Any]:
+    def _for_each_worker(self, given: object, name: str) -> list[object]:
         n = self._factory.n_workers
         if not isinstance(given, list):
             return [given] * n
@@ -218,7 +218,7 @@ class Freezer:
             )
         return given
 
-    def _sorted_out(self, update: Any, roster: Roster | None, version: int) -> MapChanges | None:
+    def _sorted_out(self, update: object, roster: Roster | None, version: int) -> MapChanges | None:
         """None unless the update is for the policies of a PolicyMap."""
         if roster is not None and self.knows_agents and interface.is_parameters(update):
             return sort_out(update, roster, version)
@@ -229,7 +229,7 @@ class Freezer:
         return None
 
     def _agent_after(
-        self, update: Any, roster: Roster | None, version: int, shared: bool
+        self, update: object, roster: Roster | None, version: int, shared: bool
     ) -> AgentChange | None:
         if update is None:
             return None
@@ -251,7 +251,7 @@ class Freezer:
         paths = frozenset([*_paths(parts.parameters), *((key, ...) for key in policies)])
         return AgentChange(payload, True, False, parts.roster, paths, follows)
 
-    def _agent(self, update: Any, inherit: bool, shared: bool) -> AgentChange:
+    def _agent(self, update: object, inherit: bool, shared: bool) -> AgentChange:
         if interface.is_parameters(update):
             paths = None if type(update) is np.ndarray else frozenset(_paths(update))
             return AgentChange(self.payload(update, "the parameters"), True, False, None, paths)
@@ -282,7 +282,7 @@ class Freezer:
         effects = {_EFFECTS.get(type(items[row]), "other") for row in rows} or {"nothing"}
         effect = effects.pop() if len(effects) == 1 else "other"
         setting = effect in ("task", "attributes")
-        sets: set[tuple[Any, ...]] = set()
+        sets: set[tuple[Hashable, ...]] = set()
         for row, item in enumerate(items * (n_envs if setting and not per_env else 1)):
             if effect == "task" and isinstance(item, updates.SetTaskUpdate):
                 wrapped = item.wrapper_constructor is not None
@@ -293,16 +293,16 @@ class Freezer:
         return EnvChange(payload, effect, per_env, changed, frozenset(sets))
 
 
-def _paths(params: Any) -> list[tuple[Any, ...]]:
+def _paths(params: object) -> list[tuple[Hashable, ...]]:
     """The keys and places that lead to each value in parameters. A None sets nothing."""
-    items: Iterable[tuple[Any, Any]]
+    items: Iterable[tuple[Hashable, object]]
     if isinstance(params, Mapping):
         items = params.items()
     elif isinstance(params, tuple):
         items = (((tuple, index), value) for index, value in enumerate(params))
     else:
         return [] if params is None else [()]
-    paths: list[tuple[Any, ...]] = []
+    paths: list[tuple[Hashable, ...]] = []
     for key, value in items:
         if hasattr(value, "shape"):
             paths.append((key,))

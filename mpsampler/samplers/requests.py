@@ -5,7 +5,6 @@ import itertools
 import reprlib
 from collections.abc import Hashable, Iterator, Mapping
 from time import perf_counter
-from typing import Any
 
 from mpsampler.policies.interface import is_policy
 from mpsampler.policies.map_update import Removal
@@ -33,7 +32,9 @@ class Requests:
         submitted = self._submitted
         return submitted if submitted and self._calls.busy else self._pool.versions.current
 
-    def make(self, agent_update: Any, env_update: Any, *, background: bool = False) -> Request:
+    def make(
+        self, agent_update: object, env_update: object, *, background: bool = False
+    ) -> Request:
         """The updates as they are now. During ``background`` work the caller may change them."""
         pool, meter = self._pool, Meter()
         pool.check_open()
@@ -53,13 +54,13 @@ class Requests:
         meter.serialising = perf_counter() - meter.started
         return Request(changes, meter)
 
-    def submit(self, agent_update: Any, env_update: Any) -> Request:
+    def submit(self, agent_update: object, env_update: object) -> Request:
         request = self.make(agent_update, env_update, background=True)
         keep_parameters(request)
         self._submitted = self.expected.after(request.changes)
         return request
 
-    def update_stream(self, agent_update: Any, env_update: Any = None) -> None:
+    def update_stream(self, agent_update: object, env_update: object = None) -> None:
         if env_update is not None:
             self._collector.form.check_stream_update()
         if agent_update is not None:
@@ -104,7 +105,7 @@ class Requests:
         return derive(self._pool.seed, "private copy", self._private_copies)
 
 
-def _check_added_have_filters(update: Any, state: DesiredState, filters: Filters) -> None:
+def _check_added_have_filters(update: object, state: DesiredState, filters: Filters) -> None:
     """Only the caller knows how the observations were scaled that a new policy has learnt from."""
     updates = update if isinstance(update, list) else itertools.repeat(update)
     for own, worker in zip(updates, state.workers, strict=False):  # the freezer checks the length

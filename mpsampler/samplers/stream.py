@@ -25,7 +25,7 @@ class Stream(Generic[BatchT]):
     ends, and its reader gets that ``WorkerError`` once, after the batches that were ready.
     """
 
-    def __init__(self, dispatcher: "Dispatcher", update: Callable[[Any, Any], None]) -> None:
+    def __init__(self, dispatcher: "Dispatcher", update: Callable[[object, object], None]) -> None:
         self._dispatcher = dispatcher
         self._update = update
         weakref.finalize(self, dispatcher.stop)
@@ -47,7 +47,7 @@ class Stream(Generic[BatchT]):
         """The number of batches that can be read without waiting."""
         return len(self._dispatcher.ready) * self._dispatcher.has_batch
 
-    def update(self, agent_update: Any = None, env_update: Any = None) -> None:
+    def update(self, agent_update: object = None, env_update: object = None) -> None:
         """Have each worker take these before its next batch, and return at once.
 
         Args:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mpsampler.data.numbering import join_numbered, numbered
 from mpsampler.errors import SamplerError, WorkerError
 from mpsampler.ipc.memory.payload import Inherited
 from mpsampler.ipc.memory.progress_counters import DONE, ITEM
+from mpsampler.policies.filters import Statistics
 from mpsampler.pool.desired_state import AgentChange, Changes, DesiredState, WorkerState
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.pool.protocol import Collect, Failure, PartlyCollected, Quota, Reset, Tasks
@@ -23,8 +24,8 @@ T = TypeVar("T")
 class Candidates(NamedTuple):
     """Each episode's parameters as the caller gave them. They are frozen only as they go out."""
 
-    given: Sequence[Any]
-    freeze: Callable[[Any], Changes]
+    given: Sequence[object]
+    freeze: Callable[[object], Changes]
 
 
 class TaskList(NamedTuple):
@@ -96,7 +97,7 @@ class HandOut:
         self._lent: dict[int, WorkerState] = {}  # what each worker's last job has left it with
         self._frozen: tuple[object, Changes] | None = None  # the latest parameters
         self._parts: dict[int, AnyBatch] = {}  # by the index of their job's first episode
-        self._statistics: dict[int, list[dict[Any, Any]]] = {}
+        self._statistics: dict[int, list[dict[object, Statistics]]] = {}
         self._failures: dict[int, WorkerError] = {}
         self._nbytes = self._steps = 0
         # The episodes' ids must not depend on who plays them, and nor must later ones.
@@ -227,7 +228,7 @@ class HandOut:
                 "row for every step. Ask for fewer episodes at a time, or raise it."
             )
 
-    def statistics(self) -> list[dict[Any, Any]]:
+    def statistics(self) -> list[dict[object, Statistics]]:
         """What the filters saw in each job."""
         return [seen for first in sorted(self._statistics) for seen in self._statistics[first]]
 

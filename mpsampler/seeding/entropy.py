@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium import Space
 
 from mpsampler.seeding.generators import OUR_SPAWN_KEY, bits_of
 from mpsampler.seeding.jax_keys import JaxKeys
+
+_Seed = int | float | str | bytes | bytearray | None
 
 _lock = threading.Lock()
 _watching: list["Unseeded"] = []
@@ -56,12 +58,12 @@ def watching_entropy() -> Iterator[Unseeded]:
                 _install(_python_seed, _numpy_entropy)
 
 
-def _install(python_seed: Any, numpy_entropy: Any) -> None:
+def _install(python_seed: Callable[..., None], numpy_entropy: Callable[[int], int]) -> None:
     random.Random.seed = python_seed  # type: ignore[method-assign]
     np.random.bit_generator.randbits = numpy_entropy  # type: ignore[attr-defined]
 
 
-def _seed_and_note(self: random.Random, a: Any = None, version: int = 2) -> None:
+def _seed_and_note(self: random.Random, a: _Seed = None, version: int = 2) -> None:
     for unseeded in list(_watching):
         unseeded.pythons.pop(id(self), None)
         if a is None:

@@ -5,13 +5,17 @@ import hashlib
 import random
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
 
 from mpsampler.data.nest import leaves
 from mpsampler.ipc.process.resources import rank
+
+#: A generator of numpy, Python or torch, a space, JAX keys, or anything else with ``seed(int)``.
+#: They have no interface in common, so only this module looks inside one.
+RandomSource: TypeAlias = object
 
 _NUMPY_AND_PYTHON = (
     np.random.Generator,
@@ -38,12 +42,12 @@ def for_this_rank(seed: int) -> int:
     return derive(seed, "rank", index=own) if (own := rank()) else seed
 
 
-def seed_generators(generators: Iterable[Any], seed: int) -> None:
+def seed_generators(generators: Iterable[RandomSource], seed: int) -> None:
     for index, generator in enumerate(generators):
         _seed(generator, derive(seed, "generator", index=index))
 
 
-def bits_of(generator: Any) -> Any:
+def bits_of(generator: RandomSource) -> Any:  # numpy's stubs lack its state's methods
     """The bit generator of numpy's newer kind of generator; None for any other."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator
@@ -110,15 +114,15 @@ def _lost_cuda() -> bool:
 class GlobalRandomState:
     """The state of the global generators, and of any others that are added, at one moment."""
 
-    def __init__(self, others: Iterable[Any] = ()) -> None:
+    def __init__(self, others: Iterable[RandomSource] = ()) -> None:
         self._python = random.getstate()
         self._numpy_bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._numpy = np.random.get_state(legacy=False)
-        self._others: dict[int, tuple[Any, Any]] = {}
+        self._others: dict[int, tuple[RandomSource, object]] = {}
         for generator in (*torch_generators(), *others):
             self.add(generator)
 
-    def add(self, generator: Any) -> None:
+    def add(self, generator: RandomSource) -> None:
         if id(generator) in self._others:
             return
         self._others[id(generator)] = generator, (state := state_of(generator))

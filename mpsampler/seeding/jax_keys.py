@@ -56,7 +56,7 @@ class JaxKeys:
         self.setstate(jax.tree.map(renew, self.getstate()))
 
 
-def keys_in(obj: Any) -> list[JaxKeys]:
+def keys_in(obj: object) -> list[JaxKeys]:
     """The places directly in ``obj`` that hold keys."""
     holder = obj.holder if type(obj) is Names else obj
     return [
@@ -67,11 +67,11 @@ def keys_in(obj: Any) -> list[JaxKeys]:
     ]
 
 
-def may_be_key(value: Any, name: Any) -> bool:
+def may_be_key(value: object, name: object) -> bool:
     return _is_key(value) or _may_be_old_key(value, name)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array)
 
 
@@ -80,7 +80,7 @@ def _is_key(value: Any) -> bool:
     return dtypes is not None and bool(dtypes.issubdtype(value.dtype, dtypes.prng_key))
 
 
-def _may_be_old_key(value: Any, name: Any) -> bool:
+def _may_be_old_key(value: Any, name: object) -> bool:
     if not _is_array(value) or value.dtype != np.uint32 or value.shape[-1:] != (2,):
         return False
     return value.ndim == 1 or any(word in str(name).lower() for word in ("key", "rng"))

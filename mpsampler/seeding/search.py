@@ -12,18 +12,18 @@ import threading
 import types
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
 from mpsampler.caller import imports, registries, variables
 from mpsampler.envs import reachable
-from mpsampler.envs.reachable import MOST_OBJECTS
+from mpsampler.envs.reachable import MOST_OBJECTS, Definition
 from mpsampler.envs.updates import layers_of, sub_envs_of
 from mpsampler.ipc.pickling import GLOBAL_GENERATORS
 from mpsampler.seeding.entropy import Unseeded
 from mpsampler.seeding.generators import (
+    RandomSource,
     bits_of,
     derive,
     generator_types,
@@ -33,7 +33,7 @@ from mpsampler.seeding.generators import (
 )
 from mpsampler.seeding.jax_keys import JaxKeys, keys_in, may_be_key
 
-_Places = list[tuple[tuple[str, ...], list[Any]]]
+_Places = list[tuple[tuple[str, ...], list[RandomSource]]]
 #: By module, the ids of its variables and the generators in them: each local worker asks again.
 _searched: dict[str, tuple[list[int], _Places]] = {}
 
@@ -41,7 +41,7 @@ _searched: dict[str, tuple[list[int], _Places]] = {}
 class _Lending(threading.local):
     #: Set while a worker runs on the caller's thread, where it uses the caller's own classes
     #: and modules. It is told of each generator that those refer to, before that is seeded.
-    borrow: Callable[[Any], None] | None = None
+    borrow: Callable[[RandomSource], None] | None = None
     #: False while a worker of a sampler with ``reseed_generators=False`` runs.
     search = True
 
@@ -49,7 +49,7 @@ class _Lending(threading.local):
 lending = _Lending()
 
 
-def find_generators(obj: Any) -> list[Any]:
+def find_generators(obj: object) -> list[RandomSource]:
     """The generators and spaces that ``obj`` holds or its code uses, which its copies share."""
     if not lending.search or _only_arrays(obj):  # as most parameters are
         return []
@@ -57,12 +57,14 @@ def find_generators(obj: Any) -> list[Any]:
     return _distinct(held + in_code)
 
 
-def generators_in_globals(obj: Any) -> list[Any]:
+def generators_in_globals(obj: object) -> list[RandomSource]:
     """Those that came along with a script's classes and functions in ``obj``."""
     return _search([obj], _travels_by_value)[1] if lending.search else []
 
 
-def generators_of_env(env: Any, copies: list[Any], unseeded: Unseeded) -> list[Any]:
+def generators_of_env(
+    env: object, copies: list[RandomSource], unseeded: Unseeded
+) -> list[RandomSource]:
     """Those to seed in an env that has just been built or updated, beside gymnasium's own.
 
     Args:
@@ -80,7 +82,7 @@ def generators_of_env(env: Any, copies: list[Any], unseeded: Unseeded) -> list[A
     return without(_distinct(held + in_code), on_purpose + gymnasiums)
 
 
-def shared_generators(groups: Sequence[Any]) -> list[list[Any]]:
+def shared_generators(groups: Sequence[object]) -> list[list[RandomSource]]:
     """For each group of objects, its generators that another group's copy would hold too."""
     every = [reachable.find_instances(own, generator_types(), in_code=True) for own in groups]
     holders = Counter(id(generator) for found in every for generator in without_globals(found))
@@ -100,7 +102,7 @@ def seed_modules_and_ids(seed: int) -> None:
         imports.listeners["seeds"] = listener
 
 
-def _seed_arrival(seed: int, seeded: dict[int, Any], name: str, arrival: Any) -> None:
+def _seed_arrival(seed: int, seeded: dict[int, RandomSource], name: str, arrival: object) -> None:
     for path, found in _generators_by_place(name, arrival):
         for index, generator in enumerate(found):
             if id(generator) not in seeded:  # another module may have imported it by name
@@ -110,11 +112,11 @@ def _seed_arrival(seed: int, seeded: dict[int, Any], name: str, arrival: Any) ->
                 seed_generators([generator], derive(seed, name, *path, index=index))
 
 
-def _generators_by_place(name: str, arrival: Any) -> _Places:
+def _generators_by_place(name: str, arrival: object) -> _Places:
     """Of a module, or of a spec, which is a single place."""
     kinds = generator_types()
 
-    def among(objects: list[Any]) -> list[Any]:
+    def among(objects: list[object]) -> list[RandomSource]:
         return without_globals(each for each in objects if issubclass(type(each), kinds))
 
     if type(arrival) is not types.ModuleType:
@@ -134,22 +136,22 @@ def _generators_by_place(name: str, arrival: Any) -> _Places:
     return _searched[name][1]
 
 
-def borrow_generators(obj: Any) -> None:
+def borrow_generators(obj: object) -> None:
     """On the caller's thread, keep the caller's states of the generators in its own ``obj``."""
     if lending.borrow is not None:
         for generator in find_generators(obj):
             lending.borrow(generator)
 
 
-def without(generators: list[Any], others: list[Any]) -> list[Any]:
+def without(generators: list[RandomSource], others: list[RandomSource]) -> list[RandomSource]:
     """Those of ``generators`` that are not among ``others``."""
     taken = set(map(_identity, others))
     return [generator for generator in generators if _identity(generator) not in taken]
 
 
 def _search(
-    roots: list[Any], follows: Callable[[Any], bool], most: int | None = None
-) -> tuple[list[Any], list[Any]]:
+    roots: list[object], follows: Callable[[Definition], bool], most: int | None = None
+) -> tuple[list[RandomSource], list[RandomSource]]:
     """The generators that ``roots`` hold, and those that their code uses."""
     kinds = (*generator_types(), Space)
     arrays = (sys.modules["jax"].Array,) if "jax" in sys.modules else ()  # a key wraps another
@@ -167,7 +169,7 @@ def _search(
     return _generators_among(held, kinds), found
 
 
-def _generators_among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
+def _generators_among(objects: list[object], kinds: tuple[type, ...]) -> list[RandomSource]:
     found, with_jax = [], "jax" in sys.modules
     for obj in objects:
         if issubclass(type(obj), kinds):
@@ -177,24 +179,24 @@ def _generators_among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
     return _distinct(without_globals(found))
 
 
-def without_globals(generators: Iterable[Any]) -> list[Any]:
+def without_globals(generators: Iterable[RandomSource]) -> list[RandomSource]:
     seeded_anyway = {*GLOBAL_GENERATORS, *map(id, torch_generators())}
     return [generator for generator in generators if id(generator) not in seeded_anyway]
 
 
-def _travels_by_value(definition: Any) -> bool:
+def _travels_by_value(definition: Definition) -> bool:
     return definition.__module__ == "__main__" or (
         "<" in definition.__qualname__ and imports.is_users(str(definition.__module__))
     )
 
 
-def _is_callers(definition: Any) -> bool:
+def _is_callers(definition: Definition) -> bool:
     """Within one process no class is copied, but a script's functions are, with their globals."""
     module = sys.modules.get(definition.__module__)
     return isinstance(definition, type) or definition.__globals__ is getattr(module, "__dict__", {})
 
 
-def _only_arrays(obj: Any) -> bool:
+def _only_arrays(obj: object) -> bool:
     if isinstance(obj, dict | tuple):
         return all(map(_only_arrays, obj.values() if isinstance(obj, dict) else obj))
     if type(obj) is np.ndarray or obj is None or isinstance(obj, int | float | str):
@@ -202,15 +204,15 @@ def _only_arrays(obj: Any) -> bool:
     return hasattr(type(obj), "__array__") and not may_be_key(obj, "key")
 
 
-def _distinct(generators: list[Any]) -> list[Any]:
+def _distinct(generators: list[RandomSource]) -> list[RandomSource]:
     return list({_identity(generator): generator for generator in generators}.values())
 
 
-def _identity(generator: Any) -> object:
+def _identity(generator: RandomSource) -> object:
     return generator.place if isinstance(generator, JaxKeys) else id(generator)
 
 
-def _fingerprint(generator: Any) -> bytes | None:
+def _fingerprint(generator: RandomSource) -> bytes | None:
     """Equal for a generator and a copy that a factory has made of it."""
     if isinstance(generator, Space | JaxKeys) or bits_of(generator):  # those bear a mark
         return None

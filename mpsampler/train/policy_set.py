@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpsampler import EnvSpec, MeanStdFilter, PolicyMap
+from mpsampler.policies.interface import is_policy
+from mpsampler.policies.policy_map import DEFAULT_POLICY_ID as DEFAULT_POLICY_ID
 from mpsampler.seeding.generators import derive
 from mpsampler.train import registry
 from mpsampler.train.config.keys import ConfigError, resolve
@@ -16,10 +18,9 @@ from mpsampler.train.policies import Policy, Weights
 from mpsampler.train.rllib.policy_specs import as_mapping_function, is_spec, read_spec
 from mpsampler.train.weights import SelfFiltering, TrainedWeights, with_clip_of
 
-DEFAULT_POLICY_ID = "default"
 RLLIB_POLICY_ID = "default_policy"
 
-_POLICY_DEFAULTS: dict[str, Any] = {"run": None, "agent": None, "config": None}
+_POLICY_DEFAULTS: dict[str, object] = {"run": None, "agent": None, "config": None}
 
 #: From an algorithm's name, the spaces, a policy's own config, that config's key, a seed, and
 #: whether that config may have keys of the user's.
@@ -126,9 +127,7 @@ class PolicySet:
             known = None if self.env.spaces_from_policies else self.env.specs.values()
             usual = functools.partial(self._spec, policy_id, None)
             policy, spec = read_spec(entry, key, usual, known, self._lineage)
-        if not (
-            callable(policy) or hasattr(policy, "get_actions") or hasattr(policy, "get_action")
-        ):
+        if not is_policy(policy):
             settings = resolve(_POLICY_DEFAULTS, {} if policy is None else policy, prefix=f"{key}.")
             run = algorithm if settings["run"] is None else str(settings["run"])
             spec, config = (
@@ -383,7 +382,7 @@ class PolicySet:
         is_alias = policy_id == RLLIB_POLICY_ID and policy_id not in list(self.policies)
         return DEFAULT_POLICY_ID if is_alias else policy_id
 
-    def _spec(self, policy_id: str, agent: Any) -> EnvSpec:
+    def _spec(self, policy_id: str, agent: object) -> EnvSpec:
         specs = self.env.specs
         if agent is not None:
             found = [spec for name, spec in specs.items() if name == agent]
@@ -400,7 +399,7 @@ class PolicySet:
         return found[0]
 
 
-def _without_alias(mapping: Callable[[Any], str], agent: Any) -> str:
+def _without_alias(mapping: Callable[[object], str], agent: object) -> str:
     return DEFAULT_POLICY_ID if (policy_id := mapping(agent)) == RLLIB_POLICY_ID else policy_id
 
 
@@ -410,6 +409,6 @@ def _default_epsilon(timestep: int) -> float:
     return float(np.interp(timestep, (0, config["epsilon_timesteps"]), ends))
 
 
-def _check_same(what: str, saved: Any, own: Any) -> None:
+def _check_same(what: str, saved: object, own: object) -> None:
     if saved != own:
         raise ValueError(f"it has {what} {saved}, where this env and config have {own}.")

@@ -1,7 +1,6 @@
 """Letting the policy act for whichever envs are ready, while the others wait."""
 
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from mpsampler.envs.concurrent import ConcurrentEnvs
 from mpsampler.envs.group import End
 from mpsampler.ipc.memory.progress_counters import ITEM
 from mpsampler.ipc.signals import raised_by_signal_handler
-from mpsampler.policies.runner import PolicyRunner
+from mpsampler.policies.runner import PolicyRunner, Rewards
 from mpsampler.pool.protocol import Quota
 from mpsampler.workers.stepper import Stepper
 
@@ -135,7 +134,7 @@ class ConcurrentStepper(Stepper):
             return tracker.fragment_is_complete(self._tick, self.steps)
         return tracker.fragment and self._tick == tracker.quota.amounts[row]
 
-    def _tell_rewards(self, actions: Nest, rewards: Any) -> None:
+    def _tell_rewards(self, actions: Nest, rewards: Rewards) -> None:
         self._runner.observe_for_some(actions, rewards, np.array(self._rows, np.intp))
 
     def _with_cuts(self, ends: list[End]) -> list[End]:

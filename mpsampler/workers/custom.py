@@ -1,7 +1,5 @@
 """The adapter for a worker class of the user's own."""
 
-from typing import Any
-
 from mpsampler.data.layout import Target
 from mpsampler.data.multi_agent import AnyBatch
 from mpsampler.envs.builder import EnvBuilder
@@ -11,7 +9,7 @@ from mpsampler.envs.recording import Recording
 from mpsampler.policies.interface import generators_of, is_parameters
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.protocol import Collect, Description, Quota
-from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.generators import RandomSource, derive, seed_generators
 from mpsampler.seeding.search import find_generators
 from mpsampler.workers.rollouts import collect_rollouts
 from mpsampler.workers.sampling import SamplingDriver
@@ -25,8 +23,8 @@ class CustomDriver(SamplingDriver):
         super().__init__(worker, context.seed, context)
         limit = getattr(worker, "_max_episode_length", None)
         self.builder = EnvBuilder(None, limit, Recording(), context.worker)
-        self._generators: list[Any] = []
-        self._in_parameters: list[Any] = []
+        self._generators: list[RandomSource] = []
+        self._in_parameters: list[RandomSource] = []
         self._prescribed = False
 
     def describe(self) -> Description:
@@ -50,7 +48,7 @@ class CustomDriver(SamplingDriver):
     def collect(self, job: Collect, target: Target | None) -> AnyBatch:
         return collect_rollouts(self._rollout, job.quota, self.context)
 
-    def update_agent(self, update: Any) -> None:
+    def update_agent(self, update: object) -> None:
         if is_parameters(update):
             found = find_generators(update)
             self._in_parameters = found or self._in_parameters
@@ -61,7 +59,7 @@ class CustomDriver(SamplingDriver):
             seed_generators(found, self.next_seed())
         super().update_agent(update)
 
-    def update_envs(self, update: Any) -> None:
+    def update_envs(self, update: object) -> None:
         self.builder.update(update, self.next_seed(), self.context.heartbeat.cells)
         self._seed_env(self.next_seed())
         super().update_envs(self.builder.envs[0])

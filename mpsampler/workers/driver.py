@@ -27,7 +27,7 @@ from mpsampler.policies.remote import RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.context import WorkerContext
 from mpsampler.pool.protocol import COPYING, Collect, Collected, Description, Quota, Reset, Tasks
-from mpsampler.seeding.generators import derive, seed_generators
+from mpsampler.seeding.generators import RandomSource, derive, seed_generators
 from mpsampler.seeding.search import find_generators
 from mpsampler.workers.concurrent_stepper import ConcurrentStepper
 from mpsampler.workers.double_buffering import DoubleBufferedStepper
@@ -75,7 +75,7 @@ class BuiltinDriver(SamplingDriver):
         self._stepper: AnyStepper | None = None
         self._runner: PolicyRunner | MultiAgentRunner | None = None
         self._policy_rows: int | None = None  # if fewer than the envs
-        self._generators: list[Any] = []
+        self._generators: list[RandomSource] = []
         self._client: InferenceClient | None = None  # if the policy acts in the parent
         self._needs_reset = False  # while it has rebuilt envs that may not have been reset
 
@@ -184,7 +184,7 @@ class BuiltinDriver(SamplingDriver):
             raise ValueError("The worker has no env yet. Call update_env first.")
         return self._stepper
 
-    def replace_agent(self, agent: Any) -> None:
+    def replace_agent(self, agent: object) -> None:
         if isinstance(agent, PolicyMap):
             separate_policies(agent)
         self.agent, self._runner = agent, None
@@ -217,7 +217,7 @@ class BuiltinDriver(SamplingDriver):
             self._generators = runner.generators if runner else generators_of(self.agent)
             seed_generators(self._generators, self.next_seed())
 
-    def take_envs(self, source: Any) -> None:
+    def take_envs(self, source: object) -> None:
         if self._stepper is not None and only_sets_attributes(source):
             self.set_attributes(source)
             return

@@ -81,13 +81,13 @@ class SamplingDriver(protocol.Driver):
     def reseed_envs(self) -> None:
         self.builder.seed(self.next_seed())
 
-    def update_agent(self, update: Any) -> None:
+    def update_agent(self, update: object) -> None:
         self.worker.update_agent(update)
 
-    def update_envs(self, update: Any) -> None:
+    def update_envs(self, update: object) -> None:
         self.worker.update_env(update)
 
-    def set_attributes(self, update: Any) -> None:
+    def set_attributes(self, update: object) -> None:
         self.builder.set_attributes(update, self.context.heartbeat.cells)
 
     def shutdown(self) -> None:

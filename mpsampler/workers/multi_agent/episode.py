@@ -1,7 +1,7 @@
 """What a worker knows of the episode that a multi-agent env is in."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpsampler.policies.multi_agent_runner import Seats
 from mpsampler.workers.multi_agent.trajectory_buffer import Trajectory
@@ -13,8 +13,8 @@ class Fragment(NamedTuple):
     env: int
     episode_id: int
     steps: int
-    idle_rewards: dict[Any, float]
-    idle_policies: dict[Any, Hashable]
+    idle_rewards: dict[Hashable, float]
+    idle_policies: dict[Hashable, Hashable]
 
 
 class Episode:
@@ -26,9 +26,9 @@ class Episode:
         self.seats = seats
         self.steps = self.steps_before = self.joined = 0
         self.has_begun = False  # from its first step on, while ``steps`` does not count that yet
-        self.trajectories: dict[Any, Trajectory] = {}
+        self.trajectories: dict[Hashable, Trajectory] = {}
         self.acting: list[Trajectory] = []
-        self.idle_rewards: dict[Any, float] = {}
+        self.idle_rewards: dict[Hashable, float] = {}
 
     def take_fragment(self, row: int) -> Fragment:
         """What has happened since this was last asked."""

@@ -320,7 +320,7 @@ class MultiAgentStepper:
         episode.trajectories[agent] = trajectory
         return trajectory
 
-    def _seat(self, row: int, agent: Any) -> None:
+    def _seat(self, row: int, agent: Hashable) -> None:
         """Choose policies for a new agent and all its fellows, before another env has its turn."""
         fellows = list(self.envs.adapters[row].playing())
         # A mapping function need not know the agents that never come.

@@ -2,17 +2,17 @@
 
 import copy
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
 
 from mpsampler.data.batch import EpisodeBatch
 from mpsampler.data.fields import StepFields, duplicate, object_array
-from mpsampler.data.infos import InfoLog
+from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.data.worker_batch import ENTRY, WorkerBatch, build_batch
 from mpsampler.policies.filters import FilterRun, filtered_space
 from mpsampler.policies.multi_agent_runner import Member
@@ -23,7 +23,7 @@ class Waiting(NamedTuple):
 
     actions: list[Array]
     row: int
-    captured: dict[str, Any]
+    captured: dict[str, object]
 
     def action(self) -> list[Array]:
         return [array[self.row : self.row + 1] for array in self.actions]
@@ -33,21 +33,21 @@ class Waiting(NamedTuple):
 class Trajectory:
     """One agent in one episode."""
 
-    agent: Any
+    agent: Hashable
     buffer: "TrajectoryBuffer"
     env: int
     episode: int
     #: The agent's own space, if its observations must have the mask from its info added.
-    space_without_mask: Space[Any] | None
+    space_without_mask: AnySpace | None
     first_info: dict[Any, Any]
     #: Its latest observation, as arrays of one row.
     observation: list[Array] = field(default_factory=list)
-    memory: Any = None
+    memory: object = None
     has_memory: bool = False
     steps_before: int = 0
     #: Where its steps of this call are in the buffer, and its state before the first of them.
     positions: list[int] = field(default_factory=list)
-    first_state: dict[Any, Any] = field(default_factory=dict)
+    first_state: Infos = field(default_factory=dict)
     waiting: Waiting | None = None
 
 
@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
 
     trajectory: Trajectory
     ending: int
-    final_state: dict[Any, Any]
+    final_state: Infos
 
 
 class TrajectoryBuffer:
@@ -103,7 +103,7 @@ class TrajectoryBuffer:
         self._blocks[-1] += stored
         return stored
 
-    def close_entry(self, trajectory: Trajectory, ending: int, state: dict[Any, Any]) -> None:
+    def close_entry(self, trajectory: Trajectory, ending: int, state: Infos) -> None:
         """For a trajectory that has steps in this call. ``state`` is its policy's after them."""
         self._entries.append(_Entry(copy.copy(trajectory), ending, state))
         trajectory.steps_before += len(trajectory.positions)
