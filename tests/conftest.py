@@ -1,10 +1,12 @@
 import contextlib
+import gc
 import sys
 
 import hypothesis
 import pytest
 
 import mpsampler as mps
+from mpsampler.caller import imports
 from mpsampler.ipc.process import launcher
 from mpsampler.ipc.process.fork_server import ForkServer
 from mpsampler.ipc.process.launcher import Launcher
@@ -32,10 +34,16 @@ SLOW = (
     "tests/train/algorithms/",
     "tests/external/test_learning.py",
     "tests/failures/test_sequences.py",
+    "tests/pool/test_ray.py",
+    "tests/rollout/test_export.py",
+    "tests/rollout/test_videos.py",
     "tests/test_docs.py",
     "tests/test_examples.py",
+    "tests/test_packaging.py",
     "tests/test_types.py",
 )
+#: How scripts/test chooses the quick tier.
+QUICK = "not slow and not bench"
 
 collect_ignore = systems.FILES_NOT_UNDER_WINE if systems.WINE else []
 
@@ -56,11 +64,36 @@ def _scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())  # commands add that folder to it
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _own_test_file_only(request):
+    """Or each sampler would copy and search the variables of every test file that is collected."""
+    users_modules = imports.users_modules
+
+    def without_other_test_files():
+        return {
+            name: module
+            for name, module in users_modules().items()
+            if module is request.module or not (name.startswith("tests.") and ".test_" in name)
+        }
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(imports, "users_modules", without_other_test_files)
+        yield
+
+
 @pytest.fixture(scope="session")
 def _kept_servers():
-    servers, is_passed_on = [], launcher._is_passed_on
-    with pytest.MonkeyPatch.context() as patch:  # or each test would have its own environment
-        patch.setattr(
+    servers, is_passed_on, shared = [], launcher._is_passed_on, ForkServer.shared
+
+    def with_test_libraries(recipe, user):
+        """Or each worker would import them anew, along with the file that defines its env."""
+        if serve.__module__ in recipe.modules:
+            recipe = recipe._replace(modules=(*recipe.modules, "pytest", "hypothesis.strategies"))
+        return shared(recipe, user)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ForkServer, "shared", staticmethod(with_test_libraries))
+        patch.setattr(  # or each test would have its own environment
             launcher,
             "_is_passed_on",
             lambda name: name != "PYTEST_CURRENT_TEST" and is_passed_on(name),
@@ -88,6 +121,16 @@ def _share_fork_servers(_kept_servers, _scratch_folder):
 def closing():
     with contextlib.ExitStack() as stack:
         yield stack.enter_context
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The quick tier need not import the libraries that only slow files use."""
+    is_slow = any(collection_path == config.rootpath / path for path in SLOW)
+    return True if is_slow and config.option.markexpr == QUICK else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that has been imported
 
 
 @pytest.hookimpl(tryfirst=True)

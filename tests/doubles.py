@@ -7,6 +7,7 @@ from gymnasium import spaces
 from mpsampler import StepType
 
 TAG, EPISODE, STEP, ACTION, LENGTH = range(5)
+REPEATED = np.arange(4096) % 5  # np.resize would take most of a test's time
 
 
 class CodedEnv(gym.Env):
@@ -54,7 +55,7 @@ class WideEnv(CodedEnv):
         self.observation_space = spaces.Box(-np.inf, np.inf, (4096,), np.float64)
 
     def observe(self, action):
-        return np.resize(super().observe(action), 4096)
+        return super().observe(action).take(REPEATED)
 
 
 class CodedPolicy:
@@ -89,7 +90,7 @@ def check_coded(batch, *, limit=None, whole=False):
     step = np.arange(len(entry)) - first[entry] + batch.start_steps[entry]
     seen, following = batch.observations, batch.next_observations
     for array in seen, following:
-        assert (array == array[:, np.arange(array.shape[1]) % 5]).all()
+        assert (array[:, 5:] == array[:, :-5]).all()
         for column in TAG, EPISODE, LENGTH:
             assert (array[:, column] == seen[first, column][entry]).all()
     assert (seen[:, STEP] == step).all()

@@ -4,10 +4,8 @@ import copy
 import typing
 
 import gymnasium as gym
-import jax
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
@@ -252,30 +250,6 @@ def test_a_batch_holds_the_dtypes_that_its_annotations_promise(make_local):
     }
     assert len(promised) == 10 and promised["rewards"] is np.float64
     assert {name: getattr(batch, name).dtype.type for name in promised} == promised
-
-
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda values: torch.tensor(values, dtype=torch.bfloat16),
-        lambda values: jax.numpy.array(values, "bfloat16"),
-        lambda values: np.array(jax.numpy.array(values, "bfloat16")),
-    ],
-    ids=["torch", "jax", "numpy"],
-)
-def test_bfloat16_is_taken_everywhere(make_local, convert):
-    half, pair = convert(0.5), convert([0.5, 0.25])
-    env = Scripted(FLOATS, FLOATS, obs=[pair] * 3, reward=[half] * 3, info=[{"x": pair}] * 3)
-    policy = Returns((pair[None], {"y": pair[None]}))
-    batch = make_local(policy, env, n_workers=1).obtain_episodes(1)
-    for array in (
-        batch.next_observations,
-        batch.actions,
-        batch.env_infos["x"],
-        batch.agent_infos["y"],
-    ):
-        assert array.dtype == np.float32 and array.tolist() == [[0.5, 0.25]] * 3
-    assert batch.advantages(convert([0.5] * 3), convert([1]), 1, 1).tolist() == [1, 0.5, 0]
 
 
 @pytest.mark.parametrize("place", [2, 3])

@@ -71,6 +71,7 @@ print(len(EpisodeStore("эпизоды 1")))
     assert (done.stdout, done.stderr) == ("3\n", "")
 
 
+@pytest.mark.slow
 def test_ipython_kernel(tmp_path, monkeypatch):
     from jupyter_client.manager import start_new_kernel
 

@@ -3,6 +3,7 @@
 import pickle
 
 import gymnasium as gym
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,6 +54,7 @@ params = (
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(params, env_updates), max_size=8))
 def test_copy_equals_the_original_after_any_updates(history):
     def state(sampler):
@@ -68,6 +70,7 @@ def test_copy_equals_the_original_after_any_updates(history):
             assert state(copy) == state(sampler)
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(st.sampled_from(["player_1", "player_2"]), params), max_size=5))
 def test_each_policy_of_a_map_keeps_its_partial_parameters(history):
     class Player(Remembers):
