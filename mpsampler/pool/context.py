@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gymnasium import Space
-
 from mpsampler.data.fields import Fields
+from mpsampler.data.spec import AnySpace
 from mpsampler.envs.threads import WorkerThread
 from mpsampler.ipc.memory.progress_counters import BYTES, DONE, Heartbeat
 from mpsampler.policies.filters import FilterRun, MeanStdFilter
@@ -67,7 +66,7 @@ class WorkerContext:
         self.next_episode_id += self.n_workers
         return self.next_episode_id - self.n_workers
 
-    def filter_run(self, policy_id: object, space: Space[Any], fields: Fields) -> FilterRun | None:
+    def filter_run(self, policy_id: object, space: AnySpace, fields: Fields) -> FilterRun | None:
         """This call's use of a policy's filter. The id is None for single-agent envs."""
         if self.filters is not None and policy_id not in self.filter_runs:
             own = self.filters.by_policy.get(policy_id, self.filters.common)

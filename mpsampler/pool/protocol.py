@@ -204,17 +204,17 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def close_envs(self) -> None: ...
 
-    def update_agent(self, update: Any) -> None:
+    def update_agent(self, update: object) -> None:
         raise NotImplementedError
 
     def play(self, job: Tasks) -> Collected | None:
         raise NotImplementedError
 
-    def set_attributes(self, update: Any) -> None:
+    def set_attributes(self, update: object) -> None:
         """Apply a ``SetAttrUpdate``, or a list of them, and leave all else as it is."""
         raise NotImplementedError
 
-    def postpone(self, update: Any) -> bool:
+    def postpone(self, update: object) -> bool:
         """Keep an env update for each env's next episode, if episodes run on between jobs."""
         return False
 
@@ -360,4 +360,4 @@ class Reply(NamedTuple):
     #: Seconds spent in the envs, in the policy, on updates, and on the whole command.
     seconds: tuple[float, float, float, float]
     failure: Failure | None
-    result: Any
+    result: object

@@ -7,6 +7,7 @@ built-in values first. All others are pickled as they are.
 
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mpsampler.data.layout import Target
 from mpsampler.data.nest import Array
 from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.ipc import pickling
+from mpsampler.ipc.frames import Frame
 from mpsampler.ipc.memory.payload import read_frames, received, write_frames
 from mpsampler.ipc.memory.segments import Lease, SegmentPool, attached
 from mpsampler.pool.exchange import Letter
@@ -54,26 +56,26 @@ class CommandDecoder:
         return Command(job, version, target, params, settings, updates, tables)
 
 
-def encode_reply(reply: Reply) -> list[Any]:
+def encode_reply(reply: Reply) -> list[Frame]:
     """Frames, as from ``pickling.dump``."""
     result = reply.result
     if result is None:
         return [pickle.dumps((*reply, None), 5)]
-    if not is_plain(result):
+    if type(result) is not Collected or (batch := plain_batch(result)) is None:
         return pickling.dump((*reply, None))
-    steps, placed, table, columns, last, *every_infos = result.data
+    steps, placed, table, columns, last, *every_infos = batch
     flat = (
         steps,
         placed,
         table,
-        columns and list(map(_flatten, columns)),
-        last and list(map(_flatten, last)),
+        columns and [_flatten(array) for array in columns],
+        last and [_flatten(array) for array in last],
         list(map(_flatten_infos, every_infos)),
     )
     return pickling.dump((*reply[:-1], result[1:], flat), plain=True)
 
 
-def decode(frames: list[Any]) -> Reply | Letter:
+def decode(frames: Sequence[Frame]) -> Reply | Letter:
     """A worker's message. A letter is pickled as it is."""
     message = pickling.load(frames)
     if type(message) is Letter:
@@ -93,15 +95,15 @@ def decode(frames: list[Any]) -> Reply | Letter:
     return Reply(holdings, next_id, seconds, failure, result)
 
 
-def is_plain(result: Any) -> bool:
-    """Whether a result is a ``WorkerBatch`` that holds no objects of the user's."""
-    if type(result) is not Collected or type(batch := result.data) is not WorkerBatch:
-        return False
+def plain_batch(result: Collected) -> WorkerBatch | None:
+    """Its ``WorkerBatch``, if it has one that holds no objects of the user's."""
+    if type(batch := result.data) is not WorkerBatch:
+        return None
     for infos in batch[5:]:
         for key, array in infos.items():
             if type(key) is not str or array.dtype.kind not in "biufc":
-                return False
-    return not (batch.columns and any(array.dtype.hasobject for array in batch.columns))
+                return None
+    return None if any(array.dtype.hasobject for array in batch.columns or ()) else batch
 
 
 def _flatten_infos(infos: Infos | None) -> Any:
@@ -117,20 +119,20 @@ def _flatten(array: Array) -> tuple[Any, ...]:
     return array.shape, array.dtype.str, pickle.PickleBuffer(array.ravel().data)
 
 
-def to_body(frames: list[Any], outboxes: SegmentPool) -> tuple[bytes, Lease | None]:
+def to_body(frames: list[Frame], outboxes: SegmentPool) -> tuple[bytes, Lease | None]:
     """A worker's message, and the outbox that it points to, which must be kept until it is read.
 
     The message is always small enough to arrive whole, so that no interrupt can split it.
     """
     if len(frames) == 1 and len(frames[0]) < _MOST_INLINE:
-        return frames[0], None
+        return bytes(frames[0]), None
     sizes = [len(frame) for frame in frames]
     outbox = outboxes.lease(sum(sizes), may_grow=True)
     write_frames(outbox.segment, frames)
     return _IN_OUTBOX + struct.pack(f"<{len(sizes) + 1}q", outbox.segment.id, *sizes), outbox
 
 
-def from_body(body: bytes) -> list[Any]:
+def from_body(body: bytes) -> Sequence[Frame]:
     if body[:1] != _IN_OUTBOX:
         return [body]
     segment_id, *sizes = struct.unpack_from(f"<{len(body) // 8}q", body, 1)

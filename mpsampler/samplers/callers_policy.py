@@ -42,7 +42,7 @@ class PolicyFinder:
         return self._policies[key]
 
 
-def check_policy(agent: Any, n_workers: int) -> None:
+def check_policy(agent: object, n_workers: int) -> None:
     if isinstance(agent, list):
         raise TypeError('With inference="parent" one policy acts for all workers, not a list.')
     interface.check_agent(agent)
@@ -54,7 +54,7 @@ def check_policy(agent: Any, n_workers: int) -> None:
         )
 
 
-def check_copyable(agent: Any) -> None:
+def check_copyable(agent: object) -> None:
     if _hides_state(agent):
         raise TypeError(
             'With inference="parent", submit and stream act with copies of the policy, so a '
@@ -63,7 +63,7 @@ def check_copyable(agent: Any) -> None:
     _check_holds_its_models(agent)
 
 
-def _check_holds_its_models(agent: Any) -> None:
+def _check_holds_its_models(agent: object) -> None:
     """A copy of an object shares the globals of its methods, and so any model among those."""
     torch = sys.modules.get("torch")
     for policy in _policies_of(agent):
@@ -80,7 +80,7 @@ def _check_holds_its_models(agent: Any) -> None:
                     )
 
 
-def _hides_state(agent: Any) -> bool:
+def _hides_state(agent: object) -> bool:
     return any(
         interface.is_stateful(policy)
         and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
@@ -88,11 +88,11 @@ def _hides_state(agent: Any) -> bool:
     )
 
 
-def _policies_of(agent: Any) -> list[Any]:
+def _policies_of(agent: object) -> list[Any]:
     return list(agent.policies.values()) if isinstance(agent, PolicyMap) else [agent]
 
 
-def set_parameters(agent: Any, params: Any) -> Callable[[], None]:
+def set_parameters(agent: object, params: object) -> Callable[[], None]:
     """Give the caller's policy parameters, or raise and change nothing. Returns how to undo it."""
     given = [(agent, params)]
     if isinstance(agent, PolicyMap):
@@ -136,12 +136,12 @@ def _check_apart(policy_map: PolicyMap, by_id: Mapping[Hashable, Any]) -> None:
             )
 
 
-def _parameters_of(policy: Any) -> Any:
+def _parameters_of(policy: object) -> Any:
     name = "get_param_values" if hasattr(policy, "set_param_values") else "state_dict"
     return getattr(policy, name)() if hasattr(policy, name) else None
 
 
-def _try_on_a_copy(policy: Any, params: Any) -> None:
+def _try_on_a_copy(policy: object, params: object) -> None:
     trial = None
     with ignoring(Exception):  # it may hold a lock or a connection
         trial = _deep_copy(policy)
@@ -149,7 +149,7 @@ def _try_on_a_copy(policy: Any, params: Any) -> None:
         interface.set_parameters(trial, _shallow_copy(params))
 
 
-def _shallow_copy(params: Any) -> Any:
+def _shallow_copy(params: object) -> Any:
     return copy.copy(params) if isinstance(params, dict) else params
 
 
@@ -167,13 +167,13 @@ def _are_equal(ours: Any, theirs: Any) -> bool:
     return isinstance(ours, np.ndarray | int | float | str) and np.array_equal(ours, theirs)
 
 
-def snapshot(policy: Any, seed: int) -> Any:
+def snapshot(policy: object, seed: int) -> Any:
     """A policy that is added to a map stays as it is now, as it would in a worker."""
     _check_holds_its_models(policy)
     return private_copy(policy, seed)
 
 
-def private_copy(agent: Any, seed: int) -> Any:
+def private_copy(agent: object, seed: int) -> Any:
     """A copy that the learner cannot change. It is seeded, or all copies would draw alike."""
     fix_lazy_layers(agent)
     result = _deep_copy(agent, _function_copies(agent))
@@ -199,7 +199,7 @@ def _deep_copy(obj: Any, copies: dict[int, Any] | None = None) -> Any:
     return copy.deepcopy(obj, detached | (copies or {}))
 
 
-def _function_copies(agent: Any) -> dict[int, Any]:
+def _function_copies(agent: object) -> dict[int, Any]:
     """By id, copies of the functions that a policy is or holds, with all that they refer to.
 
     ``deepcopy`` would share them, and so any model that they read. They are copied as for a worker.

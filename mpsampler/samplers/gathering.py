@@ -175,7 +175,7 @@ class Gathering:
         target = Target(lease.segment, *rows) if lease and rows else None
         self._pool.send(worker, self._assignment.jobs[worker], target, lease)
 
-    def take(self, worker: int, result: Any) -> None:
+    def take(self, worker: int, result: object) -> None:
         collecting = worker in self._waiting and worker not in self._results
         if result is LOST:
             if collecting and worker in self._pool.available:
@@ -184,7 +184,7 @@ class Gathering:
                 self._lost.add(worker)
                 if worker in self._waiting:  # it died while placing its steps
                     self._second = None
-        elif collecting and result is not None:
+        elif collecting and isinstance(result, Collected):
             self._results[worker] = result
         self._waiting.discard(worker)
         if not self._waiting:

@@ -9,11 +9,11 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from mpsampler.data.fields import to_numpy
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.ipc.memory.payload import Payload, freeze
 
 
-def observation_spaces(envs: Sequence[EnvSpec], mode: Any) -> tuple[Space[Any], Space[Any]]:
+def observation_spaces(envs: Sequence[EnvSpec], mode: object) -> tuple[AnySpace, AnySpace]:
     """The batched space and the single space, once the envs are known to fit together."""
     first = envs[0]
     for index, env in enumerate(envs):

@@ -5,13 +5,12 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import gymnasium
 import numpy as np
 
 from mpsampler.data.fields import DataError, check_finite
 from mpsampler.data.layout import Table, Target
 from mpsampler.data.nest import leaves
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.envs.calls import check_async
 from mpsampler.envs.concurrent import ConcurrentEnvs
 from mpsampler.envs.copies import copy_of
@@ -51,15 +50,15 @@ class OnAdapter(NamedTuple):
 class EnvFunctions(NamedTuple):
     """A worker's envs, the number of the first, and the generators that other workers get too."""
 
-    functions: Sequence[Callable[[], Any]]
+    functions: Sequence[Callable[[], object]]
     first: int
     shared_generators: list[Any]
     adapt: Adapt
 
 
 class EnvDescription(NamedTuple):
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
+    observation_space: AnySpace
+    action_space: AnySpace
     metadata: dict[str, Any]
     render_mode: str | None
     members: Members | None
@@ -76,7 +75,9 @@ class _Envs(EnvList):
 
     on_end: Callable[[int, Any, bool, bool, Any], None]
 
-    def _end(self, row: int, observation: Any, terminated: bool, truncated: bool, info: Any) -> End:
+    def _end(
+        self, row: int, observation: object, terminated: bool, truncated: bool, info: Any
+    ) -> End:
         self.on_end(row, observation, terminated, truncated, info)
         return row, terminated
 
@@ -258,7 +259,7 @@ class EnvDriver(Driver):
             self._end([row for row, _ in ends])
 
     def _note_end(
-        self, row: int, observation: Any, terminated: bool, truncated: bool, info: Any
+        self, row: int, observation: object, terminated: bool, truncated: bool, info: Any
     ) -> None:
         self._columns.terminations[row], self._columns.truncations[row] = terminated, truncated
         if self._same_step:
@@ -354,7 +355,7 @@ class EnvDriver(Driver):
             self._envs.forget_episodes()  # so that the shared observations stay as they are
             self._reset_envs(sorted(self._never_reset))
 
-    def call(self, request: tuple[Any, Mapping[int, tuple[Any, ...]]]) -> list[Any]:
+    def call(self, request: tuple[Any, Mapping[int, tuple[object, ...]]]) -> list[Any]:
         """Call a function with the env of each of the caller's rows that has arguments.
 
         Rows that have the same env and the same arguments share one call.

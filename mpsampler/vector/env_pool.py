@@ -5,7 +5,6 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ _pools: "weakref.WeakSet[WorkerPool]" = weakref.WeakSet()
 
 
 def make_pool(
-    functions: Sequence[Callable[[], Any]],
+    functions: Sequence[Callable[[], object]],
     envs_of: list[range],
     options: Options,
     *,

@@ -40,7 +40,7 @@ class Actions(NamedTuple):
     """Checked actions: an array with its code for ``Columns.actions``, or a payload by worker."""
 
     code: int
-    values: Any
+    values: Array | dict[int, Payload]
 
 
 class _Turn(NamedTuple):
@@ -90,7 +90,7 @@ class EnvWorkers:
 
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], Any]],
+        env_fns: Iterable[Callable[[], object]],
         n_workers: int | None,
         options: Options,
         *,
@@ -175,7 +175,7 @@ class EnvWorkers:
 
     def freeze_actions(self, chosen: Chosen, actions: Array | Sequence[Any]) -> Actions:
         """Before the ``with`` block, so that actions that cannot be sent cost no episode."""
-        if code := self._columns.code_of(actions):
+        if isinstance(actions, np.ndarray) and (code := self._columns.code_of(actions)):
             return Actions(code, actions)
         by_env = dict(zip(chosen.envs, actions, strict=True))
         payloads = {

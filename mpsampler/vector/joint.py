@@ -17,7 +17,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from mpsampler.data.fields import REWARD, DataError, Fields, as_flags, as_reward, check_finite
 from mpsampler.data.infos import mask_key, mask_of
 from mpsampler.data.nest import Array, Nest, take
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec
 from mpsampler.envs import group
 from mpsampler.envs.adapters.dict_envs import is_multi_agent_env
 from mpsampler.envs.adapters.pettingzoo import AgentStep, ParallelAdapter, is_game, is_turn_based
@@ -142,7 +142,7 @@ class Joint:
             spaces.Box(0, 1, array.shape, array.dtype.type) for array in self._observation
         )
         shape, *others = {spec.action_space.shape for spec in members.specs}
-        self.action_space: Space[Any] = (
+        self.action_space: AnySpace = (
             Space() if others or shape is None else spaces.Box(0, 1, (count, *shape))
         )
 
@@ -192,7 +192,7 @@ class Game(Joint):
     def _state(self, key: str) -> Info:
         return {key: np.array(self.env.state())} if self._sends_state else {}
 
-    def _show(self, steps: Iterable[AgentStep]) -> dict[int, Mapping[Any, Any]]:
+    def _show(self, steps: Iterable[AgentStep]) -> dict[int, Mapping[Any, object]]:
         """Write the agents' observations, and note who acts next. Returns the infos."""
         infos, self._acting, absent = {}, {}, set(self._member_of.values())
         for step in steps:
@@ -275,7 +275,7 @@ def _agents_of(env: Any, *, apart: bool) -> Members:
     return Members(names, specs, are_agents=True, apart=apart)
 
 
-def _checked_info(info: Any) -> Mapping[Any, Any]:
+def _checked_info(info: Any) -> Mapping[Any, object]:
     if not isinstance(info, Mapping):
         raise DataError(f"info is a {type(info).__name__}, but a dict was expected.")
     if PRESENT in info or FINAL_OBSERVATION in info or FINAL_INFO in info:
@@ -355,7 +355,7 @@ def _by_member(info: Any, without: str | None = None) -> dict[int, Info]:
     return infos
 
 
-def joint_info(infos: Mapping[int, Mapping[Any, Any]]) -> Info:
+def joint_info(infos: Mapping[int, Mapping[Any, object]]) -> Info:
     """One flat dict, with strings as keys where it can, so that it fits a record."""
     return {
         f"{member} {key}" if type(key) is str else (member, key): value

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, error, spaces
+from gymnasium import error, spaces
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import AnySpace
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.vector import arguments, joint
 from mpsampler.vector.calls import Call
@@ -21,7 +22,7 @@ from mpsampler.vector.vector_env import MultiprocessingVectorEnv
 class SpacesByAgent(spaces.Dict):
     """A Dict that can also be called with an agent, as PettingZoo's spaces are."""
 
-    def __call__(self, agent: Any) -> Space[Any]:
+    def __call__(self, agent: Any) -> AnySpace:
         return self.spaces[agent]
 
 
@@ -64,7 +65,7 @@ class Agents:
         by_env = np.stack(columns, 1) if are_alike else list(zip(*columns, strict=True))
         return self._workers.freeze_actions(chosen, by_env)
 
-    def _actions_of(self, agent: Any, actions: Mapping[Any, Any], count: int) -> Any:
+    def _actions_of(self, agent: object, actions: Mapping[Any, object], count: int) -> Any:
         if agent not in actions:
             raise ValueError(f"Got no actions for {agent!r}. They are ignored where it is absent.")
         own, space = arguments.without_tensors(actions[agent]), self._action_spaces[agent]

@@ -27,7 +27,7 @@ def call_or_get(env: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str,
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
-def set_attribute(env: Any, name: str, value: Any) -> None:
+def set_attribute(env: Any, name: str, value: object) -> None:
     if hasattr(env, "set_wrapper_attr"):
         env.set_wrapper_attr(name, value)
         return
@@ -81,5 +81,5 @@ class EnvProxy:
             )
         return value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._run(lambda layer: setattr(layer, name, value))

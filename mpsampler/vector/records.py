@@ -90,7 +90,7 @@ class RecordWriter:
         """The caller may have missed earlier letters."""
         self._told, self.new_layouts, self.leftovers = {0}, [], {}
 
-    def add(self, row: int, info: Mapping[Any, Any], slot: int = 0) -> None:
+    def add(self, row: int, info: Mapping[Any, object], slot: int = 0) -> None:
         """Write a dict into an empty slot."""
         try:
             values = info.values()

@@ -180,7 +180,7 @@ class Columns:
         self._action_shape = spec.action_space.shape
         self._actions: dict[int, Array] = {}
 
-    def code_of(self, actions: object) -> int:
+    def code_of(self, actions: Array) -> int:
         """The number for ``actions`` below, or 0 if these actions cannot be shared."""
         if type(actions) is not np.ndarray or actions.shape[1:] != self._action_shape:
             return 0

@@ -50,7 +50,7 @@ def get_attribute(env: Any, name: str) -> Any:
     return next((getattr(own, name) for own in layers_of(env) if hasattr(own, name)), None)
 
 
-def set_attribute(env: Any, name: str, value: Any) -> None:
+def set_attribute(env: Any, name: str, value: object) -> None:
     setattr(env.unwrapped, name, value)
 
 

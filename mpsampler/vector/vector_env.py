@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
-from gymnasium import Space, error
+from gymnasium import error
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import AnySpace
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.options import Options
@@ -79,13 +80,13 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
 
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], Any]],
+        env_fns: Iterable[Callable[[], object]],
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
         daemon: bool = True,
         worker: None = None,
-        observation_mode: str | tuple[Space[Any], Space[Any]] = "same",
+        observation_mode: str | tuple[AnySpace, AnySpace] = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
         *,
@@ -361,7 +362,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             raise ValueError(
                 f"Got {len(args_list)} arguments of {name!r} for {self.num_envs} envs."
             )
-        every: list[tuple[Any, ...]] = [
+        every: list[tuple[object, ...]] = [
             (name, own if isinstance(own, tuple) else (own,), {}) for own in args_list
         ]
         return self._call(self._freeze_call(name, every))
@@ -379,7 +380,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         wait = lambda seconds: self._barrier.wait(seconds)  # noqa: E731  # there may be none yet
         return tuple(self._wait("call", wait, timeout, lambda: self._barrier).values())
 
-    def _freeze_call(self, name: str, every: Sequence[tuple[Any, ...]]) -> Call:
+    def _freeze_call(self, name: str, every: Sequence[tuple[object, ...]]) -> Call:
         _check_name(name)
         return Call(self._workers, proxies.call_or_get, dict(enumerate(every)), name)
 

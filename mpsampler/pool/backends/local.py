@@ -11,7 +11,7 @@ from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool.backends.base import Backend, Outcome
 from mpsampler.pool.exchange import Letter
 from mpsampler.pool.handler import CommandHandler, limit_torch_threads
-from mpsampler.pool.protocol import Call, Command
+from mpsampler.pool.protocol import Called, Command
 from mpsampler.seeding.generators import GlobalRandomState
 from mpsampler.seeding.search import lending
 
@@ -50,7 +50,7 @@ class LocalBackend(Backend):
         self._link = _Link(self, worker)
         with self._as_worker(worker):
             reply = handler.handle(sequence, command, self._link)
-        if isinstance(command.job, Call) and reply.failure is None:
+        if isinstance(reply.result, Called):
             reply.result.results[:] = map(_detached, reply.result.results)
         return [(worker, reply)]
 
@@ -74,7 +74,7 @@ class LocalBackend(Backend):
         callers = GlobalRandomState(self._borrowed.values())
         threads, outer = None, (lending.borrow, lending.search)
 
-        def borrow(generator: Any) -> None:
+        def borrow(generator: object) -> None:
             self._borrowed[id(generator)] = generator
             callers.add(generator)
 
@@ -114,7 +114,7 @@ class _Link:
         return letters
 
 
-def _detached(result: Any) -> Any:
+def _detached(result: object) -> Any:
     """A copy, as from a process, so that later steps do not change it; else the object itself."""
     with ignoring(Exception):
         return copy.deepcopy(result)

@@ -4,10 +4,10 @@ import os
 import pickle
 import socket
 from collections import deque
-from typing import Any
 
 from mpsampler.ipc import pickling
 from mpsampler.ipc.channel import Channel, ChannelClosedError, nudge
+from mpsampler.ipc.frames import Frame
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import CancelledError
 from mpsampler.ipc.memory.segments import Lease, SegmentPool
@@ -85,7 +85,7 @@ class _Parent:
         self._unread.clear()  # the parent has read all that it will
         return self._decoder.decode(body)
 
-    def reply(self, frames: list[Any]) -> None:
+    def reply(self, frames: list[Frame]) -> None:
         if not self._commands:  # or else the parent would drop it
             self._send(frames, _REPLY)
 
@@ -105,7 +105,7 @@ class _Parent:
         bodies, self._letters = self._letters, []
         return [_letter(*pickle.loads(body)) for tag, body in bodies if tag == -self.sequence]
 
-    def _send(self, frames: list[Any], group: int) -> None:
+    def _send(self, frames: list[Frame], group: int) -> None:
         if os.getpid() != self._pid:  # user code forked, and its child has come back here
             os._exit(0)
         body, outbox = wire.to_body(frames, self._outboxes)

@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import ray
 
+from mpsampler.data.nest import Array
+from mpsampler.data.worker_batch import WorkerBatch
 from mpsampler.ipc import pickling
+from mpsampler.ipc.frames import Frame
 from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.memory.progress_counters import BYTES, CANCEL, DONE, PHASE, CancelledError
 from mpsampler.ipc.process import exiting, keeper
@@ -19,7 +22,7 @@ from mpsampler.ipc.waiting import Doorbell
 from mpsampler.pool import wire
 from mpsampler.pool.exchange import Letter
 from mpsampler.pool.handler import USER_ERRORS, CommandHandler
-from mpsampler.pool.protocol import RUNNING, Command, Reply
+from mpsampler.pool.protocol import RUNNING, Collected, Command, Reply
 
 #: The other workers' steps and bytes so far, and the latest command that was cancelled.
 News = tuple[int, int, int]
@@ -40,7 +43,7 @@ class StoredPayload(Payload):
         return StoredPayload, (self.serial, self._reference)
 
 
-def as_arrays(frames: list[Any]) -> list[Any]:
+def as_arrays(frames: list[Frame]) -> list[Any]:
     """Ray stores arrays without pickling their contents."""
     return [np.frombuffer(frame, np.uint8) for frame in frames]
 
@@ -79,7 +82,7 @@ class RayWorker:
         return self._outbox.get()
 
     @ray.method(concurrency_group="watch")
-    def deliver(self, sequence: int, frames: list[Any]) -> None:
+    def deliver(self, sequence: int, frames: list[Frame]) -> None:
         self._inbox.put((sequence, frames))
 
     @ray.method(concurrency_group="watch")
@@ -135,20 +138,21 @@ class _Link(NamedTuple):
         return []
 
 
-def pack_reply(reply: Reply) -> tuple[list[Any], list[Any] | None]:
+def pack_reply(reply: Reply) -> tuple[list[Any], list[Array] | None]:
     """The reply's frames, and apart from them its steps, which the parent reads in place."""
     result, columns = reply.result, None
-    if wire.is_plain(result):
-        columns = result.data.columns
-        reply = reply._replace(result=result._replace(data=result.data._replace(columns=None)))
+    if type(result) is Collected and (batch := wire.plain_batch(result)) is not None:
+        columns = batch.columns
+        reply = reply._replace(result=result._replace(data=batch._replace(columns=None)))
     return as_arrays(wire.encode_reply(reply)), columns
 
 
-def unpack_reply(frames: list[Any], columns: list[Any] | None) -> Reply:
+def unpack_reply(frames: list[Frame], columns: list[Array] | None) -> Reply:
     """The columns are read-only views of the store, until gathering concatenates them."""
     reply = wire.decode(frames)
     assert isinstance(reply, Reply)
     if columns is None:
         return reply
     result = reply.result
+    assert isinstance(result, Collected) and isinstance(result.data, WorkerBatch)
     return reply._replace(result=result._replace(data=result.data._replace(columns=columns)))
