@@ -68,8 +68,8 @@ def encode_reply(reply: Reply) -> list[Frame]:
         steps,
         placed,
         table,
-        columns and [_flatten(array) for array in columns],
-        last and [_flatten(array) for array in last],
+        None if columns is None else list(map(_flatten, columns)),
+        None if last is None else list(map(_flatten, last)),
         list(map(_flatten_infos, every_infos)),
     )
     return pickling.dump((*reply[:-1], result[1:], flat), plain=True)
