@@ -129,6 +129,7 @@ def test_frozen_app_is_refused_unless_it_forks(workers, monkeypatch):
     assert ask(workers.start("fork"), lambda: 6 * 7) == 42
 
 
+@pytest.mark.slow
 def test_openmp_neither_pins_workers_nor_hangs_them_after_a_fork(monkeypatch):
     monkeypatch.setenv("OMP_PROC_BIND", "true")
     script = f"""{PRELUDE}

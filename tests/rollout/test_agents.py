@@ -48,6 +48,7 @@ def test_multi_agent_checkpoint_applies_its_filter(roll):
             assert batch.actions.tolist() == expected
 
 
+@pytest.mark.slow
 def test_sb3_zip_acts_as_its_model(roll):
     import stable_baselines3
 

@@ -85,6 +85,7 @@ def test_reset_options_reach_the_env(options, lengths):
     assert load_episodes("store").lengths.tolist() == lengths
 
 
+@pytest.mark.slow
 def test_zero_steps_runs_until_it_is_stopped():
     run = "rollout", "random", "--env", f"{HERE}:Signalling", "--seed", 0, "--backend", "local"
     long = '{"env_config": {"shortest": 3000, "longest": 3000}}'
@@ -101,6 +102,7 @@ def test_version_and_examples():
         assert f"  mpsampler {command} " in cli(command, "--help").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [["FrozenLake-v1", "--monitor"], ["HalfCheetah-v5"]])
 def test_simulators_print_nothing(monkeypatch, env):
     for name in "DISPLAY", "SDL_VIDEODRIVER", "SDL_AUDIODRIVER", "PYGAME_HIDE_SUPPORT_PROMPT":

@@ -96,6 +96,7 @@ def test_episodes_are_reused_until_something_that_shapes_them_changes(monkeypatc
     assert compare(agents, seed=1, max_episode_length=9)["fast"]["mean_length"] == 9
 
 
+@pytest.mark.slow
 def test_module_beside_the_list_runs_again_when_its_weights_change():
     Path("lab").mkdir()
     Path("lab/weighted.py").write_text(
@@ -111,6 +112,7 @@ def test_module_beside_the_list_runs_again_when_its_weights_change():
         assert (episodes_of(row).actions == weight).all()
 
 
+@pytest.mark.slow
 def test_checkpoint_acts_with_its_own_filter_and_horizon_until_it_is_replaced():
     config = {"seed": 0, "num_workers": 0, "horizon": 12, "observation_filter": "MeanStdFilter"}
     agents = [{"name": "es", "path": "run", "run_name": "ES"}, entry("fast")]
