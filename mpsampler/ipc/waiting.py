@@ -92,20 +92,22 @@ class Waiter:
                 _move_to(self.home)
             self._spins += 1
         deadline, poll = now + _SPIN_SECONDS, self._poller.poll
-        while len(poll(0)) < hoped_for:
-            if bell is not None and bell.is_met():
-                return True
-            if now > deadline:
-                self._was_short = False
-                break
+        # With a bell it does not poll first, since the other side may be waiting for this core.
+        if bell.is_met() if bell else len(poll(0)) >= hoped_for:
+            return bell is not None
+        while True:
             yield_cpu()
             before, now = now, perf_counter()
             if now - before > _SPIN_SECONDS:
                 start = max(self._blocks_until, now - _BURST_SECONDS / _MOST_LOST_SHARE)
                 self._blocks_until = start + min(now - before, _BURST_SECONDS) / _MOST_LOST_SHARE
-            if bell is not None and bell.is_met():  # without the time that a poll takes
+            if bell is not None and bell.is_met():
                 return True
-        return False
+            if len(poll(0)) >= hoped_for:
+                return False
+            if now > deadline:
+                self._was_short = False
+                return False
 
     def wait(
         self, timeout: float | None = None, bell: Doorbell | None = None, hoped_for: int = 1
