@@ -58,7 +58,8 @@ def _read(space: Any, masks: Nest, arrays: list[Array], n: int) -> Array:
         return np.ones((n, sum(choice_sizes(space))), bool)
     if (parts := _parts(space, masks)) is not None:
         return np.hstack([_read(inner, own, _arrays(own), n) for inner, own in parts])
-    flat = np.concatenate([array.reshape(n, -1) for array in arrays], axis=1)
+    rows = [array.reshape(n, -1) for array in arrays]
+    flat = rows[0] if len(rows) == 1 else np.concatenate(rows, axis=1)
     width = sum(choice_sizes(space))
     if isinstance(space, spaces.MultiBinary) and 2 * flat.shape[1] == width:
         return np.stack([flat != 1, flat != 0], axis=2).reshape(n, width)
