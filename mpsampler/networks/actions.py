@@ -148,7 +148,8 @@ class ActionCoder:
         std: Array | float = 1.0,
     ) -> Choices:
         """The best legal choices. With ``rng``, draws from the softmax and around the means."""
-        refuse_nan(outputs.sum())
+        if outputs.size:
+            refuse_nan(outputs.item(outputs.argmax()))  # it finds any NaN, far sooner than a sum
         return self.choose_unchecked(outputs, legal, rng, std)
 
     def choose_unchecked(
@@ -258,9 +259,9 @@ def coder_for_logits(shape: tuple[int, ...]) -> ActionCoder:
     return ActionCoder(space, scaled=False)
 
 
-def refuse_nan(total: float) -> None:
-    """``total`` is a sum of a network's outputs, which any NaN in its input or weights reaches."""
-    if math.isnan(total):
+def refuse_nan(summary: float) -> None:
+    """``summary`` is the sum or the largest of a network's outputs, which any NaN reaches."""
+    if math.isnan(summary):
         raise ValueError(
             "The policy's network returned NaN. Check the observations and the weights; "
             "check_finite=True finds the step at which an env gives NaN."
