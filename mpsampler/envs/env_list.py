@@ -1,7 +1,6 @@
 """Ordinary envs, stepped one after another."""
 
 import copy
-import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any, Protocol, Self
 import gymnasium
 import numpy as np
 
+from mpsampler.data.arguments import takes_keyword
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
@@ -112,7 +112,7 @@ class EnvList(group.EnvGroup):
                 raise
             self._seeds[row] = derive(seed, "again")
             if isinstance(error, TypeError) and not all(
-                map(reset_takes_seed, layers_of(self.envs[row]))
+                takes_keyword(layer.reset, "seed") for layer in layers_of(self.envs[row])
             ):
                 raise DataError(
                     f"reset() must take seed= ({error}). {group.OLD_GYM_ADVICE}"
@@ -179,11 +179,6 @@ class EnvList(group.EnvGroup):
 def longest(limits: Iterable[int | None]) -> int | None:
     """Of time limits, where None is no limit."""
     return max(limits, key=lambda limit: limit or math.inf)
-
-
-def reset_takes_seed(env: Any) -> bool:
-    parameters = inspect.signature(env.reset).parameters.values()
-    return any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:

@@ -167,16 +167,16 @@ class Slow(CodedEnv):
         super().__init__(1, 1)
 
     def reset(self, **kwargs):
-        time.sleep(0.6)
+        time.sleep(1)
         return super().reset(**kwargs)
 
     def step(self, action):
-        time.sleep(0.6)
+        time.sleep(1)
         return super().step(action)
 
 
 def test_a_step_and_its_reset_each_have_the_time_out(closing, make_processes):
-    options = {"n_workers": 1, "step_timeout": 1.1}
+    options = {"n_workers": 1, "step_timeout": 1.9}
     envs = closing(mps.MultiprocessingVectorEnv([Slow], autoreset_mode="SameStep", **options))
     envs.reset()
     envs.step_async(np.zeros(1, int))
@@ -190,7 +190,7 @@ def test_time_for_which_the_whole_job_was_suspended_does_not_count():
     script = start_script("""
         import mpsampler as mps
         from tests.failures.test_rebuilt_envs import Slow
-        envs = mps.MultiprocessingVectorEnv([Slow], step_timeout=1.5)
+        envs = mps.MultiprocessingVectorEnv([Slow], step_timeout=2.5)
         envs.reset_async()
         print("started")
         envs.reset_wait()
@@ -201,7 +201,7 @@ def test_time_for_which_the_whole_job_was_suspended_does_not_count():
     job = [parent := psutil.Process(script.pid), *parent.children(recursive=True)]
     for process in job:
         process.suspend()
-    time.sleep(2)
+    time.sleep(3)
     for process in job:
         process.resume()
         time.sleep(0.05)
@@ -336,5 +336,5 @@ def test_a_worker_that_rejoins_inference_out_of_phase_is_still_timed(make_proces
             return super().step(action)
 
     options = {"n_workers": 1, "n_envs": 2, "worker_class": mps.FragmentWorker}
-    sampler = make_processes(zero_policy, Hangs, inference="parent", step_timeout=0.7, **options)
+    sampler = make_processes(zero_policy, Hangs, inference="parent", step_timeout=1, **options)
     assert len(sampler.obtain_samples(0, 20).rewards) == 20 and sampler.restarts == 2

@@ -5,10 +5,10 @@ from typing import Any
 
 import gymnasium
 
+from mpsampler.data.arguments import takes_keyword
 from mpsampler.data.fields import DataError
 from mpsampler.data.nest import Nest
 from mpsampler.envs.adapters.dict_envs import as_pettingzoo
-from mpsampler.envs.env_list import reset_takes_seed
 from mpsampler.envs.group import Step
 from mpsampler.envs.updates import layers_of
 from mpsampler.seeding.generators import seed_generators
@@ -17,7 +17,7 @@ from mpsampler.seeding.generators import seed_generators
 def adapt_old_gym_env(env: object) -> Any:
     """``env`` with an ``OldGymEnv`` above its outermost layer of that form. None if it has none."""
     for outer, layer in itertools.pairwise([None, *layers_of(env)]):
-        if isinstance(layer, gymnasium.Env) and not reset_takes_seed(layer):
+        if isinstance(layer, gymnasium.Env) and not takes_keyword(layer.reset, "seed"):
             if as_pettingzoo(layer) is not layer:
                 return None
             if outer is None:
