@@ -89,7 +89,7 @@ class RemotePolicy:
         self._fields, self._tables = fields, 0
 
     def get_actions(self, observations: Nest) -> tuple[Nest, Infos]:
-        if self._states is None and "get_row_states" in self.methods:
+        if self._lacks_states():
             self._tables = _NO_TABLES  # in which the parent would look for states
         actions, infos, self._states, self._tables = self._ask(list(leaves(observations)))
         return self._fields.action.nest(actions), infos
@@ -99,7 +99,15 @@ class RemotePolicy:
         request = InferenceRequest(
             self._id, self._fields, self._states, calls, observations, self._added, self.leaving
         )
-        return self._answer(request, self._tables)
+        try:
+            return self._answer(request, self._tables)
+        except BaseException:
+            if self._lacks_states():  # the first reset makes the rows, and is not asked for twice
+                self._calls = calls
+            raise
+
+    def _lacks_states(self) -> bool:
+        return self._states is None and "get_row_states" in self.methods
 
     def _reset(self, do_resets: Array) -> None:
         self._calls.append(("reset", (do_resets,)))

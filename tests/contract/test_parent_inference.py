@@ -580,3 +580,18 @@ def test_a_model_that_a_copy_would_share_is_refused_in_the_background():
             sampler.submit(8)
     finally:
         MODELS.clear()
+
+
+def test_a_call_that_ends_before_the_first_reset_leaves_the_rows_to_be_made(make_processes):
+    class FailsOnce(SwappableSums):
+        def reset(self, do_resets):
+            if errors:
+                raise errors.pop()
+            super().reset(do_resets)
+
+    errors = [RuntimeError("out of memory")]
+    options = {"inference": "parent", "concurrent_envs": True, **FRAGMENTS}
+    sampler = make_processes(FailsOnce(), CodedEnv, **options)
+    with pytest.raises(mps.WorkerError, match="out of memory"):
+        sampler.obtain_samples(0, 30)
+    check_sums([sampler.obtain_samples(0, 30) for _ in range(2)])
