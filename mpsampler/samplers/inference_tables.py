@@ -1,11 +1,11 @@
 """Which of the policies in the parent have tables in the exchange, and how many rows."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection
 
 from mpsampler.data.fields import StepFields
 from mpsampler.data.layout import Layout
-from mpsampler.policies.remote import InferenceRequest
+from mpsampler.policies.remote import InferenceRequest, PolicyKey
 from mpsampler.pool.exchange import GROUPS
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.gathering import BatchFormat
@@ -18,15 +18,15 @@ class InferenceTables:
     """The policy of ordinary envs has the number 0, and a row for each env.
 
     A multi-agent policy gets a number when it is first asked for actions, and as many rows for
-    each worker as it has been asked for. Workers may be using tables, so those are resized or
-    given up only between two calls.
+    each worker as it has been asked for, or one for each env. Workers may be using tables, so
+    those are resized only between two calls.
     """
 
     def __init__(self, pool: WorkerPool) -> None:
         self.by_number: dict[int, PolicyTables] = {}
         self._pool, self._exchange = pool, pool.exchange
         self._made_for: tuple[BatchFormat, bool, int] | None = None
-        self._numbers: dict[Hashable, int] = {}
+        self._numbers: dict[tuple[PolicyKey, str], int] = {}
         self._unused_numbers = itertools.count(1)
         self._most_rows: dict[int, int] = {}  # by number, that one worker has asked for
 
@@ -45,8 +45,7 @@ class InferenceTables:
         for key, number in list(self._numbers.items()):
             own = self.by_number[number]
             if not own.was_used:  # it may have left the map
-                del self._numbers[key], self._most_rows[number], self.by_number[number]
-                self._publish()
+                self._drop(key)
             elif self._most_rows[number] > max(own.sizes):
                 own.lay_out(self._sizes_for(number))
         for own in self.by_number.values():
@@ -56,13 +55,13 @@ class InferenceTables:
         """Of the tables for requests like this one, which has come by letter. It may have none."""
         if self._made_for is None or not self._made_for[0].multi_agent:
             return 0
-        key = request.policy_id, request.added, request.fields.describe()
+        key = (request.policy_id, request.added), request.fields.describe()
         if key not in self._numbers:
             is_full = len(self._numbers) >= _MOST_POLICIES
             if is_full or request.leaving or not Layout(request.fields.columns).shareable:
                 return 0
             number = next(self._unused_numbers)
-            self._most_rows[number] = most_rows
+            self._most_rows[number] = max(most_rows, *self._made_for[0].n_envs.values())
             blank = request._replace(states=None, calls=(), observations=None)
             self._add(number, request.fields, blank, self._sizes_for(number))
             self._publish()
@@ -71,6 +70,16 @@ class InferenceTables:
         self._most_rows[number] = max(most_rows, self._most_rows[number])
         self.by_number[number].was_used = True
         return number
+
+    def keep_only(self, policies: Collection[PolicyKey]) -> None:
+        """Give up the tables of the others, which no running job can use."""
+        for key in [key for key in self._numbers if key[0] not in policies]:
+            self._drop(key)
+
+    def _drop(self, key: tuple[PolicyKey, str]) -> None:
+        number = self._numbers.pop(key)
+        del self._most_rows[number], self.by_number[number]
+        self._publish()
 
     def _add(
         self, number: int, fields: StepFields, request: InferenceRequest | None, sizes: list[int]

@@ -254,6 +254,7 @@ class InferenceServer:
         assert state.policy is not None
         if state.policy not in self._in_use:
             self._free_old_copies()
+            self._free_old_tables()
         agent, roster = state.policy.acting, state.workers[worker].roster
         if request is None or roster is None:
             return agent
@@ -267,6 +268,13 @@ class InferenceServer:
             policy.acting = policy.original
         self._in_use = in_use
         self._runners.clear()
+
+    def _free_old_tables(self) -> None:
+        """Or a league in a stream would use them all up. A policy that has left sends letters."""
+        pool = self._pool
+        rosters = [pool.sent_under(worker).workers[worker].roster for worker in pool.busy]
+        if all(rosters):
+            self._tables.keep_only({key for own in rosters if own for key in own.items()})
 
 
 def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:

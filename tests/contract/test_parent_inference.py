@@ -17,6 +17,7 @@ import pytest
 
 import mpsampler as mps
 from mpsampler.ipc.waiting import ORDERED
+from mpsampler.samplers.parent_inference import InferenceServer
 from tests import games
 from tests.contract.test_stream import FRAGMENTS, read, values_of
 from tests.doubles import (
@@ -595,3 +596,22 @@ def test_a_call_that_ends_before_the_first_reset_leaves_the_rows_to_be_made(make
     with pytest.raises(mps.WorkerError, match="out of memory"):
         sampler.obtain_samples(0, 30)
     check_sums([sampler.obtain_samples(0, 30) for _ in range(2)])
+
+
+def test_a_league_in_a_stream_never_runs_out_of_tables(make_processes, monkeypatch):
+    def counting(server, *arguments):
+        letters.append(arguments)
+        return answer_letters(server, *arguments)
+
+    letters, answer_letters = [], InferenceServer._answer_letters
+    monkeypatch.setattr(InferenceServer, "_answer_letters", counting)
+    agents = mps.PolicyMap({"player_1": games.Legal(9), "player_2": games.Legal(9)}, str)
+    sampler = make_processes(agents, games.tictactoe, n_workers=1, n_envs=4, inference="parent")
+    with sampler.stream(40) as stream:
+        for value in range(1, 11):
+            stream.update({"player_2": games.Legal(9, value)})
+            while set(next(stream)["player_2"].agent_infos["value"]) != {value}:
+                pass
+        letters.clear()
+        read(stream, 8)
+    assert not letters
