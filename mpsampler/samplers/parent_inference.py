@@ -16,7 +16,7 @@ from mpsampler.data.nest import Array
 from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Doorbell
-from mpsampler.policies import interface
+from mpsampler.policies import devices, interface
 from mpsampler.policies.remote import TABLES_UNIT, InferenceAnswer, InferenceRequest, RemotePolicy
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
@@ -326,5 +326,5 @@ def _load(policy: Any, states: Infos | None) -> None:
 def _states_of(policy: Any) -> Infos | None:
     if not hasattr(policy, "get_row_states"):
         return None
-    states = policy.get_row_states()
+    states = devices.to_host(policy.get_row_states())
     return {key: block("row state", key, values, len(values)) for key, values in states.items()}

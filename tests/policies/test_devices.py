@@ -10,7 +10,7 @@ import torch
 
 import mpsampler as mps
 from mpsampler.policies import devices
-from tests.doubles import STEP, WideEnv, check_coded
+from tests.doubles import STEP, SwappableSums, WideEnv, check_coded, check_sums
 
 OPTIONS = {"inference": "parent", "n_envs": 4, "worker_class": mps.FragmentWorker}
 
@@ -73,6 +73,23 @@ def test_observations_are_pinned_once_and_a_tick_waits_once(monkeypatch):
     del sampler
     gc.collect()
     assert not cuda.pinned
+
+
+def test_row_states_on_a_device_come_back_in_one_wait(monkeypatch, make_processes):
+    class OnDevice(SwappableSums):
+        def get_actions(self, observations):
+            were_pinned.append(cuda.is_pinned(observations))
+            return super().get_actions(observations)
+
+        def get_row_states(self):
+            reads.append(cuda.waits)
+            return {"state": cuda.tensor(self.state), "twice": cuda.tensor(2 * self.state)}
+
+    cuda, were_pinned, reads = FakeCuda(), [], []
+    monkeypatch.setattr(devices, "_cuda", lambda: cuda)
+    sampler = make_processes(OnDevice(), lambda: WideEnv(shortest=99, longest=99), **OPTIONS)
+    check_sums([sampler.obtain_samples(0, 40) for _ in range(2)])
+    assert reads == list(range(cuda.waits)) and were_pinned[-8:] == [True] * 8
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
