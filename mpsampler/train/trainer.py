@@ -369,6 +369,7 @@ class Trainer(Configurable, Acting, League):
         return open_input(ioctx)
 
     def _weights_changed(self) -> None:
+        self._collector.send_filters()
         if self._collector.reader is not None:
             self._collector.reader.update()
 

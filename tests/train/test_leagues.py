@@ -95,6 +95,22 @@ def test_a_callback_may_change_the_opponents_in_an_iteration(make, run, config):
     assert players(trainer) == {"main", "3"}
 
 
+@pytest.mark.parametrize("run", ["A3C", "APEX"])
+def test_weights_that_a_callback_sets_in_a_stream_keep_their_filter(make, run):
+    config = {"multiagent": league("old"), "observation_filter": "MeanStdFilter", **SHORT_STREAM}
+    source = make(run, Far, **config | {"timesteps_per_iteration": 400})
+    source.train()
+    waiting = [source.get_weights()["main"]]
+
+    def renew(info):
+        if waiting:
+            info["trainer"].set_weights({"old": waiting.pop()})
+
+    trainer = make(run, Far, callbacks={"on_episode_end": renew}, **config)
+    trainer.train()
+    assert trainer.get_weights()["old"].observation_filter.count > 400
+
+
 def test_an_opponent_acts_with_its_own_weights_in_a_worker_process(make):
     trainer = make("ES", Far, multiagent=league(), num_workers=1, lr=1e-9, **LINEAR)
     trainer.set_weights({"main": above(100)})

@@ -108,11 +108,14 @@ class Collector:
             settings = {**self._config, "explore": self.explore}
             self._start("training", self._policies.env, settings, options)
             self._policies.filters_changed = True
-        sampler = self._samplers["training"]
-        if self._policies.filters_changed:
-            self._share_filters(sampler)
+        self.send_filters()
+        return self._samplers["training"]
+
+    def send_filters(self) -> None:
+        """Give a running sampler the filters that have changed, before ``take`` reads its own."""
+        if self._policies.filters_changed and "training" in self._samplers:
+            self._share_filters(self._samplers["training"])
             self._policies.filters_changed = False
-        return sampler
 
     def size(self) -> int:
         """The steps in a batch: ``rollout_fragment_length`` for each env."""
