@@ -7,6 +7,9 @@ from mpsampler.train.config.changes import ConfigWatcher
 from mpsampler.train.experience.collector import Collector
 from mpsampler.train.policies import Policy
 from mpsampler.train.policy_set import PolicySet
+from mpsampler.train.saving.values import pickled_names
+
+_OWN = object()
 
 
 class League:
@@ -45,16 +48,27 @@ class League:
         self._collector.remove_policy(policy_id)
 
     def _saved_entries(self, contents: Mapping[str, Any]) -> dict[str, object]:
-        """A checkpoint's policies in order, with entries only for those that must be built."""
-        if self._policies.matchmaker is None:
+        """A checkpoint's entries in order, with ``_OWN`` where the trainer's policy will do.
+
+        An id may have gone to another kind of opponent since. That cannot be told of a pickled
+        entry, so an opponent that is present needs no permission to unpickle.
+        """
+        policies = self._policies
+        if policies.matchmaker is None:
             return {}
-        missing = contents["policies"].keys() - self._policies.entries.keys()
-        saved = contents["config"]["multiagent"]["policies"]
-        return {key: entry if key in missing else None for key, entry in saved.items()}
+        entries = dict(contents["config"]["multiagent"]["policies"])
+        for key, entry in entries.items():
+            can_be_built = key in contents["policies"] and key not in policies.trained
+            is_hidden = key in policies.entries and any(pickled_names(entry))
+            if is_hidden or not can_be_built:
+                entries[key] = _OWN
+        return entries
 
     def _take_policies(self, state: Mapping[str, Any], entries: Mapping[str, object]) -> None:
         """Like the policies' ``set_state``, but a league first gets that state's opponents."""
         if self._policies.matchmaker is not None:
+            own = self._policies.entries
+            entries = {key: own.get(key) if x is _OWN else x for key, x in entries.items()}
             self._policies.take_opponents(state["policies"], entries)
             self._note_policies()
         self._policies.set_state(state)

@@ -12,6 +12,7 @@ from mpsampler.policies.interface import is_policy
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID as DEFAULT_POLICY_ID
 from mpsampler.seeding.generators import derive
 from mpsampler.train import registry
+from mpsampler.train.config.files import is_same
 from mpsampler.train.config.keys import ConfigError, resolve
 from mpsampler.train.envs import TrainingEnv
 from mpsampler.train.policies import Policy, Weights
@@ -206,7 +207,8 @@ class PolicySet:
             entries: Those of the config that they come from, oldest first.
         """
         for policy_id in self._opponents():
-            if policy_id not in networks:
+            own = self.entries[policy_id]
+            if policy_id not in networks or not is_same(entries.get(policy_id, own), own):
                 self._drop(policy_id)
         for policy_id, entry in entries.items():
             if policy_id in networks and policy_id not in self.entries:

@@ -134,6 +134,19 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_opponents_as_they_were(make):
     assert players(trainer) == {"main", "y"}
 
 
+def test_a_checkpoint_brings_back_an_opponent_whose_id_another_kind_has_taken(make):
+    multiagent = league(small=(None, Far.observation_space, Far.action_space, LINEAR))
+    trainer = make("ES", Far, multiagent=multiagent, observation_filter="MeanStdFilter")
+    trainer.add_policy("best")
+    trainer.train()
+    path, saved, kept = trainer.save("out"), state_of(trainer), trainer.get_policy("small")
+    trainer.remove_policy("best")
+    trainer.add_policy("best", kept)
+    trainer.restore(path)
+    np.testing.assert_equal(state_of(trainer), saved)
+    assert players(trainer) == {"main", "best"} and trainer.get_policy("small") is kept
+
+
 def test_an_opponent_whose_entry_is_pickled_needs_permission(make):
     entry = train.ESTrainer, None, None, {}
     path = make("ES", Far, multiagent=league(old=entry)).save("out")

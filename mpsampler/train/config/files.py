@@ -36,12 +36,12 @@ def merge(base: Mapping[Any, Any], overrides: Mapping[Any, Any]) -> dict[Any, An
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Whether two config values are equal. Arrays and other objects must be identical."""
+    """Whether two config values are equal. Objects other than spaces must be identical."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and type(a) is type(b):
         return a is b or (len(a) == len(b) and all(map(is_same, a, b)))
-    plain = isinstance(a, numbers.Real | str) and isinstance(b, numbers.Real | str)
+    plain = all(isinstance(x, numbers.Real | str | Space) for x in (a, b))
     return a is b or (plain and bool(a == b))
 
 
