@@ -15,7 +15,7 @@ from mpsampler.data.infos import Infos, concatenate_infos, size_of
 from mpsampler.data.layouts import Padded, Steps, TimeMajor
 from mpsampler.data.nest import Array, Index, Nest, leaves, map_nest, take
 from mpsampler.data.outcomes import Outcomes
-from mpsampler.data.spec import EnvSpec, StepType
+from mpsampler.data.spec import EnvSpec, StepType, longest
 
 #: Version 2 added ``final_states``, and version 3 ``failures``.
 FORMAT_VERSION = 3
@@ -129,12 +129,16 @@ class EpisodeBatch(Outcomes):
 
     @classmethod
     def concatenate(cls, *batches: "EpisodeBatch") -> "EpisodeBatch":
-        """The entries of all ``batches`` in order, under the first one's ``env_spec``."""
+        """The entries of all ``batches`` in order, with the longest of their time limits."""
         if not batches:
             raise ValueError("There are no batches to concatenate.")
         if not all(isinstance(batch, EpisodeBatch) for batch in batches):
             raise TypeError("concatenate takes batches as separate arguments: use *batches.")
-        fields: dict[str, object] = {"env_spec": batches[0].env_spec}
+        spec = batches[0].env_spec
+        if any(batch.env_spec is not spec for batch in batches):
+            limits = [batch.env_spec.max_episode_length for batch in batches]
+            spec = batches[limits.index(longest(limits))].env_spec
+        fields: dict[str, object] = {"env_spec": spec}
         for name in (*_STEP_ARRAYS, *_ENTRY_ARRAYS):
             try:
                 fields[name] = map_nest(_concatenate, *(getattr(b, name) for b in batches))
@@ -306,10 +310,10 @@ class EpisodeBatch(Outcomes):
         Raises:
             ValueError: If an entry is longer than ``length``.
         """
-        longest = int(self.lengths.max(initial=0))
-        if length is not None and whole_number("length", length) < longest:
-            raise ValueError(f"length is {length}, but the longest entry has {longest} steps.")
-        return Padded(self, longest if length is None else int(length))
+        most = int(self.lengths.max(initial=0))
+        if length is not None and whole_number("length", length) < most:
+            raise ValueError(f"length is {length}, but the longest entry has {most} steps.")
+        return Padded(self, most if length is None else int(length))
 
     def minibatches(
         self, size: int, seed: int | np.random.Generator | None = None

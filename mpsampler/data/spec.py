@@ -1,6 +1,8 @@
 """What describes an env and its steps."""
 
 import enum
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,3 +28,8 @@ class EnvSpec:
     observation_space: AnySpace
     action_space: AnySpace
     max_episode_length: int | None = None
+
+
+def longest(limits: Iterable[int | None]) -> int | None:
+    """Of time limits, where None is no limit."""
+    return max(limits, key=lambda limit: limit or math.inf)

@@ -1,8 +1,7 @@
 """Ordinary envs, stepped one after another."""
 
 import copy
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, Self
 
@@ -13,7 +12,7 @@ from mpsampler.data.arguments import takes_keyword
 from mpsampler.data.fields import DataError, as_flag, as_reward
 from mpsampler.data.infos import InfoLog, snapshot
 from mpsampler.data.nest import Array
-from mpsampler.data.spec import EnvSpec
+from mpsampler.data.spec import EnvSpec, longest
 from mpsampler.envs import group
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.recording import RecordedSteps, Recording
@@ -174,11 +173,6 @@ class EnvList(group.EnvGroup):
         self, row: int, observation: Any, terminated: bool, truncated: bool, info: Any
     ) -> group.End:
         return row, terminated
-
-
-def longest(limits: Iterable[int | None]) -> int | None:
-    """Of time limits, where None is no limit."""
-    return max(limits, key=lambda limit: limit or math.inf)
 
 
 def _spec_of(env: Any, max_episode_length: int | None) -> EnvSpec:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from mpsampler.data.fields import DataError, StepFields, check_finite
 from mpsampler.data.infos import InfoLog
 from mpsampler.data.nest import Array, Nest
-from mpsampler.data.spec import AnySpace, EnvSpec
+from mpsampler.data.spec import AnySpace, EnvSpec, longest
 from mpsampler.envs.calls import ASYNC_ADVICE
 from mpsampler.envs.copies import copy_of
 from mpsampler.envs.threads import WorkerThread
@@ -224,6 +224,5 @@ def common_spec(specs: Sequence[EnvSpec], unit: str) -> EnvSpec:
                 f"All envs must have spaces of the same shapes and dtypes, but one {unit} has "
                 f"{first.describe()} and another has {fields.describe()}."
             )
-    limits = [spec.max_episode_length or 0 for spec in specs]
-    longest = max(limits) if all(limits) else None
-    return EnvSpec(specs[0].observation_space, specs[0].action_space, longest)
+    limit = longest(spec.max_episode_length for spec in specs)
+    return EnvSpec(specs[0].observation_space, specs[0].action_space, limit)

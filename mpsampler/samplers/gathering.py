@@ -12,8 +12,8 @@ from mpsampler.data.fields import REWARD, StepFields
 from mpsampler.data.layout import Layout, Rows, Target
 from mpsampler.data.multi_agent import AnyBatch, MultiAgentBatch, policy_batches
 from mpsampler.data.nest import Array
+from mpsampler.data.spec import longest
 from mpsampler.data.worker_batch import WorkerBatch, build_batch
-from mpsampler.envs.env_list import longest
 from mpsampler.envs.group import common_spec
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.memory.progress_counters import DONE

@@ -61,7 +61,7 @@ class EpisodeStore:
 
     @functools.cached_property
     def env_spec(self) -> EnvSpec:
-        """The env's spaces; in a multi-agent store, those of the first policy."""
+        """That of the first file; in a multi-agent store, of the first policy there."""
         if not self._files:
             raise ValueError(f"{self._path} holds no episodes.")
         return policy_batches(self._read(0)[0])[0].env_spec

@@ -123,6 +123,10 @@ def test_the_spec_follows_the_time_limit(make_local, options):
     for batch in batches:
         allowed = max(limits[task] or np.inf for task in batch.env_infos["task"])
         assert (batch.env_spec.max_episode_length or np.inf) >= allowed
+    limited_ones = [batch for batch in batches if batch.env_spec.max_episode_length]
+    joined = mps.EpisodeBatch.concatenate(*limited_ones[::-1])
+    assert joined.env_spec.max_episode_length == 5
+    assert mps.EpisodeBatch.concatenate(*batches).env_spec.max_episode_length is None
 
 
 def test_a_limit_that_arrives_after_the_stream_shows_too(make_processes):
