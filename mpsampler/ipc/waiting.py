@@ -63,7 +63,7 @@ class Waiter:
         self.bell = sockets.open_bell(self._poller)
         self._rung = (self.bell.fileno(), READABLE) if self.bell else None
         self._was_short = False
-        self._blocks_until = 0.0
+        self._blocks_until = self._next_poll = 0.0
         self._spins = 0
 
     def watch(self, fd: int) -> None:
@@ -92,9 +92,14 @@ class Waiter:
                 _move_to(self.home)
             self._spins += 1
         deadline, poll = now + _SPIN_SECONDS, self._poller.poll
-        # With a bell it does not poll first, since the other side may be waiting for this core.
-        if bell.is_met() if bell else len(poll(0)) >= hoped_for:
-            return bell is not None
+        # With a bell it seldom polls first, since the other side may be waiting for this core. But
+        # busy workers can meet a bell every time, and the others' messages must still be read.
+        if bell is None or now > self._next_poll:
+            if len(poll(0)) >= hoped_for:
+                return False
+            self._next_poll = deadline
+        if bell is not None and bell.is_met():
+            return True
         while True:
             yield_cpu()
             before, now = now, perf_counter()

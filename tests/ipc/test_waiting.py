@@ -61,6 +61,15 @@ def test_a_bell_ends_the_wait_and_asks_for_a_wake_up_only_during_sleep(rig):
     assert seen[:2] == [0, 7] and cells[0] == 0
 
 
+def test_a_bell_that_is_always_met_does_not_keep_a_message_unread(rig):
+    bell = waiting.Doorbell(lambda: True, memoryview(bytearray(1)), 0, 7)
+    assert rig.waiter.wait(None, bell) == rig.waiter.wait(None, bell) == []
+    rig.theirs.send(b"x")
+    rig.now += 0.003
+    assert not rig.waiter.spin(bell)
+    assert [fd for fd, _ in rig.waiter.wait(None, bell)] == [rig.ours.fileno()]
+
+
 def test_returning_to_its_cpu_binds_it_to_none(rig):
     allowed = os.sched_getaffinity(0)
     rig.waiter.home = min(allowed)
