@@ -123,10 +123,11 @@ class Exchange:
     def leave(self, worker: int, *, forget_tables: bool = False) -> None:
         """A worker's job is over."""
         for group in GROUPS:
+            # A job that has failed may not have taken its last letter, nor any tables in it.
+            if forget_tables or self.words[group][worker] == PENDING:
+                self.told[group][worker] = None
             self.words[group][worker] = IDLE
             self.mail[group].pop(worker, None)
-            if forget_tables:
-                self.told[group][worker] = None
 
     def awaited(self, busy: set[int]) -> set[int]:
         """The workers that have a job or a turn, and are not waiting for the caller."""

@@ -615,3 +615,27 @@ def test_a_league_in_a_stream_never_runs_out_of_tables(make_processes, monkeypat
         letters.clear()
         read(stream, 8)
     assert not letters
+
+
+def test_a_skipped_episode_does_not_cost_the_other_half_its_tables(make_processes, tmp_path):
+    class Fails(CodedEnv):
+        def reset(self, *, seed=None, options=None):
+            self.fails = seed == 13
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            if self.fails:
+                wait_until((tmp_path / "2").exists)  # the other half's first answer is under way
+                raise RuntimeError
+            return super().step(action)
+
+    def policy(observations):
+        (tmp_path / str(next(calls))).touch()
+        return observations[:, STEP].astype(int) + 7
+
+    calls = itertools.count(1)
+    sampler = make_processes(policy, Fails, inference="parent", n_workers=1, n_envs=2)
+    for seeds in [13, 1], [2, 3]:
+        batch = sampler.obtain_episodes(2, reset_seeds=seeds, errors="skip")
+        assert len(batch.failures) == seeds.count(13)
+        assert (batch.actions == batch.observations[:, STEP] + 7).all()
