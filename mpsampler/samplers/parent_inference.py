@@ -3,7 +3,7 @@
 import itertools
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -177,8 +177,10 @@ class InferenceServer:
         tables: PolicyTables,
         seats: Seats,
     ) -> None:
-        if runner.reports_states:
-            _resume(runner, tables.states(seats))
+        if runner.reports_states and (apart := _resume(runner, tables.states(seats), seats.counts)):
+            requests = [self._letter_from(group, own, runner) for own in workers]
+            self._answer_by_form(group, runner, workers, requests, apart)
+            return
         actions, infos = _act(runner, tables.observations(seats), seats.total)
         states = _states_of(runner.policy) if runner.reports_states else None
         if tables.loans:
@@ -208,19 +210,32 @@ class InferenceServer:
     ) -> None:
         states = [_replay(runner.policy, request) for request in requests]
         if requests[0].observations is None:
-            return self._exchange.send(group, workers[0], InferenceAnswer([], {}, states[0]))
-        if known := [own for own in states if own is not None]:
-            _load(
-                runner.policy,
-                {key: np.concatenate([own[key] for own in known]) for key in known[0]},
-            )
-        every = [request.observations or [] for request in requests]
-        counts = [len(arrays[0]) for arrays in every]
-        observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
-        actions, infos = _act(runner, observations, sum(counts))
-        number = self._tables.number_for(requests[0], max(counts))
-        answer = InferenceAnswer(actions, infos, _states_of(runner.policy), number)
-        return self._send(group, workers, counts, answer)
+            self._exchange.send(group, workers[0], InferenceAnswer([], {}, states[0]))
+        else:
+            self._answer_by_form(group, runner, workers, requests, states)
+
+    def _answer_by_form(
+        self,
+        group: int,
+        runner: PolicyRunner,
+        workers: list[int],
+        requests: list[InferenceRequest],
+        states: Sequence[Infos | None],
+    ) -> None:
+        """One call for each form of the workers' states, which joining would cast or cut."""
+        alike: dict[object, list[int]] = defaultdict(list)
+        for index, own in enumerate(states):
+            alike[_form(own)].append(index)
+        for indices in alike.values():
+            if known := [own for index in indices if (own := states[index]) is not None]:
+                _load(runner.policy, _joined(known))
+            every = [requests[index].observations or [] for index in indices]
+            counts = [len(arrays[0]) for arrays in every]
+            observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
+            actions, infos = _act(runner, observations, sum(counts))
+            number = self._tables.number_for(requests[indices[0]], max(counts))
+            answer = InferenceAnswer(actions, infos, _states_of(runner.policy), number)
+            self._send(group, [workers[index] for index in indices], counts, answer)
 
     def _send(
         self, group: int, workers: list[int], counts: list[int], answer: InferenceAnswer
@@ -228,12 +243,11 @@ class InferenceServer:
         actions, infos, states, number = answer
         if states and (tables := self._tables.by_number.get(number)):
             tables.make_room_for(states)
-        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        for worker, rows in zip(workers, itertools.starmap(slice, bounds), strict=True):
+        for worker, rows in zip(workers, _slices(counts), strict=True):
             own = InferenceAnswer(
                 [array[rows] for array in actions],
-                {key: values[rows] for key, values in infos.items()},
-                states and {key: values[rows] for key, values in states.items()},
+                _take(infos, rows),
+                states and _take(states, rows),
                 number,
             )
             self._exchange.send(group, worker, own)
@@ -301,21 +315,46 @@ def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
     return _states_of(policy)
 
 
-def _resume(runner: PolicyRunner, rows: RowStates) -> None:
-    """Like ``_replay`` and ``_load``, for the rows of many workers at once."""
+def _resume(runner: PolicyRunner, rows: RowStates, counts: list[int]) -> list[Infos] | None:
+    """Like ``_replay`` and ``_load``, for the rows of many workers at once.
+
+    If ``observe`` has given only some of them another form, it returns each one's states instead.
+    """
     policy, (states, observes, actions, rewards) = runner.policy, rows
     if observes.any():
-        _load(policy, {key: values[observes] for key, values in states.items()})
+        _load(policy, _take(states, observes))
         taken = runner.fields.action.nest([array[observes] for array in actions])
         policy.observe(taken, rewards[observes])
         if observes.all():
-            return
-        order = np.argsort(np.argsort(~observes, kind="stable"))
-        states = {
-            key: np.concatenate([values, states[key][~observes]])[order]
-            for key, values in (_states_of(policy) or {}).items()
-        }
+            return None
+        observed, places = _states_of(policy) or {}, observes.cumsum() - 1
+        apart = [
+            _take(observed, places[own]) if observes[own.start] else _take(states, own)
+            for own in _slices(counts)
+        ]
+        if _form(observed) != _form(states):
+            return apart
+        states = _joined(apart)
     _load(policy, states)
+    return None
+
+
+def _slices(counts: list[int]) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise(itertools.accumulate(counts, initial=0)))
+
+
+def _take(arrays: Infos, rows: slice | Array) -> Infos:
+    return {key: values[rows] for key, values in arrays.items()}
+
+
+def _joined(states: list[Infos]) -> Infos:
+    return {key: np.concatenate([own[key] for own in states]) for key in states[0]}
+
+
+def _form(states: Infos | None) -> frozenset[object] | None:
+    if states is None:
+        return None
+    return frozenset((key, values.shape[1:], values.dtype) for key, values in states.items())
 
 
 def _load(policy: Any, states: Infos | None) -> None:

@@ -639,3 +639,41 @@ def test_a_skipped_episode_does_not_cost_the_other_half_its_tables(make_processe
         batch = sampler.obtain_episodes(2, reset_seeds=seeds, errors="skip")
         assert len(batch.failures) == seeds.count(13)
         assert (batch.actions == batch.observations[:, STEP] + 7).all()
+
+
+class Scrambles:
+    """For one env in each worker. Its state has another form once it has acted or observed."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def reset(self, do_resets):
+        self.states = {"h": np.zeros((1, 1), float if self.change == "dtype" else int)}
+
+    def observe(self, actions, rewards):
+        if self.change == "observe":
+            self.states["extra"] = actions
+
+    def get_actions(self, observations):
+        h = self.states["h"].astype(int) * 6364136223846793005 + 1442695040888963407
+        actions = (h.sum(1) + self.states.get("extra", 0)) % 1000
+        self.states = {"h": np.c_[h, actions] if self.change == "shape" else h}
+        if self.change == "keys":
+            self.states["extra"] = actions
+        return actions, {}
+
+    def get_row_states(self):
+        return self.states
+
+    def set_row_states(self, states):
+        self.states = dict(states)
+
+
+@pytest.mark.parametrize("change", ["dtype", "shape", "keys", "observe"])
+def test_workers_whose_states_differ_in_form_keep_their_own(make_processes, make_local, change):
+    def calls(make, **kwargs):
+        options = {"n_workers": 4, "n_envs": 1, "worker_class": mps.FragmentWorker}
+        sampler = make(Scrambles(change), CodedEnv, **options, **kwargs)
+        return [contents(sampler.obtain_samples(0, 100)) for _ in range(2)]
+
+    assert calls(make_processes, inference="parent") == calls(make_local)
