@@ -62,7 +62,9 @@ class InferenceColumns(NamedTuple):
 class RemotePolicy:
     """Has the methods that the real policy has, and keeps the state of this worker's rows.
 
-    ``reset`` and ``observe`` return nothing, so they wait to travel with the next request.
+    ``reset`` and ``observe`` return nothing, so they wait to travel with the next request. A call
+    ends with one only if it records row states. So without those, ``observe`` does not wait, or
+    the next call's parameters would take this one's last step.
     """
 
     _answer: Callable[[InferenceRequest, int], InferenceAnswer]
@@ -114,6 +116,8 @@ class RemotePolicy:
 
     def _observe(self, actions: Nest, rewards: Array) -> None:
         self._calls.append(("observe", (actions, rewards)))
+        if "get_row_states" not in self.methods:
+            self._ask(None)
 
     def _get_row_states(self) -> Infos:
         if self._calls or self._states is None:

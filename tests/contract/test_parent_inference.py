@@ -677,3 +677,11 @@ def test_workers_whose_states_differ_in_form_keep_their_own(make_processes, make
         return [contents(sampler.obtain_samples(0, 100)) for _ in range(2)]
 
     assert calls(make_processes, inference="parent") == calls(make_local)
+
+
+def test_a_calls_last_step_is_observed_under_its_own_parameters(make_local):
+    class Weighs(Sums):
+        def observe(self, actions, rewards):
+            super().observe(actions, rewards + self.value)
+
+    check_same(make_local, make_local, Weighs, n_workers=1, **FRAGMENTS)
