@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, NoReturn
 
 from mpsampler.data.fields import StepFields
-from mpsampler.data.infos import Infos
+from mpsampler.data.infos import Infos, block
 from mpsampler.data.layout import Table
 from mpsampler.data.nest import Array, Nest, leaves
+from mpsampler.policies import devices
 from mpsampler.policies.interface import is_stateful
 from mpsampler.policies.policy_map import PolicyMap
 
@@ -74,10 +75,11 @@ class RemotePolicy:
     leaving: frozenset[PolicyKey] = frozenset()
 
     def __init__(self, policy: object, policy_id: Hashable = None, added: int = 0) -> None:
-        self.stateless = not is_stateful(policy)
-        self.methods = [name for name in _OPTIONAL_METHODS if hasattr(policy, name)]
+        self.stateless = not remembers(policy)
+        self.methods = optional_methods(policy)
         self._id, self._added = policy_id, added
-        self._states: Infos | None = None
+        # Without a reset to make its rows, a worker would start from those of the last to act.
+        self._states = None if "reset" in self.methods else states_of(policy)
         self._calls: list[tuple[str, tuple[Nest, ...]]] = []
 
     @property
@@ -140,6 +142,23 @@ class RemotePolicy:
             'With inference="parent" a policy cannot be copied for each agent. Give a policy that '
             "has state get_row_states and set_row_states."
         )
+
+
+def optional_methods(policy: object) -> list[str]:
+    return [name for name in _OPTIONAL_METHODS if hasattr(policy, name)]
+
+
+def remembers(policy: object) -> bool:
+    """Whether it keeps something for each row, even if it is never told of episodes."""
+    has_states = hasattr(policy, "get_row_states") and not getattr(policy, "stateless", False)
+    return has_states or is_stateful(policy)
+
+
+def states_of(policy: object) -> Infos | None:
+    if not hasattr(policy, "get_row_states"):
+        return None
+    states = devices.to_host(policy.get_row_states())
+    return {key: block("row state", key, values, len(values)) for key, values in states.items()}
 
 
 def stand_in_for(agent: object) -> RemotePolicy | PolicyMap:

@@ -15,7 +15,7 @@ from mpsampler.ipc.signals import ignoring
 from mpsampler.policies import interface
 from mpsampler.policies.modules import fix_lazy_layers
 from mpsampler.policies.policy_map import PolicyMap, Roster
-from mpsampler.policies.remote import InferenceRequest, PolicyKey
+from mpsampler.policies.remote import InferenceRequest, PolicyKey, remembers
 from mpsampler.seeding.generators import GlobalRandomState, seed_generators
 from mpsampler.seeding.search import without
 
@@ -49,7 +49,7 @@ def check_policy(agent: object, n_workers: int) -> None:
     if n_workers > 1 and _hides_state(agent):
         raise TypeError(
             'With inference="parent" one policy acts for all workers in turn, so a policy '
-            "with reset or observe needs get_row_states and set_row_states. Add those, or "
+            "with state needs get_row_states and set_row_states. Add those, or "
             "stateless = True if it remembers nothing, or use n_workers=1."
         )
 
@@ -58,7 +58,7 @@ def check_copyable(agent: object) -> None:
     if _hides_state(agent):
         raise TypeError(
             'With inference="parent", submit and stream act with copies of the policy, so a '
-            "policy with reset or observe needs get_row_states and set_row_states."
+            "policy with state needs get_row_states and set_row_states."
         )
     _check_holds_its_models(agent)
 
@@ -82,7 +82,7 @@ def _check_holds_its_models(agent: object) -> None:
 
 def _hides_state(agent: object) -> bool:
     return any(
-        interface.is_stateful(policy)
+        remembers(policy)
         and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
         for policy in _policies_of(agent)
     )

@@ -11,13 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpsampler.data.fields import DataError
-from mpsampler.data.infos import Infos, block
+from mpsampler.data.infos import Infos
 from mpsampler.data.nest import Array
 from mpsampler.errors import WorkerError
 from mpsampler.ipc.signals import raised_by_signal_handler
 from mpsampler.ipc.waiting import Doorbell
-from mpsampler.policies import devices, interface
-from mpsampler.policies.remote import TABLES_UNIT, InferenceAnswer, InferenceRequest, RemotePolicy
+from mpsampler.policies import interface
+from mpsampler.policies.remote import (
+    TABLES_UNIT,
+    InferenceAnswer,
+    InferenceRequest,
+    optional_methods,
+    remembers,
+    states_of,
+)
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.pool.desired_state import ParentPolicy
 from mpsampler.pool.exchange import GROUPS, IDLE
@@ -73,7 +80,7 @@ class InferenceServer:
         policy = self._pool.versions.current.policy
         assert policy is not None
         # A worker that can ask for half of its envs at a time always has some to step.
-        halves = form.direct and not form.lockstep and not RemotePolicy(policy.acting).methods
+        halves = form.direct and not form.lockstep and not optional_methods(policy.acting)
         self._tables.prepare(form, halves=halves and not concurrent)
         return self._poll
 
@@ -182,7 +189,7 @@ class InferenceServer:
             self._answer_by_form(group, runner, workers, requests, apart)
             return
         actions, infos = _act(runner, tables.observations(seats), seats.total)
-        states = _states_of(runner.policy) if runner.reports_states else None
+        states = states_of(runner.policy) if runner.reports_states else None
         if tables.loans:
             tables.check_loans()
         if tables.put(seats, actions, infos) and (
@@ -234,7 +241,7 @@ class InferenceServer:
             observations = [np.concatenate(arrays) for arrays in zip(*every, strict=True)]
             actions, infos = _act(runner, observations, sum(counts))
             number = self._tables.number_for(requests[indices[0]], max(counts))
-            answer = InferenceAnswer(actions, infos, _states_of(runner.policy), number)
+            answer = InferenceAnswer(actions, infos, states_of(runner.policy), number)
             self._send(group, [workers[index] for index in indices], counts, answer)
 
     def _send(
@@ -292,14 +299,14 @@ class InferenceServer:
 
 
 def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:
-    if not runner.acts_in_batches and n > 1 and interface.is_stateful(runner.policy):
+    if not runner.acts_in_batches and n > 1 and remembers(runner.policy):
         raise TypeError('With inference="parent", a policy with state needs get_actions.')
     return runner.act(observations, n)
 
 
 def _acts_for_many(runner: PolicyRunner) -> bool:
     """Whether one call can serve several workers."""
-    return runner.acts_in_batches or not interface.is_stateful(runner.policy)
+    return runner.acts_in_batches or not remembers(runner.policy)
 
 
 def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
@@ -312,7 +319,7 @@ def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
             interface.resetter(policy, one_row=len(arguments[0]) == 1)(*arguments)
         else:
             policy.observe(*arguments)
-    return _states_of(policy)
+    return states_of(policy)
 
 
 def _resume(runner: PolicyRunner, rows: RowStates, counts: list[int]) -> list[Infos] | None:
@@ -327,7 +334,7 @@ def _resume(runner: PolicyRunner, rows: RowStates, counts: list[int]) -> list[In
         policy.observe(taken, rewards[observes])
         if observes.all():
             return None
-        observed, places = _states_of(policy) or {}, observes.cumsum() - 1
+        observed, places = states_of(policy) or {}, observes.cumsum() - 1
         apart = [
             _take(observed, places[own]) if observes[own.start] else _take(states, own)
             for own in _slices(counts)
@@ -360,10 +367,3 @@ def _form(states: Infos | None) -> frozenset[object] | None:
 def _load(policy: Any, states: Infos | None) -> None:
     if states is not None and hasattr(policy, "set_row_states"):
         policy.set_row_states(states)
-
-
-def _states_of(policy: Any) -> Infos | None:
-    if not hasattr(policy, "get_row_states"):
-        return None
-    states = devices.to_host(policy.get_row_states())
-    return {key: block("row state", key, values, len(values)) for key, values in states.items()}

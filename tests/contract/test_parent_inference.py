@@ -685,3 +685,24 @@ def test_a_calls_last_step_is_observed_under_its_own_parameters(make_local):
             super().observe(actions, rewards + self.value)
 
     check_same(make_local, make_local, Weighs, n_workers=1, **FRAGMENTS)
+
+
+def test_row_states_without_reset_or_observe_keep_their_rows(make_local):
+    class Counts(Hashes):
+        count = np.zeros(3, int)
+
+        def get_actions(self, observations):
+            self.count = np.where(observations[:, STEP] == 0, 0, self.count + 1)
+            return self.count, {}
+
+        def get_row_states(self):
+            return {"count": self.count}
+
+    class Swaps(Counts):
+        def set_row_states(self, states):
+            self.count = states["count"]
+
+    for policy, n_workers in (Counts, 1), (Swaps, 2):
+        check_same(make_local, make_local, policy, n_workers=n_workers, n_envs=3)
+    with pytest.raises(TypeError, match="get_row_states and set_row_states"):
+        make_local(Counts(), CodedEnv, inference="parent")
