@@ -21,25 +21,26 @@ from mpsampler.seeding.search import without
 
 
 class PolicyFinder:
-    """Finds the policy that a worker asks for. It keeps those that only running episodes know."""
+    """Finds the policy that a worker asks for. It keeps those that only running episodes know.
+
+    Each worker has its own, because one that has skipped a version goes on with the copy it had.
+    """
 
     def __init__(self) -> None:
         self._needs: dict[int, tuple[Roster, frozenset[PolicyKey]]] = {}  # by worker
-        self._policies: dict[PolicyKey, Any] = {}
+        self._policies: dict[int, dict[PolicyKey, Any]] = {}  # by worker
 
     def find(self, worker: int, agent: PolicyMap, roster: Roster, request: InferenceRequest) -> Any:
         """``agent`` and ``roster`` are those that the worker's job was sent under."""
         policy_id, leaving = request.policy_id, request.leaving
+        known = self._policies.get(worker, {})
         key, is_present = (policy_id, request.added), roster.get(policy_id) == request.added
-        is_stale = is_present and self._policies.get(key) is not agent.policies[policy_id]
+        is_stale = is_present and known.get(key) is not agent.policies[policy_id]
         if is_stale or self._needs.get(worker) != (roster, leaving):
-            self._needs[worker] = roster, leaving
-            known = self._policies | {own: agent.policies[own[0]] for own in roster.items()}
-            needed = {
-                k for present, left in self._needs.values() for k in (*present.items(), *left)
-            }
-            self._policies = {own: policy for own, policy in known.items() if own in needed}
-        return self._policies[key]
+            known = {own: policy for own, policy in known.items() if own in leaving}
+            known |= {own: agent.policies[own[0]] for own in roster.items()}
+            self._policies[worker], self._needs[worker] = known, (roster, leaving)
+        return known[key]
 
 
 def check_policy(agent: object, n_workers: int) -> None:

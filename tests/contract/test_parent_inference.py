@@ -706,3 +706,23 @@ def test_row_states_without_reset_or_observe_keep_their_rows(make_local):
         check_same(make_local, make_local, policy, n_workers=n_workers, n_envs=3)
     with pytest.raises(TypeError, match="get_row_states and set_row_states"):
         make_local(Counts(), CodedEnv, inference="parent")
+
+
+def test_a_replaced_policy_plays_on_with_the_weights_of_each_workers_version(make_processes):
+    class Endless(games.ComeAndGo):
+        def step(self, actions):
+            observations, infos = self.tell(self.agents, actions)
+            never = dict.fromkeys(actions, False)
+            return observations, dict.fromkeys(actions, 0), never, never, infos
+
+    agents = mps.PolicyMap({"ant": games.Legal(3), "bee": games.Legal(5)}, lambda agent: agent[0])
+    sampler = make_processes(agents, Endless, inference="parent", **FRAGMENTS)
+    seen = set()
+    with sampler.stream(3, max_pending=1) as stream:
+        # One worker takes the parameters, and the other is paused until the policy has left.
+        for update in {"ant": {"value": 1}}, {"ant": games.Legal(3, 2)}, None, None, None:
+            wait_until(lambda: stream.pending == 2)
+            stream.update(update)
+            ants = next(stream)["ant"]
+            seen.add((ants.policy_versions[0], ants.agent_infos["value"][0]))
+    assert seen == {(0, 0), (1, 1)}
