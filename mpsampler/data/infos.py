@@ -1,7 +1,9 @@
 """Info dicts as one array per key, with nothing lost or rounded."""
 
 import copy
+import enum
 import gc
+import itertools
 import sys
 import types
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -22,6 +24,11 @@ Unbatched: TypeAlias = dict[Hashable, tuple[Array, Array | None]]
 
 IMMUTABLE = NUMBERS | {str, bytes, type(None)}
 _SHARED = (type, types.NoneType, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
+
+class _Key(enum.Enum):
+    #: In place of an info's key: each value is the whole info of its step.
+    WHOLE = enum.auto()
 
 
 def mask_key(key: Hashable) -> str:
@@ -92,15 +99,42 @@ class InfoLog:
         try:
             starts, blocks = self._blocks[key]
         except KeyError:
+            if key is _Key.WHOLE:
+                self.add_scattered(np.arange(start, start + len(values)), key, values)
+                return
             starts, blocks = self._blocks[key] = [], []
         starts.append(start)
         blocks.append(values)
 
     def add_scattered(self, positions: Array, key: Hashable, values: Array) -> None:
         """Record one key for the given steps. The log keeps both arrays."""
+        if key is _Key.WHOLE:
+            for position, info in zip(positions.tolist(), values, strict=True):
+                if info:
+                    self.add(position, info)
+            return
         places, arrays = self._pieces.setdefault(key, ([], []))
         places.append(positions)
         arrays.append(values)
+
+    def as_blocks(self, n: int) -> Infos:
+        """What ``add`` has recorded for ``n`` steps, in the form in which another log takes it.
+
+        Unlike ``arrays``, it adds no masks, which that log would take for keys.
+        """
+        kinds = {
+            (key, type(value))
+            for keys, (_, flat) in self._rows.items()
+            for key, value in zip(itertools.cycle(keys), flat)
+        }
+        if (blocks := self._complete_arrays(n, None)) is not None and len(blocks) == len(kinds):
+            return blocks
+        infos: list[Info] = [{}] * n
+        for keys, (positions, flat) in self._rows.items():
+            values = iter(flat)
+            for position in positions:
+                infos[position] = {key: next(values) for key in keys}
+        return {_Key.WHOLE: object_array(infos)}
 
     def pack(self) -> None:
         """Turn what has been added into arrays, which take far less memory."""

@@ -109,10 +109,10 @@ class PolicyRunner:
         return actions
 
     def act(self, arrays: list[Array], n: int) -> tuple[list[Array], Infos]:
-        """Actions for ``n`` observations, and their infos as an array for each key."""
+        """Actions for ``n`` observations, and their infos as blocks for an ``InfoLog``."""
         if self._act is None:
             log = InfoLog()
-            return self._act_row_by_row(arrays, range(n), log, range(n)), log.arrays(n)
+            return self._act_row_by_row(arrays, range(n), log, range(n)), log.as_blocks(n)
         fields = self.fields.observation
         result = self._act(arrays[0] if fields.single else fields.nest(arrays))
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
