@@ -42,6 +42,15 @@ class PolicyFinder:
             self._policies[worker], self._needs[worker] = known, (roster, leaving)
         return known[key]
 
+    def let_go(self, key: PolicyKey, policy: object, seed: int) -> None:
+        """The caller's ``policy`` is leaving the map. Running episodes keep it as it is now."""
+        holders = [known for known in list(self._policies.values()) if known.get(key) is policy]
+        if holders:
+            with ignoring(Exception):  # it may hold a lock or a connection
+                policy = private_copy(policy, seed)
+        for known in holders:
+            known[key] = policy
+
 
 def check_policy(agent: object, n_workers: int) -> None:
     if isinstance(agent, list):

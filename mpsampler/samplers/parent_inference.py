@@ -26,7 +26,7 @@ from mpsampler.policies.remote import (
     states_of,
 )
 from mpsampler.policies.runner import PolicyRunner
-from mpsampler.pool.desired_state import ParentPolicy
+from mpsampler.pool.desired_state import DesiredState, ParentPolicy
 from mpsampler.pool.exchange import GROUPS, IDLE
 from mpsampler.pool.pool import WorkerPool
 from mpsampler.samplers.callers_policy import PolicyFinder
@@ -100,6 +100,14 @@ class InferenceServer:
         seed_globals(derive(root, "policy"))
         seed_generators(generators, derive(root, "policy"))
         return callers
+
+    def note_departures(self, before: DesiredState, after: DesiredState) -> None:
+        """On the caller's thread, which may change a policy once that has left the map."""
+        old, new = before.workers[0].roster, after.workers[0].roster
+        if before.policy is not None and old and new:
+            for key in old.items() - new.items():
+                seed = derive(self._pool.seed, "left", after.version, index=list(old).index(key[0]))
+                self._finder.let_go(key, before.policy.original.policies[key[0]], seed)
 
     def _poll(self, timeout: float = _SERVE_SECONDS) -> list[tuple[int, Any]]:
         exchange, deadline = self._exchange, perf_counter() + timeout

@@ -44,11 +44,13 @@ class Requests:
             agent_update = self.freezer.for_multi_agent_envs(agent_update, state)
         if self._collector.filters is not None and self.freezer.knows_agents:
             _check_added_have_filters(agent_update, state, self._collector.filters)
-        if pool.options.inference == "workers":
+        if (server := self._collector.server) is None:
             changes = self.freezer.changes(agent_update, env_update, state)
         else:
             seed = self._copy_seed() if background and pool.backend.parallel else None
             changes = self.freezer.changes_in_parent(agent_update, env_update, state, seed)
+            if form.multi_agent and changes.agents:
+                server.note_departures(state, state.after(changes))
         if env_update is not None:
             self._note_registry()
         meter.serialising = perf_counter() - meter.started

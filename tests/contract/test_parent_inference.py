@@ -708,13 +708,29 @@ def test_row_states_without_reset_or_observe_keep_their_rows(make_local):
         make_local(Counts(), CodedEnv, inference="parent")
 
 
-def test_a_replaced_policy_plays_on_with_the_weights_of_each_workers_version(make_processes):
-    class Endless(games.ComeAndGo):
-        def step(self, actions):
-            observations, infos = self.tell(self.agents, actions)
-            never = dict.fromkeys(actions, False)
-            return observations, dict.fromkeys(actions, 0), never, never, infos
+class Endless(games.ComeAndGo):
+    def step(self, actions):
+        observations, infos = self.tell(self.agents, actions)
+        never = dict.fromkeys(actions, False)
+        return observations, dict.fromkeys(actions, 0), never, never, infos
 
+
+@pytest.mark.parametrize("how", ["call", "submit"])
+def test_a_replaced_policy_plays_on_as_it_was_when_it_left(make_processes, how):
+    ant, update = games.Legal(3), {"ant": games.Legal(3, 2)}
+    agents = mps.PolicyMap({"ant": ant, "bee": games.Legal(5)}, lambda agent: agent[0])
+    sampler = make_processes(agents, Endless, inference="parent", **FRAGMENTS)
+    sampler.obtain_samples(0, 6)
+    if how == "submit":
+        sampler.submit(6, update).result()
+    else:
+        sampler.obtain_samples(0, 6, update)
+    ant.value = 9
+    ants = sampler.obtain_samples(0, 6)["ant"]
+    assert set(ants.policy_versions) == set(ants.agent_infos["value"]) == {0}
+
+
+def test_a_replaced_policy_plays_on_with_the_weights_of_each_workers_version(make_processes):
     agents = mps.PolicyMap({"ant": games.Legal(3), "bee": games.Legal(5)}, lambda agent: agent[0])
     sampler = make_processes(agents, Endless, inference="parent", **FRAGMENTS)
     seen = set()
@@ -726,3 +742,18 @@ def test_a_replaced_policy_plays_on_with_the_weights_of_each_workers_version(mak
             ants = next(stream)["ant"]
             seen.add((ants.policy_versions[0], ants.agent_infos["value"][0]))
     assert seen == {(0, 0), (1, 1)}
+
+
+@pytest.mark.parametrize("options", [{"n_envs": 1}, FRAGMENTS, {"n_envs": 4}])
+def test_infos_of_single_actions_may_come_and_go(make_processes, options):
+    class Sparse:
+        def get_action(self, observation):
+            step = int(observation[STEP])
+            infos = {"sparse": 1.5} if step != 2 else {}
+            return 0, infos | {"mixed": [1, 2.5, "text"][step % 3]} if step else {}
+
+    batch = make_processes(Sparse(), CodedEnv, inference="parent", **options).obtain_samples(0, 120)
+    steps, infos = batch.observations[:, STEP], batch.agent_infos
+    assert infos.keys() == {"sparse", "_sparse", "mixed", "_mixed"}
+    assert list(infos["_sparse"]) == [step not in (0, 2) for step in steps]
+    assert list(infos["mixed"]) == [[1, 2.5, "text"][int(s) % 3] if s else None for s in steps]
