@@ -30,10 +30,8 @@ class Curriculum:
         own: WorkerState,
         registry: CallerContext | None,
     ) -> Updates:
-        """Like the record's. But a worker keeps its envs however many updates it has missed."""
-        if record.running and (held := record.holdings[2]):
-            missed = tuple(change.payload for change in own.envs if change.payload.serial > held)
-            updates = updates._replace(envs=missed, rebuild=False, at_next_episode=True)
+        """Like the record's. But envs that are running take the updates at their next episode."""
+        updates = updates._replace(at_next_episode=not updates.rebuild)
         return record.complete(updates, own, registry)._replace(outline=record.outline[0])
 
     def undo_if_to_blame(self, versions: Versions) -> bool:
@@ -46,7 +44,7 @@ class Curriculum:
         if serial != WAITING_UPDATE and not (serial in held and first < serial <= self.latest):
             return False
         versions.accepted = self._with_earlier_envs(versions.accepted)
-        versions.propose(self._with_earlier_envs(versions.current))
+        versions.restore(self._with_earlier_envs(versions.current))
         return True
 
     def _with_earlier_envs(self, state: DesiredState) -> DesiredState:

@@ -81,9 +81,6 @@ class WorkerState(NamedTuple):
     agent: AgentChange | None = None
     params: tuple[AgentChange, ...] = ()
     envs: tuple[EnvChange, ...] = ()
-    #: The serial number of the env change that the latest one followed. A worker that holds it
-    #: needs only the latest; one that holds anything else builds its envs again.
-    envs_before: int = 0
     #: Whether any of ``envs`` tells the worker's envs apart.
     per_env: bool = False
 
@@ -133,7 +130,7 @@ class WorkerState(NamedTuple):
         if self.envs and envs[0].rows is not None:  # something must make all the envs first
             envs = (self.envs[0], *envs)
         per_env = (self.per_env and older > 0) or any(own.per_env for own in kept)
-        return WorkerState(self.agent, self.params, envs, _latest(self.envs), per_env)
+        return WorkerState(self.agent, self.params, envs, per_env)
 
     def holdings(self) -> Holdings:
         """What a worker reports once it is up to date."""
@@ -158,7 +155,10 @@ class WorkerState(NamedTuple):
         return [change.payload for change in held if change]
 
     def missing_from(self, held: Holdings) -> tuple[tuple[Payload, ...], Updates | None]:
-        """The parameters and the other updates to send to a worker that holds ``held``."""
+        """The parameters and the other updates to send to a worker that holds ``held``.
+
+        That is this state or one that led to it. Whatever has been undone must read 0.
+        """
         agent, _, envs = wanted = self.holdings()
         if held == wanted:
             return (), None
@@ -167,10 +167,10 @@ class WorkerState(NamedTuple):
         params = [change.payload for change in self.params if change.payload.serial > newest]
         if same_agent and held[2] == envs:
             return tuple(params), None
-        follows = held[2] == envs or 0 < held[2] == self.envs_before
-        changes = () if held[2] == envs else self.envs[-1:] if follows else self.envs
+        newest_first = (change.payload for change in reversed(self.envs))
+        missed = tuple(itertools.takewhile(lambda own: own.serial > held[2], newest_first))
         new_agent = None if same_agent or self.agent is None else self.agent.payload
-        return tuple(params), Updates(new_agent, tuple(c.payload for c in changes), not follows)
+        return tuple(params), Updates(new_agent, missed[::-1], bool(missed) and not held[2])
 
 
 def _latest(changes: Sequence[AgentChange | EnvChange]) -> int:

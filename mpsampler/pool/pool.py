@@ -87,7 +87,7 @@ class WorkerPool(Supervisor):
         if self._in_use:
             self._settle()
             for worker, state in enumerate(self.versions.current.workers):
-                if self._records[worker].holdings[0] != state.holdings()[0]:
+                if state.agent and not self._records[worker].holdings[0]:
                     without_agent.append(worker)
         self.backend.wait_for(every_worker=True)
         self._in_use, self.failures.may_retire, self.versions.failed_update = True, may_retire, 0
@@ -278,10 +278,12 @@ class WorkerPool(Supervisor):
                     self.failures.note_restart(worker, outcome)
         self._settling = False
         self.failures.forgive(range(len(self._records)))
+        # Not by the current state alone, which may have had further updates since an undoing.
+        valid = self.versions.restored or self.versions.current
+        for record, own in zip(self._records, valid.workers, strict=True):
+            record.discount_undone(own)
+        self.versions.restored = None
         wanted = [state.holdings() for state in self.versions.current.workers]
-        for record, holdings in zip(self._records, wanted, strict=True):
-            if record.holdings[1] > holdings[1]:  # parameters that have been undone
-                record.holdings = 0, 0, record.holdings[2]
         if all(self._records[worker].holdings == wanted[worker] for worker in self.available):
             self.versions.accepted = self.versions.current
 

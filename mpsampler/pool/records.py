@@ -27,6 +27,8 @@ class WorkerRecord:
     next_episode_id: int
     running: bool = False
     holdings: Holdings = NOTHING
+    #: The serial numbers of undone updates that it has. It reports them until its next job.
+    undone: frozenset[int] = frozenset()
     #: The number of its latest command, the command, and the state that it was sent under.
     sequence: int = 0
     command: Command | None = None
@@ -45,6 +47,17 @@ class WorkerRecord:
     @property
     def job(self) -> Job | None:
         return self.command.job if self.command else None
+
+    def discount_undone(self, valid: WorkerState) -> None:
+        """After the worker has said what it holds. Whatever is newer than ``valid`` is void."""
+        (agent, params, envs), (*of_agent, of_envs) = self.holdings, valid.holdings()
+        newer = {serial for serial in (agent, params) if serial > max(of_agent)}
+        if envs > of_envs:
+            newer.add(envs)
+        self.undone = self.undone.intersection(self.holdings).union(newer)
+        if not self.undone.isdisjoint((agent, params)):
+            agent = params = 0
+        self.holdings = agent, params, 0 if envs in self.undone else envs
 
     def complete(
         self, updates: Updates, own: WorkerState, registry: CallerContext | None

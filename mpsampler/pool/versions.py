@@ -13,11 +13,13 @@ class Versions:
     Attributes:
         current: What the next jobs are sent under.
         accepted: The latest that workers have worked under.
+        restored: The state that an undoing went back to, until the workers have been held to it.
         failed_update: If the latest ``WorkerError`` came from taking an update, its serial number.
     """
 
     def __init__(self, state: DesiredState) -> None:
         self.current = self.accepted = self._before = state
+        self.restored: DesiredState | None = None
         self.failed_update = 0
         self._confirmed: dict[int, DesiredState] = {}
 
@@ -60,16 +62,17 @@ class Versions:
             # A bad update that a later one has replaced needs no undoing.
             if not current.has(serial) or accepted.has(serial):
                 return
-            self._undo(accepted if before.has(serial) else before)
+            self.restore(accepted if before.has(serial) else before)
             error.add_note("The update was undone in every worker.")
             if before.has(serial):
                 error.add_note(f"So were all others since agent version {accepted.version}.")
         elif isinstance(error, ValueError | TypeError) and not raised_by_signal_handler(error):
             is_earlier = not envs_are_checked and before.has_same_envs(current)
-            self._undo(accepted if is_earlier else before)
+            self.restore(accepted if is_earlier else before)
 
-    def _undo(self, state: DesiredState) -> None:
+    def restore(self, state: DesiredState) -> None:
+        """Undo the updates since ``state``."""
         policy = self.current.policy
-        self.current = self._before = state
+        self.restored = self.current = self._before = state
         if policy is not None and policy is not state.policy and policy.undo is not None:
             policy.undo()

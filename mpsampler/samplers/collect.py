@@ -338,7 +338,7 @@ class Collector:
         if curriculum and isinstance(error, WorkerError) and curriculum.undo_if_to_blame(versions):
             error.add_note("The envs are now as they were before any update through a stream.")
         if not versions.current.has_same_envs(failed):
-            if curriculum is not None:  # a worker may hold an update that is no longer in force
+            if curriculum is not None:  # the state before it may be no longer in force
                 curriculum.is_open = False
             self._form, self._form_serial = self._form_before, -1
 

@@ -110,7 +110,7 @@ def load_pool(
             # A worker is sent the parameters whose serial numbers follow the one that it holds.
             params = tuple(own._replace(payload=Payload(own.payload.frames())) for own in params)
         envs = tuple(EnvChange(payloads[index], *rest) for index, *rest in saved["envs"])
-        workers.append(WorkerState(agent, params, envs, 0, any(own.per_env for own in envs)))
+        workers.append(WorkerState(agent, params, envs, any(own.per_env for own in envs)))
         calls.append(
             [
                 (EnvCall(payloads[index], name, sets=sets), reset)

@@ -214,3 +214,27 @@ def test_updates_that_cannot_wait_are_refused(make_local):
         with pytest.raises(ValueError, match="Drain the stream"):
             stream.update({"value": 1}, UPDATES["attribute"](1))
         assert not np.any(next(stream).agent_infos["value"])
+
+
+@pytest.mark.parametrize("missed", [1, 3])
+def test_updates_that_no_worker_has_seen_do_not_rebuild_the_envs(make_local, missed):
+    sampler = make_local(CodedPolicy(), Tasked, **FRAGMENTS)
+    with sampler.stream(3) as stream:
+        batches = [next(stream), next(stream)]
+        for task in range(missed):
+            stream.update(env_update=mps.SetAttrUpdate(task=task + 1))
+        batches += stream.drain()
+    batches.append(sampler.obtain_samples(0, 6, None, mps.SetAttrUpdate(longest=20)))
+    assert set(batches[-1].env_infos["task"]) == {missed} and batches[-1].start_steps.all()
+    check_no_step_lost(batches)
+
+
+def test_a_new_policy_that_no_worker_has_seen_cuts_no_episode(make_local):
+    sampler = make_local(CodedPolicy(), Tasked, **FRAGMENTS)
+    with sampler.stream(3, {"value": 1}) as stream:
+        batches = [next(stream), next(stream)]
+        stream.update(CodedPolicy(2))
+        batches += stream.drain()
+    batches.append(sampler.obtain_samples(0, 6))
+    assert set(batches[-1].agent_infos["value"]) == {2}
+    check_no_step_lost(batches)

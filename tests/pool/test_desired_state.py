@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mpsampler as mps
+from tests.contract.test_leagues import Duel, Plays, action, league, played
 from tests.doubles import CodedEnv, zero_policy
 from tests.games import tictactoe
 
@@ -105,3 +106,23 @@ def test_repeated_updates_do_not_pile_up(make_local):
             sampler.obtain_samples(0, 1, {"a": 1}, [update])
         sizes.append(len(sampler.__getstate__()["payloads"]))
     assert sizes[1] == sizes[2]
+
+
+def test_undone_parameters_do_not_hide_behind_a_policy_that_is_added(make_local):
+    sampler = make_local(league(old=1, new=2), Duel)
+    with pytest.raises(mps.WorkerError, match="reshape"):
+        sampler.obtain_exact_episodes(1, [{"old": action(7)}, {"old": action(7, size=2)}])
+    sampler.add_policy("newest", Plays(3))
+    assert played(sampler.obtain_exact_episodes(1)) == {"old": {1}, "newest": {3}}
+
+
+def test_a_worker_that_sits_out_does_not_keep_what_was_undone(make_local):
+    sampler = make_local(Remembers(), CodedEnv, n_workers=3)
+    tasks = [mps.SetAttrUpdate(task=7), mps.SetAttrUpdate(task=7), mps.SetAttrUpdate(typo=7)]
+    with pytest.raises(mps.WorkerError, match="typo"):
+        sampler.obtain_exact_episodes(1, {"a": 7}, tasks)
+    with sampler.stream(1, {"b": 1}) as stream:
+        stream.update(env_update=mps.SetAttrUpdate(longest=5))
+    batch = sampler.obtain_exact_episodes(1)
+    assert all(held == {"b": 1} for held in batch.agent_infos["held"])
+    assert sampler.call("task") == [0] * 3
