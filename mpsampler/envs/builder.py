@@ -79,11 +79,9 @@ class EnvBuilder:
     def update_row(self, row: int, update: updates.EnvUpdate, seed: int) -> None:
         """Update one env between two of its episodes, while those of the others go on."""
         assert self.group is not None
-        self.group.is_whole = False
         self._apply(row, update, derive(seed, "make"))
         is_games = isinstance(self.group, PettingZooEnvs)
         self.group.replace_env(row, self._as_game(row) if is_games else self.envs[row])
-        self.group.is_whole = True
         self.seed_own_generators(row, derive(seed, "copy"))
         self.group.seed_env(row, derive(seed, "reset"))
 

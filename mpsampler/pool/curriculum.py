@@ -34,14 +34,15 @@ class Curriculum:
         updates = updates._replace(at_next_episode=not updates.rebuild)
         return record.complete(updates, own, registry)._replace(outline=record.outline[0])
 
+    def is_to_blame(self, serial: int, state: DesiredState) -> bool:
+        """For a failure while taking the update with this serial number."""
+        first = max(own.holdings()[2] for own in self.before.workers)
+        held = {change.payload.serial for own in state.workers for change in own.envs}
+        return serial == WAITING_UPDATE or (serial in held and first < serial <= self.latest)
+
     def undo_if_to_blame(self, versions: Versions) -> bool:
         """After a ``WorkerError``, which has not been laid to a later update."""
-        first, serial = (
-            max(own.holdings()[2] for own in self.before.workers),
-            versions.failed_update,
-        )
-        held = {change.payload.serial for own in versions.current.workers for change in own.envs}
-        if serial != WAITING_UPDATE and not (serial in held and first < serial <= self.latest):
+        if not self.is_to_blame(versions.failed_update, versions.current):
             return False
         versions.accepted = self._with_earlier_envs(versions.accepted)
         versions.restore(self._with_earlier_envs(versions.current))

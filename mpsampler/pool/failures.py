@@ -29,6 +29,7 @@ class Failures:
         self.may_retire = False
         self.unsaved = ""
         self._options = options
+        self._excused: dict[int, bool] = {}  # by worker, for the first of its failures in a row
 
     def ends_worker(self, failure: Failure) -> bool:
         return failure.died or self._is_worth_a_restart(failure)
@@ -36,13 +37,21 @@ class Failures:
     def _is_worth_a_restart(self, failure: Failure) -> bool:
         return self._options.on_error == "restart" and failure.restart_may_help
 
-    def count(self, worker: int, failure: Failure) -> Failure | None:
-        """For a failure that has ended its worker. Returns what to raise if it is one too many."""
+    def count(self, worker: int, failure: Failure, *, excused: bool) -> Failure | None:
+        """For a failure that has ended its worker. Returns what to raise if it is one too many.
+
+        Args:
+            excused: Whether it came from an update that the others may not have tried yet, so
+                that their success shows nothing. A worker that began so is not retired.
+        """
         count = self.in_a_row[worker] = self.in_a_row.get(worker, 0) + 1
         most = self._options.max_restarts
+        if count == 1:
+            self._excused[worker] = excused
+        may_retire = self.may_retire and not self._excused[worker]
         if count <= most:
             self.note_restart(worker, failure)
-        elif self.may_retire and self._is_worth_a_restart(failure) and len(self.available) > 1:
+        elif may_retire and self._is_worth_a_restart(failure) and len(self.available) > 1:
             self.retiring[worker] = failure
             self.available = [other for other in self.available if other != worker]
         else:

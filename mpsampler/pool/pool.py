@@ -242,7 +242,9 @@ class WorkerPool(Supervisor):
         if self.failures.ends_worker(failure):
             self._stop(worker)
             self.clear_progress(worker)
-            if (too_many := self.failures.count(worker, failure)) is None:
+            curriculum, state = self.curriculum, self.versions.current
+            excused = curriculum is not None and curriculum.is_to_blame(updating, state)
+            if (too_many := self.failures.count(worker, failure, excused=excused)) is None:
                 return LOST
             failure = too_many
         self.versions.failed_update = updating

@@ -39,9 +39,11 @@ class WaitingUpdates:
 
     def _apply(self, row: int) -> None:
         builder, cells = self._builder, self._context.heartbeat.cells
-        before = cells[ITEM], cells[UPDATE]
+        before, group = (cells[ITEM], cells[UPDATE]), builder.group
+        assert group is not None
         for update in self._by_row.pop(row, ()):
             cells[ITEM], cells[UPDATE] = row, WAITING_UPDATE
+            group.is_whole = False  # if it fails, the worker no longer holds what it has reported
             if type(update) is SetAttrUpdate:
                 only_here = [update if other == row else None for other in range(len(builder.envs))]
                 builder.set_attributes(only_here, cells)
@@ -52,6 +54,7 @@ class WaitingUpdates:
                 )
                 # An env may have seeded them the same in every worker.
                 self._context.seed_globals(self._next_seed())
+            group.is_whole = True
             cells[BEAT] += 1
         cells[ITEM], cells[UPDATE] = before
         if not self._by_row:

@@ -13,6 +13,7 @@ import mpsampler as mps
 from tests.contract.test_parent_inference import Doubles
 from tests.contract.test_tasks import Duel, Line
 from tests.doubles import CodedEnv, CodedPolicy, check_coded, check_no_step_lost
+from tests.failures.helpers import wait_until
 
 FRAGMENTS = {"n_envs": 3, "worker_class": mps.FragmentWorker}
 
@@ -238,3 +239,30 @@ def test_a_new_policy_that_no_worker_has_seen_cuts_no_episode(make_local):
     batches.append(sampler.obtain_samples(0, 6))
     assert set(batches[-1].agent_infos["value"]) == {2}
     check_no_step_lost(batches)
+
+
+@pytest.mark.parametrize("drained", [False, True])
+def test_bad_update_retires_no_worker_that_meets_it_first(make_local, drained):
+    envs = [partial(CodedEnv, 3, 3), partial(CodedEnv, 200, 200)]
+    sampler = make_local(CodedPolicy(), envs, on_error="restart", max_restarts=1, **FRAGMENTS)
+    with pytest.raises(mps.WorkerError, match="typo"), sampler.stream(3) as stream:
+        next(stream), next(stream)
+        stream.update(env_update=mps.SetAttrUpdate(typo=1))
+        if drained:
+            stream.drain()
+        for _ in range(1000):
+            sampler.obtain_samples(0, 6) if drained else next(stream)
+    assert len(sampler.obtain_exact_episodes(1).lengths) == 2
+
+
+def test_bad_update_whose_error_was_not_read_fails_the_next_call(make_processes):
+    env = partial(CodedEnv, 3, 3)
+    sampler = make_processes(CodedPolicy(), env, n_workers=1, worker_class=mps.FragmentWorker)
+    with sampler.stream(2, max_pending=4) as stream:
+        wait_until(lambda: stream.pending == 4)
+        stream.update(env_update=mps.SetAttrUpdate(task=5, typo=1))
+        next(stream), next(stream)
+        wait_until(lambda: stream._dispatcher.error)
+    with pytest.raises(mps.WorkerError, match="typo"):
+        sampler.obtain_samples(0, 10)
+    assert sampler.call("task") == [0]
