@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import mpsampler as mps
-from tests.contract.test_parent_inference import Doubles
+from tests.contract.parent_inference.helpers import Doubles
 from tests.contract.test_tasks import Duel, Line
 from tests.doubles import CodedEnv, CodedPolicy, check_coded, check_no_step_lost
 from tests.failures.helpers import wait_until

@@ -10,7 +10,7 @@ import pytest
 
 import mpsampler as mps
 from tests import games
-from tests.contract.test_parent_inference import Doubles, OwnWorker
+from tests.contract.parent_inference.helpers import Doubles, OwnWorker
 from tests.contract.test_stream import FRAGMENTS, read
 from tests.doubles import CodedEnv, CodedPolicy, check_coded, check_no_step_lost, zero_policy
 
