@@ -120,11 +120,11 @@ def set_parameters(agent: object, params: object) -> Callable[[], None]:
             present = _parameters_of(policy)
             if present is None:  # it cannot be put back, so find out first whether it fits
                 _try_on_a_copy(policy, own)
-            elif _are_equal(present, own):
+            elif _are_equal(present, own) and _may_be_in_a_graph(policy):
                 continue  # writing them again would break a backward pass that is pending
             else:
                 earlier.append((policy, _deep_copy(present)))
-            interface.set_parameters(policy, _shallow_copy(own))
+            interface.set_parameters(policy, _copy_for(policy, own))
     except BaseException:
         undo()
         raise
@@ -156,11 +156,24 @@ def _try_on_a_copy(policy: object, params: object) -> None:
     with ignoring(Exception):  # it may hold a lock or a connection
         trial = _deep_copy(policy)
     if trial is not None:
-        interface.set_parameters(trial, _shallow_copy(params))
+        interface.set_parameters(trial, _copy_for(policy, params))
 
 
-def _shallow_copy(params: object) -> Any:
-    return copy.copy(params) if isinstance(params, dict) else params
+def _copy_for(policy: object, params: object) -> Any:
+    """A policy may keep or change what it is given. torch's own loading only reads the values."""
+    torch = sys.modules.get("torch")
+    loads = getattr(type(policy), "load_state_dict", None)
+    is_torchs = torch is not None and loads is torch.nn.Module.load_state_dict
+    if is_torchs and isinstance(params, dict) and not hasattr(policy, "set_param_values"):
+        return copy.copy(params)
+    return _deep_copy(params)
+
+
+def _may_be_in_a_graph(policy: object) -> bool:
+    """Any other takes even equal parameters, which may be its own arrays, changed in place."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    return bool(find_instances(policy, (torch.nn.Module, torch.Tensor), in_code=True))
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mpsampler as mps
+from tests.contract.parent_inference.helpers import Hashes
 from tests.contract.test_stream import FRAGMENTS, read, values_of
 from tests.doubles import (
     CodedEnv,
@@ -96,3 +97,42 @@ def test_a_rejected_update_and_the_policys_own_weights_change_nothing(make_local
         sampler.obtain_samples(0, 3, network(1).state_dict(), lambda: 1 / 0)
     assert all(torch.equal(net.state_dict()[name], before[name]) for name in before)
     assert sampler.agent_version == 1
+
+
+class Derives:
+    """Keeps its parameters as they come, and acts on a number that it has worked out from them."""
+
+    def __init__(self):
+        self.set_param_values(np.zeros(1))
+
+    def get_param_values(self):
+        return self.theta
+
+    def set_param_values(self, theta):
+        self.theta, self.action = theta, int(theta[0])
+
+    def get_actions(self, observations):
+        return np.full(len(observations), self.action), {}
+
+
+@pytest.mark.parametrize("whose", ["the caller's", "the policy's"])
+def test_parameters_that_were_changed_in_place_are_taken_again(make_local, whose):
+    policy, theta = Derives(), np.zeros(1)
+    sampler = make_local(policy, CodedEnv, inference="parent", **FRAGMENTS)
+    for value in 1, 2, 3:
+        theta = theta if whose == "the caller's" else policy.get_param_values()
+        theta += 1
+        assert set(sampler.obtain_samples(0, 6, theta).actions) == {value}
+
+
+def test_the_policy_and_the_caller_do_not_share_parameters(make_local):
+    class Scales(Hashes):
+        def set_param_values(self, params):
+            self.value = params["value"]
+            self.value *= 2
+
+    sampler = make_local(Scales(), CodedEnv, inference="parent", **FRAGMENTS)
+    params = {"value": np.array(1)}
+    assert values_of(sampler.obtain_samples(0, 6, params)) == (2, 1) and params["value"] == 1
+    params["value"] += 5
+    assert values_of(sampler.obtain_samples(0, 6)) == (2, 1)
