@@ -55,7 +55,8 @@ class InferenceServer:
         self._runners: dict[object, PolicyRunner] = {}  # by policy id, and when added
         self._finder = PolicyFinder()
         self._in_use: set[ParentPolicy] = set()
-        self._generators: tuple[object, list[Any]] = None, []  # a policy, and those in it
+        self._generators: list[Any] = []
+        self._searched: tuple[object, tuple[int, int] | None] = None, None  # which policy, and when
         self._times_seeded = self._group = 0
         self._any_order = False
         pool.backend.on_wait = self._serve_whoever_waits
@@ -89,11 +90,14 @@ class InferenceServer:
         policy = self._pool.versions.current.policy
         if policy is None or policy.acting is not policy.original:
             return None  # a copy is seeded when it is made, and acts beside the caller's thread
-        if self._generators[0] is not policy.acting:
-            self._generators = policy.acting, interface.generators_of(policy.acting)
+        # Parameters may bring new ones, and a version that a failed call had may come again.
+        now = self._pool.versions.current.version, self._pool.interruptions
+        if self._searched[0] is not policy.acting or self._searched[1] != now:
+            self._generators = interface.generators_of(policy.acting)
+            self._searched = policy.acting, now
         self._times_seeded += 1
         root = derive(self._pool.seed, "parent", self._times_seeded) if seed is None else seed
-        generators = self._generators[1]
+        generators = self._generators
         callers = GlobalRandomState(
             own for own in generators if not isinstance(own, SimpleNamespace)
         )

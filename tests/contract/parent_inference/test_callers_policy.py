@@ -136,3 +136,14 @@ def test_the_policy_and_the_caller_do_not_share_parameters(make_local):
     assert values_of(sampler.obtain_samples(0, 6, params)) == (2, 1) and params["value"] == 1
     params["value"] += 5
     assert values_of(sampler.obtain_samples(0, 6)) == (2, 1)
+
+
+def test_a_generator_that_comes_with_parameters_is_seeded(make_local):
+    class Noisy(CodedPolicy):
+        def set_param_values(self, params):
+            self.rng = params["rng"]
+
+    sampler = make_local(Noisy(), lambda: CodedEnv(5, 5), inference="parent")
+    first = sampler.obtain_episodes(4, seed=7)
+    second = sampler.obtain_episodes(4, {"rng": np.random.default_rng(0)}, seed=7)
+    assert first.actions.tolist() == second.actions.tolist()
