@@ -328,7 +328,8 @@ def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
     _load(policy, request.states)
     for name, arguments in request.calls:
         if name == "reset":
-            interface.resetter(policy, one_row=len(arguments[0]) == 1)(*arguments)
+            one_row = len(arguments[0]) == 1 or not interface.acts_in_batches(policy)
+            interface.resetter(policy, one_row=one_row)(*arguments)
         else:
             policy.observe(*arguments)
     return states_of(policy)

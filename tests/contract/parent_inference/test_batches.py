@@ -158,3 +158,13 @@ def test_infos_of_single_actions_may_come_and_go(make_processes, options):
     assert infos.keys() == {"sparse", "_sparse", "mixed", "_mixed"}
     assert list(infos["_sparse"]) == [step not in (0, 2) for step in steps]
     assert list(infos["mixed"]) == [[1, 2.5, "text"][int(s) % 3] if s else None for s in steps]
+
+
+def test_a_stateless_policy_for_one_env_may_have_a_reset_without_a_mask(make_local):
+    class Resets(OneAtATime):
+        stateless = True
+
+        def reset(self):
+            pass
+
+    check_same(make_local, make_local, Resets, n_envs=3)
