@@ -164,9 +164,10 @@ def _copy_for(policy: object, params: object) -> Any:
     torch = sys.modules.get("torch")
     loads = getattr(type(policy), "load_state_dict", None)
     is_torchs = torch is not None and loads is torch.nn.Module.load_state_dict
-    if is_torchs and isinstance(params, dict) and not hasattr(policy, "set_param_values"):
-        return copy.copy(params)
-    return _deep_copy(params)
+    if not is_torchs or hasattr(policy, "set_param_values"):
+        with ignoring(Exception):  # it may be a read-only view, or an open file of arrays
+            return _deep_copy(params)
+    return copy.copy(params) if isinstance(params, dict) else params
 
 
 def _may_be_in_a_graph(policy: object) -> bool:

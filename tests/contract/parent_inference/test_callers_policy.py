@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -136,6 +137,7 @@ def test_the_policy_and_the_caller_do_not_share_parameters(make_local):
     assert values_of(sampler.obtain_samples(0, 6, params)) == (2, 1) and params["value"] == 1
     params["value"] += 5
     assert values_of(sampler.obtain_samples(0, 6)) == (2, 1)
+    assert values_of(sampler.obtain_samples(0, 6, types.MappingProxyType({"value": 3}))) == (6, 2)
 
 
 def test_a_generator_that_comes_with_parameters_is_seeded(make_local):
