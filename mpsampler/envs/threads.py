@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from mpsampler.envs import logs, updates
 from mpsampler.envs.calls import PendingCall, awaited, this_thread
 from mpsampler.ipc.memory.progress_counters import BEAT, CANCEL, CancelledError, Heartbeat
+from mpsampler.ipc.threads import start_thread
 
 if TYPE_CHECKING:
     from mpsampler.envs.event_loop import EventLoop
@@ -229,7 +230,7 @@ class EnvThreads(WorkerThread):
             run = contextvars.copy_context().run  # numpy's settings, among others
             arguments = self._serve, row, inbox
             thread = threading.Thread(target=run, args=arguments, name=f"env {row}", daemon=True)
-            thread.start()
+            start_thread(thread)
             self._threads[row] = _Thread(thread, inbox)
         return self._threads[row].inbox
 

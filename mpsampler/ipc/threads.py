@@ -3,6 +3,8 @@
 import concurrent.futures
 import math
 import queue
+import sys
+import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import TypeVar
@@ -34,6 +36,17 @@ def next_from(items: "queue.SimpleQueue[T]") -> T:
             return items.get(timeout=host.LONGEST_WAIT)
         except queue.Empty:
             pass
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Like ``thread.start()``, which may put an error about its own lock in place of Ctrl-C's."""
+    being_handled = sys.exception()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if error.__context__ is None or error.__context__ is being_handled:
+            raise
+        raise error.__context__ from None
 
 
 class Future(concurrent.futures.Future[T]):

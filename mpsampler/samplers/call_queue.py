@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from mpsampler.errors import SamplerError
 from mpsampler.ipc.signals import raised_by_signal_handler
-from mpsampler.ipc.threads import Future
+from mpsampler.ipc.threads import Future, start_thread
 from mpsampler.samplers.stream import Dispatcher
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class CallQueue:
             if self._queue and (self._thread is None or not self._thread.is_alive()):
                 # A daemon that ends with its queue: it delays no exit and keeps no sampler alive.
                 self._thread = threading.Thread(target=self._drain, name="mpsampler", daemon=True)
-                self._thread.start()
+                start_thread(self._thread)
 
     def _drain(self) -> None:
         with self._queue_lock:

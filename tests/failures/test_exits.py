@@ -1,5 +1,6 @@
 """Interrupts, and what is left when a parent ends."""
 
+import contextlib
 import gc
 import os
 import random
@@ -267,6 +268,24 @@ def test_interrupt_while_submit_starts_its_thread(make_processes, monkeypatch, s
         held[0].join()
     batch = sampler.obtain_samples(0, 10, None)
     assert set(batch.agent_infos["value"]) == set(batch.policy_versions) == {1 + starts_anyway}
+
+
+def test_interrupt_inside_the_wait_for_a_new_thread_stays_an_interrupt(make_processes):
+    sampler, fired = make_processes(CodedPolicy(), CodedEnv), []
+
+    def interrupt(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "_release_save" and not fired:
+            fired.append(True)
+            raise KeyboardInterrupt
+
+    while not fired:  # the thread may have started before anybody waits for it
+        try:
+            sys.setprofile(interrupt)
+            with contextlib.suppress(KeyboardInterrupt):
+                sampler.stream(5).close()
+        finally:
+            sys.setprofile(None)
+    assert len(sampler.obtain_samples(0, 10).rewards) >= 10
 
 
 def test_fork_destroys_nothing_that_the_parents_exit_handlers_hold(tmp_path):
