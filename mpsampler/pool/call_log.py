@@ -2,11 +2,12 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mpsampler.ipc.memory.payload import Payload
-from mpsampler.pool.protocol import Call, Called, Failure
+from mpsampler.pool.desired_state import EnvChange, WorkerState
+from mpsampler.pool.protocol import Call, Called
 
 _MOST_BYTES = 64 << 20
 _ENTRY_BYTES = 1 << 10  # added for each call, which also bounds how many a new worker repeats
@@ -41,6 +42,10 @@ class CallLog:
     def __init__(self) -> None:
         self._entries: list[tuple[EnvCall, bool]] = []  # with whether the envs had been reset
         self._nbytes = 0
+        # A call may have read what an env update had set, so it needs that update even after the
+        # desired state has dropped it for a later one. By serial number:
+        self._updates: dict[int, EnvChange] = {}
+        self._latest_updates: tuple[EnvChange, ...] = ()  # the latest call's, not yet counted
         #: The latest call that cannot be repeated, and the reason.
         self._gap: tuple[EnvCall, str] | None = None
         self._readers: dict[str, set[bytes]] = {}  # by name, digests of requests that only read
@@ -61,8 +66,12 @@ class CallLog:
             return False
         return None
 
-    def add(self, call: EnvCall, job: Call, outcome: Called) -> None:
-        """Note a call that has been made, and what its worker found if it watched."""
+    def add(
+        self, call: EnvCall, job: Call, outcome: Called, updates: tuple[EnvChange, ...]
+    ) -> None:
+        """Note a call that was made after ``updates``, and what its worker found if it watched."""
+        if self._entries and self._entries[-1][0] is call:  # an interrupt has it noted again
+            return
         changed = outcome.changed
         if not job.watched:
             changed = self._is_known_to_change(call)
@@ -77,10 +86,21 @@ class CallLog:
         if changed is None:
             self._gap = call, "its effect cannot be seen from Python"
         elif changed:
+            if call.sets is None:
+                self.hold(updates)
             self._append(call, job.after_reset)
 
-    def add_failed(self, call: EnvCall, job: Call, failure: Failure) -> None:
-        if failure.changed_envs if job.watched else self._is_known_to_change(call):
+    def hold(self, updates: tuple[EnvChange, ...]) -> None:
+        """Keep the env updates that a call has seen. They count once the state has dropped them."""
+        in_force = set(map(_serial_of, updates))
+        for change in self._latest_updates:
+            if _serial_of(change) not in in_force:
+                self._updates[_serial_of(change)] = change
+                self._nbytes += _ENTRY_BYTES + change.payload.nbytes
+        self._latest_updates = updates
+
+    def add_failed(self, call: EnvCall, job: Call, *, changed: bool) -> None:
+        if changed if job.watched else self._is_known_to_change(call):
             self._gap = call, "it raised on the way"
 
     def _append(self, call: EnvCall, after_reset: bool) -> None:
@@ -110,35 +130,67 @@ class CallLog:
     def forget_before(self, serial: int) -> None:
         """The envs have been replaced by an update with this serial number."""
         if self._entries and self._entries[0][0].request.serial < serial:
+            self._keep_updates(lambda own: own >= serial)
             self.keep([own for own in self._entries if own[0].request.serial > serial])
 
     def forget(self, serial: int) -> None:
-        """Give up a call that has failed when it was repeated."""
+        """Give up a call, or an update that only calls need, that failed when it was repeated."""
+        self._keep_updates(lambda own: own != serial)
         self.keep([own for own in self._entries if own[0].request.serial != serial])
 
-    def keep(self, entries: list[tuple[EnvCall, bool]]) -> None:
-        self._entries, self._nbytes = entries, sum(_cost(call) for call, _ in entries)
+    def forget_updates_after(self, serial: int) -> None:
+        """They have been undone."""
+        self._keep_updates(lambda own: own <= serial)
 
-    def take_gap(self, since: int) -> str | None:
-        """What envs that were replaced at ``since`` would lack if rebuilt. It is told once."""
+    def _keep_updates(self, is_kept: Callable[[int], bool]) -> None:
+        self._updates = {serial: own for serial, own in self._updates.items() if is_kept(serial)}
+        self._latest_updates = tuple(c for c in self._latest_updates if is_kept(_serial_of(c)))
+
+    def keep(self, entries: list[tuple[EnvCall, bool]]) -> None:
+        if all(call.sets is not None for call, _ in entries):
+            self._updates, self._latest_updates = {}, ()
+        of_updates = sum(_ENTRY_BYTES + own.payload.nbytes for own in self._updates.values())
+        self._entries, self._nbytes = entries, of_updates + sum(_cost(call) for call, _ in entries)
+
+    def gap(self, since: int) -> str | None:
+        """What envs that were replaced at ``since`` would lack if rebuilt."""
         if self._gap is None or self._gap[0].request.serial < since:
             return None
-        (call, reason), self._gap = self._gap, None
+        call, reason = self._gap
         what = f"the call of {call.name}" if call.name else "a call"
         return f"what {what} may have changed in them, because {reason}"
+
+    def take_gap(self, since: int) -> str | None:
+        """Like ``gap``, but it is told once."""
+        if gap := self.gap(since):
+            self._gap = None
+        return gap
 
     def lasting(self, since: int) -> list[tuple[EnvCall, bool]]:
         """The calls since a replacement, each with whether the envs had been reset before it."""
         return [entry for entry in self._entries if entry[0].request.serial > since]
 
-    def among(self, updates: Iterable[Payload | Call], since: int) -> tuple[Payload | Call, ...]:
-        """Env updates and the calls to repeat, in the order in which they were made."""
-        calls = [Call(call.request, after_reset) for call, after_reset in self.lasting(since)]
+    def env_changes(self, state: WorkerState) -> list[EnvChange]:
+        """The state's, and among them the earlier ones that calls have seen."""
+        since, latest = state.replaced_at(), state.holdings()[2]
+        own = set(map(_serial_of, state.envs))
+        seen = sorted((*self._updates.values(), *self._latest_updates), key=_serial_of)
+        dropped = [c for c in seen if since < _serial_of(c) < latest and _serial_of(c) not in own]
+        return list(heapq.merge(state.envs, dropped, key=_serial_of))
+
+    def among(self, state: WorkerState) -> tuple[Payload | Call, ...]:
+        """The env updates and calls that new envs need, in the order in which they were made."""
+        updates = [change.payload for change in self.env_changes(state)]
+        calls = [Call(call.request, reset) for call, reset in self.lasting(state.replaced_at())]
         return tuple(heapq.merge(updates, calls, key=_serial))
 
 
 def _serial(item: Payload | Call) -> int:
     return (item.request if isinstance(item, Call) else item).serial
+
+
+def _serial_of(change: EnvChange) -> int:
+    return change.payload.serial
 
 
 def _cost(call: EnvCall) -> int:

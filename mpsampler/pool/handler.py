@@ -38,6 +38,7 @@ from mpsampler.pool.protocol import (
     Command,
     Driver,
     Failure,
+    LastCall,
     PartlyCollected,
     Reply,
     Setup,
@@ -85,6 +86,7 @@ class CommandHandler:
         self._times_seeded = 0
         self._torch_generators = -1
         self._updating = ""
+        self._last_call: LastCall | None = None
 
     def handle(self, sequence: int, command: Command, link: Link) -> Reply:
         context, heartbeat = self._context, self.heartbeat
@@ -100,15 +102,17 @@ class CommandHandler:
         try:
             if job is None:  # the last one may have ended while envs were in their steps
                 context.threads.settle()
+                result = self._last_call
             else:
-                heartbeat.cells[UPDATE] = 0
+                heartbeat.cells[UPDATE], self._last_call = 0, None
                 if updates is not None or params or settings != self._settings:
                     self._update(updates, params, settings)
                     updated = perf_counter()
                 self._notice_torch()
                 assert self._driver is not None
                 if isinstance(job, Call):
-                    result = self._call(self._driver, job)
+                    result = called = self._call(self._driver, job)
+                    self._last_call = LastCall(job.request.serial, called.changed, raised=False)
                 elif isinstance(job, Tasks):
                     result = self._play(self._driver, job)
                 else:
@@ -119,6 +123,8 @@ class CommandHandler:
             if self._setup.settings is None and raised_by_signal_handler(error):
                 raise  # this is the caller's own thread, and the exception is the caller's
             failure = self.failure(error)
+            if isinstance(job, Call) and not heartbeat.cells[UPDATE]:
+                self._last_call = LastCall(job.request.serial, failure.changed_envs, raised=True)
             if not self._updating and self._driver is not None:
                 self._drop_broken_envs(self._driver)
         finally:

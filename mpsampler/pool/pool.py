@@ -25,6 +25,7 @@ from mpsampler.pool.protocol import (
     Command,
     Failure,
     Job,
+    LastCall,
     Serve,
     Tasks,
     Updates,
@@ -165,9 +166,9 @@ class WorkerPool(Supervisor):
     def call(self, worker: int, call: EnvCall) -> None:
         """Send a ``Call``. If it changes the envs, it is made again in any that replace them."""
         record = self._records[worker]
-        record.call = call
-        watched = record.calls.must_watch(call)
-        self.send(worker, Call(call.request, record.has_stepped, watched, call.name))
+        job = Call(call.request, record.has_stepped, record.calls.must_watch(call), call.name)
+        record.call = call, job
+        self.send(worker, job)
 
     def serve(self, worker: int) -> None:
         """Have a worker take turns in the exchange until its next job."""
@@ -232,7 +233,7 @@ class WorkerPool(Supervisor):
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""
         record, updating = self._records[worker], self.counters.rows[worker][UPDATE]
         if isinstance(record.job, Call) and record.call and not (updating or failure.died):
-            record.calls.add_failed(record.call, record.job, failure)
+            record.note_failed_call(changed=failure.changed_envs)
             return failure.as_error(worker, keep_type=True)
         if isinstance(record.job, Tasks) and record.job.skips and failure.restart_may_help:
             if self.failures.ends_worker(failure):
@@ -276,8 +277,10 @@ class WorkerPool(Supervisor):
         timeout = self.options.step_timeout or _CANCEL_SECONDS
         while self.busy:
             for worker, outcome in self._receive(self._poll_seconds, None, timeout):
-                if type(outcome) is Failure:
+                if isinstance(outcome, Failure):
                     self.failures.note_restart(worker, outcome)
+                elif isinstance(outcome.result, LastCall):
+                    self._records[worker].take_last_call(outcome.result)
         self._settling = False
         self.failures.forgive(range(len(self._records)))
         # Not by the current state alone, which may have had further updates since an undoing.

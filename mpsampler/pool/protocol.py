@@ -146,6 +146,17 @@ class Called(NamedTuple):
     changed: bool | None
 
 
+class LastCall(NamedTuple):
+    """The result of a command without a job, if the last job was a ``Call`` that reached the envs.
+
+    The parent may have missed its reply. ``serial`` is that of its request.
+    """
+
+    serial: int
+    changed: bool | None
+    raised: bool
+
+
 class Description(NamedTuple):
     """What a sampler must know about a worker to plan its quota.
 

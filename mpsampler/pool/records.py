@@ -14,6 +14,7 @@ from mpsampler.pool.protocol import (
     Command,
     Holdings,
     Job,
+    LastCall,
     PartlyCollected,
     Updates,
 )
@@ -40,7 +41,8 @@ class WorkerRecord:
     registry: CallerContext | None = None
     incarnations: int = 0
     calls: CallLog = field(default_factory=CallLog)
-    call: EnvCall | None = None  # the latest
+    #: The latest call and its job, until its outcome is in ``calls``.
+    call: tuple[EnvCall, Call] | None = None
     has_stepped: bool = False  # in any incarnation
     served_as: int = 1  # the incarnation that was last given ``Serve``
 
@@ -54,6 +56,7 @@ class WorkerRecord:
         newer = {serial for serial in (agent, params) if serial > max(of_agent)}
         if envs > of_envs:
             newer.add(envs)
+        self.calls.forget_updates_after(of_envs)
         self.undone = self.undone.intersection(self.holdings).union(newer)
         if not self.undone.isdisjoint((agent, params)):
             agent = params = 0
@@ -71,7 +74,7 @@ class WorkerRecord:
                     "next call goes on without it.",
                     self.worker,
                 )
-            updates = updates._replace(envs=self.calls.among(updates.envs, own.replaced_at()))
+            updates = updates._replace(envs=self.calls.among(own))
         outline, serial = self.outline
         has_registry = self.running and self.registry == registry
         return updates._replace(
@@ -84,8 +87,25 @@ class WorkerRecord:
         if type(result) is Collected or type(result) is PartlyCollected:
             self.has_stepped = True
         elif type(result) is Called:
-            assert self.call and isinstance(self.job, Call)
             self.calls.forget_before(accepted.workers[self.worker].replaced_at())
-            self.calls.add(self.call, self.job, result)
+            self._note_call(result)
             return result.results
         return result
+
+    def take_last_call(self, last: LastCall) -> None:
+        """Note a call whose reply an exception has kept from the parent."""
+        if self.call is not None and self.call[0].request.serial == last.serial:
+            if last.raised:
+                self.note_failed_call(changed=bool(last.changed))
+            else:
+                self._note_call(Called([], last.changed))
+
+    def note_failed_call(self, *, changed: bool) -> None:
+        assert self.call is not None
+        self.calls.add_failed(*self.call, changed=changed)
+        self.call = None
+
+    def _note_call(self, outcome: Called) -> None:
+        assert self.call is not None and self.state is not None
+        self.calls.add(*self.call, outcome, self.state.workers[self.worker].envs)
+        self.call = None

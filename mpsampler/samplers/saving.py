@@ -49,11 +49,14 @@ def save(collector: Collector) -> dict[str, Any]:
         return payloads.setdefault(payload, len(payloads))
 
     states = pool.versions.current.workers
-    calls = [
-        log.lasting(own.replaced_at()) for log, own in zip(pool.call_logs, states, strict=True)
-    ]
+    logs = list(zip(pool.call_logs, states, strict=True))
+    calls = [log.lasting(own.replaced_at()) for log, own in logs]
+    states = tuple(own._replace(envs=tuple(log.env_changes(own))) for log, own in logs)
+    for gap in dict.fromkeys(filter(None, (log.gap(own.replaced_at()) for log, own in logs))):
+        warn_caller(f"When this sampler is loaded, its envs will lack {gap}.")
     # In the order in which they were made, which their new serial numbers will then show too.
-    made = [*pool.versions.current.payloads(), *(call.request for own in calls for call, _ in own)]
+    made = [payload for own in states for payload in own.payloads()]
+    made += [call.request for own in calls for call, _ in own]
     for payload in sorted(made, key=lambda own: own.serial):
         index(payload)
     recipes = [
@@ -126,7 +129,8 @@ def load_pool(
     seed = for_this_rank(state["stream_seed"])
     pool = WorkerPool(backend, options, segments, make_driver, frozen, desired, seed)
     pool.settings = None, payloads.get(state.get("reset_options", -1))
-    for log, own in zip(pool.call_logs, calls, strict=True):
+    for log, own, worker in zip(pool.call_logs, calls, workers, strict=True):
+        log.hold(worker.envs)
         log.keep(own)
     return pool, Freezer(factory, segments, options, backend), factory.seed
 

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import pickle
 import signal
+import sys
 import threading
 import time
 
@@ -338,3 +340,58 @@ def test_a_worker_that_rejoins_inference_out_of_phase_is_still_timed(make_proces
     options = {"n_workers": 1, "n_envs": 2, "worker_class": mps.FragmentWorker}
     sampler = make_processes(zero_policy, Hangs, inference="parent", step_timeout=1, **options)
     assert len(sampler.obtain_samples(0, 20).rewards) == 20 and sampler.restarts == 2
+
+
+class Mapped(Unruly):
+    def draw_map(self):
+        self.config["level"] = self.config["level"] * 10 + self.task
+
+    def interrupt_caller(self, pid, flag, *, raises):
+        self.next_level()
+        if not flag.exists():
+            flag.touch()
+            os.kill(pid, signal.SIGINT)
+            time.sleep(0.3)
+        if raises:
+            raise ValueError
+
+
+def test_a_repeated_call_sees_the_updates_that_it_first_saw(make_processes, closing):
+    def draw_maps(sampler, *tasks):
+        for task in tasks:
+            sampler.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=task))
+            sampler.call("draw_map")
+        sampler.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=9))
+
+    sampler = make_processes(zero_policy, Mapped, n_workers=1)
+    draw_maps(sampler, 2, 3)
+    kill(sampler)
+    assert sampler.call("level") == [123] and sampler.call("task") == [9]
+    copy = closing(pickle.loads(pickle.dumps(sampler)))
+    draw_maps(copy, 4)
+    kill(copy)
+    assert copy.call("level") == [1234] and copy.call("task") == [9]
+
+
+def test_updates_that_calls_have_seen_count_towards_the_limit(make_local, monkeypatch):
+    monkeypatch.setattr(call_log, "_MOST_BYTES", 100_000)
+    sampler = make_local(zero_policy, Levels, n_workers=1)
+    for _ in range(20):
+        sampler.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=bytes(30_000).decode()))
+        sampler.call("next_level")
+    with pytest.warns(UserWarning, match="will lack what the call of next_level"):
+        assert len(pickle.dumps(sampler)) < 200_000
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot send SIGINT")
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_call_whose_caller_was_interrupted_is_not_forgotten(make_processes, tmp_path, raises):
+    sampler = make_processes(zero_policy, Mapped, n_workers=1)
+    with pytest.raises(KeyboardInterrupt):
+        sampler.call("interrupt_caller", os.getpid(), tmp_path / "sent", raises=raises)
+    assert sampler.call("level") == [2]
+    kill(sampler)
+    if raises:
+        with pytest.raises(mps.WorkerError, match="raised on the way"):
+            sampler.call("level")
+    assert sampler.call("level") == [1 if raises else 2]
