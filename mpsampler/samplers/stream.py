@@ -167,6 +167,7 @@ class Dispatcher:
                 if until():
                     return
                 self._step()
+            self._pool.check_open()  # or a paused stream would seem to have ended with nothing lost
         except BaseException as error:
             if self._inline and not isinstance(error, SamplerError):
                 self._stopping = self._ended = True

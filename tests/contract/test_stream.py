@@ -291,3 +291,13 @@ def test_bad_arguments_open_nothing(make_local):
         with pytest.raises(ValueError, match="one item for each of the 2 workers"):
             stream.update([{"value": 1}])
         assert values_of(next(stream)) == (0, 0)
+
+
+def test_closing_the_sampler_is_an_error_for_the_reader_of_a_paused_stream(make_any):
+    sampler = make_any(CodedPolicy(), CodedEnv, **FRAGMENTS)
+    with sampler.stream(6, max_pending=1) as stream:
+        next(stream)
+        wait_until(lambda: stream.pending == 2 or isinstance(sampler, mps.LocalSampler))
+        sampler.close()
+        with pytest.raises(mps.SamplerError, match="closed"):
+            stream.drain()
