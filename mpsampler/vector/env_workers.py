@@ -207,6 +207,16 @@ class EnvWorkers:
         for worker, envs in chosen.by_worker.items():
             self._queue(worker, _Turn(list(envs), code, [] if code else [values[worker]], {}))
 
+    def step_interrupted(self, envs: Sequence[int]) -> None:
+        """Start a step of envs that had been asked to move in a block that raised.
+
+        They need no actions, because each is either truncated or reset.
+        """
+        chosen = self.choose(tuple(envs))
+        self._states[chosen.rows] |= ASKED
+        for worker, own in chosen.by_worker.items():
+            self._queue(worker, _Turn(list(own), 0, [], {}))
+
     def reset(self, seeds: Mapping[int, int | None], keywords: Mapping[int, Payload]) -> None:
         """Start to reset the envs that are the keys of ``seeds``, dropping all untaken results.
 

@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from mpsampler.data.arguments import one_of, optional_limit, whole_number
 from mpsampler.data.nest import Array
 from mpsampler.data.spec import AnySpace
+from mpsampler.ipc.memory.payload import Payload
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.ipc.process.resources import usable_cpus
 from mpsampler.pool.options import Options
@@ -137,6 +138,11 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         #: The method whose second half is due, or "recv" while envs are stepped one by one.
         self._waiting: str | None = None
         self._unreceived = 0
+        #: The envs whose results ``recv`` owed when a call raised. It starts them again.
+        self._cut_off: set[int] = set()
+        #: By env, its part of the latest reset, until ``send`` shows that the caller has got it.
+        self._seeds: dict[int, int | None] = {}
+        self._keywords: dict[int, Payload] = {}
         self._was_reset = False
         try:
             if self.batch_size > self.num_envs:
@@ -173,26 +179,40 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             seed: A seed or None for each env, or one number to which each adds its index.
             options: One dict for all the envs, or a list with one for each.
         """
-        with self._workers.lock:
-            self.reset_async(seed, options)
-            return self.reset_wait()
+        workers = self._workers
+        with workers.lock:
+            seeds, keywords = self._check_reset(seed, options)
+            with workers:
+                self._waiting = None
+                workers.reset(seeds, keywords)
+                workers.finish()
+                return self._take_reset()
 
     def reset_async(self, seed: Seeds = None, options: ResetOptions = None) -> None:
         """The first half of ``reset``."""
         self._start_reset(seed, options, "reset")
 
-    def _start_reset(self, seed: Seeds, options: ResetOptions, second_half: str) -> None:
+    def _check_reset(
+        self, seed: Seeds, options: ResetOptions
+    ) -> tuple[dict[int, int | None], dict[int, Payload]]:
         n = self._workers.n
         resets = self._members.resets if self._members else functools.partial(arguments.resets, n)
         seeds, keywords = resets(seed, options)
-        with self._workers.lock:
-            self._check_idle("reset", while_receiving=len(seeds) == n)
-            if len(seeds) < n and not self._was_reset:
-                raise error.ResetNeeded("Reset all the envs once, before resetting some.")
-            with self._workers:
-                self._workers.reset(seeds, keywords)
-                self._was_reset &= "recv" not in (self._waiting, second_half)
-                self._waiting, self._unreceived = second_half, n
+        self._check_idle("reset", while_receiving=len(seeds) == n)
+        if len(seeds) < n and not self._was_reset:
+            raise error.ResetNeeded("Reset all the envs once, before resetting some.")
+        return seeds, keywords
+
+    def _start_reset(self, seed: Seeds, options: ResetOptions, second_half: str) -> None:
+        workers = self._workers
+        with workers.lock:
+            seeds, keywords = self._check_reset(seed, options)
+            with workers:
+                self._waiting = None
+                workers.reset(seeds, keywords)
+                self._was_reset &= second_half != "recv"
+                self._seeds, self._keywords, self._cut_off = seeds, keywords, set()
+                self._waiting, self._unreceived = second_half, workers.n
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The second half of ``reset``. After a ``multiprocessing.TimeoutError``, call it again."""
@@ -301,7 +321,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     def recv(self, timeout: float | None = None) -> Step:
         """The results of the first ``batch_size`` envs to be ready, named in ``info["env_id"]``.
 
-        After a ``multiprocessing.TimeoutError``, call it again.
+        After any exception, such as ``multiprocessing.TimeoutError``, call it again. An env's
+        error or an interrupt truncates the envs that had been started and not yet returned.
         """
         workers, count = self._workers, self._envs_in_batch
         with workers.lock:
@@ -310,6 +331,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                 message = f"recv needs {count} envs, but only {self._unreceived} have been started."
                 raise error.NoAsyncCallError(message, "recv")
             with workers:
+                if self._cut_off:
+                    self._start_again()
                 if workers.wait_for(count, timeout):
                     chosen, results = workers.take_ready(count)
                     self._unreceived -= count
@@ -322,6 +345,13 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
                     step[4]["_env_id"] = np.frombuffer(bytearray(b"\1" * self.batch_size), bool)
                     return step
         raise multiprocessing.TimeoutError(f"recv has timed out after {timeout} s.")
+
+    def _start_again(self) -> None:
+        envs = sorted(self._cut_off)
+        seeds = {env: self._seeds[env] for env in envs if env in self._seeds}
+        self._workers.reset_some(seeds, self._keywords)
+        self._workers.step_interrupted([env for env in envs if env not in seeds])
+        self._cut_off = set()
 
     def send(
         self,
@@ -342,10 +372,15 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
             if given is not None:
                 rows = arguments.env_ids(given)
                 chosen = workers.choose(self._members.envs_of(rows) if self._members else rows)
-            if early := workers.unreceived(chosen):
+            early = workers.unreceived(chosen)
+            if self._cut_off:
+                early = sorted(self._cut_off.intersection(chosen.envs).union(early))
+            if early:
                 raise ValueError(f"recv has not returned the envs {early} since they were started.")
             checked = self._check_actions(chosen, actions)
             with workers:
+                for env in chosen.envs if self._seeds else ():
+                    self._seeds.pop(env, None)
                 self._unreceived += len(chosen.envs)
                 workers.step(chosen, checked)
 
@@ -454,10 +489,16 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         self.close()
 
     def _check_state(self) -> None:
+        workers = self._workers
         if self.closed:
             raise error.ClosedEnvironmentError("The vector env is closed.")
-        if self._workers.interrupted:  # whatever was under way has been given up
-            self._waiting = None
+        if workers.interrupted:  # whatever was under way has been given up
+            workers.check_usable()  # another thread's close may have cut it short
+            if self._waiting == "recv":
+                self._cut_off.update(workers.unreceived(workers.everybody))
+                self._unreceived = len(self._cut_off)
+            else:
+                self._waiting = None
 
     def _check_idle(self, name: str, *, while_receiving: bool = False) -> None:
         self._check_state()

@@ -1,13 +1,17 @@
 """A vector env whose workers die, hang or raise, or whose caller is interrupted."""
 
 import functools
+import inspect
+import itertools
 import os
 import signal
+import sys
 from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
+from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 import mpsampler as mps
@@ -141,3 +145,61 @@ def test_nothing_is_left_after_kill_and_no_main_guard_is_needed():
     script.communicate()
     wait_until(lambda: not alive(family))
     assert len(family) == 5  # the fork server, and a keeper for each worker
+
+
+def interrupted_at(count, function, *args, **kwargs):
+    """Call it, with an interrupt as it enters its ``count``-th function. True if it got one."""
+
+    def profile(frame, event, _):
+        nonlocal count
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # one that is being dropped swallows it
+            return
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("mpsampler.vector"):
+            count -= 1
+            if count == 0:
+                raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function(*args, **kwargs)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_a_reset_that_is_interrupted_anywhere_can_be_repeated(closing):
+    envs = closing(mps.MultiprocessingVectorEnv([functools.partial(Echo, SPACES["box"])] * 2))
+    expected, count = envs.reset(seed=0), 1
+    while interrupted_at(count, envs.reset, seed=1):
+        assert_same(envs.reset(seed=0), expected)
+        count += 1
+    assert count > 10
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_recv_goes_on_after_an_interrupt_anywhere(closing, has_stepped):
+    env_fns = [functools.partial(CodedEnv, **LONG)] * 3
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=2, batch_size=1))
+    for count in itertools.count(1):
+        envs.async_reset(seed=5)
+        if has_stepped:
+            started = [envs.recv()[4]["env_id"][0] for _ in range(3)][:2]
+            envs.send([0, 0], started)
+        else:
+            started = [0, 1, 2]
+        if not interrupted_at(count, envs.recv):
+            break
+        assert envs.np_random_seed  # a call in between changes nothing
+        with pytest.raises(ValueError, match="recv has not returned"):
+            envs.send([0], started[:1])
+        steps = [envs.recv(10) for _ in started]
+        assert sorted(info["env_id"][0] for *_, info in steps) == sorted(started)
+        for observations, _, _, truncated, info in steps:
+            assert truncated[0] == ("episode_interrupted" in info) <= has_stepped
+            assert observations[0, STEP] == (has_stepped and not truncated[0])
+        assert envs.np_random_seed == (5, 6, 7)
+        with pytest.raises(NoAsyncCallError, match="only 0 have been started"):
+            envs.recv()
+    assert count > 5
