@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from mpsampler.data.fields import REWARD, DataError, Fields, as_flags, as_reward, check_finite
 from mpsampler.data.infos import mask_key, mask_of
@@ -311,8 +310,7 @@ class SubEnvs(Joint):
     def step(self, actions: Any) -> JointStep:
         count, space = len(self._rewards), self.members.specs[0].action_space
         if isinstance(actions, tuple):
-            empty: Any = create_empty_array(space, count)
-            actions = concatenate(space, actions, empty)
+            actions = _batched(space, actions)
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         self._rewards[:] = REWARD.many(rewards, count)
         self._terminated[:] = as_flags("terminated", terminated, count)
@@ -330,6 +328,15 @@ class SubEnvs(Joint):
     def _joined(self, observations: Nest) -> tuple[Array, ...]:
         arrays = self._places.fields[0].many(observations, len(self._rewards))
         return *arrays, *self._observation[-2:]
+
+
+def _batched(space: AnySpace, actions: Sequence[Any]) -> Nest:
+    """Unlike gymnasium's ``concatenate``, it keeps their dtypes, in which 300 is not 44."""
+    if isinstance(space, spaces.Dict):
+        return {key: _batched(own, [one[key] for one in actions]) for key, own in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_batched(own, [one[i] for one in actions]) for i, own in enumerate(space))
+    return tuple(actions) if space.shape is None else np.stack(actions)
 
 
 def _by_member(info: Any, without: str | None = None) -> dict[int, Info]:

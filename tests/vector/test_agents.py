@@ -256,3 +256,13 @@ def test_without_autoreset_a_game_waits_for_its_reset(closing):
         envs.step(envs.action_space.sample())
     observations, _ = envs.reset(options={"reset_mask": ended})
     assert observations["a"][:, 0].tolist() == envs.state()[:, 0].tolist() == [0, 1]
+
+
+def test_sub_envs_get_their_actions_uncast(closing):
+    small = gym.spaces.Box(-9, 9, (1,), np.int8)
+    space = gym.spaces.Dict(n=small, t=gym.spaces.Tuple([SPACES["box"], SPACES["discrete"]]))
+    inner = functools.partial(SyncVectorEnv, [functools.partial(Echo, space)] * 2)
+    ours, theirs = closing(mps.MultiprocessingVectorEnv([inner])), inner()
+    assert_same(ours.reset(seed=0), theirs.reset(seed=0))
+    actions = {"n": np.array([[300], [1]]), "t": (np.full((2, 2, 3), 0.1), np.array([1.0, 2.0]))}
+    assert_same(ours.step(actions), theirs.step(actions))
