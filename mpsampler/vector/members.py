@@ -80,6 +80,16 @@ class MemberReader:
         read.terminations[position], read.truncations[position] = ~acting, acting
 
 
+def _are_equal(first: object, second: object) -> bool:
+    if first is second:
+        return True
+    try:
+        first, second = arguments.without_tensors((first, second))
+        return data_equivalence(first, second, exact=True)
+    except (TypeError, ValueError, RuntimeError):  # their == gives no single answer
+        return False
+
+
 def batch_infos(infos: Mapping[int, Info], present: Array | None, n: int) -> Info:
     """Members' infos by row, as gymnasium gives them."""
     finals = {
@@ -152,13 +162,22 @@ class Rows:
         """The value that each env's rows have in common."""
         firsts = list(values[:: self.width])
         for row, value in enumerate(values):
-            first = firsts[env := row // self.width]
-            if value is not first and not data_equivalence(value, first, exact=True):
+            if not _are_equal(value, firsts[env := row // self.width]):
                 raise ValueError(
                     f"{name} differs between rows {env * self.width} and {row}, "
-                    f"but both belong to env {env}, which is reset as a whole."
+                    f"but both belong to env {env}, which can take only one."
                 )
         return firsts
+
+    def shared(self, calls: Sequence[tuple[object, ...]]) -> list[tuple[object, ...]]:
+        """Equal arguments for rows of one env become one object, for which it is called once."""
+        if not self.are_agents:
+            return list(calls)
+        result: list[tuple[object, ...]] = []
+        for row, own in enumerate(calls):
+            earlier = result[row - row % self.width :]
+            result.append(next((other for other in earlier if _are_equal(own, other)), own))
+        return result
 
     def envs_of(self, rows: tuple[int, ...]) -> tuple[int, ...]:
         envs = tuple(row // self.width for row in rows[:: self.width])

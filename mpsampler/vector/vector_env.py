@@ -46,6 +46,7 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     A PettingZoo env's observations must be arrays, or dicts and tuples of them. Env ``i`` gets the
     seed ``seed + i``, and its rows belong together: a call reaches it once and gives each row the
     result, and ``reset_mask``, ``batch_size`` and ``env_id`` must take in all of them or none.
+    ``call_each`` reaches it once for each different argument, and ``set_attr`` takes one value.
     Calls reach the sub-envs of a ``SyncVectorEnv``, and any other vector env itself.
 
     Args:
@@ -400,6 +401,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         every: list[tuple[object, ...]] = [
             (name, own if isinstance(own, tuple) else (own,), {}) for own in args_list
         ]
+        if isinstance(self._members, Rows):
+            every = self._members.shared(every)
         return self._call(self._freeze_call(name, every))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
@@ -438,6 +441,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
         if isinstance(values, list | tuple):
             if len(values) != self.num_envs:
                 raise ValueError(f"Got {len(values)} values of {name!r} for {self.num_envs} envs.")
+            if isinstance(self._members, Rows) and self._members.are_agents:
+                self._members.by_env(values, repr(name))  # or the last row's would win
             every = {env: (name, value) for env, value in enumerate(values)}
         self._call(Call(self._workers, proxies.set_attribute, every, name, sets=True))
 

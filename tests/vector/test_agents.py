@@ -161,6 +161,9 @@ def test_rows_of_one_env_are_called_reset_and_sent_together(closing):
     assert envs.call("add", 2) == (2,) * 6  # once for each env
     envs.set_attr("level", 5)
     assert envs.envs[4].add(1) == 6 and envs.get_attr("level") == (5, 5, 5, 6, 6, 6)
+    assert envs.call_each("add", np.array([1, 1, 1, 2, 3, 3])) == (6, 6, 6, 8, 11, 11)
+    with pytest.raises(ValueError, match="'level' differs between rows 3 and 4"):
+        envs.set_attr("level", [1, 1, 1, 2, 3, 3])
     envs.step(np.zeros(6, int))
     with pytest.raises(ValueError, match="reset_mask differs between rows 3 and 5"):
         envs.reset(options={"reset_mask": np.arange(6) == 5})
