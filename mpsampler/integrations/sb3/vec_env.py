@@ -9,14 +9,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
-from mpsampler.data.fields import to_numpy
 from mpsampler.data.nest import Array, Nest
 from mpsampler.errors import SamplerError
 from mpsampler.integrations.sb3.remote_envs import RemoteVecEnv
 from mpsampler.ipc.process.keeper import CLOSE_SECONDS
 from mpsampler.pool.options import Options
 from mpsampler.vector import joint, tables
-from mpsampler.vector.arguments import frozen_keywords
+from mpsampler.vector.arguments import frozen_keywords, without_tensors
 from mpsampler.vector.calls import Call
 from mpsampler.vector.env_workers import EnvWorkers, Results
 from mpsampler.vector.members import Rows
@@ -125,7 +124,8 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         workers = self._workers
         if len(actions) != self.num_envs:
             raise ValueError(f"Got {len(actions)} actions for {self.num_envs} envs.")
-        checked = (self._rows or workers).freeze_actions(workers.everybody, to_numpy(actions))
+        actions = without_tensors(actions)
+        checked = (self._rows or workers).freeze_actions(workers.everybody, actions)
         with workers.lock:
             workers.interrupted |= self._stepping
             with workers:
@@ -137,6 +137,7 @@ class MultiprocessingVecEnv(RemoteVecEnv):
         workers = self._workers
         with workers.lock:
             if not self._stepping or workers.interrupted:
+                workers.check_usable()
                 raise SamplerError("Call step_async first.")
             with workers:
                 workers.finish()

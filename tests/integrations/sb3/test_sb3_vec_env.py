@@ -22,6 +22,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 import mpsampler as mps
 from mpsampler.integrations.sb3 import MultiprocessingVecEnv
 from tests.integrations.sb3.sb3_doubles import GoalWalk, Walk
+from tests.vector.doubles import Echo
 
 # A forked worker need not import torch again.
 FORKED = {"n_workers": 2, "start_method": "fork"}
@@ -237,3 +238,15 @@ def test_a_step_that_is_interrupted_on_its_way_out_is_not_skipped(pair, monkeypa
     _, _, dones, infos = ours.step(actions)
     assert dones.all() and all(info["episode_interrupted"] for info in infos)
     assert_identical(np.stack([info["terminal_observation"] for info in infos]), first)
+
+
+def test_rows_of_a_tensor_go_as_arrays_and_a_closed_env_says_so(request):
+    make = lambda: Echo(spaces.Box(-1, 1, (2,)))  # noqa: E731
+    envs = MultiprocessingVecEnv([make] * 2, **FORKED)
+    request.addfinalizer(envs.close)
+    envs.reset()
+    infos = envs.step(list(torch.zeros(2, 2)))[3]  # each row would take the whole storage along
+    assert infos[0]["action"] == repr(np.zeros(2, np.float32))
+    envs.close()
+    with pytest.raises(mps.SamplerError, match="closed"):
+        envs.step_wait()
