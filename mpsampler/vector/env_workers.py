@@ -121,6 +121,8 @@ class EnvWorkers:
         self._moving: dict[int, list[int]] = {}  # by worker, the envs of its present turn
         self._resets: dict[int, tuple[int | None, Payload]] = {}  # among those, by env
         self._queued: dict[int, deque[_Turn]] = {}
+        #: By worker, the envs of the turn in which it last failed that have not stepped since.
+        self._suspects: dict[int, set[int]] = {}
         self._taken: Chosen | None = None
         try:
             self.descriptions, self._spec = env_pool.describe(pool)
@@ -302,6 +304,7 @@ class EnvWorkers:
         bell = exchange.any_turn if for_any or self._queued else exchange.all_turns[0]
         for worker, _ in self.pool.poll(timeout, bell):  # a worker that serves replies only if lost
             if (envs := moving.get(worker)) is not None:
+                self._suspects[worker] = set(envs)
                 resets = {env: self._resets[env] for env in envs if env in self._resets}
                 self._start(worker, _Turn(envs, 0, [], resets))  # no env of its will need an action
         words, mail = exchange.words[0], exchange.mail[0]
@@ -321,13 +324,12 @@ class EnvWorkers:
                 for field, value in zip(columns.objects, values, strict=True):
                     columns.observations[field][columns.outcomes[env] & BUFFER, env] = value
         resets = [self._resets.pop(env) for env in envs if env in self._resets]
-        # Only a real step counts, or an env that crashes in every one would be rebuilt for ever.
-        if (
-            worker in self.pool.failures.in_a_row
-            and not resets
-            and State.RUNNING in self._states[envs] & STATE
-        ):
-            self.pool.failures.succeeded([worker])
+        if worker in self.pool.failures.in_a_row and not resets:
+            # Only its own steps clear an env, or one that always crashes would be rebuilt for ever.
+            stepped = {env for env in envs if self._state_bytes[env] & STATE == State.RUNNING}
+            self._suspects[worker] = self._suspects.get(worker, set()) - stepped
+            if stepped and not self._suspects[worker]:
+                self.pool.failures.succeeded([worker])
         if queued := self._queued.get(worker):
             turn = queued.popleft()
             if not queued:

@@ -47,7 +47,8 @@ class MultiprocessingVectorEnv(VectorEnv[Any, Any, Array]):
     seed ``seed + i``, and its rows belong together: a call reaches it once and gives each row the
     result, and ``reset_mask``, ``batch_size`` and ``env_id`` must take in all of them or none.
     ``call_each`` reaches it once for each different argument, and ``set_attr`` takes one value.
-    Calls reach the sub-envs of a ``SyncVectorEnv``, and any other vector env itself.
+    Calls reach the sub-envs of a ``SyncVectorEnv``, and any other vector env itself. To
+    ``step_timeout``, a step of all its sub-envs is one step.
 
     Args:
         env_fns: A function that builds each env. One that returns a PettingZoo parallel env, or a

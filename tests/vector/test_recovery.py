@@ -203,3 +203,17 @@ def test_recv_goes_on_after_an_interrupt_anywhere(closing, has_stepped):
         with pytest.raises(NoAsyncCallError, match="only 0 have been started"):
             envs.recv()
     assert count > 5
+
+
+def test_a_neighbours_steps_do_not_excuse_an_env_that_crashes_in_each_of_its_own(closing):
+    class Crashes(CodedEnv):
+        def step(self, action):
+            os._exit(1)
+
+    env_fns = [Crashes, functools.partial(CodedEnv, **LONG)]
+    envs = closing(mps.MultiprocessingVectorEnv(env_fns, n_workers=1, batch_size=1, max_restarts=1))
+    envs.async_reset()
+    envs.recv(), envs.recv()
+    with pytest.raises(mps.WorkerError, match="Failure 2 in a row"):
+        for env in [1, 1, 1, 0] * 5:
+            envs.step([0], env_id=[env])
