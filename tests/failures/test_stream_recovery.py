@@ -20,12 +20,17 @@ def tags(batches, worker):
     return {tag for b in batches if worker_of(b) == worker for tag in b.observations[:, TAG]}
 
 
+def slow_to_rebuild(folder, mishap):
+    wait_until(lambda: not (folder / "hold").exists())
+    return Cued(folder, mishap)
+
+
 @pytest.mark.parametrize("inference", ["workers", "parent"])
 @pytest.mark.parametrize("mishap", ["kill", "gil"])
 def test_lost_worker_is_rebuilt_while_the_other_goes_on(
     make_processes, tmp_path, caplog, mishap, inference
 ):
-    envs = [WideEnv, functools.partial(Cued, tmp_path, mishap)]
+    envs = [WideEnv, functools.partial(slow_to_rebuild, tmp_path, mishap)]
     timeout = 1.5 if mishap == "gil" else None
     sampler = make_processes(
         CodedPolicy(), envs, step_timeout=timeout, inference=inference, **FRAGMENTS
@@ -38,9 +43,12 @@ def test_lost_worker_is_rebuilt_while_the_other_goes_on(
             check_continues(batch, position)
             worker = worker_of(batch)
             if worker == 1 and not seen[1]:
+                (tmp_path / "hold").touch()
                 cue(tmp_path)
             seen[worker] |= tags([batch], worker)
             meanwhile += worker == 0 and bool(seen[1]) and not (tmp_path / "cue0").exists()
+            if meanwhile > 4:
+                (tmp_path / "hold").unlink(missing_ok=True)
             if len(seen[1]) == 6:
                 break
     assert len(seen[0]) == 3 and meanwhile > 4  # more than could have been ready
