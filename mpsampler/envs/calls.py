@@ -34,6 +34,8 @@ class PendingCall:
 class _ThisThread(threading.local):
     #: On an env's own thread: runs a coroutine on the worker's event loop, and waits for it.
     run_coroutine: Callable[[Coroutine[object, None, object]], object] | None = None
+    #: And gives the rest of its present call a whole ``step_timeout``.
+    restart_clock: Callable[[], None] | None = None
 
 
 this_thread = _ThisThread()

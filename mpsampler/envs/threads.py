@@ -75,6 +75,7 @@ class EnvThreads(WorkerThread):
         #: The rows whose calls have timed out, and may never end.
         self.stuck: set[int] = set()
         self._starts: dict[int, float] = {}
+        self._starting_over: set[int] = set()  # the envs' own threads add their rows
         self._watched, self._last_look = 0.0, perf_counter()
 
     def move_to_loop(self, row: int) -> None:
@@ -182,6 +183,9 @@ class EnvThreads(WorkerThread):
         if self._timeout == math.inf:
             return  # the parent warns if no env at all moves for long
         heartbeat.cells[BEAT] += 1  # the parent leaves it to this worker to time its envs
+        while self._starting_over:
+            if (row := self._starting_over.pop()) in self.calls:
+                self._starts[row], self.calls[row] = self._clock(), self.calls.pop(row)
         latest_start = self._clock() - self._timeout
         for row, call in self.calls.items():
             if self._starts[row] >= latest_start:
@@ -245,6 +249,7 @@ class EnvThreads(WorkerThread):
 
     def _serve(self, row: int, inbox: SimpleQueue[PendingCall | None]) -> None:
         this_thread.run_coroutine = functools.partial(self._run_coroutine, row)
+        this_thread.restart_clock = functools.partial(self._starting_over.add, row)
         while call := inbox.get():
             try:
                 call.end(awaited(call.function()))

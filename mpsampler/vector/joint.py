@@ -21,6 +21,7 @@ from mpsampler.envs import group
 from mpsampler.envs.adapters.dict_envs import is_multi_agent_env
 from mpsampler.envs.adapters.pettingzoo import AgentStep, ParallelAdapter, is_game, is_turn_based
 from mpsampler.envs.adapters.vector import autoreset_mode, is_envpool, is_vector
+from mpsampler.envs.calls import this_thread
 from mpsampler.ipc.memory.progress_counters import BEAT
 from mpsampler.pool.context import WorkerContext
 
@@ -182,6 +183,8 @@ class Game(Joint):
             if not self._acting:
                 common = self._state(FINAL_STATE)
                 self._context.heartbeat.cells[BEAT] += 1  # a reset has a time-out of its own
+                if this_thread.restart_clock is not None:
+                    this_thread.restart_clock()
                 infos = self._show(self._adapter.reset())
             for member, final in finals.items():
                 infos[member] = {**infos.get(member, {}), **final}

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import time
 from unittest.mock import Mock
 
 import gymnasium as gym
@@ -269,3 +270,22 @@ def test_sub_envs_get_their_actions_uncast(closing):
     assert_same(ours.reset(seed=0), theirs.reset(seed=0))
     actions = {"n": np.array([[300], [1]]), "t": (np.full((2, 2, 3), 0.1), np.array([1.0, 2.0]))}
     assert_same(ours.step(actions), theirs.step(actions))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_games_step_and_its_reset_each_have_the_whole_timeout(closing, concurrent):
+    class Slow(Visitors):
+        def reset(self, **kwargs):
+            time.sleep(1.2)
+            return super().reset(**kwargs)
+
+        def step(self, actions):
+            time.sleep(1.2)
+            return super().step(actions)
+
+    options = {"autoreset_mode": SAME, "step_timeout": 2, "concurrent_envs": concurrent}
+    envs = closing(mps.MultiprocessingVectorEnv([lambda: Slow(churn=0, length=1)], **options))
+    envs.reset(seed=0)
+    info = envs.step(np.zeros(3, int))[4]
+    assert info["_final_obs"].any() and envs.restarts == 0
