@@ -309,3 +309,16 @@ def test_set_task_and_call_reach_through_a_conversion(make_local):
     sampler = make_local(zero_policy, lambda: parallel_to_aec(Visited("long")), n_workers=1)
     sampler.obtain_episodes(1, None, mps.SetTaskUpdate(Visited, 3))
     assert sampler.call("task") == [3] and sampler.call("stays") == ["long"]
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("game", ["come and go", "tic-tac-toe"])
+@pytest.mark.parametrize("inference", ["workers", "parent"])
+def test_a_policy_observes_an_agents_last_step(make_local, inference, game, limit):
+    agents, key = insects(Swappable(3)), "ant"
+    if game == "tic-tac-toe":
+        agents, key = Swappable(9), "default"
+    options = {**WHOLE, "max_episode_length": limit, "inference": inference}
+    own = make_local(agents, GAMES[game][0], **options).obtain_samples(0, 40)[key]
+    expected = np.c_[own.lengths, own.actions[own.lengths.cumsum() - 1]]
+    assert own.final_states["state"].tolist() == expected.tolist()

@@ -37,7 +37,7 @@ from mpsampler.workers.quota import QuotaTracker
 
 
 class _Completed(NamedTuple):
-    """A step whose reward has come, of an agent that plays on."""
+    """A step whose reward has come."""
 
     trajectory: Trajectory
     waited: Waiting
@@ -64,6 +64,8 @@ class MultiAgentStepper:
         self._limit = envs.spec.max_episode_length or NEVER
         self._buffers: dict[Member, TrajectoryBuffer] = {}
         self._episodes: dict[int, Episode] = {}
+        # Those that have ended in this tick, and how. Their policies have yet to observe that.
+        self._ended: list[tuple[Episode, Trajectory, int]] = []
         self._runner = MultiAgentRunner(None)
         self._resumable = False
         self._activity = ""
@@ -76,6 +78,8 @@ class MultiAgentStepper:
         self._quota = QuotaTracker(quota, self._context)
         self.envs.threads.settle()
         self.envs.reset_options = self._context.reset_options
+        while self._ended:  # after an error
+            self._release(self._ended.pop()[1])
         if not (self._quota.fragment and self._resumable):
             for episode in self._episodes.values():
                 for trajectory in episode.trajectories.values():
@@ -181,7 +185,7 @@ class MultiAgentStepper:
         ended = [row for row, own in actions.items() if self._step(row, own, completed)]
         self.envs.cells[ITEM] = -1
         context.env_seconds += perf_counter() - started
-        self._observe(completed)
+        self._complete(completed)
         self._steps += len(actions)
         context.heartbeat.beat(self._steps)
         if not self._quota.fragment:
@@ -279,8 +283,8 @@ class MultiAgentStepper:
                 )
             else:
                 episode.acting.append(trajectory)
-                if trajectory.waiting is not None:
-                    completed.append(_Completed(trajectory, trajectory.waiting, reward))
+            if trajectory.waiting is not None:
+                completed.append(_Completed(trajectory, trajectory.waiting, reward))
             trajectory.waiting = None
 
     def _record(self, trajectory: Trajectory, step: AgentStep, reward: float) -> None:
@@ -330,7 +334,8 @@ class MultiAgentStepper:
         self._episodes[row].seats.fill([*fellows, agent])
         self._activity = activity
 
-    def _observe(self, completed: list[_Completed]) -> None:
+    def _complete(self, completed: list[_Completed]) -> None:
+        """Let the policies observe these steps, and then close the entries that have ended."""
         self._activity = "in the policy"
         by_policy: dict[TrajectoryBuffer, list[_Completed]] = defaultdict(list)
         for step in completed:
@@ -341,6 +346,10 @@ class MultiAgentStepper:
             actions = [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
             memories = [step.trajectory.memory for step in steps]
             buffer.runner.observe(memories, actions, [step.reward for step in steps])
+        for _, trajectory, ending in self._ended:
+            self._close_entry(trajectory, ending)
+            self._release(trajectory)
+        self._ended.clear()
 
     def _end_trajectory(self, episode: Episode, trajectory: Trajectory, ending: int) -> None:
         if (
@@ -348,9 +357,8 @@ class MultiAgentStepper:
             and EARLY_REWARD in trajectory.first_info
         ):
             episode.idle_rewards[trajectory.agent] = trajectory.first_info[EARLY_REWARD]
-        self._close_entry(trajectory, ending)
         del episode.trajectories[trajectory.agent]
-        self._release(trajectory)
+        self._ended.append((episode, trajectory, ending))
 
     def _close_entry(self, trajectory: Trajectory, ending: int) -> None:
         if trajectory.positions:
@@ -375,7 +383,10 @@ class MultiAgentStepper:
                         "cannot be cut into fragments. Set turn_based = True on the env."
                     )
                 if trajectory.waiting is not None:  # an override ended a turn-based rollout early
-                    self._take(row, [self.envs.look(row, trajectory.agent)], [])
+                    completed: list[_Completed] = []
+                    self._take(row, [self.envs.look(row, trajectory.agent)], completed)
+                    self._complete(completed)
+                    self._activity = ""
                 self._close_entry(trajectory, CUT)
         batches = self._take_batches()
         self._fragments.sort(key=lambda fragment: (fragment.env, fragment.episode_id))
