@@ -7,15 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from mpsampler.data.fields import StepFields
+from mpsampler.data.fields import DataError, StepFields, duplicate
 from mpsampler.data.infos import InfoLog, Infos
 from mpsampler.data.nest import Array
 from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, match
-from mpsampler.policies.remote import RemotePolicy
+from mpsampler.policies.remote import RemotePolicy, remembers, states_of
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.seeding.generators import derive, seed_generators
+
+_NO_FIRST_STATE = (
+    "the policy has no reset, and came without a whole row of states that a new agent could start "
+    "from. Give it a reset(do_resets)."
+)
 
 
 class AgentRunner:
@@ -57,10 +62,15 @@ class SwappedStateRunner(AgentRunner):
         self._policy = policy
         self._reset = interface.resetter(policy, one_row=True)
         self.observes = self._runner.observes
+        # Without a reset, the rows that the policy came with. The first is each new agent's state.
+        self._given = None if self._reset else states_of(policy)
+        if self._given and not all(map(len, self._given.values())):
+            raise DataError(_NO_FIRST_STATE)
 
     def join(self, seed: int) -> Infos:
-        if self._reset is not None:
-            self._reset(np.ones(1, bool))
+        if self._given is not None:
+            return {key: duplicate(values[:1])[0] for key, values in self._given.items()}
+        self._reset(np.ones(1, bool))
         memory: Infos = {}
         self._save([memory])
         return memory
@@ -87,9 +97,15 @@ class SwappedStateRunner(AgentRunner):
         self._policy.set_row_states({k: np.stack([m[k] for m in memories]) for k in memories[0]})
 
     def _save(self, memories: Sequence[Infos]) -> None:
-        for key, values in self._runner.row_states(len(memories)).items():
+        states = self._runner.row_states(len(memories))
+        for key, values in states.items():
             for memory, value in zip(memories, values, strict=True):
                 memory[key] = value
+        if self._given is not None:
+            if states.keys() != self._given.keys():
+                raise DataError(_NO_FIRST_STATE)
+            # The policy may outlast this runner, and the next one must find the same rows.
+            self._policy.set_row_states({key: duplicate(own) for key, own in self._given.items()})
 
 
 class CopyPerAgentRunner(AgentRunner):
@@ -113,7 +129,10 @@ class CopyPerAgentRunner(AgentRunner):
         return runner
 
     def leave(self, memory: PolicyRunner) -> None:
-        self._free.append(memory)
+        if hasattr(memory.policy, "reset"):
+            self._free.append(memory)
+        else:  # nothing would make it forget this agent
+            self._copies.remove(memory)
 
     def state_of(self, memory: PolicyRunner) -> Infos:
         states = memory.row_states() if memory.reports_states else {}
@@ -162,7 +181,7 @@ class Member:
     def runner(self, fields: StepFields) -> AgentRunner:
         if self._runner is None:
             policy, kind = self.policy, AgentRunner
-            if interface.is_stateful(policy):
+            if remembers(policy):
                 swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)
                 kind = SwappedStateRunner if swaps else CopyPerAgentRunner
             self._runner = kind(policy, fields)

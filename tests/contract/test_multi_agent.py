@@ -322,3 +322,61 @@ def test_a_policy_observes_an_agents_last_step(make_local, inference, game, limi
     own = make_local(agents, GAMES[game][0], **options).obtain_samples(0, 40)[key]
     expected = np.c_[own.lengths, own.actions[own.lengths.cumsum() - 1]]
     assert own.final_states["state"].tolist() == expected.tolist()
+
+
+class NeverReset(Legal):
+    """Counts each row's steps from 7, and is never told of episodes."""
+
+    def __init__(self, n_actions):
+        super().__init__(n_actions)
+        self.count = np.full(1, 7)
+
+    def get_actions(self, observations):
+        self.count = self.count + 1
+        return super().get_actions(observations)[0], {"count": self.count}
+
+
+class OnlyObserves(NeverReset):
+    def observe(self, actions, rewards):
+        pass
+
+
+class OnlyReports(NeverReset):
+    def get_row_states(self):
+        return {"count": self.count}
+
+
+class OnlySwaps(OnlyReports):
+    def set_row_states(self, states):
+        self.count = states["count"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "inference"),
+    [
+        (OnlyObserves, "workers"),
+        (OnlyReports, "workers"),
+        (OnlySwaps, "workers"),
+        (OnlySwaps, "parent"),
+    ],
+)
+def test_without_reset_each_agent_starts_as_the_policy_came(make_local, policy, inference):
+    sampler = make_local(insects(policy(3)), ComeAndGo, inference=inference, **FRAGMENTS)
+    for env_update in None, None, ComeAndGo, None:
+        for entry in sampler.obtain_samples(0, 40, None, env_update)["ant"].split():
+            first, n = 7 + entry.start_steps[0], entry.lengths[0]
+            assert entry.agent_infos["count"].tolist() == list(range(first + 1, first + n + 1))
+            if policy is not OnlyObserves:
+                assert entry.initial_states["count"] == first == entry.final_states["count"] - n
+
+
+def test_without_reset_a_state_must_be_there_from_the_start(make_local):
+    class Late(OnlySwaps):
+        def get_row_states(self):
+            return {"count": self.count} if self.count[0] > 7 else {}
+
+        def set_row_states(self, states):
+            self.count = states.get("count", self.count)
+
+    with pytest.raises(mps.WorkerError, match="Give it a reset"):
+        make_local(Late(9), games.tictactoe).obtain_episodes(1)
