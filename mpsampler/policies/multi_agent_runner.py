@@ -31,6 +31,7 @@ class AgentRunner:
 
     def __init__(self, policy: Any, fields: StepFields) -> None:
         self._runner = PolicyRunner(policy, fields, 1)
+        self.layout = fields.describe()
         self.observes = False
 
     def join(self, seed: int) -> Any:
@@ -179,7 +180,8 @@ class Member:
     _runner: AgentRunner | None = None
 
     def runner(self, fields: StepFields) -> AgentRunner:
-        if self._runner is None:
+        """The fields may change only while the policy plays no agent."""
+        if self._runner is None or self._runner.layout != fields.describe():
             policy, kind = self.policy, AgentRunner
             if remembers(policy):
                 swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)

@@ -7,7 +7,7 @@ import signal
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Dict, Discrete
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
@@ -380,3 +380,24 @@ def test_without_reset_a_state_must_be_there_from_the_start(make_local):
 
     with pytest.raises(mps.WorkerError, match="Give it a reset"):
         make_local(Late(9), games.tictactoe).obtain_episodes(1)
+
+
+def test_a_policy_may_play_other_spaces_in_a_later_call(make_local):
+    class Renames(Visited):
+        key = "first"
+
+        def observation_space(self, agent):
+            return Dict({self.key: Discrete(9)})
+
+        def reset(self, seed=None, options=None):
+            self.key, self.agents = (options or {}).get("key", self.key), ["host"]
+            return {"host": {self.key: 0}}, {}
+
+        def step(self, actions):
+            self.agents = []
+            return {"host": {self.key: 0}}, {}, {"host": True}, {}, {}
+
+    sampler = make_local(lambda seen: [len(*seen)], Renames, n_workers=1)
+    for key in "a", "bb":
+        batch = sampler.obtain_episodes(1, reset_options=[{"key": key}])
+        assert batch["default"].actions.tolist() == [len(key)]
