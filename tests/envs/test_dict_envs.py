@@ -151,3 +151,22 @@ def test_an_agent_that_waits_unannounced_is_not_cut_off(make_local):
     sampler = make_local(zero_policy, Skips, **options)
     assert steps_of(sampler.obtain_samples(0, 2))["a"] == ([0], [3], 0, "TERMINAL")
     assert sampler.call(lambda env: type(env).__name__) == ["Skips"]
+
+
+def scripted(*steps):
+    """An env with "a" and "b" that observe the time. A step is (observers, rewards, ended)."""
+
+    class Scripted(Together):
+        def step(self, actions):
+            observers, rewards, ended = steps[self.t]
+            self.t += 1
+            terminated = {**dict.fromkeys(ended, True), "__all__": self.t == len(steps)}
+            return {agent: [self.t] for agent in observers}, rewards, terminated, {}, {}
+
+    return Scripted
+
+
+def test_an_agent_that_comes_back_has_its_own_last_observation(make_local):
+    env = scripted(("ab", {}, "a"), ("ab", {}, ""), ("ab", {}, "a"), ("b", {}, ""))
+    own = make_local(zero_policy, env).obtain_episodes(1)["default"]
+    assert own.last_observations[own.agent_ids == "a", 0].tolist() == [1, 3]

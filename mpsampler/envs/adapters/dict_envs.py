@@ -160,6 +160,7 @@ class DictEnv:
             # Some envs go on reporting an agent that has finished.
             if agent not in self._finished or not (terminated.get(agent) or truncated.get(agent)):
                 self._seen[agent] = snapshot(observation)
+                self._finished.discard(agent)
         owed = [agent for agent, reward in self._rewards.items() if reward] if over else []
         steps = []
         for agent in dict.fromkeys([*self._seen, *owed]):
