@@ -194,7 +194,6 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
 
 
 AnyBatch = EpisodeBatch | MultiAgentBatch
-T = TypeVar("T")
 
 #: What a sampler returns: by default an ``EpisodeBatch``.
 if TYPE_CHECKING:
@@ -242,14 +241,17 @@ def join_rounds(batches: list[Any]) -> Any:
     for row, key in enumerate(zip(places_of(joined), joined.episode_ids.tolist(), strict=True)):
         rows.setdefault(key, []).append(row)
     groups = [rows[key] for key in sorted(rows)]
-
-    def merged(dicts: list[dict[Hashable, T]]) -> list[dict[Hashable, T]]:
-        return [{k: v for row in group for k, v in dicts[row].items()} for group in groups]
-
+    idle_rewards: list[dict[Hashable, float]] = [{} for _ in groups]
+    idle_policies: list[dict[Hashable, Hashable]] = [{} for _ in groups]
+    for group, rewards, policies in zip(groups, idle_rewards, idle_policies, strict=True):
+        for row in group:
+            policies.update(joined.idle_policies[row])
+            for agent, reward in joined.idle_rewards[row].items():
+                rewards[agent] = rewards.get(agent, 0.0) + reward
     return MultiAgentBatch(
         {policy_id: in_env_order(batch) for policy_id, batch in joined.items()},
         [joined.episode_ids[group[0]] for group in groups],
         [joined.lengths[group].sum() for group in groups],
-        merged(joined.idle_rewards),
-        merged(joined.idle_policies),
+        idle_rewards,
+        idle_policies,
     )

@@ -401,3 +401,21 @@ def test_a_policy_may_play_other_spaces_in_a_later_call(make_local):
     for key in "a", "bb":
         batch = sampler.obtain_episodes(1, reset_options=[{"key": key}])
         assert batch["default"].actions.tolist() == [len(key)]
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_length_limit_keeps_the_reward_of_an_agent_that_had_no_turn(make_local, concurrent):
+    def factory():
+        env = games.spread_in_turns()
+        step = env.step
+
+        def pay(action):
+            step(action)
+            env._cumulative_rewards.update(agent_1=1, agent_2=2)
+
+        env.step = pay
+        return env
+
+    sampler = make_local(Legal(5), factory, max_episode_length=1, concurrent_envs=concurrent)
+    expected = {f"agent_{n}": ("default", n) for n in range(3)}
+    assert sampler.obtain_episodes(1).results() == [expected]

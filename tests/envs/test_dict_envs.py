@@ -170,3 +170,20 @@ def test_an_agent_that_comes_back_has_its_own_last_observation(make_local):
     env = scripted(("ab", {}, "a"), ("ab", {}, ""), ("ab", {}, "a"), ("b", {}, ""))
     own = make_local(zero_policy, env).obtain_episodes(1)["default"]
     assert own.last_observations[own.agent_ids == "a", 0].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_rewards_that_belong_to_no_step_add_up(make_local, limit):
+    env = scripted(("abc", {"c": 1}, "ac"), ("b", {"a": 4, "c": 2, "d": 8}, ""), ("b", {}, ""))
+    batch = make_local(zero_policy, env, max_episode_length=limit).obtain_episodes(1)
+    assert batch.idle_rewards == [{"a": 4, "c": 3, "d": 8}]
+
+
+def test_rewards_that_belong_to_no_step_add_up_over_rollouts(make_local):
+    class Own(mps.FragmentWorker):
+        def rollout(self):
+            return super().rollout()
+
+    env = scripted(("abc", {"c": 1}, "c"), ("ab", {"c": 2}, ""))
+    batch = make_local(zero_policy, env, n_workers=1, worker_class=Own).obtain_samples(0, 2)
+    assert batch.idle_rewards == [{"c": 3}]

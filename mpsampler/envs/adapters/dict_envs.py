@@ -145,6 +145,9 @@ class DictEnv:
         reward, info = self._rewards.pop(agent, 0.0), self._infos.pop(agent, {})
         return AgentStep(agent, self._seen.get(agent), reward, False, False, info)
 
+    def owed(self) -> dict[Hashable, object]:
+        return dict(self._rewards)
+
     def _take(self, *result: Any) -> tuple[list[AgentStep], bool]:
         """The steps that this result completes, and whether the episode is over."""
         for name, item in zip(_PARTS, result, strict=True):

@@ -129,6 +129,10 @@ class ParallelAdapter:
     def look(self, agent: Hashable) -> AgentStep:
         raise NotImplementedError("No agent of a parallel env waits for its turn.")
 
+    def owed(self) -> dict[Hashable, object]:
+        """The rewards that wait for their agents' next turns."""
+        return {}
+
 
 class AECAdapter(ParallelAdapter):
     """One agent acts in each step. Its step is complete at its next turn."""
@@ -151,6 +155,9 @@ class AECAdapter(ParallelAdapter):
         flags = _flags(env.terminations[agent], env.truncations[agent])
         reward = env._cumulative_rewards[agent]  # part of the interface, despite its name
         return AgentStep(agent, env.observe(agent), reward, *flags, env.infos[agent] or {})
+
+    def owed(self) -> dict[Hashable, object]:
+        return {agent: self.env._cumulative_rewards.get(agent, 0) for agent in self.env.agents}
 
     def _until_someone_acts(self) -> Iterator[AgentStep]:
         env, finished = self.env, set()
@@ -209,6 +216,9 @@ class PettingZooEnvs(group.Envs):
 
     def look(self, row: int, agent: Hashable) -> AgentStep:
         return self.threads.run(row, lambda: self.adapters[row].look(agent))
+
+    def owed(self, row: int) -> dict[Hashable, object]:
+        return self.threads.run(row, self.adapters[row].owed)
 
     def start_all(self) -> None:
         def start(row: int) -> None:

@@ -30,6 +30,9 @@ class Episode:
         self.acting: list[Trajectory] = []
         self.idle_rewards: dict[Hashable, float] = {}
 
+    def add_idle_reward(self, agent: Hashable, reward: float) -> None:
+        self.idle_rewards[agent] = self.idle_rewards.get(agent, 0.0) + reward
+
     def take_fragment(self, row: int) -> Fragment:
         """What has happened since this was last asked."""
         steps, idle, taken = self.steps - self.steps_before, self.idle_rewards, self.seats.taken

@@ -250,6 +250,10 @@ class MultiAgentStepper:
         episode.steps += 1
         if episode.acting and episode.steps < self._limit:
             return False
+        if episode.acting:  # the limit has ended it, so the env will not pay what it owes
+            for agent, reward in self.envs.owed(row).items():
+                if agent not in episode.trajectories and (amount := as_reward(reward)):
+                    episode.add_idle_reward(agent, amount)
         for trajectory in list(episode.trajectories.values()):
             if trajectory.waiting is not None:  # it is not this agent's turn
                 last = self.envs.look(row, trajectory.agent)._replace(truncated=True)
@@ -271,7 +275,7 @@ class MultiAgentStepper:
             try:
                 reward = as_reward(step.reward)
                 if trajectory is None and done:  # it never acted
-                    episode.idle_rewards[step.agent] = reward
+                    episode.add_idle_reward(step.agent, reward)
                     continue
                 trajectory = trajectory or self._new_trajectory(row, step, reward)
                 self._record(trajectory, step, reward)
@@ -356,7 +360,7 @@ class MultiAgentStepper:
             not (trajectory.positions or trajectory.steps_before)
             and EARLY_REWARD in trajectory.first_info
         ):
-            episode.idle_rewards[trajectory.agent] = trajectory.first_info[EARLY_REWARD]
+            episode.add_idle_reward(trajectory.agent, trajectory.first_info[EARLY_REWARD])
         del episode.trajectories[trajectory.agent]
         self._ended.append((episode, trajectory, ending))
 
