@@ -18,6 +18,8 @@ FORMAT_VERSION = 2  # added idle_policies and failures
 EARLY_REWARD = "reward_before_first_action"
 #: In an entry's episode infos: how many steps its env's episode had taken when its agent joined.
 JOINED_AT = "joined_at_step"
+#: In an entry's episode infos: its agent sat out a step, in an env where several may act at once.
+SAT_OUT = "sat_out_a_step"
 
 
 class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
@@ -174,7 +176,8 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
         firsts = [time + shifts[fragment] for time, fragment in zip(times, own, strict=True)]
         lengths = np.concatenate([batch.lengths for batch in self.values()])
         acting = np.repeat(np.concatenate(firsts), lengths) + entries.offsets(lengths)
-        if not np.array_equal(np.unique(acting), np.arange(self.env_steps)):
+        sat_out = any(np.any(own.episode_infos_by_episode.get(SAT_OUT)) for own in self.values())
+        if sat_out or not np.array_equal(np.unique(acting), np.arange(self.env_steps)):
             raise ValueError("time_major() needs a parallel env, but these agents took turns.")
         return firsts
 

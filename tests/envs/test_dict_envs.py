@@ -187,3 +187,10 @@ def test_rewards_that_belong_to_no_step_add_up_over_rollouts(make_local):
     env = scripted(("abc", {"c": 1}, "c"), ("ab", {"c": 2}, ""))
     batch = make_local(zero_policy, env, n_workers=1, worker_class=Own).obtain_samples(0, 2)
     assert batch.idle_rewards == [{"c": 3}]
+
+
+def test_an_agent_that_sits_out_a_step_has_no_time_major_layout(make_local):
+    env = scripted(("b", {}, ""), ("ab", {}, ""), ("ab", {}, ""), ("ab", {}, ""))
+    batch = make_local(zero_policy, env, n_workers=1).obtain_episodes(1)
+    with pytest.raises(ValueError, match="took turns"):
+        batch.time_major()

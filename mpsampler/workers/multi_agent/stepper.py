@@ -10,12 +10,13 @@ import numpy as np
 from mpsampler.data.batch import EpisodeBatch, in_env_order
 from mpsampler.data.fields import DataError, as_reward, check_finite
 from mpsampler.data.infos import snapshot
-from mpsampler.data.multi_agent import EARLY_REWARD, JOINED_AT, MultiAgentBatch
+from mpsampler.data.multi_agent import EARLY_REWARD, JOINED_AT, SAT_OUT, MultiAgentBatch
 from mpsampler.data.spec import EnvSpec
 from mpsampler.data.worker_batch import CUT, TERMINATED, TRUNCATED
 from mpsampler.envs.adapters.pettingzoo import (
     MASK,
     Actions,
+    AECAdapter,
     AgentStep,
     Move,
     PettingZooEnvs,
@@ -350,8 +351,8 @@ class MultiAgentStepper:
             actions = [np.concatenate(arrays) for arrays in zip(*rows, strict=True)]
             memories = [step.trajectory.memory for step in steps]
             buffer.runner.observe(memories, actions, [step.reward for step in steps])
-        for _, trajectory, ending in self._ended:
-            self._close_entry(trajectory, ending)
+        for episode, trajectory, ending in self._ended:
+            self._close_entry(episode, trajectory, ending)
             self._release(trajectory)
         self._ended.clear()
 
@@ -364,8 +365,13 @@ class MultiAgentStepper:
         del episode.trajectories[trajectory.agent]
         self._ended.append((episode, trajectory, ending))
 
-    def _close_entry(self, trajectory: Trajectory, ending: int) -> None:
+    def _close_entry(self, episode: Episode, trajectory: Trajectory, ending: int) -> None:
         if trajectory.positions:
+            present = episode.steps - trajectory.first_info[JOINED_AT]
+            acted = trajectory.steps_before + len(trajectory.positions)
+            # Where one agent acts at a time, the entries' lengths show that they took turns.
+            if acted < present and not isinstance(self.envs.adapters[trajectory.env], AECAdapter):
+                trajectory.first_info[SAT_OUT] = True
             state = trajectory.buffer.runner.state_of(trajectory.memory)
             trajectory.buffer.close_entry(trajectory, ending, state)
 
@@ -391,7 +397,7 @@ class MultiAgentStepper:
                     self._take(row, [self.envs.look(row, trajectory.agent)], completed)
                     self._complete(completed)
                     self._activity = ""
-                self._close_entry(trajectory, CUT)
+                self._close_entry(episode, trajectory, CUT)
         batches = self._take_batches()
         self._fragments.sort(key=lambda fragment: (fragment.env, fragment.episode_id))
         self._check_size(sum(batch.nbytes for batch in batches.values()))
