@@ -7,7 +7,7 @@ import signal
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Dict, Discrete
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
@@ -419,3 +419,26 @@ def test_a_length_limit_keeps_the_reward_of_an_agent_that_had_no_turn(make_local
     sampler = make_local(Legal(5), factory, max_episode_length=1, concurrent_envs=concurrent)
     expected = {f"agent_{n}": ("default", n) for n in range(3)}
     assert sampler.obtain_episodes(1).results() == [expected]
+
+
+def test_a_mask_in_the_info_may_have_a_part_for_each_part_of_the_action(make_local):
+    mask = {"move": np.int8([0, 1]), "say": (np.int8([1, 0]), np.int8([0, 0, 1]))}
+
+    class Parts(Visited):
+        def action_space(self, agent):
+            return Dict(move=Discrete(2), say=MultiDiscrete([2, 3]))
+
+        def reset(self, seed=None, options=None):
+            return super().reset()[0], {"host": {"action_mask": mask}}
+
+        def step(self, actions):
+            self.t = 2
+            return super().step(actions)
+
+    def first_legal(observations):
+        masks = observations["action_mask"]
+        say = np.stack([part.argmax(1) for part in masks["say"]], 1)
+        return {"move": masks["move"].argmax(1), "say": say}
+
+    actions = make_local(first_legal, Parts).obtain_episodes(1)["default"].actions
+    assert (actions["move"].tolist(), actions["say"].tolist()) == ([1], [[0, 2]])

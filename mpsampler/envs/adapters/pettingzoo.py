@@ -257,7 +257,10 @@ def observation_with_mask(step: AgentStep, raw_space: AnySpace, space: spaces.Di
 
 
 def _mask_space(mask: Nest) -> AnySpace:
-    if isinstance(mask, tuple) and any(map(np.ndim, mask)):  # gymnasium's form for MultiDiscrete
+    """gymnasium gives a Dict, a Tuple or a MultiDiscrete a mask for each of its parts."""
+    if isinstance(mask, Mapping):
+        return spaces.Dict({key: _mask_space(part) for key, part in mask.items()})
+    if isinstance(mask, tuple) and any(isinstance(p, tuple | Mapping) or np.ndim(p) for p in mask):
         return spaces.Tuple(map(_mask_space, mask))
     return spaces.Box(0, 1, np.shape(mask), np.int8)
 
