@@ -156,6 +156,8 @@ class MultiAgentBatch(Outcomes, Mapping[Any, EpisodeBatch]):
     def _first_env_steps(self) -> list[NDArray[np.int64]]:
         """For each policy, where its entries start among all the env steps of this batch."""
         fragments = {episode: index for index, episode in enumerate(self.episode_ids.tolist())}
+        if len(fragments) < len(self.lengths):
+            raise ValueError("time_major() needs each episode in one piece, as one call gives.")
         own, times = [], []
         for batch in self.values():
             own.append(np.array([fragments[episode] for episode in batch.episode_ids.tolist()]))

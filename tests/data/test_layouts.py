@@ -141,3 +141,11 @@ def test_a_turn_based_game_has_no_time_major_layout(make_local):
     batch = make_local(games.Legal(9), games.tictactoe, n_workers=1).obtain_episodes(1)
     with pytest.raises(ValueError, match="needs a parallel env"):
         batch.time_major()
+
+
+def test_joined_fragments_are_not_said_to_have_taken_turns(make_local):
+    options = {"n_workers": 1, "worker_class": mps.FragmentWorker}
+    sampler = make_local(games.Legal(5), games.simple_spread, **options)
+    batch = mps.MultiAgentBatch.concatenate(*(sampler.obtain_samples(0, 2) for _ in range(2)))
+    with pytest.raises(ValueError, match="in one piece"):
+        batch.time_major()
