@@ -225,9 +225,14 @@ class WorkerPool(Supervisor):
             elif outcome.failure is not None:
                 results.append((worker, self._recover(worker, outcome.failure)))
             else:
-                result = self._records[worker].take_result(outcome.result, self.versions.accepted)
+                result = self._records[worker].take_result(outcome.result, self._earliest())
                 results.append((worker, result))
         return results
+
+    def _earliest(self) -> DesiredState:
+        """The earliest state whose envs an undoing may bring back."""
+        curriculum = self.curriculum
+        return curriculum.before if curriculum and curriculum.is_open else self.versions.accepted
 
     def _recover(self, worker: int, failure: Failure) -> object:
         """Clear a failed worker away, so that it is started anew or retired, or else raise."""

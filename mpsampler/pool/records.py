@@ -82,12 +82,12 @@ class WorkerRecord:
             outline=outline if serial == own.envs_serial() else None,
         )
 
-    def take_result(self, result: object, accepted: DesiredState) -> object:
+    def take_result(self, result: object, earliest: DesiredState) -> object:
         """Note what a job has done to the envs. A call's result is what each env returned."""
         if type(result) is Collected or type(result) is PartlyCollected:
             self.has_stepped = True
         elif type(result) is Called:
-            self.calls.forget_before(accepted.workers[self.worker].replaced_at())
+            self.calls.forget_before(earliest.workers[self.worker].replaced_at())
             self._note_call(result)
             return result.results
         return result

@@ -1,5 +1,6 @@
 """Env updates in a stream reach each env at its next episode, and cut none short."""
 
+import itertools
 import os
 import pickle
 from collections import defaultdict
@@ -266,3 +267,18 @@ def test_bad_update_whose_error_was_not_read_fails_the_next_call(make_processes)
     with pytest.raises(mps.WorkerError, match="typo"):
         sampler.obtain_samples(0, 10)
     assert sampler.call("task") == [0]
+
+
+def test_undoing_new_envs_brings_back_the_calls_that_changed_the_old_ones(make_local):
+    sampler = make_local(CodedPolicy(), Tasked, n_workers=1, worker_class=mps.FragmentWorker)
+    sampler.call("set_task", 7)
+    with sampler.stream(3) as stream:
+        stream.update(env_update=UPDATES["factory"](1))
+        stream.drain()
+    sampler.obtain_samples(0, 1)
+    assert sampler.call("task") == [1]
+    with pytest.raises(mps.WorkerError, match="typo") as raised, sampler.stream(3) as stream:
+        stream.update(env_update=mps.SetAttrUpdate(typo=1))
+        list(itertools.islice(stream, 5000))
+    assert "before any update through a stream" in raised.value.__notes__[-1]
+    assert sampler.call("task") == [7]
