@@ -261,6 +261,11 @@ class WorkerPool(Supervisor):
             error.add_note(f"Its task was the episode with index {record.job.episode} in the call.")
         raise error
 
+    def complete_call_logs(self) -> None:
+        """Find out what became of a ``Call`` whose caller was interrupted, as ``begin`` would."""
+        if self._in_use and not self.closed and any(record.call for record in self._records):
+            self._settle()
+
     def _settle(self) -> None:
         """After a call that failed or was interrupted, wait until no worker is still in it."""
         self.interruptions += 1

@@ -299,6 +299,7 @@ class Sampler(Generic[BatchT]):
         - A call that returned nothing, on an env with parts that Python cannot see into, such as a
           C++ simulator. Make such a change with ``set_attr`` or an env update instead.
         - Changes that add up to more than 64 MB for a worker, with 1 KB counted for each call.
+          An env update that such a call has seen counts too, once a later one has replaced it.
         """
         if not (isinstance(name, str) or callable(name)):
             raise TypeError(f"The name to call must be a string, not {name!r}.")

@@ -10,7 +10,7 @@ Version 4 has the roster of a PolicyMap where its agent and parameters had a set
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from mpsampler.errors import warn_caller
 from mpsampler.ipc.memory.payload import Payload, freeze
@@ -35,9 +35,12 @@ from mpsampler.workers.factory import make_driver
 
 FORMAT_VERSION = 4
 
+ChangeT = TypeVar("ChangeT", AgentChange, EnvChange)
+
 
 def save(collector: Collector) -> dict[str, Any]:
     pool = collector.pool
+    pool.complete_call_logs()
     if unsaved := pool.failures.unsaved:
         warn_caller(
             f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "
@@ -109,10 +112,8 @@ def load_pool(
             ids = agent and agent.roster
             agent = agent and agent._replace(roster=ids and dict.fromkeys(sorted(ids, key=repr), 0))
             params = tuple(own._replace(roster=None) for own in params)
-        if any(a.payload.serial > b.payload.serial for a, b in itertools.pairwise(params)):
-            # A worker is sent the parameters whose serial numbers follow the one that it holds.
-            params = tuple(own._replace(payload=Payload(own.payload.frames())) for own in params)
         envs = tuple(EnvChange(payloads[index], *rest) for index, *rest in saved["envs"])
+        params, envs = _numbered_in_order(params), _numbered_in_order(envs)
         workers.append(WorkerState(agent, params, envs, any(own.per_env for own in envs)))
         calls.append(
             [
@@ -133,6 +134,13 @@ def load_pool(
         log.hold(worker.envs)
         log.keep(own)
     return pool, Freezer(factory, segments, options, backend), factory.seed
+
+
+def _numbered_in_order(changes: tuple[ChangeT, ...]) -> tuple[ChangeT, ...]:
+    """A worker is sent the changes whose serial numbers follow the one that it holds."""
+    if all(a.payload.serial <= b.payload.serial for a, b in itertools.pairwise(changes)):
+        return changes
+    return tuple(own._replace(payload=Payload(own.payload.frames())) for own in changes)
 
 
 def restore_counters(state: dict[str, Any], collector: Collector) -> None:

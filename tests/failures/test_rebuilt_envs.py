@@ -343,6 +343,9 @@ def test_a_worker_that_rejoins_inference_out_of_phase_is_still_timed(make_proces
 
 
 class Mapped(Unruly):
+    def set_task(self, task):
+        self.task = task
+
     def draw_map(self):
         self.config["level"] = self.config["level"] * 10 + self.task
 
@@ -395,3 +398,38 @@ def test_a_call_whose_caller_was_interrupted_is_not_forgotten(make_processes, tm
         with pytest.raises(mps.WorkerError, match="raised on the way"):
             sampler.call("level")
     assert sampler.call("level") == [1 if raises else 2]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="os.kill cannot send SIGINT")
+def test_a_sampler_pickled_right_after_an_interrupted_call_has_it(
+    make_processes, closing, tmp_path
+):
+    sampler = make_processes(zero_policy, Mapped, n_workers=1)
+    with pytest.raises(KeyboardInterrupt):
+        sampler.call("interrupt_caller", os.getpid(), tmp_path / "sent", raises=False)
+    copy = closing(pickle.loads(pickle.dumps(sampler)))
+    assert copy.call("level") == sampler.call("level") == [2]
+
+
+def test_env_updates_that_an_old_format_stored_out_of_order_are_made_once(make_local, closing):
+    sampler = make_local(zero_policy, Mapped, n_workers=2)
+    sampler.obtain_samples(0, 1, None, [None, Mapped])
+    sampler.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=1))
+    state = sampler.__getstate__()
+    # Versions 1 and 2 numbered all that the first worker held before the rest.
+    first, *rest = state["recipes"][1]["envs"]
+    state["recipes"][1]["envs"] = [(len(state["payloads"]), *first[1:]), *rest]
+    state["payloads"].append(state["payloads"][first[0]])
+    copy = object.__new__(type(sampler))
+    copy.__setstate__(state | {"format_version": 2})
+    closing(copy).call("next_level")
+    copy.obtain_samples(0, 1, None, mps.SetAttrUpdate(task=2))
+    assert copy.call("level") == [2, 2] and copy.call("task") == [2, 2]
+
+
+def test_no_call_is_repeated_before_there_are_envs(make_local, closing):
+    sampler = make_local(zero_policy, mps.SetTaskUpdate(Mapped, 1), n_workers=1)
+    sampler._call(("set_level", (5,), {}), "level", sets=True)  # as a trainer sets statistics
+    sampler.obtain_samples(0, 1, None, mps.SetTaskUpdate(Mapped, 2))
+    copy = closing(pickle.loads(pickle.dumps(sampler)))
+    assert copy.call("level") == [5] and copy.call("task") == [2]
