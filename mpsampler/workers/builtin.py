@@ -202,11 +202,12 @@ class MultiAgentWorker(SteppingWorker):
     It collects whole episodes, or fragments if ``timesteps_per_call`` is given. The other
     arguments are those of ``VecWorker``.
 
-    A policy with ``reset`` or ``observe`` has a state for each agent. If it has
+    A policy with ``reset``, ``observe`` or row states has a state for each agent. If it has
     ``get_row_states()`` and ``set_row_states(states)``, the worker loads the acting agents' states
     before each call. For a new agent's state it calls ``reset`` with a mask of one row, which must
     leave the policy with one row. Otherwise each agent gets its own copy of the policy, which is
-    slower; set ``stateless = True`` on one that has those methods but no state.
+    slower; set ``stateless = True`` on one that has those methods but no state. Without ``reset``,
+    each agent starts from the state that the policy came with.
     """
 
     def __init__(self, *, timesteps_per_call: int | None = None, **kwargs: Any) -> None:

@@ -112,7 +112,7 @@ class BuiltinDriver(SamplingDriver):
 
     def collect(self, job: Collect, target: Target | None) -> WorkerBatch | AnyBatch:
         if not self.direct:
-            return collect_rollouts(self._rollout, job.quota, self.context)
+            return collect_rollouts(self._rollout, job.quota, self.context, lambda: self.collected)
         stepper = self.stepper
         if isinstance(stepper, MultiAgentStepper):
             self.begin(job.quota).run()

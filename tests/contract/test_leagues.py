@@ -490,3 +490,16 @@ def test_add_policy_needs_no_call_that_collects(make_local, inference):
         sampler.add_policy("foe", action(5))
     with pytest.raises(TypeError, match="add_policy needs a PolicyMap"):
         make_local(Plays(0), Duel, inference=inference).add_policy("foe", Plays(1))
+
+
+def test_a_subclassed_worker_keeps_the_version_of_a_policy_that_has_left(make_local):
+    class Subclass(mps.FragmentWorker):
+        def rollout(self):
+            return super().rollout()
+
+    agents = mps.PolicyMap({"all": Legal(5, 0)}, lambda agent: "all")
+    sampler = make_local(agents, games.simple_spread, n_workers=1, worker_class=Subclass)
+    sampler.obtain_samples(0, 2)
+    batch = sampler.obtain_samples(0, 30, {"all": Legal(5, 1)})["all"]
+    assert set(batch.policy_versions) == {0, 1}
+    assert list(np.repeat(batch.policy_versions, batch.lengths)) == list(batch.agent_infos["value"])
