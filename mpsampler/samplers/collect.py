@@ -165,19 +165,23 @@ class Collector:
             barrier.wait()
         return barrier.values()
 
-    def commit(self, collection: Collection, stale: frozenset[int] = _NOBODY) -> Any:
-        """Count a batch, and return it. An interrupt finds either all of this done or none."""
-        batch, pool, meter = collection.batch, self.pool, self.pool.backend.meter
-        steps, filters, settings = env_steps_of(batch), self.filters, pool.settings
-        if filters is not None and collection.statistics:
-            filters = self._updated_filters(filters, collection.statistics)
+    def commit(self, *collections: Collection, stale: frozenset[int] = _NOBODY) -> Any:
+        """Count batches, and return the last. An interrupt finds all of this done or none."""
+        pool, meter, count = self.pool, self.pool.backend.meter, len(collections)
+        steps, filters, settings = 0, self.filters, pool.settings
+        statistics: list[dict[Any, Any]] = []
+        for batch, seen in collections:
+            steps += env_steps_of(batch)
+            statistics += seen
+        if filters is not None and statistics:
+            filters = self._updated_filters(filters, statistics)
             settings = self._frozen(filters), settings[1]
         meter.steps += steps
         meter.workers = len(pool.available)
         meter.allocated_by_now, meter.wall = pool.segments.allocated, perf_counter() - meter.started
         self.filters, pool.settings, self.meter, self.stale = filters, settings, meter, stale
         self.total_env_steps += steps
-        self.calls += 1
+        self.calls += count
         return batch
 
     def n_envs(self) -> dict[int, int]:

@@ -239,13 +239,16 @@ class Dispatcher:
 
     def take(self, count: int) -> list[Any]:
         self.filters_used.clear()
-        batches = []
+        batches, collections = [], []
         try:
             for _ in range(count):
                 _, collection, filters = self.ready.popleft()
                 self.filters_used[id(collection.batch)] = filters
                 self._to_dispatcher.notify()
-                batches.append(self.collector.commit(collection, self.collector.everybody))
+                batches.append(collection.batch)
+                collections.append(collection)
+            if collections:  # together, because the reader gets all of them or none
+                self.collector.commit(*collections, stale=self.collector.everybody)
             return batches
         except BaseException:  # a batch is lost, so the steps that follow it must not be read
             self.stop()

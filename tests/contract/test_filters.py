@@ -1,5 +1,6 @@
 """Observation filters against numpy over the raw observations."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -10,8 +11,11 @@ import pytest
 from gymnasium import spaces
 
 import mpsampler as mps
+from mpsampler.data.multi_agent import env_steps_of
+from mpsampler.samplers import collect
 from tests.contract.test_multi_agent import FRAGMENTS, insects
 from tests.doubles import CodedEnv, zero_policy
+from tests.failures.helpers import wait_until
 from tests.games import ComeAndGo
 
 
@@ -144,3 +148,21 @@ def test_filter_can_be_handed_to_another_sampler(make_local):
         evaluator.observation_filter = mps.MeanStdFilter()
     with pytest.raises(mps.WorkerError, match=r"no Box to normalise under the keys \['kind'\]"):
         make(keys=["kind"])
+
+
+def test_an_interrupted_drain_counts_none_of_its_batches(make_processes, monkeypatch):
+    def interrupt_at_third(batch):
+        if next(counted) == 2:
+            raise KeyboardInterrupt
+        return env_steps_of(batch)
+
+    sampler = make_processes(
+        zero_policy, CodedEnv, n_workers=1, observation_filter=mps.MeanStdFilter()
+    )
+    with sampler.stream(4, max_pending=3) as stream:
+        given, counted = len(next(stream).rewards), itertools.count()
+        wait_until(lambda: stream.pending == 3)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(collect, "env_steps_of", interrupt_at_third)
+            stream.drain()
+    assert sampler.observation_filter.count == sampler.total_env_steps == given
