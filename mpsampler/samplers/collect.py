@@ -165,6 +165,18 @@ class Collector:
             barrier.wait()
         return barrier.values()
 
+    def try_updates(self) -> None:
+        """Have the workers take updates that none has worked under. Raises only if one is bad."""
+        pool, state = self.pool, self.pool.versions.current
+        if pool.closed or state is pool.versions.accepted:
+            return
+        try:
+            with self.transaction(Request(Changes(), Meter()), needs_agent=False):
+                Barrier(pool, pool.available, lambda worker: pool.send(worker, Describe())).wait()
+        except WorkerError:
+            if pool.versions.current.workers != state.workers:
+                raise
+
     def commit(self, *collections: Collection, stale: frozenset[int] = _NOBODY) -> Any:
         """Count batches, and return the last. An interrupt finds all of this done or none."""
         pool, meter, count = self.pool, self.pool.backend.meter, len(collections)

@@ -41,6 +41,7 @@ ChangeT = TypeVar("ChangeT", AgentChange, EnvChange)
 def save(collector: Collector) -> dict[str, Any]:
     pool = collector.pool
     pool.complete_call_logs()
+    collector.try_updates()  # with a bad one, the pickle could never be loaded
     if unsaved := pool.failures.unsaved:
         warn_caller(
             f"{unsaved} are not pickled with a sampler, and start anew when it is loaded. "

@@ -301,3 +301,15 @@ def test_closing_the_sampler_is_an_error_for_the_reader_of_a_paused_stream(make_
         sampler.close()
         with pytest.raises(mps.SamplerError, match="closed"):
             stream.drain()
+
+
+@pytest.mark.parametrize("update", [({"typo": 1}, None), (None, mps.SetAttrUpdate(typo=1))])
+def test_an_untried_bad_update_is_not_pickled(make_local, update):
+    sampler = make_local(CodedPolicy(), CodedEnv)
+    with sampler.stream(4, {"value": 5}) as stream:
+        read(stream, 2)
+        stream.update(*update)
+    with pytest.raises(mps.WorkerError, match=r"undone|before any update"):
+        pickle.dumps(sampler)
+    with pickle.loads(pickle.dumps(sampler)) as loaded:
+        assert values_of(loaded.obtain_samples(0, 4)) == (5, 1)
