@@ -1,5 +1,6 @@
 """A contender's process: it builds one object, and calls functions on it as the benchmark asks."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -28,18 +29,20 @@ def serve(sock: socket.socket) -> None:
     channel, pid = Channel(sock), os.getpid()
     messages = _messages(channel)
     scratch, folder = pickle.loads(next(messages))
-    try:
-        _settle(scratch / LOG, folder)
-        os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
-        processes.make_room_for_descriptors(_MANY_DESCRIPTORS)
-        channel.send(0, pickle.dumps(pid))
-        _answer(messages, channel)
-    except (ChannelClosedError, keeper.Stop):
-        # The benchmark has died, so clean up in its place. The keeper ends a peer's children.
-        keeper.finish_undisturbed()
-        _settle(Path(os.devnull), scratch.parent)  # Windows removes nothing that is in use
-        shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(0)
+    # The order to stop follows the channel's end, and may come while that is being handled.
+    with contextlib.suppress(keeper.Stop):
+        try:
+            _settle(scratch / LOG, folder)
+            os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+            processes.make_room_for_descriptors(_MANY_DESCRIPTORS)
+            channel.send(0, pickle.dumps(pid))
+            _answer(messages, channel)
+        except ChannelClosedError:
+            keeper.finish_undisturbed()
+    # The benchmark has died, so clean up in its place. The keeper ends a peer's children.
+    _settle(Path(os.devnull), scratch.parent)  # Windows removes nothing that is in use
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
 
 
 def _messages(channel: Channel) -> Iterator[bytes]:
