@@ -180,7 +180,7 @@ class CallLog:
 
     def among(self, state: WorkerState) -> tuple[Payload | Call, ...]:
         """The env updates and calls that new envs need, in the order in which they were made."""
-        updates = [change.payload for change in self.env_changes(state)]
+        updates: list[Payload | Call] = [change.payload for change in self.env_changes(state)]
         calls = [Call(call.request, reset) for call, reset in self.lasting(state.replaced_at())]
         # The first makes the envs, even if it has replaced a task that came before some calls.
         return (*updates[:1], *heapq.merge(updates[1:], calls, key=_serial))
