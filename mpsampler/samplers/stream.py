@@ -239,14 +239,14 @@ class Dispatcher:
 
     def take(self, count: int) -> list[Any]:
         self.filters_used.clear()
-        batches, collections = [], []
+        collections = []
         try:
             for _ in range(count):
                 _, collection, filters = self.ready.popleft()
                 self.filters_used[id(collection.batch)] = filters
                 self._to_dispatcher.notify()
-                batches.append(collection.batch)
                 collections.append(collection)
+            batches = [collection.batch for collection in collections]
             if collections:  # together, because the reader gets all of them or none
                 self.collector.commit(*collections, stale=self.collector.everybody)
             return batches
