@@ -204,6 +204,12 @@ def is_stateful(policy: object) -> bool:
     return follows_episodes and not getattr(policy, "stateless", False)
 
 
+def remembers(policy: object) -> bool:
+    """Whether it keeps something for each row, even if it is never told of episodes."""
+    has_states = hasattr(policy, "get_row_states") and not getattr(policy, "stateless", False)
+    return has_states or is_stateful(policy)
+
+
 def _is_module(policy: object) -> TypeGuard["nn.Module"]:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(policy, torch.nn.Module)

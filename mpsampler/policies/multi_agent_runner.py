@@ -13,7 +13,7 @@ from mpsampler.data.nest import Array
 from mpsampler.policies import interface
 from mpsampler.policies.filters import MeanStdFilter
 from mpsampler.policies.policy_map import DEFAULT_POLICY_ID, PolicyMap, match
-from mpsampler.policies.remote import RemotePolicy, remembers, states_of
+from mpsampler.policies.remote import RemotePolicy, states_of
 from mpsampler.policies.runner import PolicyRunner
 from mpsampler.seeding.generators import derive, seed_generators
 
@@ -183,7 +183,7 @@ class Member:
         """The fields may change only while the policy plays no agent."""
         if self._runner is None or self._runner.layout != fields.describe():
             policy, kind = self.policy, AgentRunner
-            if remembers(policy):
+            if interface.remembers(policy):
                 swaps = hasattr(policy, "set_row_states") and interface.acts_in_batches(policy)
                 kind = SwappedStateRunner if swaps else CopyPerAgentRunner
             self._runner = kind(policy, fields)

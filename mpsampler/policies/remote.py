@@ -8,7 +8,7 @@ from mpsampler.data.infos import Infos, block
 from mpsampler.data.layout import Table
 from mpsampler.data.nest import Array, Nest, leaves
 from mpsampler.policies import devices
-from mpsampler.policies.interface import is_stateful
+from mpsampler.policies.interface import remembers
 from mpsampler.policies.policy_map import PolicyMap
 
 _OPTIONAL_METHODS = ("reset", "observe", "get_row_states", "set_row_states")
@@ -146,12 +146,6 @@ class RemotePolicy:
 
 def optional_methods(policy: object) -> list[str]:
     return [name for name in _OPTIONAL_METHODS if hasattr(policy, name)]
-
-
-def remembers(policy: object) -> bool:
-    """Whether it keeps something for each row, even if it is never told of episodes."""
-    has_states = hasattr(policy, "get_row_states") and not getattr(policy, "stateless", False)
-    return has_states or is_stateful(policy)
 
 
 def states_of(policy: object) -> Infos | None:

@@ -125,8 +125,9 @@ class PolicyRunner:
 
     def check_rows_can_wait(self) -> None:
         """Refuse a policy that cannot act for some rows and leave the others as they are."""
-        remembers = interface.is_stateful(self.policy) or self.reports_states
-        if remembers and not (self._stateless or self._swaps_states or len(self._copies) == self.n):
+        if interface.remembers(self.policy) and not (
+            self._swaps_states or len(self._copies) == self.n
+        ):
             raise TypeError(
                 "With concurrent_envs the policy acts for whichever envs are ready, so one that "
                 "has reset or observe also needs get_row_states and set_row_states. If it "

@@ -15,7 +15,7 @@ from mpsampler.ipc.signals import ignoring
 from mpsampler.policies import interface
 from mpsampler.policies.modules import fix_lazy_layers
 from mpsampler.policies.policy_map import PolicyMap, Roster
-from mpsampler.policies.remote import InferenceRequest, PolicyKey, remembers
+from mpsampler.policies.remote import InferenceRequest, PolicyKey
 from mpsampler.seeding.generators import GlobalRandomState, seed_generators
 from mpsampler.seeding.search import without
 
@@ -92,7 +92,7 @@ def _check_holds_its_models(agent: object) -> None:
 
 def _hides_state(agent: object) -> bool:
     return any(
-        remembers(policy)
+        interface.remembers(policy)
         and not (hasattr(policy, "get_row_states") and hasattr(policy, "set_row_states"))
         for policy in _policies_of(agent)
     )

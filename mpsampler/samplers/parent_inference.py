@@ -22,7 +22,6 @@ from mpsampler.policies.remote import (
     InferenceAnswer,
     InferenceRequest,
     optional_methods,
-    remembers,
     states_of,
 )
 from mpsampler.policies.runner import PolicyRunner
@@ -311,14 +310,14 @@ class InferenceServer:
 
 
 def _act(runner: PolicyRunner, observations: list[Array], n: int) -> tuple[list[Array], Infos]:
-    if not runner.acts_in_batches and n > 1 and remembers(runner.policy):
+    if not runner.acts_in_batches and n > 1 and interface.remembers(runner.policy):
         raise TypeError('With inference="parent", a policy with state needs get_actions.')
     return runner.act(observations, n)
 
 
 def _acts_for_many(runner: PolicyRunner) -> bool:
     """Whether one call can serve several workers."""
-    return runner.acts_in_batches or not remembers(runner.policy)
+    return runner.acts_in_batches or not interface.remembers(runner.policy)
 
 
 def _replay(policy: Any, request: InferenceRequest) -> Infos | None:
